@@ -55,20 +55,52 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
         return False
     return not torch.is_autocast_enabled("cpu") and onednn_enabled()
 
-# %% ../nbs/api/products.ipynb #45c6887b
-def matmul(a: Tensor, b: Tensor) -> Tensor:
-    "`a @ b` for matrices (M, K) and (K, N). No gradient is recorded."
+# %% ../nbs/api/products.ipynb #13077d90
+_SLAB = 2048  # oneDNN allocates its result, so a large one is made this many rows or columns at a time
+
+
+@cache
+def _widens(device: torch.device, dtype: torch.dtype) -> bool:
+    "Whether this device multiplies 16-bit matrices straight into fp32."
+    try:
+        ones = torch.ones(8, 8, device=device, dtype=dtype)
+        return torch.mm(ones, ones, out_dtype=torch.float32).dtype == torch.float32
+    except (RuntimeError, TypeError):
+        return False
+
+
+def _wide_product(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.float32 and a.itemsize == 2 and _widens(a.device, a.dtype):
+        return torch.mm(a, b, out_dtype=dtype)
+    return matmul(a.to(dtype), b.to(dtype))
+
+
+def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    "`a @ b` for matrices (M, K) and (K, N), written to `out` if there is one. No gradient is recorded."
     a, b = a.detach(), b.detach()
-    return _onednn(a, b) if _suits_onednn(a, b) else a @ b
+    if out is None:
+        return _onednn(a, b) if _suits_onednn(a, b) else a @ b
+    if out.dtype != a.dtype:
+        return out.copy_(_wide_product(a, b, out.dtype))
+    if not _suits_onednn(a, b):
+        return torch.mm(a, b, out=out)
+    for part, columns in zip(out.split(_SLAB, 1), b.split(_SLAB, 1), strict=True):
+        part.copy_(_onednn(a, columns))
+    return out
 
 
 def add_product_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    "`total += a @ b`, in place. `total` may be of a wider type than the factors."
-    if _suits_onednn(a, b) or total.dtype != a.dtype:
-        return total.add_(matmul(a, b))
-    return total.addmm_(a.detach(), b.detach())
+    "`total += a @ b`, in place."
+    a, b = a.detach(), b.detach()
+    if total.dtype != a.dtype:
+        return total.add_(_wide_product(a, b, total.dtype))
+    if not _suits_onednn(a, b):
+        return total.addmm_(a, b)
+    for part, rows in zip(total.split(_SLAB), a.split(_SLAB), strict=True):
+        part.add_(_onednn(rows, b))
+    return total
 
-# %% ../nbs/api/products.ipynb #f0e1793b
+# %% ../nbs/api/products.ipynb #fc7670f4
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
@@ -89,7 +121,7 @@ class _Product(torch.autograd.Function):
 class _FastProducts(TorchFunctionMode):
     def __torch_function__(self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if func is F.linear and not kwargs and _suits_onednn(args[0], args[1]):
-            x, weight, bias = (*args, None)[:3]
+            x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             return _Product.apply(x.reshape(-1, x.shape[-1]), weight.T, bias).view(*x.shape[:-1], -1)
         if func is torch.addmm and not kwargs and args[0].ndim == 1 and _suits_onednn(args[1], args[2]):
             return _Product.apply(args[1], args[2], args[0])  # GPT-2's Conv1D
