@@ -20,14 +20,20 @@ from .logits import IGNORE, DistillationLoss, LossParts, checked_targets
 from .rows import CompiledRows, Head, TopK, row_terms
 from ..products import add_product_, matmul
 
-# %% ../../nbs/api/losses/fused.ipynb #4c27b213
+# %% ../../nbs/api/losses/fused.ipynb #5b08491c
 def chunk_rows(device: torch.device, vocab_size: int) -> int:
-    "How many rows to project at a time: as many as fit a buffer of 84 MB on a CPU, or 256 MB on a GPU."
-    return max(64, (256_000_000 if device.type == "cuda" else 84_000_000) // (4 * vocab_size))
+    "How many rows to project at a time: as many as fit a buffer of 72 MB on a CPU, or 256 MB on a GPU."
+    return max(64, (256_000_000 if device.type == "cuda" else 72_000_000) // (4 * vocab_size))
 
 
-_SLICE_VALUES = 400_000
+_SLICE_VALUES = 420_000
 _compiled_rows = cache(CompiledRows)
+
+
+@cache
+def _keep_temporaries_mapped() -> None:
+    "Once glibc has freed a block this large, it reuses smaller ones instead of returning each to the system."
+    torch.empty(30_000_000, dtype=torch.uint8)
 
 
 @dataclass
@@ -46,7 +52,7 @@ def _rows_of(teacher: Any, rows: Any) -> Any:
         return TopK(teacher.indices[rows], teacher.log_probs[rows])
     return teacher and (teacher[0][rows], teacher[1])
 
-# %% ../../nbs/api/losses/fused.ipynb #1e95cca6
+# %% ../../nbs/api/losses/fused.ipynb #9eea7fda
 def _chunk_terms(plan: _Plan, products: Tensor, teacher: Any, targets: Tensor, sums: Tensor, need_grad: bool) -> Tensor:
     "Add the chunk's losses to `sums`, and return its gradient."
     if plan.compiled or not products.is_cpu:
@@ -54,6 +60,7 @@ def _chunk_terms(plan: _Plan, products: Tensor, teacher: Any, targets: Tensor, s
         soft, hard, grad = terms(products, plan.head, teacher, targets, plan.loss, need_grad)
         sums += torch.stack([soft.sum(), hard.sum()])
         return grad
+    _keep_temporaries_mapped()
     step = max(1, _SLICE_VALUES // products.shape[1])
     for start in range(0, len(products), step):
         rows = slice(start, start + step)

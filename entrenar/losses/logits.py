@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IGNORE', 'LossParts', 'checked_targets', 'DistillationLoss']
 
-# %% ../../nbs/api/losses/logits.ipynb #8bbfd42a
+# %% ../../nbs/api/losses/logits.ipynb #c4e4f9b4
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import ConfigError
-from .divergences import as_tensor, divergence_terms, log_probabilities, widened
+from .divergences import as_tensor, distribution, divergence_terms, widened
 from ..options.training import ObjectiveOptions
 
 # %% ../../nbs/api/losses/logits.ipynb #cf18bf7d
@@ -44,7 +44,7 @@ def checked_targets(targets: Any, rows: torch.Size, classes: int) -> Tensor:
         )
     return targets
 
-# %% ../../nbs/api/losses/logits.ipynb #63f6c249
+# %% ../../nbs/api/losses/logits.ipynb #a032530e
 @dataclass
 class DistillationLoss:
     "The mean over rows of `alpha * soft + (1 - alpha) * hard`."
@@ -63,8 +63,8 @@ class DistillationLoss:
     def soft_loss(self, student_logits: Any, teacher_logits: Any) -> Tensor:
         "The mean of `T^2` times the divergence, over rows of logits (..., V)."
         student, teacher = _paired(student_logits, teacher_logits)
-        log_p, log_q = (log_probabilities(logits, self.temperature) for logits in (teacher, student))
-        rows, _ = divergence_terms(log_p, log_q, self.divergence, self.beta)
+        p, q = (distribution(logits, self.temperature) for logits in (teacher, student))
+        rows, _ = divergence_terms(p, q, self.divergence, self.beta)
         return self.temperature**2 * _not_negative(rows).sum() / max(rows.numel(), 1)
 
     def parts(self, student_logits: Any, teacher_logits: Any, targets: Any) -> LossParts:

@@ -5,15 +5,14 @@
 # %% auto #0
 __all__ = ['Head', 'TopK', 'top_k', 'row_terms', 'CompiledRows']
 
-# %% ../../nbs/api/losses/rows.ipynb #f26673b5
-import math
+# %% ../../nbs/api/losses/rows.ipynb #cf84d1d9
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..console import log
-from .divergences import LOGIT_FLOOR, divergence_terms
+from .divergences import LOGIT_FLOOR, Distribution, divergence_terms, softmax_pair
 from .logits import DistillationLoss
 
 # %% ../../nbs/api/losses/rows.ipynb #9801ced6
@@ -35,7 +34,7 @@ class Head(NamedTuple):
         "The head of the first `count` tokens. Heads are often padded past the end of the vocabulary."
         return self._replace(weight=self.weight[:count], bias=None if self.bias is None else self.bias[:count])
 
-# %% ../../nbs/api/losses/rows.ipynb #ab0fb44d
+# %% ../../nbs/api/losses/rows.ipynb #a62ad47c
 class TopK(NamedTuple):
     "A teacher's likeliest tokens at one temperature."
 
@@ -43,39 +42,28 @@ class TopK(NamedTuple):
     log_probs: Tensor  # (N, k + 1); the last column is the tail
 
 
-_TINY = 1e-30  # the least that a tail can hold
+def top_k(probs: Tensor, k: int) -> TopK:
+    "Keep `k` of each row of (N, V) probabilities, and the tail."
+    indices = probs.topk(k, -1).indices
+    return TopK(indices, _buckets(probs, indices).log)
 
 
-def top_k(log_probs: Tensor, k: int) -> TopK:
-    "Keep `k` of each row of (N, V) log-probabilities, and the tail."
-    return _bucketed(log_probs, log_probs.exp(), log_probs.topk(k, -1).indices)
-
-
-def _bucketed(log_probs: Tensor, probs: Tensor, indices: Tensor) -> TopK:
+def _buckets(probs: Tensor, indices: Tensor) -> Distribution:
     tail = probs.scatter(-1, indices, 0).sum(-1, keepdim=True)  # 1 - sum(kept) would lose a small tail to rounding
-    return TopK(
-        indices, torch.cat([log_probs.gather(-1, indices).clamp(min=math.log(_TINY)), tail.clamp(min=_TINY).log()], -1)
-    )
+    kept = torch.cat([probs.gather(-1, indices), tail], -1).clamp(min=1e-30)
+    return Distribution(kept, kept.log())
 
-# %% ../../nbs/api/losses/rows.ipynb #ba7595c8
-def _soft_terms(log_q: Tensor, teacher: Tensor | TopK, loss: DistillationLoss, need_grad: bool) -> tuple[Tensor, Any]:
+# %% ../../nbs/api/losses/rows.ipynb #8e41d171
+def _soft_terms(q: Distribution, teacher: tuple[Tensor, Head] | TopK, loss: DistillationLoss) -> tuple[Tensor, Tensor]:
     if isinstance(teacher, TopK):
-        q = log_q.exp()
-        buckets = _bucketed(log_q, q, teacher.indices).log_probs
-        value, pull = divergence_terms(teacher.log_probs, buckets, loss.divergence, loss.beta)
+        p, buckets = Distribution(teacher.log_probs.exp(), teacher.log_probs), _buckets(q.probs, teacher.indices)
+        value, pull = divergence_terms(p, buckets, loss.divergence, loss.beta)
         total = pull.sum(-1, keepdim=True)
-        in_tail = q * (pull[:, -1:] / buckets[:, -1:].exp() - total)
-        return value, in_tail.scatter_(-1, teacher.indices, pull[:, :-1] - buckets[:, :-1].exp() * total)
-    value, pull = divergence_terms(_log_softmax(teacher, loss.temperature), log_q, loss.divergence, loss.beta)
-    if not need_grad:
-        return value, None
-    if loss.divergence == "forward_kl":  # the pull sums to -1
-        return value, pull.add_(log_q.exp())
-    return value, pull.sub_(log_q.exp().mul_(pull.sum(-1, keepdim=True)))
-
-
-def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
-    return (logits if temperature == 1 else logits * (1 / temperature)).log_softmax(-1)
+        in_tail = q.probs * (pull[:, -1:] / buckets.probs[:, -1:] - total)
+        return value, in_tail.scatter_(-1, teacher.indices, (pull - buckets.probs * total)[:, :-1])
+    p = softmax_pair(teacher[1].finish(teacher[0]), loss.temperature)
+    value, pull = divergence_terms(p, q, loss.divergence, loss.beta)
+    return value, pull.addcmul_(q.probs, -pull.sum(-1, keepdim=True))
 
 
 def row_terms(
@@ -88,21 +76,20 @@ def row_terms(
 ) -> tuple[Tensor, Tensor, Any]:
     "The soft and hard loss of each row (N,), and the gradient of their mix with respect to `products` (N, V)."
     logits, at_target = head.finish(products), targets[:, None]
-    log_q = logits.log_softmax(-1)
-    hard = -log_q.gather(-1, at_target)[:, 0]
+    q = softmax_pair(logits)
+    hard = -q.log.gather(-1, at_target)[:, 0]
     soft, grad = torch.zeros_like(hard), None
     if teacher is not None:
-        softened = log_q if loss.temperature == 1 else _log_softmax(logits, loss.temperature)
-        given = teacher if isinstance(teacher, TopK) else teacher[1].finish(teacher[0])
-        value, grad = _soft_terms(softened, given, loss, need_grad)
+        value, grad = _soft_terms(q if loss.temperature == 1 else softmax_pair(logits, loss.temperature), teacher, loss)
         soft = value.clamp(min=0) * loss.temperature**2
     if not need_grad:
         return soft, hard, None
     if grad is not None and loss.alpha * loss.temperature != 1:
         grad.mul_(loss.alpha * loss.temperature)
     if loss.alpha < 1:
-        errors = log_q.exp().scatter_add_(-1, at_target, torch.full_like(hard[:, None], -1))
+        errors = q.probs.scatter_add_(-1, at_target, torch.full_like(hard[:, None], -1))
         grad = errors if grad is None else grad.add_(errors, alpha=1 - loss.alpha)
+    assert grad is not None  # with no teacher, alpha is 0
     if head.softcap is not None:
         grad.mul_(1 - (logits / head.softcap).square())
     return soft, hard, grad if head.scale == 1 else grad.mul_(head.scale)

@@ -1,0 +1,146 @@
+"""The fused loss against plain torch, Liger and TRL: forward and backward from hidden states.
+
+Needs the peers: pip install liger-kernel trl
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from harness import hardware, in_own_process, peak_bytes, print_table, reset_peak
+from torch import Tensor
+
+from entrenar.losses.fused import chunk_rows, fused_distillation_loss
+
+TEMPERATURE, ALPHA = 2.0, 0.7
+PEER_BETA = {"forward_kl": 0.0, "reverse_kl": 1.0, "jsd": 0.5}
+
+
+def ours(inputs: list[Tensor], divergence: str, alpha: float = ALPHA) -> Tensor:
+    return fused_distillation_loss(*inputs, temperature=TEMPERATURE, alpha=alpha, divergence=divergence)
+
+
+def plain(inputs: list[Tensor], divergence: str) -> Tensor:
+    hidden, weight, teacher_hidden, teacher_weight, targets = inputs
+    logits = (hidden @ weight.T).float()
+    log_q = F.log_softmax(logits / TEMPERATURE, -1)
+    log_p = F.log_softmax((teacher_hidden @ teacher_weight.T).float() / TEMPERATURE, -1)
+
+    def kl(first: Tensor, second: Tensor) -> Tensor:
+        return F.kl_div(second, first, reduction="batchmean", log_target=True)
+
+    if divergence == "jsd":
+        log_m = torch.logaddexp(log_p, log_q) - torch.tensor(2.0).log()
+        soft = (kl(log_p, log_m) + kl(log_q, log_m)) / 2
+    else:
+        soft = kl(log_p, log_q) if divergence == "forward_kl" else kl(log_q, log_p)
+    return ALPHA * TEMPERATURE**2 * soft + (1 - ALPHA) * F.cross_entropy(logits, targets)
+
+
+def liger(inputs: list[Tensor], divergence: str) -> Tensor:
+    from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
+
+    weights = {"weight_hard_loss": 1 - ALPHA, "weight_soft_loss": ALPHA * TEMPERATURE**2}  # Liger leaves out T^2
+    return LigerFusedLinearJSDLoss(**weights, beta=PEER_BETA[divergence], temperature=TEMPERATURE)(*inputs)
+
+
+def trl(inputs: list[Tensor], divergence: str) -> Tensor:
+    "The soft term alone: TRL's function has no cross-entropy."
+    from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
+
+    rows, _ = ChunkedDivergenceFunction.apply(
+        *inputs[:2], None, *inputs[2:4], None, PEER_BETA[divergence], TEMPERATURE, 1.0, None, 1.0, None
+    )
+    return TEMPERATURE**2 * rows.mean()
+
+
+@torch.no_grad()
+def floor(inputs: list[Tensor], divergence: str) -> None:
+    "The four matrix products and nothing else, in chunks of the same height as ours."
+    hidden, weight, teacher_hidden, teacher_weight, _ = inputs
+    chunks = -(-len(hidden) // chunk_rows(hidden.device, len(weight)))
+    grad, buffers = torch.zeros_like(weight), hidden.new_empty(2, -(-len(hidden) // chunks), len(weight))
+    for rows, teacher_rows in zip(hidden.tensor_split(chunks), teacher_hidden.tensor_split(chunks), strict=True):
+        logits = torch.mm(rows, weight.T, out=buffers[0, : len(rows)])
+        torch.mm(teacher_rows, teacher_weight.T, out=buffers[1, : len(rows)])
+        torch.mm(logits, weight)
+        grad.addmm_(logits.T, rows)
+
+
+CONTENDERS: dict[str, Callable] = {"entrenar": ours, "floor": floor, "liger": liger, "plain": plain, "trl": trl}
+
+
+def make_inputs(args: argparse.Namespace, tokens: int) -> list[Tensor]:
+    torch.manual_seed(0)
+    shapes = [(tokens, 1.0), (args.vocabulary, 0.05)] * 2
+    inputs = [torch.randn(n, args.width).mul_(std).to(args.device, getattr(torch, args.dtype)) for n, std in shapes]
+    for tensor in inputs[:2]:
+        tensor.requires_grad_()
+    return [*inputs, torch.randint(args.vocabulary, (tokens,)).to(args.device)]
+
+
+def run_once(function: Callable, inputs: list[Tensor], *settings: object) -> list[Tensor]:
+    "The loss, and the first rows of both gradients."
+    loss = function(inputs, *settings)
+    if loss is None:
+        return []
+    results = [loss.detach(), *(grad[:64] for grad in torch.autograd.grad(loss, inputs[:2]))]
+    return [result.to("cpu", torch.float64) for result in results]
+
+
+def measure(name: str, divergence: str, tokens: int, args: argparse.Namespace) -> dict:
+    function, on_gpu = CONTENDERS[name], args.device.startswith("cuda")
+    warm_up = tokens if on_gpu else min(tokens, 1024) if name == "liger" else 16  # Liger compiles for 1,024 rows
+    run_once(function, make_inputs(args, warm_up), divergence)
+    inputs, times = make_inputs(args, tokens), []
+    held = reset_peak(args.device)
+    for _ in range(1 if name == "trl" and not on_gpu else args.repeats):  # TRL's CPU fallback is slow
+        start = time.perf_counter()
+        results = run_once(function, inputs, divergence)
+        if on_gpu:
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    measured = {"seconds": statistics.median(times), "bytes": peak_bytes(args.device) - held}
+    if name == "trl":
+        measured["ours"] = [result.numpy() for result in run_once(ours, inputs, divergence, 1.0)]
+    return {**measured, "results": [result.numpy() for result in results]}
+
+
+def disagreement(theirs: dict, our_run: dict) -> float:
+    "The largest relative difference from ours, over the loss and both gradients."
+    pairs = zip(theirs["results"], theirs.get("ours", our_run["results"]), strict=True)
+    return max((((a - b) ** 2).sum() / (b**2).sum()) ** 0.5 for a, b in pairs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    parser.add_argument("--tokens", type=int, nargs="+", default=[2048])
+    parser.add_argument("--width", type=int, default=768)
+    parser.add_argument("--vocabulary", type=int, default=50_257)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--divergences", nargs="+", default=list(PEER_BETA), choices=list(PEER_BETA))
+    parser.add_argument("--peers", nargs="*", default=list(CONTENDERS)[1:], choices=list(CONTENDERS)[1:])
+    args = parser.parse_args()
+
+    rows, tolerance = [], 1e-3 if args.dtype == "float32" else 5e-2
+    for tokens in args.tokens:
+        for divergence in args.divergences:
+            runs = {name: in_own_process(measure, name, divergence, tokens, args) for name in ["entrenar", *args.peers]}
+            for name, run in runs.items():
+                gap = None if name in ("entrenar", "floor") else disagreement(run, runs["entrenar"])
+                if gap is not None and not gap < tolerance:
+                    raise SystemExit(f"{name} and entrenar disagree on {divergence}, by {gap:.1e}.")
+                ratio = run["seconds"] / runs["entrenar"]["seconds"]
+                cells = [f"{run['seconds']:.3g}", f"{ratio:.2f}", f"{run['bytes'] / 1e6:,.0f}"]
+                rows.append([tokens, divergence, name, *cells, "" if gap is None else f"{gap:.0e}"])
+    print(hardware(args.device))
+    print_table(["Tokens", "Divergence", "Loss", "Seconds", "Time / ours", "Extra MB", "Differs by"], rows)
+
+
+if __name__ == "__main__":
+    main()
