@@ -10,7 +10,7 @@ parser.read("settings.ini", encoding="utf-8")
 settings = parser["DEFAULT"]
 
 extras = {key.removeprefix("extra_"): value.split() for key, value in settings.items() if key.startswith("extra_")}
-extras["all"] = [requirement for name, group in extras.items() if name != "dev" for requirement in group]
+extras["all"] = [item for name, group in extras.items() if name not in ("dev", "bench") for item in group]
 
 setup(
     name=settings["lib_name"],
@@ -23,6 +23,7 @@ setup(
     license="Apache-2.0",
     python_requires=f">={settings['min_python']}",
     packages=find_packages(include=["entrenar", "entrenar.*"]),
+    package_data={"entrenar": ["py.typed"]},
     install_requires=settings["requirements"].split(),
     extras_require=extras,
     entry_points={

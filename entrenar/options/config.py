@@ -82,7 +82,7 @@ def _options(text: str, known: Collection[str] | None) -> dict[str, Value]:
     values.pop("format_version", None)
     return values
 
-# %% ../../nbs/api/options/config.ipynb #b941cf77
+# %% ../../nbs/api/options/config.ipynb #6e93b4a2
 def _text(path: Path) -> str:
     try:
         with path.open("rb") as file:
@@ -100,6 +100,7 @@ def _text(path: Path) -> str:
 
 _HINTS = {
     r"character '\t'": "Use spaces, not tabs",
+    "character '`'": "Remove the Markdown fence around the YAML",
     "escape": "Put a value that holds a backslash in single quotes",
     "mapping values": "Check the indent and the colon of this line and the one above, or put the value in quotes",
     "expected ':'": "Write `name: value`, with a space after the colon",
@@ -111,7 +112,7 @@ def read_config(
     known: Collection[str] | None = None,  # the names allowed; any other is an error that suggests the nearest
 ) -> dict[str, Value]:
     "The names and values in a YAML file. Names get underscores; values stay text, for `Options` to convert."
-    text = _text(Path(path))
+    text = _text(Path(path)).replace(":\xa0", ": ")  # a no-break space, as pasted from a web page
     try:
         return _options(text, known)
     except yaml.reader.ReaderError as error:

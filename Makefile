@@ -1,0 +1,89 @@
+# Every target does its own set-up: Python packages in .venv, and Quarto (for lint, readme and docs) in .tools.
+PYTHON ?= python3
+TOOLS ?= .tools
+SHELL := bash
+.SHELLFLAGS := -eu -o pipefail -c
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+INSTALLED := .venv/.installed
+TUTORIALS := $(sort $(wildcard nbs/tutorials/*.ipynb))
+
+# Use the Quarto on PATH, or else install one. Left to itself, nbdev would install it with sudo.
+ifeq ($(shell command -v quarto),)
+QUARTO := $(TOOLS)/bin/quarto
+WITH_QUARTO := micromamba run --prefix "$(abspath $(TOOLS))"
+endif
+
+# Starts a command in a scratch copy of the project that holds the given files, so that a check changes nothing here.
+in_copy = copy=$$(mktemp -d); trap 'rm -rf "$$copy"' EXIT; tar -cf - settings.ini _quarto.yml $(1) | tar -xf - -C "$$copy"; cd "$$copy"
+render_readme = $(call in_copy,nbs/index.ipynb nbs/*.yml nbs/*.lua); $(WITH_QUARTO) nbdev_readme 2>log || { cat log; exit 1; }
+
+.PHONY: help install tools demo test test-notebooks test-python test-package tutorials $(TUTORIALS) \
+	lint lint-code lint-export lint-readme export readme docs
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{ printf "%-14s%s\n", $$1, $$2 }'
+
+install: $(INSTALLED) ## Make .venv, with the tested versions of everything
+
+$(INSTALLED): constraints.txt settings.ini setup.py
+	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --constraint constraints.txt --editable ".[all,dev]"
+	touch $@
+
+tools: $(TOOLS)/bin/quarto ## Install Quarto and llama.cpp from conda-forge into .tools
+
+$(TOOLS)/bin/quarto:
+	@command -v micromamba >/dev/null || { echo "This needs Quarto on PATH, or micromamba to install it." >&2; exit 1; }
+	micromamba create --yes --quiet --prefix "$(abspath $(TOOLS))" --override-channels --channel conda-forge \
+		quarto=1.9.38 "llama.cpp=*=cpu*"
+
+demo: $(INSTALLED) ## Compress DistilGPT-2 on the built-in text, into runs/demo
+	entrenar compress distilbert/distilgpt2 --keep 0.5 --steps 60 --batch-size 4 --seq-len 128 --out runs/demo --overwrite
+
+test: test-notebooks test-python ## Run the notebooks and pytest
+
+test-notebooks: $(INSTALLED)
+	OMP_NUM_THREADS=1 nbdev_test
+
+test-python: $(INSTALLED)
+	pytest
+
+test-package: $(INSTALLED) ## Build a wheel from the sdist and run it in a new environment
+	pytest -m packaging
+
+tutorials: $(TUTORIALS) ## Run every tutorial at reduced size (downloads models)
+	@test -n "$^" || { echo "There are no tutorials." >&2; exit 1; }
+
+$(TUTORIALS): $(INSTALLED)
+	ENTRENAR_QUICK=1 nbdev_test --path $@ --ignore_fname none --timing
+
+lint: lint-code lint-export lint-readme ## ruff, mypy, the layers, and that entrenar/ and README.md are fresh
+
+lint-code: $(INSTALLED)
+	ruff check
+	ruff format --check
+	mypy
+	lint-imports
+
+lint-export: $(INSTALLED)
+	@$(call in_copy,--exclude=runs nbs); nbdev_export; \
+	diff -ru --exclude=__pycache__ --exclude=py.typed "$(CURDIR)/entrenar" entrenar \
+		|| { echo "entrenar/ differs from the notebooks. Run: make export" >&2; exit 1; }
+
+lint-readme: $(INSTALLED) $(QUARTO)
+	@$(render_readme); diff -u "$(CURDIR)/README.md" README.md \
+		|| { echo "README.md differs from nbs/index.ipynb. Run: make readme" >&2; exit 1; }
+
+export: $(INSTALLED) ## Clean the notebooks and write entrenar/ from them, dropping stale modules
+	nbdev_clean
+	@$(call in_copy,--exclude=runs nbs); nbdev_export; \
+	find "$(CURDIR)/entrenar" -name '*.py' -delete; cp -R entrenar "$(CURDIR)"
+
+readme: $(INSTALLED) $(QUARTO) ## Write README.md from nbs/index.ipynb
+	@$(render_readme); cp README.md "$(CURDIR)"
+
+docs: $(INSTALLED) $(QUARTO) ## Build the site into _docs and check its links
+	@$(call in_copy,--exclude=runs nbs entrenar README.md); OMP_NUM_THREADS=1 $(WITH_QUARTO) nbdev_docs; \
+	rm -rf "$(CURDIR)/_docs"; mv _docs "$(CURDIR)"
+	pytest -m site

@@ -1,0 +1,35 @@
+# nbs/_quarto.yml links here, and paths are relative to nbs/.
+project:
+  type: website
+  render: ["**/*.ipynb"]
+
+filters: [links.lua]
+
+format:
+  html:
+    theme: cosmo
+    css: styles.css
+    toc: true
+    toc-depth: 2
+    code-copy: true
+    html-math-method: mathml
+    grid:
+      body-width: 950px
+
+website:
+  page-navigation: true
+  search: true
+  sidebar:
+    style: docked
+    collapse-level: 1
+    contents:
+      - text: Overview
+        href: index.ipynb
+      - section: Tutorials
+        contents: tutorials
+      - section: Reference
+        contents: reference
+      - section: API
+        contents: api
+
+metadata-files: [nbdev.yml]

@@ -1,0 +1,13 @@
+-- Mends the links that nbdev writes for a project that has no public address yet.
+function Link(link)
+  -- With no git_url in settings.ini, a "source" link leads nowhere.
+  if link.target:match("^/*blob/") then
+    return {}
+  end
+  -- README.md is read in the repository, where a page is a notebook under nbs/.
+  if quarto.doc.is_format("gfm") and not link.target:match("^%a+:") then
+    local page = link.target:match("^[./]*(.-)%.ipynb") or link.target:match("^[./]*(.-)%.html")
+    link.target = page and ("nbs/" .. page .. ".ipynb") or link.target
+    return link
+  end
+end

@@ -1,0 +1,70 @@
+"""The built site and the README lead nowhere that does not exist. `make docs` builds the site and runs these."""
+
+from functools import cache
+from html.parser import HTMLParser
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from markdown_it import MarkdownIt
+
+ROOT = Path(__file__).parent.parent
+SITE = ROOT / "_docs"
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.ids, self.links = {""}, []
+        self.feed(text)
+
+    def handle_starttag(self, tag, attributes):
+        self.ids |= {value for name, value in attributes if name == "id"}
+        self.links += [value for name, value in attributes if name in ("href", "src") and value]
+
+
+@cache
+def read(path):
+    text = path.read_text(encoding="utf-8")
+    return Page(MarkdownIt().enable("table").render(text) if path.suffix == ".md" else text)
+
+
+def broken_links(page, root):
+    "The links in `page` to a file or an anchor that `root` lacks. Other sites are not asked."
+    broken = []
+    for link in read(page).links:
+        url = urlsplit(link)
+        if url.scheme or url.netloc:
+            continue
+        start = root if url.path.startswith("/") else page.parent
+        target = (start / unquote(url.path).lstrip("/")).resolve() if url.path else page
+        found = target.exists() and target.is_relative_to(root.resolve())
+        if not found or target.suffix == ".html" and unquote(url.fragment) not in read(target).ids:
+            broken.append(link)
+    return broken
+
+
+def test_the_checker_finds_missing_files_and_anchors(tmp_path):
+    links = ["a.html#here", "/a.html", "#", "https://example.org/b", "b.html", "a.html#gone", "../"]
+    (tmp_path / "a.html").write_text('<p id="here">' + "".join(f'<a href="{link}">' for link in links))
+    assert broken_links(tmp_path / "a.html", tmp_path) == ["b.html", "a.html#gone", "../"]
+
+
+def test_readme_links():
+    assert broken_links(ROOT / "README.md", ROOT) == []
+
+
+@pytest.mark.site
+def test_site_links():
+    pages = sorted(SITE.rglob("*.html"))
+    assert pages, "There is no site. Run: make docs"
+    broken = [f"{page.relative_to(SITE)}: {link}" for page in pages for link in broken_links(page, SITE)]
+    assert not broken, "\n".join(broken)
+
+
+@pytest.mark.site
+def test_every_notebook_is_in_the_sidebar():
+    linked = {link.removeprefix("./") for link in read(SITE / "index.html").links}
+    notebooks = [path.relative_to(ROOT / "nbs") for path in (ROOT / "nbs").rglob("*.ipynb")]
+    pages = {path.with_suffix(".html").as_posix() for path in notebooks if ".ipynb_checkpoints" not in path.parts}
+    assert pages - linked == set()
