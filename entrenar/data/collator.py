@@ -17,7 +17,7 @@ from torch import Tensor
 from .examples import IGNORE, Dataset, Example, html_table, shorten
 from ..errors import ConfigError, DataError
 
-# %% ../../nbs/api/data/collator.ipynb #3ef63592
+# %% ../../nbs/api/data/collator.ipynb #fd0d699f
 @dataclass(eq=False)
 class Batch:
     "Padded tensors for one forward pass."
@@ -29,6 +29,7 @@ class Batch:
     class_labels: Tensor | None = None  # (batch,), -100 for a row without one
     target_ids: Tensor | None = None  # (batch, target tokens), padded on the right with -100
     position_ids: Tensor | None = None  # (batch, tokens), only if some example is packed
+    token_type_ids: Tensor | None = None  # (batch, tokens), only for pairs of texts
 
     @property
     def batch_size(self) -> int:
@@ -70,7 +71,7 @@ def _pad(rows: Sequence[Sequence[int]], width: int, fill: int, left: bool) -> Te
         out[start : start + len(kept)] = torch.tensor(kept, dtype=torch.long)
     return padded
 
-# %% ../../nbs/api/data/collator.ipynb #472a2d19
+# %% ../../nbs/api/data/collator.ipynb #d8eb253e
 @dataclass
 class DistillationCollator:
     "Pads examples to the longest among them. Pass it to a `DataLoader` as `collate_fn`."
@@ -101,6 +102,8 @@ class DistillationCollator:
             batch.labels = pad([row.labels or [] for row in rows], self.label_pad_id)
         if any(row.position_ids is not None for row in rows):
             batch.position_ids = pad([row.position_ids or range(len(row)) for row in rows], 0)
+        if any(row.token_type_ids is not None for row in rows):
+            batch.token_type_ids = pad([row.token_type_ids or [] for row in rows], 0)
         if any(row.class_label is not None for row in rows):
             batch.class_labels = torch.tensor([IGNORE if row.class_label is None else row.class_label for row in rows])
         if any(row.target_ids is not None for row in rows):

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..errors import DataError
 
-# %% ../../nbs/api/data/examples.ipynb #24095cb1
+# %% ../../nbs/api/data/examples.ipynb #3d07dc51
 IGNORE = -100
 
 
@@ -47,13 +47,14 @@ class Example:
     class_label: int | None = None  # for a classifier
     target_ids: list[int] | None = None  # for the decoder of a sequence-to-sequence model
     position_ids: list[int] | None = None  # in a packed example: they restart at 0 with each document
+    token_type_ids: list[int] | None = None  # for a pair of texts, where the model tells them apart by type
 
     def __post_init__(self) -> None:
         self.input_ids = as_ids(self.input_ids, "input_ids")
-        for name in ("labels", "position_ids", "target_ids"):
+        for name in ("labels", "target_ids", "position_ids", "token_type_ids"):
             if getattr(self, name) is None:
                 continue
-            ids = as_ids(getattr(self, name), name, ignorable=name != "position_ids")
+            ids = as_ids(getattr(self, name), name, ignorable=name in ("labels", "target_ids"))
             if name != "target_ids" and len(ids) != len(self):
                 raise DataError(f"{name} has {len(ids)} entries for {len(self)} input_ids. Give one for each token.")
             setattr(self, name, ids)
@@ -68,7 +69,7 @@ class Example:
         "How many tokens a causal model would predict. Nothing comes before the first, so it never counts."
         return max(len(self) - 1, 0) if self.labels is None else sum(label != IGNORE for label in self.labels[1:])
 
-# %% ../../nbs/api/data/examples.ipynb #f89178df
+# %% ../../nbs/api/data/examples.ipynb #156fbadf
 class LazyExamples(Sequence[Example]):
     "Examples that are built on demand, by `build(index)`."
 
@@ -77,6 +78,9 @@ class LazyExamples(Sequence[Example]):
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.build, range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
         chosen = range(len(self))[index]
