@@ -50,7 +50,7 @@ test-python: $(INSTALLED)
 	pytest
 
 test-package: $(INSTALLED) ## Build a wheel from the sdist and run it in a new environment
-	pytest -m packaging
+	pytest -m packaging tests/test_packaging.py
 
 tutorials: $(TUTORIALS) ## Run every tutorial at reduced size (downloads models)
 	@test -n "$^" || { echo "There are no tutorials." >&2; exit 1; }
@@ -86,4 +86,4 @@ readme: $(INSTALLED) $(QUARTO) ## Write README.md from nbs/index.ipynb
 docs: $(INSTALLED) $(QUARTO) ## Build the site into _docs and check its links
 	@$(call in_copy,--exclude=runs nbs entrenar README.md); OMP_NUM_THREADS=1 $(WITH_QUARTO) nbdev_docs; \
 	rm -rf "$(CURDIR)/_docs"; mv _docs "$(CURDIR)"
-	pytest -m site
+	pytest -m site tests/test_site.py

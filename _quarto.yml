@@ -11,10 +11,12 @@ format:
     css: styles.css
     toc: true
     toc-depth: 2
+    toc-expand: true
     code-copy: true
     html-math-method: mathml
     grid:
-      body-width: 950px
+      body-width: 1000px
+      margin-width: 200px
 
 website:
   page-navigation: true
@@ -26,10 +28,10 @@ website:
       - text: Overview
         href: index.ipynb
       - section: Tutorials
-        contents: tutorials
+        contents: tutorials/**
       - section: Reference
-        contents: reference
+        contents: reference/**
       - section: API
-        contents: api
+        contents: api/**
 
 metadata-files: [nbdev.yml]

@@ -1,5 +1,6 @@
 """The built site and the README lead nowhere that does not exist. `make docs` builds the site and runs these."""
 
+import re
 from functools import cache
 from html.parser import HTMLParser
 from pathlib import Path
@@ -65,6 +66,7 @@ def test_site_links():
 @pytest.mark.site
 def test_every_notebook_is_in_the_sidebar():
     linked = {link.removeprefix("./") for link in read(SITE / "index.html").links}
-    notebooks = [path.relative_to(ROOT / "nbs") for path in (ROOT / "nbs").rglob("*.ipynb")]
-    pages = {path.with_suffix(".html").as_posix() for path in notebooks if ".ipynb_checkpoints" not in path.parts}
+    notebooks = [path.relative_to(ROOT / "nbs").as_posix() for path in (ROOT / "nbs").rglob("*.ipynb")]
+    # nbdev drops a number from the front of a notebook's name.
+    pages = {re.sub(r"(\d+[a-z]*_)?(\w+)\.ipynb$", r"\2.html", path) for path in notebooks if "/." not in f"/{path}"}
     assert pages - linked == set()

@@ -119,7 +119,7 @@ def plot_outliers(report: Report, ax: Axes | None = None) -> Axes:
     outliers = _find(report, "pruning.details.outliers", "quantization.outliers")
     return _by_layer(outliers, ax, "Activation outliers", "largest / median channel", share=False)
 
-# %% ../../nbs/api/report/figures.ipynb #24c21952
+# %% ../../nbs/api/report/figures.ipynb #e181f1b3
 def plot_loss(report: Report, ax: Axes | None = None) -> Axes:
     "The training loss, its running mean, and the validation loss."
     steps, losses = np.array(_find(report, "training.loss_history"), dtype=float).T
@@ -127,8 +127,8 @@ def plot_loss(report: Report, ax: Axes | None = None) -> Axes:
     span = len(losses) // 10
     ax.plot(steps, losses, color="C0", alpha=0.3 if span > 1 else 1, marker="" if span else ".", label="training")
     if span > 1:
-        mean = np.convolve(losses, np.ones(span) / span, mode="valid")
-        ax.plot(steps[span - 1 :], mean, color="C0", label=f"mean of {span} steps")
+        means = [np.convolve(series, np.ones(span) / span, mode="valid") for series in (steps, losses)]
+        ax.plot(*means, color="C0", label=f"mean of {span} steps")
     if validation := report["training"].get("val_loss_history"):
         ax.plot(*np.array(validation, dtype=float).T, "o-", color="C1", label="validation")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
