@@ -1,0 +1,157 @@
+"""GGUF files, run by the real llama.cpp. Skipped if it is not on PATH, unless ENTRENAR_REQUIRE_LLAMA_CPP=1."""
+
+import json
+import os
+import shutil
+import string
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
+
+from entrenar.formats import gguf_layout
+from entrenar.formats.gguf_file import read_gguf, write_gguf
+from entrenar.formats.gguf_tokenizer import _splitting_rules
+from entrenar.testing import sample_text, tiny_model, tiny_tokenizer
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
+from llama_cpp import AWKWARD_TEXT, PROGRAMS, stock_perplexity, their_ids, their_perplexity
+
+
+@pytest.fixture(autouse=True)
+def llama_cpp_is_installed():
+    if missing := [program for program in PROGRAMS if not shutil.which(program)]:
+        give_up = pytest.fail if os.environ.get("ENTRENAR_REQUIRE_LLAMA_CPP") == "1" else pytest.skip
+        give_up(f"{missing[0]} is not on PATH. conda-forge's llama.cpp package has it.")
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "model.gguf"
+
+
+def opinionated(family, **overrides):
+    "A tiny model whose large weights, biases and norms all show in its perplexity."
+    model = tiny_model(family, initializer_range=0.3, **overrides)
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data += 0.3 * torch.randn(parameter.shape, generator=generator)
+    return model
+
+
+def favourite_text(model, tokenizer):
+    "Four windows of the letters that the model finds likeliest. Any other model is far more surprised by them."
+    letters = tokenizer(string.ascii_letters, return_tensors="pt").input_ids[0]
+    rows = letters.repeat(3)[:128].view(4, 32)
+    with torch.no_grad():
+        for _ in range(32):
+            rows = torch.cat([rows, letters[model(rows).logits[:, -1:, letters].argmax(-1)]], dim=1)
+    return "".join(tokenizer.batch_decode(rows))
+
+
+def perplexities(model, file, file_type="f16"):
+    "In llama.cpp, and of the file's own weights in transformers."
+    tokenizer = tiny_tokenizer()
+    text = favourite_text(model, tokenizer)
+    write_gguf(model, tokenizer, file, file_type)
+    reference = model if file_type == "f16" else read_gguf(file, model.config)
+    return their_perplexity(file, text, 64, 4), stock_perplexity(reference, tokenizer, text, 64, 4)
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, "factor": 4.0, **settings}}
+
+
+LLAMA3 = rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
+YARN = rope("yarn", original_max_position_embeddings=32)
+FEWER_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
+MODELS = {
+    "llama": ("llama", {}),
+    "llama, tied, with spare rows": ("llama", {"tie_word_embeddings": True, "vocab_size": 288}),
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama, pruned": ("llama", {**FEWER_HEADS, "intermediate_size": 40, "num_hidden_layers": 3}),
+    "llama, linear rope": ("llama", rope("linear")),
+    "llama, llama3 rope": ("llama", LLAMA3),
+    "llama, yarn": ("llama", YARN),
+    "mistral": ("mistral", {"sliding_window": 64}),
+    "qwen2": ("qwen2", {}),
+    "qwen2, pruned": ("qwen2", FEWER_HEADS),
+    "qwen2, yarn": ("qwen2", YARN),
+    "qwen3, pruned": ("qwen3", FEWER_HEADS),
+    "gpt2": ("gpt2", {}),
+    "gpt2, pruned and untied": ("gpt2", {"n_inner": 40, "n_layer": 3, "tie_word_embeddings": False}),
+}
+
+
+@pytest.mark.parametrize("case", MODELS)
+def test_llama_cpp_computes_the_same_model(case, file):
+    family, overrides = MODELS[case]
+    theirs, stock = perplexities(opinionated(family, **overrides), file)
+    assert theirs == pytest.approx(stock, rel=0.005)
+
+
+def test_the_comparison_notices_rows_in_the_wrong_order(file, monkeypatch):
+    monkeypatch.setattr(gguf_layout, "interleave", lambda rows, head_dim: rows)
+    theirs, stock = perplexities(opinionated("llama"), file)
+    assert theirs > 2 * stock
+
+
+@pytest.mark.parametrize("file_type", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_llama_cpp_and_our_reader_decode_quantized_blocks_alike(family, file_type, file):
+    theirs, stock = perplexities(opinionated(family), file, file_type)
+    assert theirs == pytest.approx(stock, rel=0.02)
+
+
+def assert_same_ids(tokenizer, file, text):
+    write_gguf(tiny_model(vocab_size=len(tokenizer), num_hidden_layers=1), tokenizer, file)
+    assert their_ids(file, text) == tokenizer(text).input_ids
+
+
+@pytest.mark.parametrize("rule", _splitting_rules())
+def test_each_splitting_rule_gives_the_same_ids(rule, file):
+    # Learnt without any cuts, the merges straddle them, so the wrong rule gives other ids.
+    core = Tokenizer(models.BPE(ignore_merges=rule == "llama-bpe"))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=700, initial_alphabet=alphabet, special_tokens=["<s>", "</s>"], max_token_length=6
+    )
+    core.train_from_iterator([AWKWARD_TEXT] * 20 + [sample_text()], trainer)
+    core.pre_tokenizer = _splitting_rules()[rule]
+    if rule == "llama-bpe":
+        core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+    tokenizer.add_tokens(["<think>"])
+    assert_same_ids(tokenizer, file, f"{AWKWARD_TEXT}</s><think>{sample_text(1000)}")
+
+
+def test_a_sentencepiece_vocabulary_gives_the_same_ids(file):
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.Metaspace()
+    core.train_from_iterator(sample_text().split("\n"), trainers.BpeTrainer(vocab_size=400))
+    learnt = json.loads(core.to_str())["model"]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *learnt["vocab"]]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    # As in a converted SentencePiece model, a piece is made by every pair that spells it.
+    merges = [
+        (p[:cut], p[cut:]) for p in learnt["vocab"] for cut in range(len(p)) if {p[:cut], p[cut:]} <= vocab.keys()
+    ]
+    assert_same_ids(LlamaTokenizer(vocab, merges, add_bos_token=True), file, AWKWARD_TEXT + sample_text(2000))
+
+
+def test_a_real_chat_model(file):
+    name, text = "HuggingFaceTB/SmolLM2-135M-Instruct", sample_text()
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(name),
+    )
+    write_gguf(model, tokenizer, file, "q8_0")
+    chat = tokenizer.apply_chat_template([{"role": "user", "content": AWKWARD_TEXT}], tokenize=False)
+    assert their_ids(file, chat) == tokenizer(chat).input_ids
+    stock = stock_perplexity(model, tokenizer, text, 128, 3)
+    assert their_perplexity(file, text, 128, 3) == pytest.approx(stock, rel=0.02)
