@@ -46,17 +46,19 @@ class TransferOptions(Options):
                     f"{name} needs the teacher itself, so it cannot be used with cache. Drop one of them."
                 )
 
-# %% ../../nbs/api/options/training.ipynb #ad617c20
+# %% ../../nbs/api/options/training.ipynb #f8848423
 @dataclass(kw_only=True)
 class TrainingOptions(Options):
     "Training"
 
-    steps: int | None = option(None, "Optimizer steps. Without it, --epochs decides.", at_least=0)
-    epochs: int = option(1, "Passes over the data, when --steps is not given.", at_least=1)
+    steps: int | None = option(
+        None, "Optimizer steps. By default 200 for compress and distill, and 0 for prune and quantize.", at_least=0
+    )
+    epochs: int | None = option(None, "Passes over the data, in place of --steps.", at_least=1)
     lr: float | None = option(
         None, "Peak learning rate. By default 1e-4, 5e-4 for LoRA and 5e-3 for a prefix.", above=0
     )
-    warmup: float = option(0.05, "Share of the steps over which the rate rises.", at_least=0, at_most=1)
+    warmup_steps: int | None = option(None, "Steps over which the rate rises. By default, 5% of them.", at_least=0)
     weight_decay: float = option(0.0, "AdamW's weight decay, on matrices only.", at_least=0)
     max_grad_norm: float = option(1.0, "Gradients are clipped to this norm.", above=0)
     accumulate: int = option(1, "Batches a step.", at_least=1)
@@ -72,6 +74,11 @@ class TrainingOptions(Options):
     save_every: int = option(500, "Steps between checkpoints.", at_least=1)
     keep_checkpoints: int = option(2, "Recent checkpoints to keep, besides the best.", at_least=2)
     tracker: str | None = option(None, "Also send metrics here.", choices=("tensorboard", "wandb"))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.steps is not None and self.epochs is not None:
+            raise ConfigError("steps and epochs both set the length of training. Give one of them.")
 
 
 @dataclass(kw_only=True)
