@@ -21,7 +21,7 @@ from ..console import log, progress
 from ..errors import ModelError
 from ..models.anatomy import LinearView, block_stacks
 
-# %% ../../nbs/api/calibration/replay.ipynb #fe21a2d4
+# %% ../../nbs/api/calibration/replay.ipynb #6064ce32
 Group = tuple[list[LinearView], LayerActivationStats]
 
 
@@ -30,6 +30,7 @@ def _gather(layers: Sequence[LinearView], calls: Sequence[Call], run: Callable[[
     groups: dict[str, Group] = {}  # by the name of the first layer that reads the input
     first_inputs: list[tuple[str, Tensor]] = []
     followers: set[str] = set()
+    seen, once_each = 0, False
 
     def see(layer: LinearView, _: nn.Module, args: tuple) -> None:
         nonlocal seen
@@ -47,7 +48,6 @@ def _gather(layers: Sequence[LinearView], calls: Sequence[Call], run: Callable[[
         if seen == len(layers) and once_each:
             raise StopForward
 
-    once_each = False
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.module.register_forward_pre_hook(partial(see, layer)))
