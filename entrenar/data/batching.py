@@ -63,9 +63,9 @@ def plan_packs(lengths: Sequence[int], seq_len: int) -> list[list[int]]:
         with_room.setdefault(room, []).append(pack)
     return packs
 
-# %% ../../nbs/api/data/batching.ipynb #d4bb17a3
+# %% ../../nbs/api/data/batching.ipynb #906800e9
 def _join(dataset: Dataset, packs: list[list[int]], index: int) -> Example:
-    ids, labels, positions = [], [], []
+    ids, labels, positions = list[int](), list[int](), list[int]()
     for document in filter(len, (dataset[i] for i in packs[index])):
         ids += document.input_ids
         labels += [IGNORE, *(document.labels or document.input_ids)[1:]]

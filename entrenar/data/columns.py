@@ -53,7 +53,7 @@ def known_names(options: DataOptions) -> set[str]:
     usual = [name for names in (*NAMES.values(), *PAIRS) for name in names]
     return {plain(name) for name in (*usual, *_flags(options).values()) if not name.isdigit()}
 
-# %% ../../nbs/api/data/columns.ipynb #7498ebd4
+# %% ../../nbs/api/data/columns.ipynb #1b4c4f6c
 class _Sample:
     def __init__(self, name: str, rows: Sequence[Mapping[Any, Any]], options: DataOptions) -> None:
         self.name, self.values = name, dict[Any, list[Any]]()
@@ -84,10 +84,14 @@ class _Sample:
     def holds_words(self, key: Any) -> bool:
         return any(isinstance(value, str) and not is_number(value) for value in self.values[key])
 
-    def holds_prose(self, key: Any) -> bool:
+    def holds_phrases(self, key: Any) -> bool:
         texts = [value for value in self.values[key] if isinstance(value, str)]
-        wordy = sum(" " in text or len(text) > 40 or not text.isascii() for text in texts)
-        return 2 * wordy > len(texts) and 2 * len(set(texts)) > min(len(texts), 20)
+        return 2 * sum(" " in text or len(text) > 40 or not text.isascii() for text in texts) > len(texts)
+
+    def holds_prose(self, key: Any) -> bool:
+        "Phrases that vary, as labels such as `very good` do not."
+        values = self.values[key]
+        return self.holds_phrases(key) and 2 * len(set(map(str, values))) > min(len(values), 20)
 
     def candidates(self, role: str) -> list[Any]:
         return [self.roles[role]] if role in self.roles else [key for name in NAMES[role] for key in self.named(name)]
@@ -103,7 +107,7 @@ class _Sample:
             self.roles[role] = best[0]
         return bool(best)
 
-# %% ../../nbs/api/data/columns.ipynb #16ccb9a4
+# %% ../../nbs/api/data/columns.ipynb #304887fb
 def _find_prompts(sample: _Sample, task: str) -> bool:
     insisted = task == "seq2seq" or bool({"prompt", "completion"} & sample.roles.keys())
     prompts, completions = sample.candidates("prompt"), sample.candidates("completion")
@@ -138,7 +142,8 @@ def _find_text(sample: _Sample) -> None:
             sample.roles |= {"text": sample.named(first)[0], "pair": sample.named(second)[0]}
     if not sample.take("text", sample.candidates("text")):
         free = [key for key in sample.values if key not in (*sample.roles.values(), *sample.candidates("label"))]
-        prose = list(filter(sample.holds_prose, free)) or list(filter(sample.holds_words, free))
+        tests = (sample.holds_prose, sample.holds_phrases, sample.holds_words)
+        prose = next(filter(None, (list(filter(test, free)) for test in tests)), [])
         if len(prose) != 1:
             raise DataError(
                 f"{sample.name}: cannot tell which column to read, of {sample.listing}. Name it with {_FLAGS}."

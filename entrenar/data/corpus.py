@@ -122,7 +122,7 @@ class Corpus:
         shown = {key: self.summary[key] for key in ("format", "kind", "columns", "records", "tokens", "dropped")}
         return html_table(self.name, shown, [shown.values()])
 
-# %% ../../nbs/api/data/corpus.ipynb #28637afd
+# %% ../../nbs/api/data/corpus.ipynb #7b4758dc
 TASKS = ("causal", "masked", "classification", "seq2seq")
 
 
@@ -136,8 +136,6 @@ def load_corpus(
     "Read and tokenise `source`, in bounded memory. None is the Python language reference."
     if task not in TASKS:
         raise ConfigError(f"task cannot be {task!r}. {did_you_mean(task, TASKS)}")
-    if isinstance(source, Corpus):
-        return source
     reader = Reader(source, options, task)
     encoder = DocumentEncoder(reader, tokenizer, label_names)
     store = TokenStore(progress(encoder, "Tokenising"))

@@ -64,7 +64,7 @@ def _is_short(record: Record) -> bool:
 def _lines(messages: Sequence[dict[str, Any]]) -> str:
     return "\n".join(message["content"] for message in messages)
 
-# %% ../../nbs/api/data/documents.ipynb #69ca2736
+# %% ../../nbs/api/data/documents.ipynb #b0f00e69
 class DocumentEncoder:
     "The records of a `Reader` as documents for the store. `counts` says what was left out."
 
@@ -103,7 +103,8 @@ class DocumentEncoder:
             )
         if self.task == "seq2seq" and not example.target_ids:
             raise DataError("a sequence-to-sequence model needs `target_ids` (or `labels`) beside the `input_ids`.")
-        second = {"causal": example.labels, "seq2seq": example.target_ids}.get(self.task)
+        labels = None if example.labels == example.input_ids else example.labels  # plain text can be cut into windows
+        second = {"causal": labels, "seq2seq": example.target_ids}.get(self.task)
         return Document([example.input_ids], second, bare=False)
 
     def _from_messages(self, record: Record) -> Document | None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMATS', 'Source', 'builtin_text', 'open_sources']
 
-# %% ../../nbs/api/data/sources.ipynb #c28910cf
+# %% ../../nbs/api/data/sources.ipynb #d8c8a8c1
 import glob
 import os
 import re
@@ -19,6 +19,7 @@ from typing import Any
 
 from ..console import log
 from .decoding import TextFile
+from .examples import Dataset
 from .json_rows import json_rows, unwrap
 from .tables import Table
 from ..errors import DataError, require
@@ -179,7 +180,7 @@ def _locate(given: str | os.PathLike[str], options: DataOptions, dropped: Counte
         return [_open_hub(hub, options)]
     raise _missing(name)
 
-# %% ../../nbs/api/data/sources.ipynb #d9cea4f6
+# %% ../../nbs/api/data/sources.ipynb #086bf8a6
 def _are_paths(items: list[Any]) -> bool:
     if not items or not all(isinstance(item, str | os.PathLike) for item in items):
         return False
@@ -215,5 +216,5 @@ def open_sources(data: Any, options: DataOptions, dropped: Counter[str]) -> Iter
         return
     if isinstance(data, bytes | set) or not isinstance(data, Iterable):
         raise DataError(f"data cannot be {type(data).__name__}. Give a path, a list of texts or dicts, or a data set.")
-    name = data.name if isinstance(getattr(data, "name", None), str) else f"the given {type(data).__name__}"
+    name = data.name if isinstance(data, Dataset) else f"the given {type(data).__name__}"
     yield Source(name, "objects", _numbered(name, data))

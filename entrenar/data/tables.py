@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_COLUMNS', 'Table']
 
-# %% ../../nbs/api/data/tables.ipynb #5eed5433
+# %% ../../nbs/api/data/tables.ipynb #7898d9f5
 import csv
 import re
 from collections import Counter
@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 from ..console import log
 from .columns import is_number, known_names, plain
 from .decoding import MAX_RECORD, TextFile, too_large
+from .examples import shorten
 from ..errors import DataError
 from ..options.data import DataOptions
 
-# %% ../../nbs/api/data/tables.ipynb #f70bffc5
+# %% ../../nbs/api/data/tables.ipynb #64b051f6
 MAX_COLUMNS = 10_000
 
 
@@ -47,7 +48,7 @@ def _rows(file: TextFile, separator: str, quoting: bool, skip: int, strict: bool
             lines.append(line)
             yield line
 
-    mode = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
+    mode: Any = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
     try:
         for cells in csv.reader(feed(), delimiter=separator, quoting=mode, strict=strict, skipinitialspace=True):
             yield _Row(start, [cell.strip() for cell in cells], "".join(lines))
@@ -75,7 +76,7 @@ def _tabs_are_quoted(file: TextFile, skip: int) -> bool:
         return False
     return True
 
-# %% ../../nbs/api/data/tables.ipynb #de34435a
+# %% ../../nbs/api/data/tables.ipynb #efee2ab7
 def _could_be_names(row: _Row) -> bool:
     return not any(is_number(cell) or len(cell) > 60 or len(cell.split()) > 4 or "\t" in cell for cell in row.cells)
 
@@ -84,10 +85,13 @@ def _named_header(rows: list[_Row], names: set[str]) -> tuple[int, int, int] | N
     "The best row of known names, as its count of them, its width, and minus its index."
     found, widest_above = [], 0
     for index, row in enumerate(rows[:30]):
-        known = _could_be_names(row) and sum(plain(cell) in names for cell in row.cells if cell)
-        below = [len(other.cells) for other in rows[index + 1 :] if other.filled]
-        fits = 2 * sum(width >= row.filled for width in below) >= len(below)
-        if known and (index == 0 or (fits and widest_above < row.filled)):
+        below = [other.cells for other in rows[index + 1 :] if other.filled and other.cells != row.cells]
+        named = [(i, cell) for i, cell in enumerate(row.cells) if plain(cell) in names] if _could_be_names(row) else []
+        known = sum(
+            all(cells[i : i + 1] != [cell] for cells in below) for i, cell in named
+        )  # one that recurs is a label
+        fits = 2 * sum(len(cells) >= row.filled for cells in below) >= len(below)
+        if known and (index == 0 or (fits and (widest_above < row.filled or (known > 1 and index < 5)))):
             found.append((known, row.filled, -index))
         widest_above = max(widest_above, row.filled) if row.filled else 0
     return max(found, default=None)
@@ -129,7 +133,7 @@ def _find_separator(name: str, samples: dict[str, list[_Row]], names: set[str], 
         )
     return best[0] if best else default
 
-# %% ../../nbs/api/data/tables.ipynb #b9e65110
+# %% ../../nbs/api/data/tables.ipynb #88d9dd8e
 class Table:
     "The rows of a CSV or TSV file, as dicts. Columns without a name are numbered from 1."
 
@@ -195,8 +199,9 @@ class Table:
                 self.counts["empty_rows"] += 1
             elif len(row.cells) < width or any(row.cells[width:]):
                 raise DataError(
-                    f"{where}: this row has {len(row.cells)} cell(s) and the table has {width}. Mend it, and quote any "
-                    f"text that holds {self.separator!r}. Or see --separator, --no-quoting and --skip-lines."
+                    f"{where}: this row has {len(row.cells)} cell(s) and the table has {width}: "
+                    f"{shorten(row.text.strip(), 50)!r}. Mend it, and quote any text that holds {self.separator!r}. "
+                    "Or see --separator, --no-quoting and --skip-lines."
                 )
             elif self.header and row.cells[:width] == self.columns and width > 1:
                 self.counts["repeated_headers"] += 1
