@@ -32,7 +32,7 @@ def storage_type(name: str, shape: torch.Size, wanted: str) -> str:
         return "f16"
     return "q8_0" if wanted == "q4_0" and not name.startswith("blk.") else wanted
 
-# %% ../../nbs/api/formats/gguf_file.ipynb #4763d761
+# %% ../../nbs/api/formats/gguf_file.ipynb #6b8e2bd8
 def _add_metadata(writer: Any, metadata: dict[str, Any]) -> None:
     adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
     for key, value in metadata.items():
@@ -76,6 +76,8 @@ def write_gguf(
             f"{len(unblocked)} tensors stay in f16, because {file_type} needs rows that are a multiple of 32 long: "
             f"those of {unblocked[0]} are {shapes[unblocked[0]][-1]}."
         )
+    if layout.caveat:
+        log.warning(layout.caveat)
     with atomic(path) as temporary:
         writer = gguf.GGUFWriter(temporary, layout.architecture)
         try:

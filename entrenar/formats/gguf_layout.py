@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['interleave', 'Layout', 'gguf_layout']
 
-# %% ../../nbs/api/formats/gguf_layout.ipynb #fe2b1a92
+# %% ../../nbs/api/formats/gguf_layout.ipynb #6d811c5d
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,6 @@ from torch import Tensor
 from transformers import PretrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from ..console import log
 from ..errors import ModelError, require
 from ..models.loading import task_of
 
@@ -23,7 +22,7 @@ def interleave(rows: Tensor, head_dim: int) -> Tensor:
     "Within each head, move row `i + head_dim / 2` to just after row `i`."
     return rows.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
 
-# %% ../../nbs/api/formats/gguf_layout.ipynb #81ca47ab
+# %% ../../nbs/api/formats/gguf_layout.ipynb #0c5c2bd8
 @dataclass
 class Layout:
     "How one model maps onto a llama.cpp architecture."
@@ -31,6 +30,7 @@ class Layout:
     architecture: str
     settings: dict[str, Any]  # metadata, by its key after the architecture's name
     extra_tensors: dict[str, Tensor] = field(default_factory=dict)
+    caveat: str | None = None  # what the file's user should be told
 
     def __post_init__(self) -> None:
         gguf = require("gguf", "gguf")
@@ -77,7 +77,7 @@ def _gpt2(config: PretrainedConfig) -> Layout:
     }
     return Layout("gpt2", settings)
 
-# %% ../../nbs/api/formats/gguf_layout.ipynb #15f530fe
+# %% ../../nbs/api/formats/gguf_layout.ipynb #46d5b133
 def _rope(config: PretrainedConfig, head_dim: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
     "The settings and tensors that describe the rotary embedding."
     rope = {key: value for key, value in config.rope_parameters.items() if value is not None}
@@ -106,7 +106,7 @@ def _llama(config: PretrainedConfig) -> Layout:
     heads, context = config.num_attention_heads, config.max_position_embeddings
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     rope, tensors = _rope(config, head_dim)
-    architecture = "llama"
+    architecture, caveat = "llama", None
     if config.model_type == "qwen3":
         _insist(config, attention_bias=(False,))
         architecture = "qwen3"
@@ -114,7 +114,7 @@ def _llama(config: PretrainedConfig) -> Layout:
         architecture = "qwen2"
     slides = config.model_type == "mistral" or "sliding_attention" in (getattr(config, "layer_types", None) or ())
     if slides and (window := config.sliding_window) and window < context:
-        log.warning(f"llama.cpp runs this model without its sliding window, so the file's context is {window} tokens.")
+        caveat = f"llama.cpp runs this model without its sliding window, so the file's context is {window} tokens."
         context = window
     settings = {
         "block_count": config.num_hidden_layers,
@@ -127,7 +127,7 @@ def _llama(config: PretrainedConfig) -> Layout:
         "attention.value_length": head_dim,
         "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
     }
-    return Layout(architecture, settings | rope, tensors)
+    return Layout(architecture, settings | rope, tensors, caveat)
 
 
 _FAMILIES = {"llama": _llama, "mistral": _llama, "qwen2": _llama, "qwen3": _llama, "gpt2": _gpt2}
