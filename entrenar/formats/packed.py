@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['LayerGrid', 'save_packed', 'load_unpacked']
 
-# %% ../../nbs/api/formats/packed.ipynb #3b91a16c
+# %% ../../nbs/api/formats/packed.ipynb #cdefc9c7
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import CompressedTensorsConfig, PreTrainedModel
 
@@ -72,16 +73,24 @@ def save_packed(
         model.save_pretrained(folder, state_dict=state)
         library.ModelCompressor(quantization_config=config).update_config(str(folder))
 
-# %% ../../nbs/api/formats/packed.ipynb #1e15f2a9
+# %% ../../nbs/api/formats/packed.ipynb #c0ac1474
 def load_unpacked(name: str | Path, trust_remote_code: bool = False) -> PreTrainedModel:
     "A packed model as a plain fp32 one, with no trace of its quantization but the values of its weights."
     require("compressed_tensors", "quantize")
     with quiet_transformers(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*already has a `quantization_config`")
-        return auto_class(load_config(name, trust_remote_code)).from_pretrained(
-            str(name),
-            dtype=torch.float32,
-            quantization_config=CompressedTensorsConfig(dequantize=True),
-            use_safetensors=True,
-            trust_remote_code=trust_remote_code,
-        )
+        loader = auto_class(load_config(name, trust_remote_code))
+        try:
+            model, info = loader.from_pretrained(
+                str(name),
+                dtype=torch.float32,
+                quantization_config=CompressedTensorsConfig(dequantize=True),
+                use_safetensors=True,
+                output_loading_info=True,
+                trust_remote_code=trust_remote_code,
+            )
+        except (OSError, RuntimeError, SafetensorError) as error:
+            raise ModelError(f"Cannot unpack {name}: {error}") from error
+    if missing := sorted(info["missing_keys"]):
+        raise ModelError(f"Cannot unpack {name}: its files have no {missing[0]}. Download or save it again.")
+    return model

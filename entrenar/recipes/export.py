@@ -50,7 +50,7 @@ def _destination(out: str | Path | None, overwrite: bool) -> Path:
         raise StorageError(f"{out} exists. Pass --overwrite to replace it, or give another --out.")
     return file
 
-# %% ../../nbs/api/recipes/export.ipynb #bd99134b
+# %% ../../nbs/api/recipes/export.ipynb #1e1627ec
 def _load(source: Source, file_type: str) -> Any:
     quantization = getattr(source.config, "quantization_config", None)
     if not quantization:
@@ -74,6 +74,10 @@ def export(
     "Write `model`, its tokenizer and its chat template as one file that llama.cpp runs."
     settings, start = ExportOptions.from_mapping(options), time.monotonic()
     file = _destination(out, settings.overwrite)
+    if getattr(
+        getattr(model, "config", None), "quantization_config", None
+    ):  # once it has run, it cannot be saved as it was
+        raise ModelError("A quantized model is exported from its files. Give its folder, not the loaded model.")
     with collect_warnings() as notes:
         source = Source(model, tokenizer, settings.trust_remote_code)
         gguf_layout(source.config)  # these two refuse what they cannot write, before any weight is loaded
