@@ -64,7 +64,7 @@ lint-code: $(INSTALLED)
 	ruff check
 	ruff format --check
 	mypy
-	lint-imports
+	lint-imports --no-logo
 
 lint-export: $(INSTALLED)
 	@$(call in_copy,--exclude=runs nbs); nbdev_export; \

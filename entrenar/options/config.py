@@ -17,7 +17,7 @@ from ..console import format_bytes, log
 from ..errors import ConfigError, did_you_mean
 from ..files import jsonable, write_text
 
-# %% ../../nbs/api/options/config.ipynb #7a4e796d
+# %% ../../nbs/api/options/config.ipynb #5c95b3a1
 FORMAT_VERSION = 1
 MAX_BYTES = 1_000_000  # of the file, and again of its values once aliases are written out
 Value = str | list[str] | None
@@ -71,7 +71,7 @@ def _options(text: str, known: Collection[str] | None) -> dict[str, Value]:
         if name in values:
             raise _Mistake(event, f"{name!r} is set twice. Keep one")
         if name == "format_version":
-            if value not in map(str, range(1, FORMAT_VERSION + 1)):
+            if str(value) not in map(str, range(1, FORMAT_VERSION + 1)):
                 raise _Mistake(event, f"this release reads format versions up to {FORMAT_VERSION}. Upgrade entrenar")
         elif known is not None and name not in known:
             raise _Mistake(event, f"there is no option {spelling[:80]!r}. {did_you_mean(name[:80], known)}")
