@@ -107,7 +107,7 @@ class _Sample:
             self.roles[role] = best[0]
         return bool(best)
 
-# %% ../../nbs/api/data/columns.ipynb #304887fb
+# %% ../../nbs/api/data/columns.ipynb #e2689a91
 def _find_prompts(sample: _Sample, task: str) -> bool:
     insisted = task == "seq2seq" or bool({"prompt", "completion"} & sample.roles.keys())
     prompts, completions = sample.candidates("prompt"), sample.candidates("completion")
@@ -149,7 +149,7 @@ def _find_text(sample: _Sample) -> None:
                 f"{sample.name}: cannot tell which column to read, of {sample.listing}. Name it with {_FLAGS}."
             )
         sample.roles["text"] = prose[0]
-        if len(sample.values) > 1 and not str(prose[0]).isdigit():
+        if not str(prose[0]).isdigit():
             log.warning(f"{sample.name}: took {prose[0]!r} as the text. To choose another, pass --text-column.")
 
 

@@ -15,7 +15,7 @@ from typing import Any
 from .decoding import MAX_RECORD, TextFile, too_large
 from ..errors import DataError
 
-# %% ../../nbs/api/data/json_rows.ipynb #41e71b22
+# %% ../../nbs/api/data/json_rows.ipynb #3f750417
 MAX_NESTING = 100
 _SPACE = re.compile(r"[ \t\n\ufeff]*")  # joining files with `cat` leaves byte-order marks between them
 _DECODER = json.JSONDecoder()
@@ -79,7 +79,8 @@ class _Cursor:
                 if unfinished and self._read_more():
                     continue
                 line = self.line + error.doc.count("\n", self.at if fits else 0, error.pos)
-                cause = error.msg.removesuffix(" at") + (f" on line {line}" if line > self.line else "")
+                found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+                cause = f"{error.msg.removesuffix(' at')} at {found!r}" + f" on line {line}" * (line > self.line)
                 raise DataError(f"{self.where}: this record is not valid JSON ({cause}). Mend or remove it.") from None
             except ValueError:
                 raise DataError(f"{self.where}: this record holds a number of thousands of digits. Quote it.") from None

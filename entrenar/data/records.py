@@ -153,7 +153,7 @@ def to_records(where: str, row: Mapping[Any, Any], columns: Mapping[str, Any], t
     kind = "prompt" if len(system) + len(prompt) + len(completion) == 2 else "chat"
     return [Record(where, kind, messages=(*system, *prompt, *completion), first_answer=len(system) + len(prompt))]
 
-# %% ../../nbs/api/data/records.ipynb #f0c0f5dd
+# %% ../../nbs/api/data/records.ipynb #7e65dc56
 def _as_row(value: Any) -> Any:
     "Name the column of a row that is a bare text or list."
     value = value.tolist() if hasattr(value, "tolist") else value
@@ -242,7 +242,10 @@ class Reader:
             if self.stopped_early:
                 break
         if not self.kinds:
-            raise DataError(f"There are no records in {self.name}: it is empty, or every record in it is.")
+            read = " or ".join(map(repr, self.sources[0]["columns"].values()))
+            raise DataError(
+                f"There are no records in {self.name}: it is empty" + f", or {read} always is" * bool(read) + "."
+            )
         if self.dropped["empty_records"]:
             log.warning(
                 f"{self.name}: left out {self.dropped['empty_records']:,} record(s) with an empty text or answer."

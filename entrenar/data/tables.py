@@ -76,7 +76,7 @@ def _tabs_are_quoted(file: TextFile, skip: int) -> bool:
         return False
     return True
 
-# %% ../../nbs/api/data/tables.ipynb #efee2ab7
+# %% ../../nbs/api/data/tables.ipynb #109b7874
 def _could_be_names(row: _Row) -> bool:
     return not any(is_number(cell) or len(cell) > 60 or len(cell.split()) > 4 or "\t" in cell for cell in row.cells)
 
@@ -110,7 +110,7 @@ def _first_row_is_header(name: str, rows: list[_Row]) -> bool:
         return True
     raise DataError(
         f"{name}, line {first.line}: cannot tell whether {first.text.strip()!r:.80} names the columns or is a record. "
-        "Pass --header or --no-header."
+        "Pass --header or --no-header; or --skip-lines, if it is neither."
     )
 
 # %% ../../nbs/api/data/tables.ipynb #83469481
@@ -133,7 +133,7 @@ def _find_separator(name: str, samples: dict[str, list[_Row]], names: set[str], 
         )
     return best[0] if best else default
 
-# %% ../../nbs/api/data/tables.ipynb #88d9dd8e
+# %% ../../nbs/api/data/tables.ipynb #9dab4a35
 class Table:
     "The rows of a CSV or TSV file, as dicts. Columns without a name are numbered from 1."
 
@@ -191,7 +191,7 @@ class Table:
         return [name + "_" * (i if seen[name] > 1 else 0) if name else str(i + 1) for i, name in enumerate(names)]
 
     def __iter__(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        width = len(self.columns)
+        width, last = len(self.columns), None
         rows = _rows(self.file, self.separator, self.quoting, self.first_line - 1)
         for row in islice(rows, int(bool(self.header)), None):
             where = f"{self.file.path}, line {row.line}"
@@ -206,4 +206,9 @@ class Table:
             elif self.header and row.cells[:width] == self.columns and width > 1:
                 self.counts["repeated_headers"] += 1
             else:
+                last = row
                 yield where, dict(zip(self.columns, row.cells, strict=False))
+        if last and re.match(r'(?i)\W*(grand )?totals?[":]*[,;|\t]', last.text):
+            log.warning(
+                f"{self.file.path}, line {last.line}: this looks like a row of totals, and was read as a record."
+            )
