@@ -93,7 +93,7 @@ class _Cursor:
         self.advance(end)
         return where, value
 
-# %% ../../nbs/api/data/json_rows.ipynb #4c1893bc
+# %% ../../nbs/api/data/json_rows.ipynb #ec820ecb
 def _array(cursor: _Cursor) -> Iterator[tuple[str, Any]]:
     cursor.advance(cursor.at + 1)
     while cursor.peek() != "]":
@@ -124,6 +124,8 @@ def unwrap(whole: Mapping[str, Any]) -> list[Any]:
         if isinstance(whole.get(key), list):
             return whole[key]
     columns = [column.tolist() if hasattr(column, "tolist") else column for column in whole.values()]
+    if all(isinstance(column, dict) and all(str(key).isdigit() for key in column) for column in columns):
+        columns = [[column.get(index) for index in columns[0]] for column in columns]  # as pandas writes by default
     is_table = all(isinstance(column, list) and column and len(column) == len(columns[0]) for column in columns)
     if is_table and any(isinstance(column[0], str | list) for column in columns):
         return [dict(zip(whole, row, strict=True)) for row in zip(*columns, strict=True)]

@@ -153,7 +153,7 @@ def to_records(where: str, row: Mapping[Any, Any], columns: Mapping[str, Any], t
     kind = "prompt" if len(system) + len(prompt) + len(completion) == 2 else "chat"
     return [Record(where, kind, messages=(*system, *prompt, *completion), first_answer=len(system) + len(prompt))]
 
-# %% ../../nbs/api/data/records.ipynb #7e65dc56
+# %% ../../nbs/api/data/records.ipynb #e9c2db95
 def _as_row(value: Any) -> Any:
     "Name the column of a row that is a bare text or list."
     value = value.tolist() if hasattr(value, "tolist") else value
@@ -165,7 +165,10 @@ def _as_row(value: Any) -> Any:
 def _lines(source: Source) -> Iterator[tuple[str, str]]:
     for _, text in source.rows:
         lines = text.lines() if isinstance(text, TextFile) else text.split("\n")
-        yield from ((f"{source.name}, line {number}", line.strip()) for number, line in enumerate(lines, 1))
+        for number, line in enumerate(map(str.strip, lines), 1):
+            source.dropped["empty_rows"] += not line
+            if line:
+                yield f"{source.name}, line {number}", line
 
 
 class Reader:
