@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TASKS', 'Corpus', 'load_corpus']
 
-# %% ../../nbs/api/data/corpus.ipynb #cc41862b
+# %% ../../nbs/api/data/corpus.ipynb #b097c74f
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..console import log, progress
+from ..console import log
 from .batching import pack_examples
 from .collator import whole_number
 from .documents import DocumentEncoder
@@ -122,7 +122,7 @@ class Corpus:
         shown = {key: self.summary[key] for key in ("format", "kind", "columns", "records", "tokens", "dropped")}
         return html_table(self.name, shown, [shown.values()])
 
-# %% ../../nbs/api/data/corpus.ipynb #7b4758dc
+# %% ../../nbs/api/data/corpus.ipynb #71d17f1b
 TASKS = ("causal", "masked", "classification", "seq2seq")
 
 
@@ -138,7 +138,7 @@ def load_corpus(
         raise ConfigError(f"task cannot be {task!r}. {did_you_mean(task, TASKS)}")
     reader = Reader(source, options, task)
     encoder = DocumentEncoder(reader, tokenizer, label_names)
-    store = TokenStore(progress(encoder, "Tokenising"))
+    store = TokenStore(encoder)
     lengths = store.index["length"]
     kept = np.flatnonzero(lengths)
     if not len(kept):

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['Document', 'TokenStore']
 
-# %% ../../nbs/api/data/store.ipynb #1d45cacf
+# %% ../../nbs/api/data/store.ipynb #805a63a4
 import hashlib
 import tempfile
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from ..console import Progress
 from .examples import IGNORE
 from ..files import writing
 
@@ -39,13 +40,14 @@ def _mapped(file: IO[bytes], dtype: Any) -> np.ndarray:
     file.flush()
     return np.asarray(np.memmap(file, dtype, "r")) if file.tell() else np.empty(0, dtype)
 
-# %% ../../nbs/api/data/store.ipynb #7a2fae7e
+# %% ../../nbs/api/data/store.ipynb #de6ca7ab
 class TokenStore:
     "Documents in memory-mapped arrays."
 
     def __init__(self, documents: Iterable[Document]) -> None:
         digest, sizes = hashlib.sha256(), [0, 0]
         with writing(Path(tempfile.gettempdir())), ExitStack() as stack:
+            bar = stack.enter_context(closing(Progress("Tokenising", None)))
             files = [stack.enter_context(tempfile.TemporaryFile(prefix="entrenar-")) for _ in range(3)]
 
             def append(column: int, ids: Sequence[int]) -> None:
@@ -58,6 +60,7 @@ class TokenStore:
                 start, second_start = sizes
                 for stretch in document.stretches:
                     append(0, stretch)
+                    bar.advance(len(stretch), "tokens")
                 append(1, document.second or [])
                 second_length = -1 if document.second is None else len(document.second)
                 row = (start, sizes[0] - start, second_start, second_length, document.class_label, document.bare)
