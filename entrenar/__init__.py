@@ -53,12 +53,17 @@ def __dir__() -> list[str]:
 # %% ../nbs/api/package.ipynb #82499606
 if TYPE_CHECKING:
     from entrenar.calibration.collector import CalibrationCollector, CalibrationConfig, LayerActivationStats
+    from entrenar.data.collator import Batch, DistillationCollator
+    from entrenar.data.examples import Dataset, Example
     from entrenar.distillation.callbacks import Callback
     from entrenar.distillation.config import FineTuneConfig, TrainerConfig
     from entrenar.distillation.state import TrainingState
     from entrenar.distillation.teachers import TeacherModel
     from entrenar.distillation.trainer import DistillationTrainer
+    from entrenar.errors import EntrenarError
     from entrenar.losses.features import AttentionTransfer, ProgressiveDistillation
+    from entrenar.losses.fused import fused_distillation_loss
+    from entrenar.losses.logits import DistillationLoss
     from entrenar.models.adapters import Full, LoRA, PrefixTuning, QLoRA
     from entrenar.pruning.metrics import PruningMetrics, PruningStage
     from entrenar.recipes.compress import compress
@@ -70,9 +75,3 @@ if TYPE_CHECKING:
     from entrenar.recipes.merge import merge
     from entrenar.recipes.prune import prune
     from entrenar.recipes.quantize import quantize
-
-    from entrenar.data.collator import Batch, DistillationCollator
-    from entrenar.data.examples import Dataset, Example
-    from entrenar.errors import EntrenarError
-    from entrenar.losses.fused import fused_distillation_loss
-    from entrenar.losses.logits import DistillationLoss

@@ -12,7 +12,7 @@ from jinja2 import Environment
 
 from .contents import Report, summarize
 
-# %% ../../nbs/api/report/table.ipynb #5530e79b
+# %% ../../nbs/api/report/table.ipynb #522349da
 def _columns(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
@@ -29,12 +29,12 @@ def _hanging(items: list[tuple[str, str]], width: int) -> list[str]:
 def summary_text(report: Report, width: int = 100) -> str:
     "The before/after table, what each step did, the samples and the notes, as plain text."
     summary = summarize(report)
-    samples = _hanging(list(summary.samples.items()), width)
+    prompt = [("prompt", summary.prompt)] if summary.prompt else []
     paragraphs = [
         [summary.title],
         _columns(summary.table),
         _hanging(list(summary.facts.items()), width),
-        [f'Samples, after "{summary.prompt}"' if summary.prompt else "Samples", *samples] if samples else [],
+        ["Samples", *_hanging([*prompt, *summary.samples.items()], width)] if summary.samples else [],
         _hanging([("Note", note) for note in summary.notes], width),
     ]
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
