@@ -67,7 +67,7 @@ def _as_batch(raw: Any) -> Batch:
     mask, labels = values.get("attention_mask", torch.ones_like(values["input_ids"])), values.get("labels")
     return Batch(values["input_ids"], mask, labels, mask.sum(1).tolist(), labels, labels, values.get("position_ids"))
 
-# %% ../../nbs/api/data/tasks.ipynb #33463e21
+# %% ../../nbs/api/data/tasks.ipynb #8de7c52b
 @dataclass
 class Task:
     "Prepares batches for one kind of model."
@@ -83,8 +83,8 @@ class Task:
         batch = _as_batch(raw)
         inputs, real = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}, batch.attention_mask != 0
         if self.name == "classification":
-            if isinstance(raw, Mapping) and "token_type_ids" in raw:
-                inputs["token_type_ids"] = raw["token_type_ids"]
+            segments = raw.get("token_type_ids") if isinstance(raw, Mapping) else batch.token_type_ids
+            inputs |= {} if segments is None else {"token_type_ids": segments}
             labels = (
                 torch.full_like(batch.input_ids[:, 0], IGNORE) if batch.class_labels is None else batch.class_labels
             )

@@ -6,11 +6,12 @@
 __all__ = ['quiet_transformers', 'load_config', 'load_tokenizer', 'model_folder', 'task_of', 'auto_class', 'context_length',
            'resolve_device', 'load_model', 'check_same_tokens']
 
-# %% ../../nbs/api/models/loading.ipynb #a30202e3
+# %% ../../nbs/api/models/loading.ipynb #532a5c8b
+import io
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -130,7 +131,7 @@ def context_length(config: PretrainedConfig) -> int | None:
         return length - config.pad_token_id - 1
     return length
 
-# %% ../../nbs/api/models/loading.ipynb #8a71ea92
+# %% ../../nbs/api/models/loading.ipynb #260fade0
 def resolve_device(name: str | torch.device = "auto") -> torch.device:
     "The device that `name` means. `auto` is this process's GPU where there is CUDA, and otherwise the CPU."
     try:
@@ -150,23 +151,15 @@ def load_model(
     name: str | Path,
     dtype: torch.dtype | str = "auto",  # `auto` keeps the type that the weights were saved in
     device: str | torch.device = "cpu",
-    bits: int | None = None,  # 4 (NF4) or 8, through bitsandbytes
     trust_remote_code: bool = False,
 ) -> PreTrainedModel:
-    "Load a model for its task, in eval mode."
+    "Load a model for its task, in eval mode. Packed integer weights are expanded."
     config, extra = load_config(name, trust_remote_code), {}
-    if bits:
-        require("bitsandbytes", "bitsandbytes")
-        settings = transformers.BitsAndBytesConfig(
-            load_in_4bit=bits == 4,
-            load_in_8bit=bits == 8,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_compute_dtype=torch.float32 if dtype == "auto" else dtype,
-        )
-        extra = {"quantization_config": settings, "device_map": {"": str(device)}}
-    elif "compressed-tensors" in str(getattr(config, "quantization_config", "")):
+    if "compressed-tensors" in str(getattr(config, "quantization_config", "")):
         require("compressed_tensors", "quantize")
-    with _explained(name):
+        extra["quantization_config"] = transformers.CompressedTensorsConfig(dequantize=True)
+    # compressed-tensors draws progress bars that have no switch.
+    with _explained(name), redirect_stderr(io.StringIO()) if extra else nullcontext():
         model, info = auto_class(config).from_pretrained(
             str(name),
             dtype=dtype,
@@ -179,7 +172,7 @@ def load_model(
         raise ModelError(
             f"Cannot load {name}: {len(missing)} tensors are missing from its files, such as {missing[0]}."
         )
-    return (model if bits else model.to(device)).eval()
+    return model.to(device).eval()
 
 # %% ../../nbs/api/models/loading.ipynb #fb379f74
 def check_same_tokens(first: PreTrainedTokenizerBase, second: PreTrainedTokenizerBase, names: tuple[str, str]) -> None:

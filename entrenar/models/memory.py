@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['MemoryEstimate', 'empty_model', 'ModelShape', 'inference_memory', 'training_memory', 'available_memory']
 
-# %% ../../nbs/api/models/memory.ipynb #cf405516
+# %% ../../nbs/api/models/memory.ipynb #a4e4b72d
 from contextlib import suppress
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -39,7 +39,7 @@ class MemoryEstimate:
         "Whether the total is within `available` bytes."
         return self.total() <= available
 
-# %% ../../nbs/api/models/memory.ipynb #d182607b
+# %% ../../nbs/api/models/memory.ipynb #d66481b4
 def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
     "The model of a config, without storage."
     with torch.device("meta"), quiet_transformers():
@@ -90,6 +90,11 @@ class ModelShape:
         layers = max(1, round((param_count / (12 * 64**2)) ** (1 / 3)))
         width = int((param_count / (12 * layers)) ** 0.5)
         return cls(int(param_count), layers, width, 0, int(param_count), 18 * width * layers, 20 * width)
+
+    def scaled(self, keep: float) -> Self:
+        "The same model with the share `keep` of its blocks."
+        kept = {name: round(keep * getattr(self, name)) for name in ("layers", "linear_weights", "fan")}
+        return replace(self, parameters=self.parameters - self.linear_weights + kept["linear_weights"], **kept)
 
     def weight_bytes(self, itemsize: float = 4, bits: int | None = None) -> int:
         "The weights at `itemsize` bytes each, or with the blocks' linear layers in `bits` bits."
