@@ -5,25 +5,22 @@
 # %% auto #0
 __all__ = ['Yardstick']
 
-# %% ../../nbs/api/recipes/divergence.ipynb #e8c87833
-from importlib.metadata import version
+# %% ../../nbs/api/recipes/divergence.ipynb #5b3022e4
 from typing import Any
 
-from .. import __version__
 from ..evaluation.quality import measure_quality
 from ..models.loading import resolve_device
 from ..options.export import ExportOptions
 from ..options.merging import MergeOptions
-from .inputs import Source, evaluation_set, window_length
+from .inputs import Source, evaluation_set, versions, window_length
 
-# %% ../../nbs/api/recipes/divergence.ipynb #1917426d
+# %% ../../nbs/api/recipes/divergence.ipynb #8842b132
 class Yardstick:
     "The data, if any, on which a result is compared with its input."
 
     def __init__(self, source: Source, data: Any, options: MergeOptions | ExportOptions) -> None:
         self.source, self.options, self.device = source, options, resolve_device(options.device)
-        versions = {"entrenar": __version__, **{name: version(name) for name in ("torch", "transformers")}}
-        self.protocol: dict[str, Any] = {"seed": options.seed, "versions": versions}
+        self.protocol: dict[str, Any] = {"seed": options.seed, "versions": versions()}
         self.dataset = None
         if data is not None:
             corpus, window = source.corpus(data, options), window_length(options.seq_len, source)

@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['Exported', 'export']
 
-# %% ../../nbs/api/recipes/export.ipynb #766d06f4
+# %% ../../nbs/api/recipes/export.ipynb #39503b77
 import time
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from ..console import collect_warnings, log
 from ..errors import ConfigError, ModelError, StorageError
@@ -19,7 +21,6 @@ from ..files import jsonable
 from ..formats.gguf_file import read_gguf, write_gguf
 from ..formats.gguf_layout import gguf_layout
 from ..formats.gguf_tokenizer import tokenizer_metadata
-from ..formats.packed import load_unpacked
 from ..merging.checkpoints import adapter_config
 from ..options.export import ExportOptions
 from ..options.schema import takes
@@ -50,7 +51,7 @@ def _destination(out: str | Path | None, overwrite: bool) -> Path:
         raise StorageError(f"{out} exists. Pass --overwrite to replace it, or give another --out.")
     return file
 
-# %% ../../nbs/api/recipes/export.ipynb #1e1627ec
+# %% ../../nbs/api/recipes/export.ipynb #a1eb3a19
 def _load(source: Source, file_type: str) -> Any:
     quantization = getattr(source.config, "quantization_config", None)
     if not quantization:
@@ -59,7 +60,7 @@ def _load(source: Source, file_type: str) -> Any:
         raise ModelError(f"{source.name} is quantized by {quantization.get('quant_method')}. Export its original.")
     if file_type == "q4_0":
         log.warning(f"{source.name} is quantized, and q4_0 rounds it again. Export its original, or use --type q8_0.")
-    return load_unpacked(source.location, source.trust)
+    return source.load(torch.float32)
 
 
 @takes(ExportOptions)
