@@ -78,7 +78,7 @@ def comparison(report: Report) -> list[list[str]]:
             rows.append([label, *(show(value) if is_number(value) else "-" for value in values), ratio])  # type: ignore[arg-type]
     return [row if changes else row[:-1] for row in rows] if len(rows) > 1 else []
 
-# %% ../../nbs/api/report/contents.ipynb #2100ab4d
+# %% ../../nbs/api/report/contents.ipynb #28c1de7a
 _SERIES = {"layer_errors", "outliers", "layer_sparsity", "loss_history", "val_loss_history", "finetune_losses"}
 
 
@@ -87,8 +87,6 @@ def _show(value: Any) -> str:
         return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-    if isinstance(value, Mapping):
-        return "(" + ", ".join(f"{printable(key)} {_show(item)}" for key, item in value.items()) + ")"
     return ", ".join(map(_show, value)) if isinstance(value, list | tuple) else printable(value)
 
 
@@ -96,6 +94,8 @@ def flatten(section: Report, prefix: str = "") -> Iterator[tuple[str, str]]:
     "The name and text of each value in a nested `section`."
     for key, value in section.items():
         name = prefix + printable(key).replace("_", " ")
+        if isinstance(value, list) and all(isinstance(item, Mapping) for item in value):
+            value = dict(enumerate(value, 1))
         if isinstance(value, Mapping) and key not in _SERIES:
             yield from flatten(value, f"{name}: ")
         elif key not in _SERIES and value is not None and (text := _show(value)):

@@ -74,7 +74,7 @@ def plot_before_after(report: Report, ax: Axes | None = None) -> Axes:
     ax.axvline(1, color="grey", linestyle="--", linewidth=1, zorder=0)
     return ax
 
-# %% ../../nbs/api/report/figures.ipynb #0f5e8a48
+# %% ../../nbs/api/report/figures.ipynb #78ddd3b3
 def _by_layer(values: Any, ax: Axes | None, title: str, unit: str, share: bool) -> Axes:
     "Draw a mapping, or a list of pairs, from layer names to numbers."
     values = {name: value for name, value in dict(values).items() if is_number(value)}
@@ -99,7 +99,8 @@ def _by_layer(values: Any, ax: Axes | None, title: str, unit: str, share: bool) 
         ax.set_ylim(0, 1.1 * max(values.values()) or 1)
     else:
         _logarithmic(ax)
-    _legend(ax, loc="upper left", bbox_to_anchor=(1, 1))
+    if list(lines) != ["block"]:
+        _legend(ax, loc="upper left", bbox_to_anchor=(1, 1))
     return ax
 
 
