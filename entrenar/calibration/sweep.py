@@ -14,19 +14,16 @@ from torch import Tensor
 from ..console import log
 from ..errors import NumericalError
 
-# %% ../../nbs/api/calibration/sweep.ipynb #c4445e62
+# %% ../../nbs/api/calibration/sweep.ipynb #dbc762c3
 def output_error(
     weight: Tensor,  # (out, in), the original
     changed: Tensor,  # (out, in)
     gram: Tensor,  # (in, in)
-    mean: Tensor | None = None,  # (in,), the mean input, if a bias has absorbed the mean of the change
     rows: int = 128,  # a larger layer is judged on about this many evenly spaced outputs
 ) -> float:
     "The norm of the change in a layer's output, relative to the norm of the output."
     step = max(len(weight) // rows, 1)
     lost, whole = (((part @ gram) * part).sum() for part in (weight[::step] - changed[::step], weight[::step]))
-    if mean is not None:
-        lost -= ((weight[::step] - changed[::step]) @ mean).square().sum()
     return float((lost.clamp(min=0) / whole.clamp(min=1e-30)).sqrt())
 
 # %% ../../nbs/api/calibration/sweep.ipynb #96c22c90

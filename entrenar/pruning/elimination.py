@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Elimination']
 
-# %% ../../nbs/api/pruning/elimination.ipynb #e1075272
+# %% ../../nbs/api/pruning/elimination.ipynb #4742b689
 import torch
 from torch import Tensor
 
 from ..calibration.sweep import damped_cholesky
+from .solvers import unit_scale
 
-# %% ../../nbs/api/pruning/elimination.ipynb #8d6680f7
+# %% ../../nbs/api/pruning/elimination.ipynb #8a607de8
 class Elimination:
     "A linear layer that loses inputs, cheapest first, and stays the best fit on those that remain."
 
@@ -20,17 +21,14 @@ class Elimination:
         weight: Tensor,  # (out, in)
         gram: Tensor,  # (in, in)
         shortfall: Tensor | None = None,  # (out, in): the mean of (wanted output - present output) x input^T
-        importance: Tensor | None = None,  # (out,): what a unit of squared error in each output costs
         damping: float = 0.01,
         name: str = "a layer",
     ) -> None:
-        self.scale = gram.diagonal().clamp(min=1e-8 * float(gram.diagonal().mean().abs()) + 1e-30).sqrt()
-        unit_gram = (gram / self.scale / self.scale[:, None]).fill_diagonal_(1)
+        self.scale, unit_gram = unit_scale(gram)
         self.inverse = torch.cholesky_inverse(damped_cholesky(unit_gram, damping, name))
         self.fit = weight * self.scale
         if shortfall is not None:
             self.fit += (shortfall / self.scale) @ self.inverse
-        self.importance = torch.ones_like(weight[:, 0]) if importance is None else importance
         self.columns = torch.arange(len(gram), device=gram.device)  # the inputs that remain
 
     def _costs(self, size: int) -> Tensor:
@@ -38,9 +36,9 @@ class Elimination:
             self.inverse.unflatten(0, (-1, size)).unflatten(2, (-1, size)).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
         )
         if size == 1:
-            return self.importance @ self.fit.square() / blocks.flatten()
+            return self.fit.square().sum(0) / blocks.flatten()
         fits = self.fit.T.unflatten(0, (-1, size))
-        return (fits * torch.linalg.solve(blocks, fits)).sum(1) @ self.importance
+        return (fits * torch.linalg.solve(blocks, fits)).sum((1, 2))
 
     def shrink(self, count: int, size: int = 1, groups: int = 1) -> None:
         "Go down to `count` units of `size` neighbouring inputs, equally many in each of `groups` equal runs."

@@ -60,7 +60,7 @@ def find_site(recording: Recording, units: Units) -> Site:
             return site
     return Site(units, units.writer, "output")
 
-# %% ../../nbs/api/pruning/refit.ipynb #2a916601
+# %% ../../nbs/api/pruning/refit.ipynb #06fdf0f8
 class Refit:
     "Measures one writer on the states that `recording` holds, and then shrinks it to any size."
 
@@ -103,7 +103,9 @@ class Refit:
         if self.writer.bias is not None:  # not quite all of the mean, so that a constant input leaves more than noise
             gram.addr_(self.mean_input, self.mean_input, alpha=-0.999)
             shortfall.addr_(self.mean_gap, self.mean_input, alpha=-1)
-        self.elimination = Elimination(weight, gram, None if targets is None else shortfall, name=self.name)
+        # The fewer tokens there are for each input, the closer the fit must stay to the original weights.
+        damping = min(max(0.2 * len(gram) / weighted.count, 0.01), 1.0)
+        self.elimination = Elimination(weight, gram, None if targets is None else shortfall, damping, self.name)
 
     def shrink(self, count: int, groups: int = 1) -> Tensor:
         "Put the best fit on `count` units in `groups` groups into the writer, and return the units' indices."

@@ -33,26 +33,13 @@ def sparse_layers(model: nn.Module, options: PruningOptions) -> dict[str, Linear
         Pattern.parse(options.pattern, options.sparsity).check(name, layer.weight.shape)
     return layers
 
-# %% ../../nbs/api/pruning/sparse.ipynb #79dde385
-def _solve(
-    layer: LinearView, gram: Tensor, mean: Tensor, method: str, pattern: Pattern
-) -> tuple[Tensor, Tensor, float]:
-    "The new weight, its mask and its relative output error. The bias is updated here."
-    weight, absorbed = layer.weight, None
+# %% ../../nbs/api/pruning/sparse.ipynb #ea6cf4a5
+def _solve(layer: LinearView, gram: Tensor, method: str, pattern: Pattern) -> tuple[Tensor, Tensor]:
     if method == "magnitude":
-        pruned, mask = magnitude(weight, pattern)
-    elif method == "wanda":
-        pruned, mask = wanda(weight, gram, pattern)
-    elif method == "sparsegpt":
-        pruned, mask = sparsegpt(weight, gram, pattern, layer.name)
-    elif (bias := layer.bias) is None:
-        pruned, mask = admm(weight, gram, pattern, layer.name)
-    else:
-        # Taking off not quite all of the mean keeps a constant input from leaving only rounding noise.
-        pruned, mask = admm(weight, gram.addr(mean, mean, alpha=-0.999), pattern, layer.name)
-        absorbed = mean
-        bias += (weight - pruned) @ mean
-    return pruned, mask, output_error(weight, pruned, gram, absorbed)
+        return magnitude(layer.weight, pattern)
+    if method == "wanda":
+        return wanda(layer.weight, gram, pattern)
+    return (sparsegpt if method == "sparsegpt" else admm)(layer.weight, gram, pattern, layer.name)
 
 
 def outlier_ratio(stats: LayerActivationStats) -> float:
@@ -85,7 +72,8 @@ def prune_sparse(
                 gram = stats.gram()
                 watch.charge(PruningStage.CALIBRATING)
                 for layer in group:
-                    weight, mask, errors[layer.name] = _solve(layer, gram, stats.mean(), options.method, pattern)
+                    weight, mask = _solve(layer, gram, options.method, pattern)
+                    errors[layer.name] = output_error(layer.weight, weight, gram)
                     outliers[layer.name] = outlier_ratio(stats)
                     apply(layer, weight, mask)
     elif options.method == "magnitude":
