@@ -59,7 +59,7 @@ def _intact(folder: Path, kind: str) -> Iterable[Path]:
             log.warning(f"{path.name} in the teacher cache is damaged, so it is made again.")
             path.unlink(missing_ok=True)
 
-# %% ../../nbs/api/distillation/cache.ipynb #c603fb02
+# %% ../../nbs/api/distillation/cache.ipynb #5d483b7a
 class CachedTeacher:
     "A language-model teacher that answers from disk."
 
@@ -163,7 +163,7 @@ class CachedTeacher:
         if pending:
             self._store(pending)
         if self.kind == "hidden":
-            stored = load_file(min(self.folder.glob("head-*")), str(device))
+            stored = {name: part.to(device) for name, part in load_file(min(self.folder.glob("head-*"))).items()}
             scale, softcap = stored["rule"].tolist()
             self.head = Head(stored["weight"], stored.get("bias"), scale, softcap or None)
 

@@ -66,7 +66,7 @@ def probe_inputs(model: nn.Module, ids: Sequence[int] = (5, 6, 7)) -> dict[str, 
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     return inputs | {"decoder_input_ids": tokens} if task_for(model).name == "seq2seq" else inputs
 
-# %% ../../nbs/api/evaluation/outputs.ipynb #428eea52
+# %% ../../nbs/api/evaluation/outputs.ipynb #f898958b
 class Reader:
     "Calls a model, through its head where it has a plain one."
 
@@ -80,7 +80,8 @@ class Reader:
     def read(self, item: Item, hidden: bool = False, attention: bool = False) -> Outputs:
         "Run the model on an item that is on its device. `hidden` and `attention` ask for those features too."
         wanted = {name: True for name, on in (("output_hidden_states", hidden), ("output_attentions", attention)) if on}
-        with self.head.intercepted() if self.head else nullcontext([]) as taken, fast_products():
+        stop_short: Any = self.head.intercepted() if self.head else nullcontext()
+        with stop_short as taken, fast_products():
             output = self.model(*item.args, **item.inputs, **self.extra, **wanted)
         values = taken[0] if self.head else getattr(output, "logits", output)
         if not isinstance(values, Tensor) or values.shape[:-1] != item.targets.shape:
@@ -91,7 +92,7 @@ class Reader:
         view, side = self.head, "decoder_" if self.task == "seq2seq" else ""
         return Outputs(
             values.flatten(0, -2)[item.rows],
-            view and Head(view.layer.weight, view.layer.bias, view.scale, view.softcap),
+            Head(view.layer.weight, view.layer.bias, view.scale, view.softcap) if view else None,
             getattr(output, f"{side}hidden_states") if hidden else (),
             # A trained prefix adds keys in front, which the other model does not have.
             [maps[..., -maps.shape[-2] :] for maps in getattr(output, f"{side}attentions")] if attention else (),

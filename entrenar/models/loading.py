@@ -131,7 +131,7 @@ def context_length(config: PretrainedConfig) -> int | None:
         return length - config.pad_token_id - 1
     return length
 
-# %% ../../nbs/api/models/loading.ipynb #260fade0
+# %% ../../nbs/api/models/loading.ipynb #bca4f8c1
 def resolve_device(name: str | torch.device = "auto") -> torch.device:
     "The device that `name` means. `auto` is this process's GPU where there is CUDA, and otherwise the CPU."
     try:
@@ -164,6 +164,7 @@ def load_model(
             str(name),
             dtype=dtype,
             use_safetensors=True,
+            use_kernels=False,  # or transformers would fetch compiled code from the Hub, unasked
             output_loading_info=True,
             trust_remote_code=trust_remote_code,
             **extra,

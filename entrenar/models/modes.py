@@ -23,7 +23,7 @@ from ..errors import ModelError
 from .anatomy import find_blocks
 from ..products import fast_products
 
-# %% ../../nbs/api/models/modes.ipynb #b08fb85c
+# %% ../../nbs/api/models/modes.ipynb #99e9a036
 @contextmanager
 def _forwarding(modules: Iterable[nn.Module], wrap: Callable[[Callable], Callable]) -> Iterator[None]:
     own = {module: vars(module).get("forward") for module in modules}
@@ -33,7 +33,7 @@ def _forwarding(modules: Iterable[nn.Module], wrap: Callable[[Callable], Callabl
         yield
     finally:
         for module, forward in own.items():
-            del module.forward
+            vars(module).pop("forward", None)  # transformers may have dropped it already, on a change of mode
             if forward is not None:
                 module.forward = forward
 

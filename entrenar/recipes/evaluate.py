@@ -31,7 +31,7 @@ from ..options.verbs import EvaluateOptions
 from .inputs import Source, evaluation_set, versions, window_length
 from .run import Run
 
-# %% ../../nbs/api/recipes/evaluate.ipynb #e1feee2b
+# %% ../../nbs/api/recipes/evaluate.ipynb #c59282ce
 def _size(model: Any, folder: Path, trust: bool) -> dict[str, int]:
     plain = empty_model(base_of(model).config, trust)  # a packed model's own tensors hold several weights each
     sizes = {"parameters": plain.num_parameters(), "bytes": weight_bytes(folder)}
@@ -42,8 +42,9 @@ def _size(model: Any, folder: Path, trust: bool) -> dict[str, int]:
     return sizes
 
 
-def _sample_prompt(dataset: Dataset, window: int) -> list[int]:
-    example = dataset[0]
+def _sample_prompt(dataset: Dataset, tokenizer: Any, window: int) -> list[int]:
+    "The opening of the example that looks most like prose, among the first few."
+    example = max(dataset.take(16), key=lambda one: sum(map(str.isalpha, tokenizer.decode(one.input_ids[:16]))))
     learnt = [label != IGNORE for label in example.labels or example.input_ids]
     return (example.input_ids[:16] if all(learnt[1:]) else prompt_of(example.input_ids, learnt, 0))[
         : max(1, window // 2)
@@ -78,7 +79,7 @@ def compare(
             found["before"] |= {name: value for name, value in original.items() if name != "tokens"}
         found[key] |= quality
     if source.task == "causal":
-        prompt = _sample_prompt(dataset, window)
+        prompt = _sample_prompt(dataset, tokenizer, window)
         protocol["prompt"] = tokenizer.decode(prompt)
         for key, model in models.items():
             (written,) = continue_prompts(model, [prompt], min(32, window - len(prompt)), 0, len(tokenizer))

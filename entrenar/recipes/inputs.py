@@ -34,7 +34,7 @@ from entrenar.models.loading import (
 from ..options.data import DataOptions
 from .run import scratch_folder
 
-# %% ../../nbs/api/recipes/inputs.ipynb #56f5cfe2
+# %% ../../nbs/api/recipes/inputs.ipynb #829156ce
 class Source:
     "A model that can be loaded as often as needed. Making one reads its config and tokenizer, and no weights."
 
@@ -57,7 +57,11 @@ class Source:
         if not is_name:
             self.location = str(folder := scratch_folder(self))
             with writing(folder), quiet_transformers():
-                model.save_pretrained(folder)
+                model.should_save_on_this_rank = lambda *_: True  # each process has a temporary folder of its own
+                try:
+                    model.save_pretrained(folder)
+                finally:
+                    del model.should_save_on_this_rank
                 tokenizer.save_pretrained(folder)
             self.config = load_config(folder, self.trust)
         self.task = task_of(self.config)

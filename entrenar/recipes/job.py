@@ -68,7 +68,7 @@ def _leave() -> None:
     if dist.is_available() and dist.is_initialized():
         dist.destroy_process_group()
 
-# %% ../../nbs/api/recipes/job.ipynb #5c62b746
+# %% ../../nbs/api/recipes/job.ipynb #9ee9bfe9
 class Job:
     "One run of a verb: its models, its data, its folder and its report so far."
 
@@ -114,7 +114,11 @@ class Job:
             "data_hash": self.corpus.fingerprint,
             "eval_hash": held.fingerprint,
         }
-        protocol = {"data": self.train.summary, "eval_data": held.summary | {"used": self.evaluation.summary}, **hashes}
+        protocol: dict[str, Any] = {
+            "data": self.train.summary,
+            "eval_data": held.summary | {"used": self.evaluation.summary},
+            **hashes,
+        }
         protocol |= {"window": self.window, "seed": options.seed, "device": str(self.device), "versions": versions()}
         resolved = {name: value for name, value in asdict(options).items() if name not in ("resume", "overwrite")}
         head = {"verb": verb, "source": names if len(names) > 1 else names[0], "task": self.original.task}
@@ -127,6 +131,10 @@ class Job:
             "eval_data": _as_paths(eval_data),
         }
         self.config = {"verb": verb, **{name: value for name, value in given.items() if value}, **resolved}
+        if (
+            data is not None and "data" not in self.config
+        ):  # so that a replay fails, and does not take the built-in text
+            self.config["data"] = "<the data was given in Python: name it with --data>"
         self.done: list[str] = []
         self.stage, self.location = "starting", self.start.location
 
@@ -213,7 +221,7 @@ class Job:
 
     def _fail(self, error: Exception) -> None:
         cause = str(error) if isinstance(error, EntrenarError) else f"{type(error).__name__}: {error}"
-        report = self.report | {"status": "failed", "error": cause, "failed_in": self.stage}
+        report: dict[str, Any] = self.report | {"status": "failed", "error": cause, "failed_in": self.stage}
         if "pruning" in report:
             report["pruning"] = report["pruning"] | {"stage": "failed"}
         with suppress(OSError):  # a full disk must not hide the first error

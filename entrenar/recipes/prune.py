@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['prune']
 
-# %% ../../nbs/api/recipes/prune.ipynb #b8d25bfe
+# %% ../../nbs/api/recipes/prune.ipynb #1d460ffa
 import copy
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from .finishing import become, evaluating, exporting
 from .inputs import Source
 from .job import Job
 from .run import Run
-from .shrinking import Changes, calibration_batches, pruning, record_pruning
+from .shrinking import Changes, Stage, calibration_batches, pruning, record_pruning
 from .training import Training
 
 # %% ../../nbs/api/recipes/prune.ipynb #10808d46
@@ -42,7 +42,7 @@ def _prune_module(module: nn.Module, data: Any, out: Any, settings: PruneOptions
     run.model = module
     return run
 
-# %% ../../nbs/api/recipes/prune.ipynb #6efd82b0
+# %% ../../nbs/api/recipes/prune.ipynb #d8718d42
 @takes(PruneOptions)
 def prune(
     model: Any,  # a Hub name, a folder, a loaded model, or any module with linear layers
@@ -63,6 +63,6 @@ def prune(
         job = Job("prune", settings, [source], data, eval_data, out, notes)
         batches = calibration_batches(job, settings.samples, job.window, spread=False)
         keep = 1 - (settings.sparsity or 0) * settings.structured
-        stages = [pruning(job, changes, settings, batches), Training(job, changes, keep)]
+        stages: list[Stage] = [pruning(job, changes, settings, batches), Training(job, changes, keep)]
         run = job.run([*stages, exporting(job, changes), evaluating(job, changes)])
     return become(model, run) if inplace else run

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['quantize']
 
-# %% ../../nbs/api/recipes/quantize.ipynb #6d62699a
+# %% ../../nbs/api/recipes/quantize.ipynb #2f175187
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +17,10 @@ from .finishing import become, evaluating, exporting
 from .inputs import Source
 from .job import Job
 from .run import Run
-from .shrinking import Changes, calibration_batches, quantizing
+from .shrinking import Changes, Stage, calibration_batches, quantizing
 from .training import Training
 
-# %% ../../nbs/api/recipes/quantize.ipynb #6633d2d3
+# %% ../../nbs/api/recipes/quantize.ipynb #9c0b713e
 @takes(QuantizeOptions)
 def quantize(
     model: Any,  # a Hub name, a folder or a loaded model
@@ -38,6 +38,6 @@ def quantize(
         source, changes = Source(model, tokenizer, settings.trust_remote_code), Changes()
         job = Job("quantize", settings, [source], data, eval_data, out, notes)
         batches = calibration_batches(job, settings.samples, job.window, spread=False)
-        stages = [quantizing(job, changes, settings, batches), Training(job, changes)]
+        stages: list[Stage] = [quantizing(job, changes, settings, batches), Training(job, changes)]
         run = job.run([*stages, exporting(job, changes), evaluating(job, changes)])
     return become(model, run) if inplace else run
