@@ -1,0 +1,85 @@
+"""What each format version stored must open in every later release.
+
+Never change a folder under fixtures/. When a format changes, add one: python tests/test_stored_formats.py v2
+"""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+from torch.testing import assert_close
+
+import entrenar
+from entrenar.cli import main
+from entrenar.distillation.checkpoints import checkpoints_in
+from entrenar.recipes.run import Run
+from entrenar.report.page import report_html
+from entrenar.testing import sample_text, save_tiny
+
+FIXTURES = Path(__file__).parent / "fixtures"
+SIZES = {"steps": 4, "save_every": 2, "lr": 1e-3, "seq_len": 8, "batch_size": 2, "max_windows": 2, "device": "cpu"}
+CACHES = {kind: {"cache": f"cache-{kind}", "cache_kind": kind, "top_k": 4} for kind in ("hidden", "topk")}
+
+
+@pytest.fixture(params=sorted(FIXTURES.iterdir()) if FIXTURES.exists() else [], ids=lambda path: path.name)
+def stored(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
+
+
+def test_there_is_a_fixture():
+    assert (FIXTURES / "v1" / "finished" / "report.json").exists()
+
+
+def test_a_finished_run_opens(stored):
+    run = Run.open("finished")
+    assert run.model.num_parameters() == run.report["after"]["parameters"] and len(run.tokenizer) == 260
+    assert "perplexity" in repr(run) and "<table" in report_html(run.report)
+    again = entrenar.evaluate("finished", "text.txt", against="teacher", seq_len=8, max_windows=2)
+    assert again.report["after"]["bytes"] == run.report["after"]["bytes"]
+
+
+def test_a_stopped_run_resumes_from_its_own_config(stored, capsys):
+    assert main(["prune", "--config", "stopped/run_config.yaml", "--out", "stopped", "--resume"]) == 0
+    assert "Resuming from step 2" in capsys.readouterr().err
+    assert_close(Run.open("stopped").model.state_dict(), Run.open("finished").model.state_dict(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", CACHES)
+def test_a_cache_serves_without_its_teacher(stored, kind):
+    with patch("entrenar.recipes.training.load_teacher", side_effect=AssertionError("the teacher was loaded")):
+        cached = entrenar.distill("teacher", "text.txt", **SIZES, **CACHES[kind])
+    fresh = entrenar.distill("teacher", "text.txt", **SIZES, **CACHES[kind] | {"cache": "new"})
+    assert_close(*(run.report["training"]["loss_history"] for run in (cached, fresh)), atol=1e-5, rtol=1e-4)
+
+
+def write_fixture(folder):
+    folder.mkdir(parents=True)
+    os.chdir(folder)
+    tiny = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 2,
+        "head_dim": 2,
+        "tie_word_embeddings": True,
+    }
+    save_tiny("teacher", initializer_range=0.2, **tiny)
+    Path("text.txt").write_text(sample_text(600), encoding="utf-8")
+    for cache in CACHES.values():
+        entrenar.distill("teacher", "text.txt", **SIZES, **cache)
+    entrenar.prune("teacher", "text.txt", "finished", samples=4, **SIZES)
+    shutil.rmtree("finished/checkpoints")
+    with (
+        patch("entrenar.recipes.finishing.publishing", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        entrenar.prune("teacher", "text.txt", "stopped", samples=4, **SIZES)
+    shutil.rmtree(checkpoints_in(Path("stopped/checkpoints"))[-1])
+    for lock in Path().rglob(".lock"):
+        lock.unlink()
+
+
+if __name__ == "__main__":
+    write_fixture(FIXTURES.absolute() / sys.argv[1])
