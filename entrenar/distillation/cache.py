@@ -59,7 +59,7 @@ def _intact(folder: Path, kind: str) -> Iterable[Path]:
             log.warning(f"{path.name} in the teacher cache is damaged, so it is made again.")
             path.unlink(missing_ok=True)
 
-# %% ../../nbs/api/distillation/cache.ipynb #5d483b7a
+# %% ../../nbs/api/distillation/cache.ipynb #f49c3bb7
 class CachedTeacher:
     "A language-model teacher that answers from disk."
 
@@ -74,7 +74,8 @@ class CachedTeacher:
     ) -> None:
         if kind not in ("hidden", "topk"):
             raise ConfigError(f"kind must be hidden or topk, not {kind!r}.")
-        self.folder, self.load, self.kind, self.k, self.temperature = Path(folder), load, kind, k, temperature
+        self.folder, self.load = Path(folder).expanduser(), load
+        self.kind, self.k, self.temperature = kind, k, temperature
         self.identity = {**identity, "kind": kind} | (
             {"top_k": k, "temperature": temperature} if kind == "topk" else {}
         )

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['logit_loss', 'layer_pairs', 'Learner']
 
-# %% ../../nbs/api/distillation/learner.ipynb #daa758bb
+# %% ../../nbs/api/distillation/learner.ipynb #9848fa68
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -63,7 +64,7 @@ def layer_pairs(
     states = [(ours + 1, theirs + 1) for ours, theirs in blocks[:-1]]
     return {"hidden": [*states, (student_layers, teacher_layers)], "attention": blocks}
 
-# %% ../../nbs/api/distillation/learner.ipynb #924436cc
+# %% ../../nbs/api/distillation/learner.ipynb #3e614ea1
 class Learner(nn.Module):
     "Maps an item and its lessons to the mean loss."
 
@@ -100,15 +101,16 @@ class Learner(nn.Module):
     def hidden_term(self, term: ProgressiveDistillation, ours: Outputs, theirs: Any, item: Item) -> Tensor:
         if not ours.hidden_states or not theirs.hidden_states:
             raise ModelError("Hidden-state transfer needs models that return their hidden states.")
-        if term.layer_mapping is None:
-            term.layer_mapping = layer_pairs(
-                len(ours.hidden_states) - 1, len(theirs.hidden_states) - 1, self.kept_blocks
-            )["hidden"]
-        return term.hidden_state_loss(ours.hidden_states, theirs.hidden_states, item.real)
+        pairs = layer_pairs(len(ours.hidden_states) - 1, len(theirs.hidden_states) - 1, self.kept_blocks)
+        return _mapped(term, pairs["hidden"]).hidden_state_loss(ours.hidden_states, theirs.hidden_states, item.real)
 
     def attention_term(self, term: AttentionTransfer, ours: Outputs, theirs: Any, item: Item) -> Tensor:
-        if term.layer_mapping is None:
-            term.layer_mapping = layer_pairs(len(ours.attentions), len(theirs.attentions), self.kept_blocks)[
-                "attention"
-            ]
-        return term.loss(ours.attentions, theirs.attentions, item.real)
+        pairs = layer_pairs(len(ours.attentions), len(theirs.attentions), self.kept_blocks)
+        return _mapped(term, pairs["attention"]).loss(ours.attentions, theirs.attentions, item.real)
+
+
+def _mapped(term: Any, automatic: list[tuple[int, int]]) -> Any:
+    "`term` with a mapping: its own, or else `automatic`. The copy shares its projections."
+    view = copy.copy(term)
+    view.layer_mapping = term.layer_mapping or automatic
+    return view

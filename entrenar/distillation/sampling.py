@@ -64,13 +64,25 @@ def continue_prompts(
         examples.append(Example([*prompt, *answer], [IGNORE] * len(prompt) + answer))
     return examples
 
-# %% ../../nbs/api/distillation/sampling.ipynb #16fade0d
+# %% ../../nbs/api/distillation/sampling.ipynb #f9b3c93f
 def prompt_of(ids: Sequence[int], learnt: Sequence[bool], new_tokens: int) -> list[int]:
     "The part of a row to write on from. `learnt` says which of its tokens are targets."
     starts = [place for place in range(1, len(ids)) if learnt[place] and (place == 1 or not learnt[place - 1])]
     if starts and starts[-1] > 1:
         return list(ids[: starts[-1]])
     return list(ids[: max(1, len(ids) // 4, len(ids) - new_tokens)])
+
+
+def _answer(
+    model: Any, prompts: list[list[int]], window: int, how: "OnPolicy", vocab_size: int | None
+) -> list[Example]:
+    "Prompts go together by the room that they leave, so that a long one does not cut the others' answers short."
+    rooms = [max(1, min(how.max_new_tokens, window - len(prompt))) for prompt in prompts]
+    examples = []
+    for room in sorted(set(rooms)):
+        alike = [prompt for prompt, own in zip(prompts, rooms, strict=True) if own == room]
+        examples += continue_prompts(model, alike, room, how.temperature, vocab_size)
+    return examples
 
 
 @dataclass
@@ -97,11 +109,10 @@ class OnPolicy(Options):
         ]
         if not prompts:
             return item
-        room = min(self.max_new_tokens, window - max(map(len, prompts)))
-        examples = continue_prompts(student, prompts, max(room, 1), self.temperature, vocab_size)
+        examples = _answer(student, prompts, window, self, vocab_size)
         return replace(Task("causal").prepare(DistillationCollator(max_length=window)(examples)), sampled=True)
 
-# %% ../../nbs/api/distillation/sampling.ipynb #6782e783
+# %% ../../nbs/api/distillation/sampling.ipynb #fa377b9e
 def write_dataset(
     teacher: Any,
     prompts: Dataset | Sequence[Example],  # they are cycled through
@@ -120,6 +131,5 @@ def write_dataset(
             prompt_of(example.input_ids, flags, sampling.max_new_tokens)[: window - 1]
             for example, flags in zip(chosen, learnt, strict=True)
         ]
-        room = min(sampling.max_new_tokens, window - max(map(len, openings)))
-        examples += continue_prompts(teacher, openings, room, sampling.temperature, vocab_size)
+        examples += _answer(teacher, openings, window, sampling, vocab_size)
     return Dataset("text written by the teacher", examples)

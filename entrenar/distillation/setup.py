@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_pair', 'open_accelerator', 'prepare_teacher', 'prepare_engine']
 
-# %% ../../nbs/api/distillation/setup.ipynb #2fba6f09
+# %% ../../nbs/api/distillation/setup.ipynb #563b2714
 import copy
 from contextlib import suppress
 from itertools import chain
@@ -16,6 +16,7 @@ from accelerate import Accelerator
 
 from ..console import log
 from ..data.examples import Dataset
+from .cache import CachedTeacher
 from .engine import Engine, get_weights, make_accelerator, shard_blocks
 from .learner import Learner
 from .teachers import ModuleTeacher, lessons, members
@@ -64,7 +65,7 @@ def check_pair(trainer: Any) -> int | None:
         raise ModelError(f"The student and the teacher have different numbers of classes: {sorted(counts)}.")
     return None
 
-# %% ../../nbs/api/distillation/setup.ipynb #deba3df7
+# %% ../../nbs/api/distillation/setup.ipynb #ea517c0f
 def open_accelerator(trainer: Any) -> Accelerator:
     "Join the other processes, start the tracker and seed the run."
     config = trainer.config
@@ -108,7 +109,12 @@ def prepare_teacher(trainer: Any) -> None:
     "Put each teacher where it will work."
     accelerator = trainer.accelerator
     for _, teacher in members(trainer.teacher):
-        if hasattr(teacher, "fill"):
+        if isinstance(teacher, CachedTeacher):
+            wanted = getattr(trainer.config.distillation_loss, "temperature", None)
+            if teacher.kind == "topk" and teacher.temperature != wanted:
+                raise ConfigError(
+                    f"The topk cache is for temperature {teacher.temperature}, and the loss has {wanted}."
+                )
             steps = chain.from_iterable(map(trainer.train.items, range(trainer.total_steps)))
             teacher.fill(chain(steps, trainer.valid or ()), accelerator.device, trainer.vocab_size)
     for model in _teacher_models(trainer):

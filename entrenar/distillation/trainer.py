@@ -30,7 +30,7 @@ from ..evaluation.outputs import task_for
 from ..models.adapters import Full
 from ..models.memory import ModelShape
 
-# %% ../../nbs/api/distillation/trainer.ipynb #e2757e9c
+# %% ../../nbs/api/distillation/trainer.ipynb #0e9f4679
 class DistillationTrainer:
     "Trains `student`, in place, to imitate `teacher`."
 
@@ -60,7 +60,7 @@ class DistillationTrainer:
 
     def fit(self, train: Any, valid: Any = None, resume: bool = False) -> TrainingState:
         "Train on a `Dataset` or a `DataLoader`. With `valid`, the student ends with its best weights."
-        with ExitStack() as self.cleanup:
+        with ExitStack() as self.cleanup, torch.enable_grad():
             self._start(train, valid, resume)
             try:
                 while self.state.global_step < self.total_steps and not self.state.stopped_early:

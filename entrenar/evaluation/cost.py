@@ -17,10 +17,11 @@ from torch import nn
 
 from .outputs import base_of, device_of, probe_inputs
 
-# %% ../../nbs/api/evaluation/cost.ipynb #136e4f64
+# %% ../../nbs/api/evaluation/cost.ipynb #17b5765e
 def weight_bytes(folder: str | Path) -> int:
-    "The size of the safetensors files in a model's folder."
-    return sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
+    "The size of the weight files that transformers or peft would load from a folder."
+    names = ("model.safetensors", "model*-of-*.safetensors", "adapter_model.safetensors")
+    return sum(file.stat().st_size for name in names for file in Path(folder).glob(name))
 
 # %% ../../nbs/api/evaluation/cost.ipynb #7096c65c
 @torch.no_grad()

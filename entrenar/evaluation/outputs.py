@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Outputs', 'base_of', 'task_for', 'device_of', 'probe_inputs', 'Reader', 'keeps_documents_apart']
 
-# %% ../../nbs/api/evaluation/outputs.ipynb #c0c92377
+# %% ../../nbs/api/evaluation/outputs.ipynb #c75c36b5
+import inspect
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -66,13 +67,17 @@ def probe_inputs(model: nn.Module, ids: Sequence[int] = (5, 6, 7)) -> dict[str, 
     inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
     return inputs | {"decoder_input_ids": tokens} if task_for(model).name == "seq2seq" else inputs
 
-# %% ../../nbs/api/evaluation/outputs.ipynb #f898958b
+# %% ../../nbs/api/evaluation/outputs.ipynb #507dd6ad
 class Reader:
     "Calls a model, through its head where it has a plain one."
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.task = model, task_for(model).name
         self.extra = {"use_cache": False} if self.task in ("causal", "seq2seq") else {}
+        takes_segments = (
+            self.task == "module" or "token_type_ids" in inspect.signature(base_of(model).forward).parameters
+        )
+        self.unwanted = () if takes_segments else ("token_type_ids",)  # BERT may teach DistilBERT, which has none
         self.head: HeadView | None = None
         if self.task in ("causal", "masked", "seq2seq"):
             self.head = find_head(model, lambda: model(**probe_inputs(model), **self.extra))
@@ -80,9 +85,10 @@ class Reader:
     def read(self, item: Item, hidden: bool = False, attention: bool = False) -> Outputs:
         "Run the model on an item that is on its device. `hidden` and `attention` ask for those features too."
         wanted = {name: True for name, on in (("output_hidden_states", hidden), ("output_attentions", attention)) if on}
+        inputs = {name: value for name, value in item.inputs.items() if name not in self.unwanted}
         stop_short: Any = self.head.intercepted() if self.head else nullcontext()
         with stop_short as taken, fast_products():
-            output = self.model(*item.args, **item.inputs, **self.extra, **wanted)
+            output = self.model(*item.args, **inputs, **self.extra, **wanted)
         values = taken[0] if self.head else getattr(output, "logits", output)
         if not isinstance(values, Tensor) or values.shape[:-1] != item.targets.shape:
             found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__

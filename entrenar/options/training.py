@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ..errors import ConfigError
 from .schema import Options, option
 
-# %% ../../nbs/api/options/training.ipynb #70820ae5
+# %% ../../nbs/api/options/training.ipynb #7669a382
 @dataclass(kw_only=True)
 class ObjectiveOptions(Options):
     "The loss"
@@ -28,7 +28,12 @@ class ObjectiveOptions(Options):
 class TransferOptions(Options):
     "What else the teacher gives"
 
-    hidden_weight: float = option(0.0, "Weight of the loss on hidden states.", at_least=0)
+    hidden_weight: float | None = option(
+        None,
+        "Weight of the loss on hidden states. By default 1 where distill trains all of a causal student "
+        "that it took from the teacher, with no cache; otherwise 0.",
+        at_least=0,
+    )
     attention_weight: float = option(0.0, "Weight of the loss on attention maps.", at_least=0)
     on_policy: float = option(0.0, "Share of batches whose answers the student writes.", at_least=0, at_most=1)
     generate: int = option(0, "Train on this many texts that the teacher writes; --data gives the prompts.", at_least=0)

@@ -21,7 +21,7 @@ from .run import Run
 from .shrinking import Changes, taking_blocks
 from .training import Training
 
-# %% ../../nbs/api/recipes/distill.ipynb #ad4701f7
+# %% ../../nbs/api/recipes/distill.ipynb #e710035c
 @takes(DistillOptions)
 def distill(
     teacher: Any,  # a Hub name, a folder or a loaded model; or a list of them
@@ -46,6 +46,9 @@ def distill(
         ]
         is_new = getattr(student, "name_or_path", None) == ""  # built from a config, so it borrows a tokenizer
         start = None if student is None else Source(student, teachers[0].tokenizer if is_new else tokenizer, trust)
+        if settings.hidden_weight is None:  # on by default where it was measured to help
+            from_teacher = start is None and teachers[0].task == "causal" and settings.finetune == "full"
+            settings.hidden_weight = float(from_teacher and settings.alpha > 0 and not settings.cache)
         job = Job("distill", settings, teachers, data, eval_data, out, notes, start)
         stages = [] if start else [taking_blocks(job, changes, settings.student_layers)]
         training = Training(job, changes, teacher_weights=settings.teacher_weights)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['compare', 'evaluate']
 
-# %% ../../nbs/api/recipes/evaluate.ipynb #28671902
+# %% ../../nbs/api/recipes/evaluate.ipynb #e479bf5c
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
@@ -24,11 +24,11 @@ from ..evaluation.quality import measure_quality
 from ..files import jsonable
 from ..models.adapters import load_prefix
 from ..models.anatomy import block_parameters
-from ..models.loading import check_same_tokens, load_model, resolve_device
+from ..models.loading import load_model, resolve_device
 from ..models.memory import available_memory, empty_model
 from ..options.schema import takes
 from ..options.verbs import EvaluateOptions
-from .inputs import Source, evaluation_set, versions, window_length
+from .inputs import Source, check_comparable, evaluation_set, versions, window_length
 from .run import Run
 
 # %% ../../nbs/api/recipes/evaluate.ipynb #c59282ce
@@ -88,7 +88,7 @@ def compare(
         found[key]["latency_ms"] = milliseconds
     return found | {"protocol": protocol}
 
-# %% ../../nbs/api/recipes/evaluate.ipynb #a39dd8bd
+# %% ../../nbs/api/recipes/evaluate.ipynb #6e853ea1
 @takes(EvaluateOptions)
 def evaluate(
     model: Any,  # a Hub name, a folder or a loaded model
@@ -110,13 +110,10 @@ def evaluate(
         if "after" not in sources:
             raise ConfigError("model must be a Hub name, a folder or a loaded model, not None.")
         source, original = sources["after"], sources.get("before")
-        if original:
-            check_same_tokens(source.tokenizer, original.tokenizer, (source.name, original.name))
-            if source.task != original.task:
-                raise ModelError(f"{source.name} is a {source.task} model and {original.name} a {original.task} one.")
+        reader = check_comparable(*reversed(sources.values()))
         if data is None:
             log.warning("No --data was given, so the text is the Python language reference that ships with Python.")
-        corpus, window = source.corpus(data, settings), window_length(settings.seq_len, *sources.values())
+        corpus, window = reader.corpus(data, settings), window_length(settings.seq_len, *sources.values())
         dataset = evaluation_set(corpus, window, settings.max_windows)
         found = compare(
             {key: one.folder for key, one in sources.items()}, dataset, source, window, device, settings.batch_size

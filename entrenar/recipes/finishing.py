@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['exporting', 'evaluating', 'become']
 
-# %% ../../nbs/api/recipes/finishing.ipynb #11adc9a9
+# %% ../../nbs/api/recipes/finishing.ipynb #88b8b3aa
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from ..models.loading import quiet_transformers
 from ..pruning.metrics import PruningMetrics, PruningStage
 from .evaluate import compare
 from .job import Job
-from .run import Run, publishing
+from .run import Run, keep_folder, publishing
 from .shrinking import Changes, Stage
 
 # %% ../../nbs/api/recipes/finishing.ipynb #0407869b
@@ -79,7 +79,7 @@ def exporting(job: Job, changes: Changes) -> Stage:
 
     return stage
 
-# %% ../../nbs/api/recipes/finishing.ipynb #21e5ce14
+# %% ../../nbs/api/recipes/finishing.ipynb #495a308e
 def _complete_pruning(report: dict[str, Any]) -> None:
     section = report["pruning"]
     metrics = PruningMetrics(**{name: section[name] for name in PruningMetrics(0).to_dict()})
@@ -111,6 +111,10 @@ def evaluating(job: Job, changes: Changes) -> Stage:
             "after": job.folder,
         }
         found = compare(folders, job.evaluation, job.start, job.window, job.device, job.options.batch_size)
+        if has_middle and job.options.alpha == 1 and found["after"]["kl"] > found["before_training"]["kl"]:
+            log.warning(
+                "Training left the model further from the original than it was. Lower --lr, or raise --batch-size."
+            )
         if has_middle and changes.quantization:  # that copy is on the grid but not packed
             del found["before_training"]["bytes"], found["before_training"]["latency_ms"]
         job.report |= found | {"protocol": job.report["protocol"] | found["protocol"]}
@@ -122,10 +126,11 @@ def evaluating(job: Job, changes: Changes) -> Stage:
 
     return stage
 
-# %% ../../nbs/api/recipes/finishing.ipynb #91360918
+# %% ../../nbs/api/recipes/finishing.ipynb #0e776816
 def become(model: Any, run: Run) -> Run:
     "Turn a loaded `model` into the result of `run`, on its own device. A name or a folder is left alone."
     if isinstance(model, torch.nn.Module) and base_of(run.model) is run.model:
         vars(model).update(vars(run.model.to(device_of(model))))
         run.model = model
+        keep_folder(run.folder, model)
     return run

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Job']
 
-# %% ../../nbs/api/recipes/job.ipynb #722c87dd
+# %% ../../nbs/api/recipes/job.ipynb #767c1773
 import atexit
 import os
 import time
@@ -23,16 +23,16 @@ from torch import Tensor
 
 from ..console import log
 from ..distillation.engine import make_accelerator
-from ..errors import ConfigError, EntrenarError, ModelError
+from ..errors import ConfigError, EntrenarError, ModelError, StorageError
 from ..files import atomic, check_same, jsonable, read_json, remove, write_json, writing
-from ..models.loading import check_same_tokens, load_model, quiet_transformers, resolve_device
+from ..models.loading import load_model, quiet_transformers, resolve_device
 from ..options.config import write_config
 from ..options.verbs import RunOptions
-from .inputs import Source, evaluation_set, versions, window_length
+from .inputs import Source, check_comparable, evaluation_set, versions, window_length
 from .run import CONFIG_FILE, Run, check_folder, run_folder, scratch_folder
 from ..report.page import write_report
 
-# %% ../../nbs/api/recipes/job.ipynb #31e1221b
+# %% ../../nbs/api/recipes/job.ipynb #76a3fb59
 _FREE_TO_CHANGE = (
     "resume",
     "overwrite",
@@ -47,7 +47,7 @@ _FREE_TO_CHANGE = (
 
 def _identity(report: Mapping[str, Any]) -> dict[str, Any]:
     options = {name: value for name, value in report["options"].items() if name not in _FREE_TO_CHANGE}
-    hashes = {name: report["protocol"][name] for name in ("model_hash", "data_hash", "eval_hash")}
+    hashes = {name: report["protocol"].get(name) for name in ("model_hash", "data_hash", "eval_hash")}
     return {"verb": report["verb"], **options, **hashes}
 
 
@@ -68,7 +68,7 @@ def _leave() -> None:
     if dist.is_available() and dist.is_initialized():
         dist.destroy_process_group()
 
-# %% ../../nbs/api/recipes/job.ipynb #9ee9bfe9
+# %% ../../nbs/api/recipes/job.ipynb #be1965ae
 class Job:
     "One run of a verb: its models, its data, its folder and its report so far."
 
@@ -93,16 +93,20 @@ class Job:
         self.reads = [source.location for source in sources]
         if self.is_main:
             check_folder(self.folder, options.overwrite, options.resume, self.reads)
-        self._check_models()
+        if getattr(self.start.config, "quantization_config", None):
+            raise ModelError(f"{self.start.name} is already quantized. Start from the model in floating point.")
+        for source in {source.name: source for source in sources if source.prefix_length}.values():
+            log.warning(f"{source.name} has a trained prefix, which this run does not train with or keep.")
+        reader = check_comparable(*sources)
         reserved = options.prefix_length if options.finetune == "prefix" else 0
         self.window = window_length(options.seq_len, *sources, reserved=reserved)
-        self.tokenizer = min((source.tokenizer for source in sources), key=len)
+        self.tokenizer = reader.tokenizer
 
         if data is None:
             log.warning("No --data was given, so the text is the Python language reference that ships with Python.")
-        self.corpus, self.has_data = self.start.corpus(data, options), data is not None
+        self.corpus, self.has_data = reader.corpus(data, options), data is not None
         self.train, held = (
-            (self.corpus, self.start.corpus(eval_data, options))
+            (self.corpus, reader.corpus(eval_data, options))
             if eval_data is not None
             else self.corpus.split(0.1, 8192, options.seed)
         )
@@ -137,18 +141,6 @@ class Job:
             self.config["data"] = "<the data was given in Python: name it with --data>"
         self.done: list[str] = []
         self.stage, self.location = "starting", self.start.location
-
-    def _check_models(self) -> None:
-        if getattr(self.start.config, "quantization_config", None):
-            raise ModelError(f"{self.start.name} is already quantized. Start from the model in floating point.")
-        for teacher in self.teachers:
-            if teacher.task != self.start.task:
-                raise ModelError(
-                    f"{teacher.name} is a {teacher.task} model and {self.start.name} a {self.start.task} one. "
-                    "They must do the same task."
-                )
-            if teacher is not self.start:
-                check_same_tokens(teacher.tokenizer, self.start.tokenizer, (teacher.name, self.start.name))
 
     @cached_property
     def model(self) -> Any:
@@ -211,13 +203,15 @@ class Job:
                 f"The run in {self.folder} had other settings",
                 "Restore them to resume it, or pass --overwrite",
             )
+        elif options.resume and (self.folder / "config.json").exists():
+            raise StorageError(f"{self.folder} holds a model but no run to resume. Pass --overwrite to replace it.")
         else:
             write_config(self.folder / CONFIG_FILE, self.config)
             self._record()
 
     def _finished(self) -> bool:
-        written = all((self.folder / name).exists() for name in ("report.json", "report.html", "README.md"))
-        return self.options.resume and written and read_json(self.folder / "report.json").get("status") == "complete"
+        path = self.folder / "report.json"
+        return self.options.resume and path.exists() and read_json(path).get("status") == "complete"
 
     def _fail(self, error: Exception) -> None:
         cause = str(error) if isinstance(error, EntrenarError) else f"{type(error).__name__}: {error}"

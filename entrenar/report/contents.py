@@ -101,7 +101,7 @@ def flatten(section: Report, prefix: str = "") -> Iterator[tuple[str, str]]:
         elif key not in _SERIES and value is not None and (text := _show(value)):
             yield name, text
 
-# %% ../../nbs/api/report/contents.ipynb #fd3670e5
+# %% ../../nbs/api/report/contents.ipynb #b9346ffa
 def _pruning(pruning: Report) -> str:
     details = pruning.get("details") or {}
     if details.get("choice"):
@@ -160,6 +160,10 @@ def summarize(report: Report) -> Summary:
     if latency := ratios(report).get("latency_ms"):
         facts["Speed"] = f"{1 / latency:.2f}x the original's"
     facts |= {label: text for key, (label, word) in _STEPS.items() if (text := word(report.get(key) or {}))}
+    if report.get("task") == "classification":  # a classifier gives one prediction for each text
+        facts |= {
+            label: facts[label].replace("tokens", "texts") for label in ("Training", "Measured") if label in facts
+        }
     return Summary(
         title=f"{printable(report['verb'])} {source}".strip(),
         table=comparison(report),
