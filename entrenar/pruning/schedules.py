@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HoldMasks', 'scheduled_sparsity', 'ScheduledPruning']
 
-# %% ../../nbs/api/pruning/schedules.ipynb #8b1101d6
+# %% ../../nbs/api/pruning/schedules.ipynb #1494cd28
 import copy
 import json
 import math
@@ -16,27 +16,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from ..errors import ConfigError, did_you_mean
+from ..models.shards import local, placed_like, whole
 from ..options.pruning import PruningOptions
 from .metrics import PruningResult, PruningStage
 from .patterns import Pattern
 from .sparse import prune_sparse
 
-# %% ../../nbs/api/pruning/schedules.ipynb #2f88518f
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def _shard_like(whole: Tensor, parameter: Tensor) -> Tensor:
-    "This rank's part of `whole`, where `parameter` is."
-    whole = whole.to(parameter.device)
-    if isinstance(parameter, DTensor):
-        return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None).to_local()
-    return whole
-
-
+# %% ../../nbs/api/pruning/schedules.ipynb #001a14c1
 class HoldMasks:
     "A trainer callback that keeps pruned weights at exactly zero."
 
@@ -50,13 +38,13 @@ class HoldMasks:
             if name not in self._parameters or self._parameters[name].shape != mask.shape:
                 raise ConfigError(f"masks has {name} of shape {list(mask.shape)}, and the student has no such weight.")
         self.masks = dict(masks)
-        self._pruned = {name: _shard_like(~mask.bool(), self._parameters[name]) for name, mask in masks.items()}
+        self._pruned = {name: local(placed_like(~mask.bool(), self._parameters[name])) for name, mask in masks.items()}
         self._clear()
 
     @torch.no_grad()
     def _clear(self) -> None:
         for name, pruned in self._pruned.items():
-            _local(self._parameters[name]).masked_fill_(pruned, 0)
+            local(self._parameters[name]).masked_fill_(pruned, 0)
 
     def on_fit_start(self, trainer: Any) -> None:
         "Find the weights, wherever the trainer has put them."
@@ -68,7 +56,7 @@ class HoldMasks:
         "Clear the gradients of pruned weights."
         for name, pruned in self._pruned.items():
             if (gradient := self._parameters[name].grad) is not None:
-                _local(gradient).masked_fill_(pruned, 0)
+                local(gradient).masked_fill_(pruned, 0)
 
     def on_step(self, trainer: Any) -> None:
         "Clear the pruned weights."
@@ -100,7 +88,7 @@ def scheduled_sparsity(schedule: str, done: float, final: float) -> float:
         raise ConfigError(f"schedule cannot be {schedule!r}. {did_you_mean(schedule, _CURVES)}")
     return final * _CURVES[schedule](min(max(done, 0.0), 1.0))
 
-# %% ../../nbs/api/pruning/schedules.ipynb #b900ad03
+# %% ../../nbs/api/pruning/schedules.ipynb #32f7b656
 class ScheduledPruning(HoldMasks):
     "Prunes `model` now, and as a trainer callback carries out the rest of `options.schedule`."
 
@@ -134,7 +122,7 @@ class ScheduledPruning(HoldMasks):
     def _prune(self, rounds_done: int) -> None:
         spare, together = dict(self._spare.named_parameters()), dist.is_available() and dist.is_initialized()
         for name, parameter in self._parameters.items():
-            spare[name].copy_(parameter.full_tensor() if isinstance(parameter, DTensor) else parameter)
+            spare[name].copy_(whole(parameter))
         result, pattern = self.result, self.patterns[rounds_done - 1]
         if not together or dist.get_rank() == 0:
             result = prune_sparse(self._spare, self.batches, self.options, self.device, pattern)
@@ -146,7 +134,7 @@ class ScheduledPruning(HoldMasks):
             return tensor
 
         for name, parameter in self._parameters.items():
-            _local(parameter).copy_(_shard_like(agreed(spare[name]), parameter))
+            local(parameter).copy_(local(placed_like(agreed(spare[name]), parameter)))
         masks = {name: agreed(mask.view(torch.uint8)).bool().cpu() for name, mask in sorted(result.masks.items())}
         seconds = {stage: spent + self.result.seconds[stage] for stage, spent in result.seconds.items()}
         self.result, self.rounds_done = replace(result, masks=masks, seconds=seconds), rounds_done

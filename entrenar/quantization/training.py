@@ -5,31 +5,20 @@
 # %% auto #0
 __all__ = ['QuantizationAware']
 
-# %% ../../nbs/api/quantization/training.ipynb #64d85cd4
+# %% ../../nbs/api/quantization/training.ipynb #bca52b6c
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from ..errors import ConfigError
+from ..models.shards import local, placed_like
 from .grid import Grid
 from .solvers import Quantization
 
-# %% ../../nbs/api/quantization/training.ipynb #9a1d3607
-def _local(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def _laid_out_like(parameter: Tensor, whole: Tensor) -> Tensor:
-    "A copy of `whole` on the device of `parameter`, and under FSDP2 cut into rows as it is."
-    whole = whole.to(parameter.device, copy=True)
-    if isinstance(parameter, DTensor):
-        return distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
-    return whole
-
-
+# %% ../../nbs/api/quantization/training.ipynb #a292438a
 @dataclass
 class _Layer:
     parameter: Tensor
@@ -37,7 +26,7 @@ class _Layer:
     grid: Grid  # of this process's rows
     pruned: Tensor | None
 
-# %% ../../nbs/api/quantization/training.ipynb #a67b98f3
+# %% ../../nbs/api/quantization/training.ipynb #f349084a
 class QuantizationAware:
     "Keeps the student's quantized layers on their grids, and their pruned weights at zero, while it trains."
 
@@ -51,16 +40,16 @@ class QuantizationAware:
             parameter = parameters.get(f"{name}.weight")
             if parameter is None or not parameter.requires_grad:
                 raise ConfigError(f"Recovery after quantization trains the weights of {name}. Use --finetune full.")
-            scale, zero_point = (_local(_laid_out_like(parameter, part)) for part in (grid.scale, grid.zero_point))
+            scale, zero_point = (local(placed_like(part, parameter)) for part in (grid.scale, grid.zero_point))
             pruned = self.quantization.pruned.get(name)
-            pruned = None if pruned is None else _local(_laid_out_like(parameter, pruned))
+            pruned = None if pruned is None else local(placed_like(pruned, parameter))
             layer = _Layer(parameter, parameter.detach().clone(), Grid(grid.bits, scale, zero_point), pruned)
-            _local(parameter.detach()).copy_(layer.grid.snap(_local(layer.shadow)))
+            local(parameter.detach()).copy_(layer.grid.snap(local(layer.shadow)))
             self._layers[name] = layer
 
     def on_step(self, trainer: Any) -> None:
         for layer in self._layers.values():
-            weight, shadow = _local(layer.parameter.detach()), _local(layer.shadow)
+            weight, shadow = local(layer.parameter.detach()), local(layer.shadow)
             shadow += weight - layer.grid.snap(shadow)
             if layer.pruned is not None:
                 shadow.masked_fill_(layer.pruned, 0)
@@ -77,4 +66,4 @@ class QuantizationAware:
         "Take the shadows of a checkpoint."
         for name, layer in self._layers.items():
             saved = state[name]
-            layer.shadow.copy_(saved if isinstance(saved, DTensor) else _laid_out_like(layer.parameter, saved))
+            layer.shadow.copy_(saved if isinstance(saved, DTensor) else placed_like(saved, layer.parameter))
