@@ -39,7 +39,7 @@ class PruningStage(StrEnum):
         "Whether work is going on."
         return self is not PruningStage.IDLE and not self.is_terminal()
 
-# %% ../../nbs/api/pruning/metrics.ipynb #d7f72672
+# %% ../../nbs/api/pruning/metrics.ipynb #0ec2a2f7
 def _checked(name: str, value: float, most: float = math.inf) -> float:
     try:
         if 0 <= value <= most:
@@ -55,7 +55,24 @@ def _stage(stage: PruningStage | str) -> PruningStage:
         raise ConfigError(f"stage cannot be {stage!r}. Choose from: {', '.join(PruningStage)}.")
     return PruningStage[stage.upper()]
 
+# %% ../../nbs/api/pruning/metrics.ipynb #7da255ef
+def _rows(metrics: "PruningMetrics") -> dict[str, str]:
+    rows = {
+        "Sparsity": f"{metrics.achieved_sparsity:.2%} (target {metrics.target_sparsity:.2%})",
+        "Parameters": f"{metrics.parameters_remaining:,} left of {metrics.total_parameters:,}",
+    }
+    if metrics.layer_sparsity:
+        name, value = max(metrics.layer_sparsity, key=lambda item: item[1])
+        rows["Sparsest layer"] = f"{name} ({value:.2%})"
+    if (increase := metrics.ppl_increase_pct) is not None:
+        rows["Perplexity"] = f"{metrics.pre_prune_ppl:.2f} to {metrics.post_prune_ppl:.2f} ({increase:+.1f}%)"
+    if losses := metrics.finetune_losses:
+        rows["Recovery loss"] = f"{losses[0]:.4f} to {losses[-1]:.4f}"
+    if metrics.stage_durations:
+        rows["Seconds"] = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in metrics.stage_durations)
+    return rows
 
+# %% ../../nbs/api/pruning/metrics.ipynb #ff00b4b6
 @dataclass
 class PruningMetrics:
     "What a pruning run aimed for and what it measured."
@@ -150,22 +167,7 @@ class PruningMetrics:
             raise ConfigError(f"text is not the JSON of a PruningMetrics: {error}") from error
 
     def _repr_html_(self) -> str:
-        rows = {
-            "Sparsity": f"{self.achieved_sparsity:.2%} (target {self.target_sparsity:.2%})",
-            "Parameters": f"{self.parameters_remaining:,} left of {self.total_parameters:,}",
-        }
-        if self.layer_sparsity:
-            name, value = max(self.layer_sparsity, key=lambda item: item[1])
-            rows["Sparsest layer"] = f"{name} ({value:.2%})"
-        if self.ppl_increase_pct is not None:
-            rows["Perplexity"] = (
-                f"{self.pre_prune_ppl:.2f} to {self.post_prune_ppl:.2f} ({self.ppl_increase_pct:+.1f}%)"
-            )
-        if losses := self.finetune_losses:
-            rows["Recovery loss"] = f"{losses[0]:.4f} to {losses[-1]:.4f}"
-        if self.stage_durations:
-            rows["Seconds"] = ", ".join(f"{stage} {seconds:.1f}" for stage, seconds in self.stage_durations)
-        cells = "".join(f"<tr><th>{label}</th><td>{escape(text)}</td></tr>" for label, text in rows.items())
+        cells = "".join(f"<tr><th>{label}</th><td>{escape(text)}</td></tr>" for label, text in _rows(self).items())
         return f"<table>{cells}</table>"
 
 # %% ../../nbs/api/pruning/metrics.ipynb #cbf91f23

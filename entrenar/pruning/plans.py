@@ -18,7 +18,7 @@ from ..models.surgery import check_keep_blocks
 from ..models.units import Units, find_heads, find_neurons, head_layouts
 from ..options.pruning import BudgetOptions, PruningOptions
 
-# %% ../../nbs/api/pruning/plans.ipynb #37c782b1
+# %% ../../nbs/api/pruning/plans.ipynb #a8c94c25
 @dataclass(frozen=True)
 class Plan:
     "A size for a model. None leaves that part as it is."
@@ -57,7 +57,8 @@ class Shape:
         if self.neurons and plan.width:
             parts.append(f"{plan.width} of {self.neurons.count} MLP neurons")
         if self.heads and plan.heads:
-            parts.append(f"{plan.heads[0]} of {self.heads.count} heads over {plan.heads[1]} KV heads")
+            heads, groups = plan.heads
+            parts.append(f"{heads} of {self.heads.count} heads over {groups} KV head{'s' * (groups > 1)}")
         return ", ".join(parts)
 
 
