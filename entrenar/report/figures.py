@@ -6,7 +6,7 @@
 __all__ = ['PLOTS', 'NothingToPlot', 'plot_before_after', 'plot_sparsity', 'plot_layer_errors', 'plot_outliers', 'plot_loss',
            'plot_stage_times', 'plot_sweep']
 
-# %% ../../nbs/api/report/figures.ipynb #b9f3703d
+# %% ../../nbs/api/report/figures.ipynb #89a04b0e
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter
 
-from ..errors import ConfigError
+from ..errors import ConfigError, did_you_mean
 from .contents import QUANTITIES, Report, is_number, printable, ratios
 
 # %% ../../nbs/api/report/figures.ipynb #e811266e
@@ -154,7 +154,7 @@ PLOTS: dict[str, Callable[[Report, Axes], Axes]] = {
     "Time by stage": plot_stage_times,
 }
 
-# %% ../../nbs/api/report/figures.ipynb #7daa29da
+# %% ../../nbs/api/report/figures.ipynb #0ac527e0
 def plot_sweep(
     reports: Sequence[Report],  # of pruning runs on one model and one evaluation text
     ax: Axes | None = None,
@@ -164,6 +164,8 @@ def plot_sweep(
     if not reports:
         raise NothingToPlot("A sweep needs at least one report.")
     quantity = quantity or ("perplexity" if "perplexity" in _find(reports[0], "after") else "accuracy")
+    if quantity not in QUANTITIES:
+        raise ConfigError(f"quantity cannot be {quantity!r}. {did_you_mean(quantity, QUANTITIES)}")
     lines: dict[str, list[tuple[float, float]]] = {}
     for report in reports:
         pruning, after = _find(report, "pruning"), _find(report, "after")
@@ -172,13 +174,16 @@ def plot_sweep(
         details = pruning.get("details") or {}
         name = " ".join(str(p) for p in (details.get("method"), details.get("pattern")) if p and p != "unstructured")
         lines.setdefault(name or "pruned", []).append((pruning["achieved_sparsity"], after[quantity]))
-    ax = _axes(ax, "Quality against sparsity", "sparsity", QUANTITIES[quantity][0])
+    label = QUANTITIES[quantity][0]
+    ax = _axes(ax, f"{label[0].upper()}{label[1:]} by sparsity", "sparsity", label)
     for name, points in lines.items():
         ax.plot(*np.array(sorted(points, key=lambda point: point[0]), dtype=float).T, "o-", label=printable(name))
     if original := (reports[0].get("before") or {}).get(quantity):
         ax.axhline(original, color="grey", linestyle="--", linewidth=1, label="original")
     if quantity == "perplexity":
         _logarithmic(ax)
-    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    if len(levels := {round(sparsity, 2) for points in lines.values() for sparsity, _ in points}) <= 8:
+        ax.set_xticks(sorted(levels))
+    ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     _legend(ax)
     return ax
