@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/package.ipynb #ffd3c86f
+# %% ../nbs/api/package.ipynb #9ced9ee4
 import importlib
+import warnings
 from typing import TYPE_CHECKING, Any
 
 # %% ../nbs/api/package.ipynb #f401e331
@@ -49,6 +50,9 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+# %% ../nbs/api/package.ipynb #11b9aeed
+warnings.filterwarnings("ignore", "IProgress not found")
 
 # %% ../nbs/api/package.ipynb #82499606
 if TYPE_CHECKING:

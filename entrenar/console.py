@@ -5,60 +5,83 @@
 # %% auto #0
 __all__ = ['log', 'Item', 'collect_warnings', 'Progress', 'progress', 'format_bytes']
 
-# %% ../nbs/api/console.ipynb #300689c8
+# %% ../nbs/api/console.ipynb #bb80d023
 import logging
 import os
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TextIO, TypeVar
 
 from tqdm import tqdm
 
-# %% ../nbs/api/console.ipynb #cd6d0dae
+# %% ../nbs/api/console.ipynb #5100faeb
+def _in_notebook() -> bool:
+    return type(sys.stderr).__module__.startswith("ipykernel")
+
+
+def _stream(level: int) -> TextIO:
+    return sys.stdout if level < logging.WARNING and _in_notebook() else sys.stderr
+
+
+def _is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
 class _Handler(logging.Handler):
-    "Writes to whatever `sys.stderr` is now, above any progress bar."
+    "Writes above any progress bar."
 
     def emit(self, record: logging.LogRecord) -> None:
-        if os.environ.get("RANK", "0") == "0":
+        if _is_first_process():
             prefix = "warning: " if record.levelno >= logging.WARNING else ""
-            tqdm.write(prefix + record.getMessage(), file=sys.stderr)
+            tqdm.write(prefix + record.getMessage(), file=_stream(record.levelno))
 
 
-log = logging.getLogger("entrenar")
-log.handlers = [_Handler()]
-log.setLevel(logging.INFO)
-log.propagate = False
+_logger, _handler = logging.getLogger("entrenar"), _Handler()
+_handler.name = "entrenar"
+_logger.handlers = [*(other for other in _logger.handlers if other.name != _handler.name), _handler]
+_logger.setLevel(_logger.level or logging.INFO)
+_logger.propagate = False
 
-# %% ../nbs/api/console.ipynb #45d66a28
+# %% ../nbs/api/console.ipynb #7dcb4f22
+_collectors: list[tuple[list[str], bool]] = []  # the messages and the `echo` of each open block, outermost first
+
+
+class _Log(logging.LoggerAdapter):
+    def log(self, level: int, msg: Any, *args: Any, **kwargs: Any) -> None:
+        for messages, echo in reversed(_collectors):
+            if level >= logging.WARNING:
+                messages.append(str(msg) % args if args else str(msg))
+            if not echo:
+                return
+        super().log(level, msg, *args, **kwargs)
+
+
+log = _Log(_logger)
+
+
 @contextmanager
 def collect_warnings(echo: bool = True) -> Iterator[list[str]]:
-    "Yield a list that fills with the warnings logged inside the block. With `echo=False` nothing is printed."
+    "Yield a list that fills with the warnings logged inside the block. With `echo=False` no line is printed."
     messages: list[str] = []
-
-    class Collector(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            messages.append(record.getMessage())
-
-    previous = log.handlers
-    log.handlers = [*(previous if echo else []), Collector(logging.WARNING)]
+    _collectors.append((messages, echo))
     try:
         yield messages
     finally:
-        log.handlers = previous
+        _collectors.pop()
 
-# %% ../nbs/api/console.ipynb #8aed1bf2
+# %% ../nbs/api/console.ipynb #1845c81d
 class Progress:
     "A progress bar where one can be redrawn, and an occasional log line elsewhere."
 
-    def __init__(self, description: str, total: int | None, initial: int = 0, line_every: float = 30.0) -> None:
-        self.description, self.total, self.done, self.line_every = description, total, initial, line_every
+    def __init__(self, description: str, total: int | None, line_every: float = 30.0) -> None:
+        self.description, self.total, self.done, self.line_every = description, total, 0, line_every
         self._last_line = time.monotonic()
         self._bar: tqdm | None = None
-        wanted = log.isEnabledFor(logging.INFO) and os.environ.get("RANK", "0") == "0"
-        if wanted and (sys.stderr.isatty() or "ipykernel.zmqshell" in sys.modules):
-            self._bar = tqdm(desc=description, total=total, initial=initial, leave=False, dynamic_ncols=True)
+        if log.isEnabledFor(logging.INFO) and _is_first_process() and (_in_notebook() or sys.stderr.isatty()):
+            layout: dict[str, Any] = {"position": 0, "ncols": 110} if _in_notebook() else {"dynamic_ncols": True}
+            self._bar = tqdm(desc=description, total=total, leave=False, file=_stream(logging.INFO), **layout)
 
     def advance(self, count: int = 1, status: str = "") -> None:
         "Count `count` more items as done, and show `status` beside them."
