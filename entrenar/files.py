@@ -21,7 +21,7 @@ from safetensors import SafetensorError
 
 from .errors import EntrenarError, NewerFormatError, StorageError
 
-# %% ../nbs/api/files.ipynb #705e32d0
+# %% ../nbs/api/files.ipynb #33abbce7
 def remove(path: Path) -> None:
     "Delete a file or a folder, if it is there."
     if path.is_dir() and not path.is_symlink():
@@ -66,6 +66,8 @@ def atomic(path: str | Path) -> Iterator[Path]:
             temporary.replace(path)
             remove(replaced)
         finally:
+            if replaced.exists() and not path.exists():  # stopped between the two renames
+                replaced.rename(path)
             remove(temporary)
 
 
@@ -74,7 +76,7 @@ def write_text(path: str | Path, text: str) -> None:
     with atomic(path) as temporary:
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
 
-# %% ../nbs/api/files.ipynb #79301d82
+# %% ../nbs/api/files.ipynb #d20a718e
 def jsonable(value: Any) -> Any:
     "`value` as strict JSON types: tuples become lists, paths strings, and non-finite numbers None."
     if isinstance(value, Mapping):
@@ -106,7 +108,7 @@ def read_json(path: str | Path, newest: int = 1) -> dict[str, Any]:
         )
     return content
 
-
+# %% ../nbs/api/files.ipynb #aacfc6e1
 def check_same(stored: Mapping[str, Any], now: Mapping[str, Any], problem: str, fix: str) -> None:
     "Refuse settings that differ from those that were stored, naming each difference. A newer setting is no difference."
     now = jsonable(now)
