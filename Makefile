@@ -18,6 +18,10 @@ endif
 in_copy = copy=$$(mktemp -d); trap 'rm -rf "$$copy"' EXIT; tar -cf - settings.ini _quarto.yml $(1) | tar -xf - -C "$$copy"; cd "$$copy"
 render_readme = $(call in_copy,nbs/index.ipynb nbs/*.yml nbs/*.lua); $(WITH_QUARTO) nbdev_readme 2>log || { cat log; exit 1; }
 
+# nbs/definitions.py takes the place of nbdev's show_doc. The steps that drop exported and hidden cells move after it.
+SITE_SETTINGS := "skip_procs = add_show_docs,exec_show_docs,rm_export,hide_,add_fold,mv_exports" \
+	"procs = definitions:Definitions $(addprefix nbdev.processors:,exec_show_docs rm_export hide_)"
+
 .PHONY: help install tools demo test test-notebooks test-python test-package tutorials $(TUTORIALS) \
 	lint lint-code lint-export lint-readme export readme docs
 
@@ -85,6 +89,7 @@ readme: $(INSTALLED) $(QUARTO) ## Write README.md from nbs/index.ipynb
 	@$(render_readme); cp README.md "$(CURDIR)"
 
 docs: $(INSTALLED) $(QUARTO) ## Build the site into _docs and check its links
-	@$(call in_copy,--exclude=runs nbs entrenar README.md); OMP_NUM_THREADS=1 $(WITH_QUARTO) nbdev_docs; \
+	@$(call in_copy,--exclude=runs nbs entrenar README.md); printf '%s\n' $(SITE_SETTINGS) >> settings.ini; \
+	PYTHONPATH="$$PWD/nbs" $(WITH_QUARTO) nbdev_docs; \
 	rm -rf "$(CURDIR)/_docs"; mv _docs "$(CURDIR)"
 	pytest -m site tests/test_site.py

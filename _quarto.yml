@@ -12,7 +12,7 @@ format:
     toc: true
     toc-depth: 2
     toc-expand: true
-    code-copy: true
+    code-copy: hover
     html-math-method: mathml
     grid:
       body-width: 1000px
@@ -23,7 +23,7 @@ website:
   search: true
   sidebar:
     style: docked
-    collapse-level: 1
+    collapse-level: 2
     contents:
       - text: Overview
         href: index.ipynb

@@ -1,6 +1,7 @@
 """The built site and the README lead nowhere that does not exist. `make docs` builds the site and runs these."""
 
 import re
+import runpy
 from functools import cache
 from html.parser import HTMLParser
 from pathlib import Path
@@ -49,6 +50,18 @@ def test_the_checker_finds_missing_files_and_anchors(tmp_path):
     links = ["a.html#here", "/a.html", "#", "https://example.org/b", "b.html", "a.html#gone", "../"]
     (tmp_path / "a.html").write_text('<p id="here">' + "".join(f'<a href="{link}">' for link in links))
     assert broken_links(tmp_path / "a.html", tmp_path) == ["b.html", "a.html#gone", "../"]
+
+
+def test_an_exported_cell_shows_its_public_outline_and_folds_its_source():
+    render = runpy.run_path(str(ROOT / "nbs" / "definitions.py"))["render"]
+    public = '@dataclass\nclass Box:\n    "Holds."\n\n    size: int  # in bytes\n\n    def open(self, *, force=False):'
+    source = f"{public}\n        return _lid()\n\n    def _shut(self):\n        pass\n\n\ndef _lid():\n    return '```'"
+    heading_and_code = [
+        token for token in MarkdownIt().parse(render(source, False)) if token.type in ("inline", "fence")
+    ]
+    heading, outline, folded = (token.content.strip() for token in heading_and_code)
+    assert (outline, folded) == (public, source) and "{#box " in heading and 'id="box.open"' in heading
+    assert "<details>" not in render(source, True) and render("import torch", False) == ""
 
 
 def test_readme_links():
