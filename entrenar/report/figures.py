@@ -120,7 +120,7 @@ def plot_outliers(report: Report, ax: Axes | None = None) -> Axes:
     outliers = _find(report, "pruning.details.outliers", "quantization.outliers")
     return _by_layer(outliers, ax, "Activation outliers", "largest / median channel", share=False)
 
-# %% ../../nbs/api/report/figures.ipynb #e181f1b3
+# %% ../../nbs/api/report/figures.ipynb #d138f4d2
 def plot_loss(report: Report, ax: Axes | None = None) -> Axes:
     "The training loss, its running mean, and the validation loss."
     steps, losses = np.array(_find(report, "training.loss_history"), dtype=float).T
@@ -133,7 +133,9 @@ def plot_loss(report: Report, ax: Axes | None = None) -> Axes:
     if validation := report["training"].get("val_loss_history"):
         ax.plot(*np.array(validation, dtype=float).T, "o-", color="C1", label="validation")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    _legend(ax)
+    bottom, top = ax.get_ylim()
+    ax.set_ylim(bottom, top + 0.12 * (top - bottom))  # room for the legend
+    _legend(ax, loc="upper right", ncols=3, borderaxespad=0)
     return ax
 
 

@@ -39,7 +39,7 @@ def summary_text(report: Report, width: int = 100) -> str:
     ]
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
-# %% ../../nbs/api/report/table.ipynb #d09f7617
+# %% ../../nbs/api/report/table.ipynb #8cc239d2
 templates = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
 
 _SUMMARY = templates.from_string("""\
@@ -57,7 +57,7 @@ _SUMMARY = templates.from_string("""\
 .entrenar dt, .entrenar dd { margin: 0; padding: 0; width: auto; float: none }
 .entrenar dt { font-weight: 600; overflow-wrap: normal }
 .entrenar .prompt-text { opacity: .6 }
-@media (max-width: 480px) {
+@media (max-width: 560px) {
   .entrenar th, .entrenar td { padding: .3em; font-size: .8rem }
   .entrenar dl { grid-template-columns: 1fr; gap: 0 }
   .entrenar dd { margin-bottom: .5em }
