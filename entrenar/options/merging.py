@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['MergingOptions', 'MergeOptions']
 
-# %% ../../nbs/api/options/merging.ipynb #6fde90d2
+# %% ../../nbs/api/options/merging.ipynb #92d75506
 from dataclasses import dataclass
 
 from ..errors import ConfigError
-from .common import CommonOptions, OutputOptions
+from .common import DTYPES, CommonOptions, OutputOptions
 from .data import DataOptions
 from .schema import Options, option
 
-# %% ../../nbs/api/options/merging.ipynb #6dd14d40
+# %% ../../nbs/api/options/merging.ipynb #e339f5ba
 @dataclass(kw_only=True)
 class MergingOptions(Options):
     "Merging"
@@ -23,11 +23,7 @@ class MergingOptions(Options):
     weights: tuple[float, ...] = option((), "One weight for each model; equal if not given.", at_least=0)
     density: float = option(0.5, "The share of each model's changes that ties and dare keep.", above=0, at_most=1)
     scale: float = option(1.0, "Multiplies the merged change from the base.")
-    dtype: str = option(
-        "auto",
-        "The type of the saved weights; auto is the first model's.",
-        choices=["auto", "float32", "bfloat16", "float16"],
-    )
+    dtype: str = option("auto", "The type of the saved weights; auto is the first model's.", choices=DTYPES)
     shard_mb: float = option(1000.0, "The largest weights file, in MB. One such file is in memory at a time.", above=0)
 
     def weights_for(self, count: int, has_base: bool) -> tuple[float, ...]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ..errors import ConfigError
 from .schema import Options, option
 
-# %% ../../nbs/api/options/training.ipynb #7669a382
+# %% ../../nbs/api/options/training.ipynb #e406043e
 @dataclass(kw_only=True)
 class ObjectiveOptions(Options):
     "The loss"
@@ -23,7 +23,7 @@ class ObjectiveOptions(Options):
     )
     beta: float = option(0.5, "The teacher's weight in the mixture of jsd.", above=0, below=1)
 
-
+# %% ../../nbs/api/options/training.ipynb #75cdd722
 @dataclass(kw_only=True)
 class TransferOptions(Options):
     "What else the teacher gives"
@@ -51,7 +51,7 @@ class TransferOptions(Options):
                     f"{name} needs the teacher itself, so it cannot be used with cache. Drop one of them."
                 )
 
-# %% ../../nbs/api/options/training.ipynb #f8848423
+# %% ../../nbs/api/options/training.ipynb #f65a6d75
 @dataclass(kw_only=True)
 class TrainingOptions(Options):
     "Training"
@@ -85,7 +85,7 @@ class TrainingOptions(Options):
         if self.steps is not None and self.epochs is not None:
             raise ConfigError("steps and epochs both set the length of training. Give one of them.")
 
-
+# %% ../../nbs/api/options/training.ipynb #dbdf6e3a
 @dataclass(kw_only=True)
 class MemoryOptions(Options):
     "Memory and scale"

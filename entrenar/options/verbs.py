@@ -6,18 +6,18 @@
 __all__ = ['RunOptions', 'CalibrationOptions', 'CompressOptions', 'StudentOptions', 'DistillOptions', 'PruneOptions',
            'QuantizeOptions', 'EvaluateOptions', 'EstimateOptions']
 
-# %% ../../nbs/api/options/verbs.ipynb #909f80a6
+# %% ../../nbs/api/options/verbs.ipynb #a6851053
 from dataclasses import dataclass
 
 from ..errors import ConfigError
-from .common import CommonOptions, OutputOptions
+from .common import DTYPES, CommonOptions, OutputOptions
 from .data import DataOptions
 from .pruning import BudgetOptions, PruningOptions
 from .quantization import QuantizationOptions
 from .schema import Options, option
 from .training import MemoryOptions, ObjectiveOptions, TrainingOptions, TransferOptions
 
-# %% ../../nbs/api/options/verbs.ipynb #78f75e12
+# %% ../../nbs/api/options/verbs.ipynb #3a56da45
 @dataclass(kw_only=True)
 class RunOptions(
     DataOptions, MemoryOptions, TransferOptions, TrainingOptions, ObjectiveOptions, OutputOptions, CommonOptions
@@ -25,11 +25,7 @@ class RunOptions(
     "The run"
 
     resume: bool = option(False, "Carry on the run in --out from where it stopped.")
-    dtype: str = option(
-        "auto",
-        "The type of the saved weights; auto is the source's.",
-        choices=("auto", "float32", "bfloat16", "float16"),
-    )
+    dtype: str = option("auto", "The type of the saved weights; auto is the source's.", choices=DTYPES)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,14 +49,14 @@ class RunOptions(
         if self.steps != 0 and self.finetune != "full":
             raise ConfigError(f"{cause} needs --finetune full, not {self.finetune}.")
 
-
+# %% ../../nbs/api/options/verbs.ipynb #c58417e7
 @dataclass(kw_only=True)
 class CalibrationOptions(Options):
     "Calibration"
 
     samples: int = option(32, "Windows of --seq-len tokens to calibrate on.", at_least=1)
 
-# %% ../../nbs/api/options/verbs.ipynb #a65189ef
+
 @dataclass(kw_only=True)
 class CompressOptions(RunOptions, BudgetOptions):
     "Calibration and quantization"
@@ -119,7 +115,7 @@ class QuantizeOptions(RunOptions, CalibrationOptions, QuantizationOptions):
         self.default_steps(0)
         self.needs_full_training("Training a quantized model")
 
-
+# %% ../../nbs/api/options/verbs.ipynb #42c08146
 @dataclass(kw_only=True)
 class EvaluateOptions(DataOptions, CommonOptions):
     "Evaluation"
