@@ -6,7 +6,7 @@
 __all__ = ['Method', 'Full', 'LoRA', 'QLoRA', 'PrefixTuning', 'lora_targets', 'attach', 'merge_lora', 'save_adapter',
            'load_prefix']
 
-# %% ../../nbs/api/models/adapters.ipynb #7e87b6db
+# %% ../../nbs/api/models/adapters.ipynb #52201e35
 import json
 import warnings
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from ..console import log
 from ..errors import ConfigError, ModelError
-from .anatomy import LinearView, linear_layers
+from .anatomy import LinearView, expert_modules, linear_layers
 from .loading import task_of
 from .quantized import freeze_quantized, restore_plain
 from ..options.schema import Options, option
@@ -59,16 +59,17 @@ class PrefixTuning(Options):
 
 Method = Full | LoRA | PrefixTuning
 
-# %% ../../nbs/api/models/adapters.ipynb #7bbf27b8
+# %% ../../nbs/api/models/adapters.ipynb #1ba09c4b
 def lora_targets(model: nn.Module, method: LoRA) -> list[str]:
     "The names of the layers that get an adapter."
     head = getattr(model, "get_output_embeddings", lambda: None)()
     on_head = [name for name, module in model.named_modules() if module is head and name in method.target_modules]
     others = [name for name in method.target_modules if name not in on_head]
-    has_experts = any(name.endswith(".experts") for name, _ in model.named_modules())
-    return on_head + ([] if on_head and not others else list(linear_layers(model, others, ["experts"] * has_experts)))
+    if on_head and not others:
+        return on_head
+    return on_head + list(linear_layers(model, others, exclude=["experts"] if expert_modules(model) else []))
 
-
+# %% ../../nbs/api/models/adapters.ipynb #ec3e2d4b
 def _update(layer: Any) -> Tensor:
     "A LoRA layer's change to its weight: (out, in)."
     update = layer.lora_B["default"].weight @ layer.lora_A["default"].weight * layer.scaling["default"]
@@ -92,9 +93,8 @@ def attach(
     import peft  # slow to import, and full training does without it
 
     if isinstance(method, PrefixTuning):
-        kind = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}.get(
-            task_of(model) if hasattr(model, "config") else ""
-        )
+        task = task_of(model) if hasattr(model, "config") else ""
+        kind = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}.get(task)
         if kind is None:
             raise ModelError(f"Prefix tuning needs a model that generates, not {type(model).__name__}. Use LoRA.")
         config = peft.PrefixTuningConfig(task_type=kind, num_virtual_tokens=method.prefix_length)
@@ -104,7 +104,7 @@ def attach(
     kept = {
         name: view.stored(masks[view.parameter_name]) for name, view in views.items() if view.parameter_name in masks
     }
-    del views
+    del views  # or they would keep the floating-point layers alive under QLoRA
     if isinstance(method, QLoRA):
         freeze_quantized(model, method.bits, device)
     alpha = method.alpha or 2 * method.rank
@@ -117,7 +117,7 @@ def attach(
         layer.forward = partial(_masked_forward, layer)
     return wrapped
 
-# %% ../../nbs/api/models/adapters.ipynb #e3f2bccc
+# %% ../../nbs/api/models/adapters.ipynb #5fef1531
 @torch.no_grad()
 def merge_lora(wrapped: Any) -> Any:
     "The plain model, with each LoRA update added into its layer. `wrapped` is used up."
@@ -135,7 +135,7 @@ def merge_lora(wrapped: Any) -> Any:
     vars(model).pop("peft_config", None)
     return model
 
-
+# %% ../../nbs/api/models/adapters.ipynb #f4d6db46
 def save_adapter(wrapped: Any, folder: Path, base: str) -> None:
     "Save the adapter alone, in peft's format. `base` names the model that it belongs on."
     wrapped.active_peft_config.base_model_name_or_path = base

@@ -73,7 +73,7 @@ class LinearView:
         "The weight's key in the model's state dict."
         return f"{self.name}.weight".lstrip(".")
 
-# %% ../../nbs/api/models/anatomy.ipynb #fc6deb21
+# %% ../../nbs/api/models/anatomy.ipynb #0f8719a1
 def _matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
 
@@ -106,8 +106,8 @@ def linear_layers(
             raise ConfigError(f"{pattern!r} matches no layer of {kind}. Its linear layers begin: {examples}.")
     if experts := [name for name in expert_modules(model) if wanted(name)]:
         raise ModelError(
-            f"{kind} is a mixture of experts ({experts[0]}), and experts cannot be pruned or quantized. "
-            "To work on its other layers, pass --exclude experts."
+            f"{kind} is a mixture of experts ({experts[0]}), and experts cannot be pruned. "
+            "To prune its other layers, pass --exclude experts."
         )
     chosen = {}
     for name, layer in linear.items():

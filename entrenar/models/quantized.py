@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['freeze_quantized', 'is_quantized', 'restore_plain']
 
-# %% ../../nbs/api/models/quantized.ipynb #d801b60b
+# %% ../../nbs/api/models/quantized.ipynb #d1d6e7f7
 import logging
 from typing import Any
 
@@ -13,12 +13,17 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..errors import require
-from .anatomy import LinearView, linear_layers
+from ..errors import ModelError, require
+from .anatomy import LinearView, expert_modules, linear_layers
 
-# %% ../../nbs/api/models/quantized.ipynb #0247fb36
+# %% ../../nbs/api/models/quantized.ipynb #048fe57a
 def freeze_quantized(model: nn.Module, bits: int, device: torch.device | str = "cpu") -> None:
     "Store the linear layers of the blocks in `bits` bits on `device`, in place."
+    if experts := expert_modules(model):
+        raise ModelError(
+            f"{type(model).__name__} is a mixture of experts ({experts[0]}), and experts cannot be held in {bits} bits. "
+            "Use lora in place of qlora, and keep a teacher in floating point."
+        )
     bnb = require("bitsandbytes", "bitsandbytes")
     logging.getLogger("bitsandbytes.autograd").setLevel(logging.ERROR)  # it announces a cast at every int8 product
     for name, view in linear_layers(model).items():
@@ -40,7 +45,7 @@ def is_quantized(layer: nn.Module) -> bool:
     "Whether `freeze_quantized` made this layer."
     return hasattr(layer, "replaces")
 
-
+# %% ../../nbs/api/models/quantized.ipynb #3b893fe3
 def _dequantized(layer: Any) -> Tensor:
     if hasattr(layer.weight, "quant_state"):
         functional = require("bitsandbytes.functional", "bitsandbytes")
