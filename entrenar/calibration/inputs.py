@@ -56,7 +56,7 @@ class Call:
     def _sliced(self, index: Any) -> "Call":
         return Call(*tree_map_only(Tensor, lambda tensor: tensor[index], (self.args, self.kwargs, self.real)))
 
-# %% ../../nbs/api/calibration/inputs.ipynb #722a6474
+# %% ../../nbs/api/calibration/inputs.ipynb #d0b11900
 _FIELDS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "target_ids", "labels")
 
 
@@ -72,7 +72,7 @@ def _fields(batch: Any) -> dict[str, Tensor]:
 def _text_calls(batch: Any, two_stacks: bool) -> Iterator[Call]:
     fields = _fields(batch)
     real = fields.pop("attention_mask", torch.ones_like(fields["input_ids"])).bool()
-    labels = fields.pop("labels", fields["input_ids"])
+    labels = fields.pop("labels", fields["input_ids"].masked_fill(~real, -100))
     targets = fields.pop("target_ids", labels)
     if two_stacks:
         for ids, mask, target in zip(fields["input_ids"], real, targets, strict=True):
