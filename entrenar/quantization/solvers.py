@@ -23,7 +23,7 @@ from ..models.anatomy import LinearView, expert_modules, linear_layers
 from ..options.quantization import QuantizationOptions
 from .grid import Grid, fitting_group_size, search_grid, span_grid
 
-# %% ../../nbs/api/quantization/solvers.ipynb #56c39f48
+# %% ../../nbs/api/quantization/solvers.ipynb #217cde7c
 def gptq(
     weight: Tensor,  # (out, in)
     gram: Tensor,  # (in, in)
@@ -32,11 +32,8 @@ def gptq(
 ) -> Tensor:
     "Values on `grid` that keep the layer's output close to that of `weight`, with its zeros."
     group_size, (low, high) = weight.shape[1] // grid.scale.shape[1], grid.limits
-    scales, zeros, alive = (
-        grid.scale.T.contiguous(),
-        grid.zero_point.T.contiguous().float(),
-        (weight != 0).T.contiguous(),
-    )
+    scales, zeros = grid.scale.T.contiguous(), grid.zero_point.T.contiguous().float()
+    alive = (weight != 0).T.contiguous()
     lowest, highest = low - zeros, high - zeros
 
     def settle(column: int, ahead: Tensor, _: Tensor) -> Tensor:
@@ -70,7 +67,7 @@ class Quantization:
         grids = {name: Grid(details["bits"], state[f"{name}/scale"], state[f"{name}/zero_point"]) for name in names}
         return cls(dict(details), grids, {name: state[f"{name}/pruned"] for name in names if f"{name}/pruned" in state})
 
-# %% ../../nbs/api/quantization/solvers.ipynb #b27740e2
+# %% ../../nbs/api/quantization/solvers.ipynb #cd9498a3
 def _loads_without_weights(model: PreTrainedModel, names: Collection[str]) -> bool:
     with torch.device("meta"):
         empty = type(model)(copy.deepcopy(model.config))
@@ -109,6 +106,15 @@ def check_quantizable(model: nn.Module, options: QuantizationOptions) -> dict[st
         )
     return layers
 
+# %% ../../nbs/api/quantization/solvers.ipynb #0f2306e5
+def _group_size(layers: Iterable[LinearView], wanted: int) -> int:
+    widths = sorted({layer.weight.shape[1] for layer in layers})
+    size = fitting_group_size(widths, wanted)
+    if size != wanted and (size == 0 or wanted != QuantizationOptions.group_size):
+        instead = f"groups of {size} are used" if size else "each row gets one scale, which is less exact"
+        log.warning(f"Groups of {wanted} do not divide the widths {', '.join(map(str, widths))}, so {instead}.")
+    return size
+
 
 def quantize_model(
     model: nn.Module,
@@ -118,13 +124,7 @@ def quantize_model(
 ) -> Quantization:
     "Move the chosen weights of `model` onto their grids, in place."
     layers, bits = check_quantizable(model, options), options.bits
-    widths = sorted({layer.weight.shape[1] for layer in layers.values()})
-    size = fitting_group_size(widths, options.group_size)
-    if size != options.group_size:
-        instead = f"groups of {size} are used" if size else "each row gets one scale, which is less exact"
-        log.warning(
-            f"Groups of {options.group_size} do not divide the widths {', '.join(map(str, widths))}, so {instead}."
-        )
+    size = _group_size(layers.values(), options.group_size)
     count = sum(layer.weight.numel() for layer in layers.values())
     result = Quantization(
         {"bits": bits, "method": options.method, "group_size": size, "layers": len(layers), "weights": count}
