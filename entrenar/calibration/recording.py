@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['StopForward', 'standing_in', 'hidden_of', 'Recording', 'record', 'working_on']
 
-# %% ../../nbs/api/calibration/recording.ipynb #e959fede
+# %% ../../nbs/api/calibration/recording.ipynb #123d3355
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,27 +18,18 @@ from torch.utils._pytree import tree_map_only
 
 from .inputs import Call, measuring
 from ..models.anatomy import block_stacks, find_blocks
+from ..models.modes import forwarding
 
-# %% ../../nbs/api/calibration/recording.ipynb #4d9c9c72
+# %% ../../nbs/api/calibration/recording.ipynb #db803967
 class StopForward(Exception):
     "Raised in a hook, to end a forward pass that has nothing more to show."
 
 
-@contextmanager
-def standing_in(blocks: Sequence[nn.Module], stand_in: Callable[..., Any]) -> Iterator[None]:
+def standing_in(blocks: Sequence[nn.Module], stand_in: Callable[..., Any]) -> AbstractContextManager[None]:
     "For a while, call `stand_in(index, *args, **kwargs)` in place of each block."
-    own = [vars(block).get("forward") for block in blocks]
-    for index, block in enumerate(blocks):
-        vars(block)["forward"] = partial(stand_in, index)
-    try:
-        yield
-    finally:
-        for block, forward in zip(blocks, own, strict=True):
-            vars(block).pop("forward", None)
-            if forward is not None:
-                vars(block)["forward"] = forward
+    return forwarding({block: partial(stand_in, index) for index, block in enumerate(blocks)})
 
-
+# %% ../../nbs/api/calibration/recording.ipynb #698a4fbd
 def hidden_of(output: Any) -> Tensor:
     "The hidden states in what a block returns."
     return output if isinstance(output, Tensor) else output[0]
