@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['LayerActivationStats', 'CalibrationConfig', 'CalibrationCollector']
 
-# %% ../../nbs/api/calibration/collector.ipynb #885e4e5c
+# %% ../../nbs/api/calibration/collector.ipynb #0f8a3330
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from .inputs import measuring, model_calls, real_rows
 from ..console import log
 from ..errors import ConfigError, NumericalError
-from ..models.anatomy import linear_layers
+from ..models.anatomy import LinearView, linear_layers
 from ..models.loading import context_length
 from ..options.schema import Options, option
 
@@ -95,7 +95,34 @@ class LayerActivationStats:
             gram[start:, start - _STRIP : start] = gram[start - _STRIP : start, start:].T
         return gram
 
-# %% ../../nbs/api/calibration/collector.ipynb #243b4d82
+# %% ../../nbs/api/calibration/collector.ipynb #9f343a87
+@contextmanager
+def _listening(
+    model: nn.Module,
+    layers: Mapping[str, LinearView],
+    on_rows: Callable[[str, Tensor], None],  # gets a layer's name and its input (rows, width), without padding
+    on_pass: Callable[[int], None],  # gets the number of texts, after each forward pass
+) -> Iterator[None]:
+    given: dict[str, Any] = {}
+
+    def begin(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
+        given.clear()
+        given.update(zip(inspect.signature(model.forward).parameters, args, strict=False), **kwargs)
+
+    def record(name: str, _: nn.Module, args: tuple) -> None:
+        on_rows(name, real_rows(args[0], given.get("attention_mask")))
+
+    def end(*_: Any) -> None:
+        on_pass(next((len(value) for value in given.values() if isinstance(value, Tensor)), 1))
+
+    with ExitStack() as hooks:
+        hooks.enter_context(model.register_forward_pre_hook(begin, with_kwargs=True))
+        hooks.enter_context(model.register_forward_hook(end))
+        for name, layer in layers.items():
+            hooks.enter_context(layer.module.register_forward_pre_hook(partial(record, name)))
+        yield
+
+# %% ../../nbs/api/calibration/collector.ipynb #0ffd43f6
 @dataclass
 class CalibrationConfig(Options):
     "How much data to look at."
@@ -104,7 +131,7 @@ class CalibrationConfig(Options):
     sequence_length: int = option(2048, "Tokens in a text. It is capped at the model's context.", at_least=1)
     batch_size: int = option(1, "Texts in one forward pass.", at_least=1)
 
-
+# %% ../../nbs/api/calibration/collector.ipynb #4159c0af
 class CalibrationCollector:
     "Gathers `LayerActivationStats` for named layers until `num_samples` texts have been seen."
 
@@ -163,24 +190,10 @@ class CalibrationCollector:
         "Record and count every forward pass of `model` inside the `with` block, padding left out."
         if context := hasattr(getattr(model, "config", None), "model_type") and context_length(model.config):
             self.config = replace(self.config, sequence_length=min(self.config.sequence_length, context))
-        given: dict[str, Any] = {}
-
-        def begin(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
-            given.clear()
-            given.update(zip(inspect.signature(model.forward).parameters, args, strict=False), **kwargs)
-
-        def record(name: str, _: nn.Module, args: tuple) -> None:
-            self.record_activations(name, real_rows(args[0], given.get("attention_mask")))
-
-        def end(*_: Any) -> None:
-            self.batch_complete(next((len(value) for value in given.values() if isinstance(value, Tensor)), 1))
-
-        with ExitStack() as hooks:
-            hooks.enter_context(model.register_forward_pre_hook(begin, with_kwargs=True))
-            hooks.enter_context(model.register_forward_hook(end))
-            for name, layer in linear_layers(model, include, exclude).items():
-                self.register_layer(name, layer.weight.shape[1], gram)
-                hooks.enter_context(layer.module.register_forward_pre_hook(partial(record, name)))
+        layers = linear_layers(model, include, exclude)
+        for name, layer in layers.items():
+            self.register_layer(name, layer.weight.shape[1], gram)
+        with _listening(model, layers, self.record_activations, self.batch_complete):
             yield self
 
     def collect(self, model: nn.Module, batches: Iterable[Any], gram: bool = False) -> Self:

@@ -61,7 +61,7 @@ def _gather(layers: Sequence[LinearView], calls: Sequence[Call], run: Callable[[
         raise ModelError(f"{unused[0]} never runs on the calibration data. Leave it out with exclude.")
     return list(groups.values())
 
-# %% ../../nbs/api/calibration/replay.ipynb #680d734e
+# %% ../../nbs/api/calibration/replay.ipynb #2b18cf4f
 def _by_block(recording: Recording, layers: list[LinearView], device: Any, gram: bool) -> Generator[Group, None, None]:
     owned = [[layer for layer in layers if layer.module in set(block.modules())] for block in recording.blocks]
     for index, block in enumerate(progress(recording.blocks, "Calibrating blocks")):
@@ -85,7 +85,7 @@ def _plainly(
         with working_on(module):
             yield from groups
 
-
+# %% ../../nbs/api/calibration/replay.ipynb #1785a4b8
 def replay(
     model: nn.Module,
     batches: Iterable[Any],  # as for `model_calls`

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Checkpoint', 'adapter_config', 'Adapted']
 
-# %% ../../nbs/api/merging/checkpoints.ipynb #57b736ec
+# %% ../../nbs/api/merging/checkpoints.ipynb #ed4d0135
 import json
 import math
 import re
@@ -14,14 +14,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..errors import ModelError
-from ..models.loading import auto_class, load_config, model_folder, quiet_transformers
+from ..models.loading import load_config, model_folder
+from ..models.memory import empty_model
 
-# %% ../../nbs/api/merging/checkpoints.ipynb #038e6f88
+# %% ../../nbs/api/merging/checkpoints.ipynb #37dece67
 @contextmanager
 def _opened(file: Path) -> Iterator[Any]:
     try:
@@ -29,6 +29,11 @@ def _opened(file: Path) -> Iterator[Any]:
             yield handle
     except (OSError, SafetensorError) as error:
         raise ModelError(f"Cannot read {file}: {error}. Download or save it again.") from error
+
+
+def _stored_shapes(file: Path) -> dict[str, tuple[int, ...]]:
+    with _opened(file) as handle:
+        return {key: tuple(handle.get_slice(key).get_shape()) for key in handle.keys()}  # noqa: SIM118
 
 
 def _read_json(file: Path) -> dict[str, Any]:
@@ -45,7 +50,7 @@ def _weight_files(name: str, folder: Path) -> list[Path]:
         return [folder / file for file in sorted(set(_read_json(index).get("weight_map", {}).values()))]
     raise ModelError(f"{name} has no safetensors weights, and entrenar loads no pickle. Convert it to safetensors.")
 
-# %% ../../nbs/api/merging/checkpoints.ipynb #6bf9817f
+# %% ../../nbs/api/merging/checkpoints.ipynb #c4c9493c
 class Checkpoint:
     "The weights of a saved model, by name, read on demand."
 
@@ -54,8 +59,7 @@ class Checkpoint:
         if getattr(self.config, "quantization_config", None):
             raise ModelError(f"{name} is quantized. Merge the full-precision models, then quantize the result.")
         self.folder = model_folder(name)
-        with torch.device("meta"), quiet_transformers():
-            empty = auto_class(self.config).from_config(self.config, trust_remote_code=trust_remote_code)
+        empty = empty_model(self.config, trust_remote_code)
         self._prefix = empty.base_model_prefix
         first: dict[int, str] = {}
         self._names = {key: first.setdefault(id(t), key) for key, t in empty.state_dict(keep_vars=True).items()}
@@ -64,10 +68,9 @@ class Checkpoint:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._places: dict[str, tuple[Path, str]] = {}
         for file in _weight_files(self.name, self.folder):
-            with _opened(file) as handle:
-                for key in handle.keys():  # noqa: SIM118
-                    own = self.own_name(key)
-                    self._places[own], self.shapes[own] = (file, key), tuple(handle.get_slice(key).get_shape())
+            for key, shape in _stored_shapes(file).items():
+                own = self.own_name(key)
+                self._places[own], self.shapes[own] = (file, key), shape
         # With nothing missing, the rest are leftovers. Otherwise transformers converts them as it loads (experts).
         if self.shapes.keys() >= set(first.values()):
             self.shapes = {own: self.shapes[own] for own in first.values()}
@@ -86,14 +89,14 @@ class Checkpoint:
         with _opened(file) as handle:
             return handle.get_tensor(key)
 
-# %% ../../nbs/api/merging/checkpoints.ipynb #effb5898
+# %% ../../nbs/api/merging/checkpoints.ipynb #eb14a704
 def adapter_config(name: str | Path) -> dict[str, Any] | None:
     "The peft settings of `name`, or None if it is a full model."
     folder = model_folder(name)
     is_adapter = (folder / "adapter_config.json").exists() and not any(folder.glob("model*.safetensors"))
     return _read_json(folder / "adapter_config.json") if is_adapter else None
 
-
+# %% ../../nbs/api/merging/checkpoints.ipynb #05068c11
 _PART = re.compile(r"(.+)\.lora_(?:embedding_)?(A|B|magnitude_vector)(?:\.weight)?")
 
 
@@ -104,13 +107,14 @@ class Adapted:
         self.name, self.base, self.config, self.shapes = str(name), base, base.config, base.shapes
         self.folder, self.settings = model_folder(name), adapter_config(name) or {}
         if (kind := self.settings.get("peft_type")) != "LORA":
-            raise ModelError(f"{name} is a {kind} adapter. Only LoRA adapters and full models can be merged.")
+            raise ModelError(
+                f"{name} is an adapter of the type {kind}. Only LoRA adapters and full models can be merged."
+            )
         if str(self.settings.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq")):
             raise ModelError(f"{name} was trained on an altered base. Fold it in with peft, and merge the result.")
         self._file = self.folder / "adapter_model.safetensors"
         self._parts: dict[str, dict[str, str]] = {}  # a tensor of the base -> A, B, magnitude_vector or whole -> key
-        with _opened(self._file) as handle:
-            stored = {key: tuple(handle.get_slice(key).get_shape()) for key in handle.keys()}  # noqa: SIM118
+        stored = _stored_shapes(self._file)
         for key in stored:
             plain = key.removeprefix("base_model.model.").replace(".base_layer", "")
             match = _PART.fullmatch(plain)

@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['Merge']
 
-# %% ../../nbs/api/merging/streaming.ipynb #250d265d
+# %% ../../nbs/api/merging/streaming.ipynb #d966c188
 import copy
 import json
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ..console import log, progress
 from ..errors import ConfigError, ModelError, NumericalError
@@ -26,7 +27,7 @@ from .methods import dare, linear, slerp, ties
 from ..models.loading import check_same_tokens, load_tokenizer
 from ..options.merging import MergingOptions
 
-# %% ../../nbs/api/merging/streaming.ipynb #7071d790
+# %% ../../nbs/api/merging/streaming.ipynb #5ab59a11
 _MUST_MATCH = (
     "model_type",
     "tie_word_embeddings",
@@ -64,7 +65,16 @@ def _base_of(adapters: Iterable[dict[str, Any] | None]) -> str | None:
         raise ConfigError(f"The adapters do not name one base model ({sorted(map(repr, named))}). Give it with --base.")
     return next(iter(named), None)
 
-# %% ../../nbs/api/merging/streaming.ipynb #e2873be4
+
+def _shared_tokenizer(models: Sequence[Checkpoint | Adapted], trust_remote_code: bool) -> PreTrainedTokenizerBase:
+    "The first model's tokenizer, if all the others agree with it."
+    source, *others = map(_tokenizer_source, models)
+    tokenizer = load_tokenizer(source, trust_remote_code)
+    for name in sorted(set(others) - {source}):
+        check_same_tokens(tokenizer, load_tokenizer(name, trust_remote_code), (source, name))
+    return tokenizer
+
+# %% ../../nbs/api/merging/streaming.ipynb #b9ee5506
 def _plan_shards(sizes: dict[str, int], limit: float) -> dict[str, list[str]]:
     shards: list[list[str]] = []
     room = -1.0
@@ -78,7 +88,46 @@ def _plan_shards(sizes: dict[str, int], limit: float) -> dict[str, list[str]]:
         return {"model.safetensors": shards[0]}
     return {f"model-{n:05d}-of-{len(shards):05d}.safetensors": names for n, names in enumerate(shards, 1)}
 
-# %% ../../nbs/api/merging/streaming.ipynb #316157e1
+
+def _write_shards(folder: Path, sizes: dict[str, int], limit: float, make: Callable[[str], Tensor]) -> None:
+    "Write `make(name)` for each name in `sizes`, in files of at most `limit` bytes, or of one larger tensor."
+    shards = _plan_shards(sizes, limit)
+    places = {name: file for file, names in shards.items() for name in names}
+    shard: dict[str, Tensor] = {}
+    for name, file in progress(places.items(), "Merging"):
+        shard[name] = make(name)
+        if name == shards[file][-1]:
+            save_file(shard, folder / file, metadata={"format": "pt"})
+            shard = {}
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+        write_text(folder / "model.safetensors.index.json", json.dumps(index, indent=1))
+
+# %% ../../nbs/api/merging/streaming.ipynb #0fa73d41
+def _combine(
+    tensors: Iterator[Tensor],  # one from each model, in fp32
+    base: Tensor,
+    weights: Sequence[float],
+    options: MergingOptions,
+    seed: int,
+) -> Tensor:
+    vectors = (tensor - base for tensor in tensors)  # lazy, so the other methods never compute them
+    if options.method == "ties":
+        return ties(vectors, weights, options.density).mul_(options.scale).add_(base)
+    if options.method == "dare":
+        return dare(vectors, weights, options.density, seed).mul_(options.scale).add_(base)
+    if options.method == "slerp":
+        start, end = tensors
+        merged = slerp(start, end, weights[1] / sum(weights))
+    else:
+        merged = linear(tensors, weights)
+    return merged if options.scale == 1 else base.lerp(merged, options.scale)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return all(bound.isfinite() for bound in tensor.aminmax())
+
+# %% ../../nbs/api/merging/streaming.ipynb #92e5b014
 class Merge:
     "Models or LoRA adapters that have been checked against each other, ready to be written as one model."
 
@@ -101,41 +150,25 @@ class Merge:
         first, *others = self.models + ([self.base] if self.base else [])
         for other in others:
             _check_alike(first, other)
-        self.tokenizer = load_tokenizer(source := _tokenizer_source(first), trust_remote_code)
-        for name in sorted(set(map(_tokenizer_source, others)) - {source}):
-            check_same_tokens(self.tokenizer, load_tokenizer(name, trust_remote_code), (source, name))
+        self.tokenizer = _shared_tokenizer([first, *others], trust_remote_code)
         self.dtype = (first.config.dtype or torch.float32) if options.dtype == "auto" else getattr(torch, options.dtype)
 
     def _each(self, name: str) -> Iterator[Tensor]:
         for model in self.models:
             tensor = model.read(name).float()
-            if not all(bound.isfinite() for bound in tensor.aminmax()):
+            if not _is_finite(tensor):
                 raise NumericalError(f"{name} in {model.name} holds NaN or infinity. Leave that model out.")
             yield tensor
 
     def tensor(self, name: str) -> Tensor:
         "One merged tensor."
-        options, weights = self.options, self.weights
         if not (own := self.models[0].read(name)).is_floating_point():
             return own.clone()  # a table of indices has no mean
         del own
         base = self.base.read(name).float() if self.base else torch.zeros(())
-        if options.method in ("ties", "dare"):
-            vectors = (tensor - base for tensor in self._each(name))
-            if options.method == "ties":
-                change = ties(vectors, weights, options.density)
-            else:
-                change = dare(vectors, weights, options.density, zlib.crc32(f"{self.seed} {name}".encode()))
-            merged = change.mul_(options.scale).add_(base)
-        else:
-            if options.method == "slerp":
-                start, end = self._each(name)
-                merged = slerp(start, end, weights[1] / sum(weights))
-            else:
-                merged = linear(self._each(name), weights)
-            merged = merged if options.scale == 1 else base.lerp(merged, options.scale)
-        merged = merged.to(self.dtype)
-        if not all(bound.isfinite() for bound in merged.aminmax()):
+        seed = zlib.crc32(f"{self.seed} {name}".encode())
+        merged = _combine(self._each(name), base, self.weights, self.options, seed).to(self.dtype)
+        if not _is_finite(merged):
             raise NumericalError(
                 f"The merged {name} is not finite in {self.dtype}. Check the base, --scale and --dtype."
             )
@@ -145,19 +178,9 @@ class Merge:
         "Write the merged model into `folder`, with the config and the tokenizer of the first."
         first = self.models[0]
         sizes = {name: math.prod(shape) * self.dtype.itemsize for name, shape in first.shapes.items()}
-        shards = _plan_shards(sizes, self.options.shard_mb * 1e6)
-        places = {name: file for file, names in shards.items() for name in names}
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            shard: dict[str, Tensor] = {}
-            for name, file in progress(places.items(), "Merging"):
-                shard[name] = self.tensor(name)
-                if name == shards[file][-1]:
-                    save_file(shard, folder / file, metadata={"format": "pt"})
-                    shard = {}
-            if len(shards) > 1:
-                index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
-                write_text(folder / "model.safetensors.index.json", json.dumps(index, indent=1))
+            _write_shards(folder, sizes, self.options.shard_mb * 1e6, self.tensor)
             config = copy.deepcopy(first.config)
             config.dtype = self.dtype
             config.save_pretrained(folder)
