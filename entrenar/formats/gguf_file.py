@@ -32,7 +32,7 @@ def storage_type(name: str, shape: torch.Size, wanted: str) -> str:
         return "f16"
     return "q8_0" if wanted == "q4_0" and not name.startswith("blk.") else wanted
 
-# %% ../../nbs/api/formats/gguf_file.ipynb #6b8e2bd8
+# %% ../../nbs/api/formats/gguf_file.ipynb #d947b18d
 def _add_metadata(writer: Any, metadata: dict[str, Any]) -> None:
     adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
     for key, value in metadata.items():
@@ -47,7 +47,7 @@ def _encode(name: str, tensor: Tensor, kind: str) -> Any:
         raise NumericalError(f"{name} holds {largest:g}, which {kind} cannot store. Check the model's weights.")
     return gguf.quantize(tensor.numpy(), gguf.GGMLQuantizationType[kind.upper()])
 
-
+# %% ../../nbs/api/formats/gguf_file.ipynb #56b94e25
 def write_gguf(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,

@@ -77,7 +77,7 @@ def _gpt2(config: PretrainedConfig) -> Layout:
     }
     return Layout("gpt2", settings)
 
-# %% ../../nbs/api/formats/gguf_layout.ipynb #46d5b133
+# %% ../../nbs/api/formats/gguf_layout.ipynb #f1fb1507
 def _rope(config: PretrainedConfig, head_dim: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
     "The settings and tensors that describe the rotary embedding."
     rope = {key: value for key, value in config.rope_parameters.items() if value is not None}
@@ -129,7 +129,7 @@ def _llama(config: PretrainedConfig) -> Layout:
     }
     return Layout(architecture, settings | rope, tensors, caveat)
 
-
+# %% ../../nbs/api/formats/gguf_layout.ipynb #9d95acf4
 _FAMILIES = {"llama": _llama, "mistral": _llama, "qwen2": _llama, "qwen3": _llama, "gpt2": _gpt2}
 
 

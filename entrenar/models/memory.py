@@ -101,7 +101,7 @@ class ModelShape:
         each = {None: itemsize, 8: 1, 4: 0.5 + 4 / 64}[bits]  # NF4 has a scale for every 64 weights
         return int(self.linear_weights * each + (self.parameters - self.linear_weights) * itemsize)
 
-# %% ../../nbs/api/models/memory.ipynb #719b6111
+# %% ../../nbs/api/models/memory.ipynb #e7e3c5d8
 def inference_memory(shape: ModelShape, tokens: int, itemsize: float = 4, bits: int | None = None) -> MemoryEstimate:
     "A frozen model on a batch of `tokens`."
     return MemoryEstimate(shape.weight_bytes(itemsize, bits), activations=int(tokens * shape.kept * itemsize))
@@ -119,15 +119,12 @@ def training_memory(
         frozen, trained = 0, shape.parameters
     else:
         frozen = shape.weight_bytes(itemsize, method.bits if isinstance(method, QLoRA) else None)
-        trained = (
-            method.rank * shape.fan
-            if isinstance(method, LoRA)
-            else 2 * method.prefix_length * shape.layers * shape.width
-        )
+        virtual_token = 2 * shape.layers * shape.width  # a key and a value in each block
+        trained = method.rank * shape.fan if isinstance(method, LoRA) else method.prefix_length * virtual_token
     per_token = shape.layers * shape.width + shape.kept if checkpointing else shape.layers * shape.kept
-    loss = 2 * min(4 * tokens * shape.vocabulary, 72_000_000) + 4 * shape.vocabulary * shape.width * isinstance(
-        method, Full
-    )
+    loss = 2 * min(4 * tokens * shape.vocabulary, 72_000_000)  # the two buffers of logits
+    if isinstance(method, Full):
+        loss += 4 * shape.vocabulary * shape.width  # the head's second gradient
     return MemoryEstimate(frozen + 4 * trained, 8 * trained, 4 * trained, int(tokens * per_token * itemsize) + loss)
 
 # %% ../../nbs/api/models/memory.ipynb #8afa88e0

@@ -18,7 +18,7 @@ from ..models.shards import local, placed_like
 from .grid import Grid
 from .solvers import Quantization
 
-# %% ../../nbs/api/quantization/training.ipynb #a292438a
+# %% ../../nbs/api/quantization/training.ipynb #555876f5
 @dataclass
 class _Layer:
     parameter: Tensor
@@ -26,7 +26,7 @@ class _Layer:
     grid: Grid  # of this process's rows
     pruned: Tensor | None
 
-# %% ../../nbs/api/quantization/training.ipynb #f349084a
+
 class QuantizationAware:
     "Keeps the student's quantized layers on their grids, and their pruned weights at zero, while it trains."
 
