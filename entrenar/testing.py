@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['tiny_model', 'tiny_tokenizer', 'sample_text', 'save_tiny']
 
-# %% ../nbs/api/testing.ipynb #14fc786e
+# %% ../nbs/api/testing.ipynb #c8a98ce6
 from functools import cache
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -16,7 +16,9 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerFast
 
-# %% ../nbs/api/testing.ipynb #82225e86
+from .models.loading import AUTO_CLASSES
+
+# %% ../nbs/api/testing.ipynb #240ee0d8
 _DECODER = {
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -36,12 +38,6 @@ _SIZES: dict[str, dict[str, Any]] = {
     "gemma3_text": {**_GROUPED, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2},
     "mixtral": {**_GROUPED, "num_local_experts": 4},
 }
-_AUTO_CLASSES = {
-    "causal": "AutoModelForCausalLM",
-    "masked": "AutoModelForMaskedLM",
-    "classification": "AutoModelForSequenceClassification",
-    "seq2seq": "AutoModelForSeq2SeqLM",
-}
 
 
 def tiny_model(
@@ -55,9 +51,9 @@ def tiny_model(
     config = AutoConfig.for_model(family, **{**ids, **_SIZES.get(family, _GROUPED), **overrides})
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return getattr(transformers, _AUTO_CLASSES[task]).from_config(config).eval()
+        return getattr(transformers, AUTO_CLASSES[task]).from_config(config).eval()
 
-# %% ../nbs/api/testing.ipynb #b1027485
+# %% ../nbs/api/testing.ipynb #21243f92
 _CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]\n{{ m.content }}{{ eos_token }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant]\n{% endif %}"
@@ -73,7 +69,7 @@ def tiny_tokenizer() -> PreTrainedTokenizerFast:
     core.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=_CHAT_TEMPLATE, **special)
 
-
+# %% ../nbs/api/testing.ipynb #510eb0c1
 @cache
 def sample_text(characters: int = 6000) -> str:
     "The opening of the Python language reference."
