@@ -5,61 +5,74 @@
 # %% auto #0
 __all__ = ['CachedTeacher']
 
-# %% ../../nbs/api/distillation/cache.ipynb #2083a96f
-import hashlib
+# %% ../../nbs/api/distillation/cache.ipynb #42c072f7
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock
-from safetensors import safe_open
-from safetensors.torch import load_file, save
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ..console import log, progress
+from ..console import progress
 from ..data.tasks import Item
+from .shards import RowStore, intact_shards, write_shard
 from ..errors import ConfigError, ModelError, StorageError
 from ..evaluation.outputs import Outputs, Reader
-from ..files import atomic, check_same, read_json, write_json, writing
+from ..files import check_same, read_json, write_json, writing
 from ..losses.divergences import distribution
 from ..losses.rows import Head, TopK, top_k
-from ..models.memory import MemoryEstimate
+from ..models.memory import MemoryEstimate, ModelShape
 
-# %% ../../nbs/api/distillation/cache.ipynb #97bc5ac4
-def _keys(item: Item) -> list[tuple[bytes, int]]:
-    "The key of each row that has targets, and how many it has."
-    ids, mask, positions = (item.inputs.get(name) for name in ("input_ids", "attention_mask", "position_ids"))
-    assert ids is not None
-    found = []
-    for row, counted in enumerate(item.counted):
-        real = item.real[row] if mask is None and item.real is not None else mask[row] != 0  # type: ignore[index]
-        parts = [ids[row][real], counted.nonzero()[:, 0], item.targets[row][counted]]
-        parts += [] if positions is None else [positions[row][real]]
-        content = b"|".join(part.cpu().numpy().astype("<i8").tobytes() for part in parts)
-        found.append((hashlib.blake2b(content, digest_size=16).digest(), len(parts[1])))
-    return [(key, count) for key, count in found if count]
-
-
-def _write(folder: Path, kind: str, tensors: dict[str, Tensor]) -> Path:
-    content = save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, {"format_version": "1"})
-    path = folder / f"{kind}-{hashlib.sha256(content).hexdigest()[:24]}.safetensors"
-    with writing(folder), FileLock(folder / ".lock"), atomic(path) as temporary:
-        temporary.write_bytes(content)
-    return path
+# %% ../../nbs/api/distillation/cache.ipynb #15866ad9
+def _stored_head(folder: Path, reader: Callable[[], Reader], device: torch.device) -> Head:
+    "The head in `folder`. It is first taken from the teacher, if it is not there."
+    if not (paths := intact_shards(folder, "head")):
+        if (view := reader().head) is None:
+            raise ModelError(
+                "This teacher's logits are not a plain linear head on a hidden state. Use --cache-kind topk."
+            )
+        rule = torch.tensor([view.scale, view.softcap or 0], dtype=torch.float64)
+        paths = [write_shard(folder, "head", {**view.layer.state_dict(), "rule": rule})]
+    stored = {name: part.to(device) for name, part in load_file(paths[0]).items()}
+    scale, softcap = stored["rule"].tolist()
+    return Head(stored["weight"], stored.get("bias"), scale, softcap or None)
 
 
-def _intact(folder: Path, kind: str) -> Iterable[Path]:
-    for path in sorted(folder.glob(f"{kind}-*.safetensors")):
-        with path.open("rb") as file:
-            sound = path.stem.endswith(hashlib.file_digest(file, "sha256").hexdigest()[:24])
-        if sound:
-            yield path
-        else:
-            log.warning(f"{path.name} in the teacher cache is damaged, so it is made again.")
-            path.unlink(missing_ok=True)
+def _top_tokens(outputs: Outputs, k: int, temperature: float, vocab_size: int | None) -> dict[str, Tensor]:
+    "The `indices` (N, k) of the likeliest tokens, and as `values` (N, k + 1) their log-probabilities and the tail's."
+    slices = (outputs.logits(slice(row, row + 256))[:, :vocab_size] for row in range(0, len(outputs.values), 256))
+    kept = [top_k(distribution(logits, temperature).probs, min(k, logits.shape[1])) for logits in slices]
+    return {
+        "values": torch.cat([part.log_probs for part in kept]),
+        "indices": torch.cat([part.indices for part in kept]).int(),
+    }
 
-# %% ../../nbs/api/distillation/cache.ipynb #f49c3bb7
+
+def _kept_mass(stored: dict[str, Tensor]) -> Tensor:
+    return stored["values"][:, :-1].exp().double().sum()
+
+# %% ../../nbs/api/distillation/cache.ipynb #375c309e
+def _check_folder(folder: Path, identity: Mapping[str, Any]) -> None:
+    "Refuse a folder that is neither empty nor a cache with this identity."
+    if (folder / "cache.json").exists():
+        problem = f"The teacher cache in {folder} was made for another run"
+        check_same(read_json(folder / "cache.json")["identity"], identity, problem, "Give --cache another folder")
+    elif folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*")):
+        raise StorageError(f"{folder} holds something that is not a teacher cache. Give --cache an empty folder.")
+
+
+def _mark_folder(folder: Path, identity: Mapping[str, Any]) -> None:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):
+            if not (folder / "cache.json").exists():
+                write_json(folder / "cache.json", {"identity": identity})
+
+# %% ../../nbs/api/distillation/cache.ipynb #1f1aa962
 class CachedTeacher:
     "A language-model teacher that answers from disk."
 
@@ -67,7 +80,7 @@ class CachedTeacher:
         self,
         folder: str | Path,
         load: Callable[[], nn.Module],  # gives the real teacher
-        identity: Mapping[str, Any],
+        identity: Mapping[str, Any],  # what the cache is made from, as JSON
         kind: str = "hidden",  # or `topk`
         k: int = 64,
         temperature: float = 1.0,  # of a `topk` cache; it must be that of the loss
@@ -76,112 +89,52 @@ class CachedTeacher:
             raise ConfigError(f"kind must be hidden or topk, not {kind!r}.")
         self.folder, self.load = Path(folder).expanduser(), load
         self.kind, self.k, self.temperature = kind, k, temperature
-        self.identity = {**identity, "kind": kind} | (
-            {"top_k": k, "temperature": temperature} if kind == "topk" else {}
-        )
-        self.index: dict[bytes, tuple[Path, slice]] = {}
-        self.head: Head | None = None
-        self.tokens, self.mass = 0, 0.0
-        if (self.folder / "cache.json").exists():
-            made = read_json(self.folder / "cache.json")["identity"]
-            check_same(
-                made,
-                self.identity,
-                f"The teacher cache in {folder} was made for another run",
-                "Give --cache another folder",
-            )
-        elif self.folder.is_file() or any(not path.name.startswith(".") for path in self.folder.glob("*")):
-            raise StorageError(f"{folder} holds something that is not a teacher cache. Give --cache an empty folder.")
-
-    def _index(self, path: Path) -> None:
-        with safe_open(path, "pt") as shard:
-            keys, ends = shard.get_tensor("keys"), shard.get_tensor("ends").tolist()
-            self.mass += shard.get_tensor("mass").item() if self.kind == "topk" else 0
-        self.tokens += ends[-1]
-        for key, start, stop in zip(keys, [0, *ends], ends, strict=False):
-            self.index[bytes(key.tolist())] = (path, slice(start, stop))
-
-    def _store(self, pending: dict[bytes, dict[str, Tensor]]) -> None:
-        rows = list(pending.values())
-        tensors = {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
-        tensors["ends"] = torch.tensor([len(row["values"]) for row in rows]).cumsum(0)
-        tensors["keys"] = torch.tensor([list(key) for key in pending], dtype=torch.uint8)
-        if self.kind == "topk":
-            tensors["mass"] = tensors["values"][:, :-1].exp().double().sum()
-        self._index(_write(self.folder, "rows", tensors))
-        pending.clear()
-
-    def _encode(self, outputs: Outputs, vocab_size: int | None) -> dict[str, Tensor]:
-        if self.kind == "hidden":
-            return {"values": outputs.values}
-        slices = (outputs.logits(slice(row, row + 256))[:, :vocab_size] for row in range(0, len(outputs.values), 256))
-        kept = [top_k(distribution(logits, self.temperature).probs, min(self.k, logits.shape[1])) for logits in slices]
-        return {
-            "values": torch.cat([part.log_probs for part in kept]),
-            "indices": torch.cat([part.indices for part in kept]).int(),
+        self.identity = {
+            **identity,
+            "kind": kind,
+            **({"top_k": k, "temperature": temperature} if kind == "topk" else {}),
         }
-
-    def _open_teacher(self, device: torch.device) -> Reader:
-        reader = Reader(self.load().to(device).eval())
-        if self.kind == "hidden" and not any(self.folder.glob("head-*")):
-            if (view := reader.head) is None:
-                raise ModelError(
-                    "This teacher's logits are not a plain linear head on a hidden state. Use --cache-kind topk."
-                )
-            rule = torch.tensor([view.scale, view.softcap or 0], dtype=torch.float64)
-            _write(self.folder, "head", {**view.layer.state_dict(), "rule": rule})
-        return reader
+        self.store = RowStore(self.folder, {"mass": _kept_mass} if kind == "topk" else None)
+        self.head: Head | None = None
+        _check_folder(self.folder, self.identity)
 
     @torch.no_grad()
     def fill(
-        self, items: Iterable[Item], device: torch.device, vocab_size: int | None = None, shard_rows: int = 8192
+        self,
+        items: Iterable[Item],
+        device: torch.device,
+        vocab_size: int | None = None,  # real tokens; a head's spare rows are never among the top k
+        shard_rows: int = 8192,
+        autocast: Callable[[], AbstractContextManager] = nullcontext,  # the teacher runs inside it
     ) -> None:
         "Make sure that every row of `items` is stored."
-        with writing(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.folder / ".lock"):
-                if not (self.folder / "cache.json").exists():
-                    write_json(self.folder / "cache.json", {"identity": self.identity})
-                shards, heads = (list(_intact(self.folder, kind)) for kind in ("rows", "head"))
-        self.index, self.tokens, self.mass = {}, 0, 0.0
-        for path in shards:
-            self._index(path)
-        reader = self._open_teacher(device) if self.kind == "hidden" and not heads else None
-        pending: dict[bytes, dict[str, Tensor]] = {}
-        for item in progress(items, "caching the teacher"):
-            keys = dict(enumerate(_keys(item)))
-            if all(key in self.index or key in pending for key, _ in keys.values()):
-                continue
-            reader = reader or self._open_teacher(device)
-            encoded = self._encode(reader.read(item.to(device)), vocab_size)
-            parts = {
-                name: tensor.cpu().split([count for _, count in keys.values()]) for name, tensor in encoded.items()
-            }
-            fresh = {key: row for row, (key, _) in keys.items() if key not in self.index and key not in pending}
-            pending |= {key: {name: rows[row] for name, rows in parts.items()} for key, row in fresh.items()}
-            if sum(len(row["values"]) for row in pending.values()) >= shard_rows:
-                self._store(pending)
-        if pending:
-            self._store(pending)
-        if self.kind == "hidden":
-            stored = {name: part.to(device) for name, part in load_file(min(self.folder.glob("head-*"))).items()}
-            scale, softcap = stored["rule"].tolist()
-            self.head = Head(stored["weight"], stored.get("bias"), scale, softcap or None)
+        reader = cache(lambda: Reader(self.load().to(device).eval()))
 
-    def _read(self, item: Item, name: str) -> Tensor:
-        places = [self.index[key] for key, _ in _keys(item)] or [(next(iter(self.index.values()))[0], slice(0, 1))]
-        parts = []
-        for path, rows in places:
-            with safe_open(path, "pt") as shard:
-                parts.append(shard.get_slice(name)[rows])
-        return torch.cat(parts)[: item.count].to(item.targets.device)
+        def compute(item: Item) -> dict[str, Tensor]:
+            teacher = reader()
+            with autocast():
+                outputs = teacher.read(item.to(device))
+            if self.kind == "hidden":
+                return {"values": outputs.values}
+            return _top_tokens(outputs, self.k, self.temperature, vocab_size)
+
+        _mark_folder(self.folder, self.identity)
+        self.head = _stored_head(self.folder, reader, device) if self.kind == "hidden" else None
+        self.store.fill(progress(items, "caching the teacher"), compute, shard_rows)
 
     def teach(self, item: Item, hidden: bool = False, attention: bool = False) -> Outputs | TopK:
         "The stored outputs of an item that `fill` has seen."
         if hidden or attention:
             raise ConfigError("A cache holds no hidden layers or attention maps. Use the teacher itself for those.")
-        values = self._read(item, "values")
-        return Outputs(values, self.head) if self.kind == "hidden" else TopK(self._read(item, "indices").long(), values)
+        if self.head is not None:
+            return Outputs(self.store.read(item) if item.count else self.head.weight[:0], self.head)
+        if not item.count:
+            return TopK(item.rows.new_empty(0, self.k), item.rows.new_empty(0, self.k + 1).float())
+        return TopK(self.store.read(item, "indices").long(), self.store.read(item))
+
+    def param_count(self) -> int:
+        "That of the real teacher, which is loaded to count it."
+        return ModelShape.of(self.load()).parameters
 
     def estimate_memory(self, batch_size: int, seq_len: int) -> MemoryEstimate:
         "The head, if there is one."
@@ -190,6 +143,6 @@ class CachedTeacher:
     @property
     def summary(self) -> dict[str, Any]:
         "For the report. `kept_mass` is the mean share of the teacher's probability that lies in its top k."
-        size = sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
-        kept = {"top_k": self.k, "kept_mass": self.mass / max(self.tokens, 1)} if self.kind == "topk" else {}
-        return {"kind": self.kind, "tokens": self.tokens, "bytes": size, **kept}
+        tokens, size = self.store.tokens, sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
+        kept = {"top_k": self.k, "kept_mass": self.store.sums["mass"] / max(tokens, 1)} if self.kind == "topk" else {}
+        return {"kind": self.kind, "tokens": tokens, "bytes": size, **kept}
