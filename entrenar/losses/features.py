@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ..errors import ConfigError
 from .divergences import as_tensor, widened
 
-# %% ../../nbs/api/losses/features.ipynb #8cbd6848
+# %% ../../nbs/api/losses/features.ipynb #5580b807
 Pairs = Sequence[tuple[int, int]]
 
 
@@ -53,7 +53,7 @@ def _paired(mapping: Pairs | None, student: Sequence, teacher: Sequence, what: s
             counts = f"the student gives {len(student)} layers and the teacher {len(teacher)}"
             raise ConfigError(f"layer_mapping has the pair {(ours, theirs)}, but {counts}.")
         first, second = as_tensor(student[ours], f"student_{what}"), as_tensor(teacher[theirs], f"teacher_{what}")
-        pairs.append((widened(first), widened(second.detach())))
+        pairs.append((widened(first), widened(second.detach()).to(first.device)))
     return pairs
 
 
