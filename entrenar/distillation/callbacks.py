@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Callback', 'StopOnNonFinite', 'Validation', 'ProgressBar', 'MetricsLog']
 
-# %% ../../nbs/api/distillation/callbacks.ipynb #e42094ed
+# %% ../../nbs/api/distillation/callbacks.ipynb #ad97161b
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -61,9 +61,12 @@ class StopOnNonFinite(Callback):
         if skipped:
             log.warning(f"{skipped} step(s) were skipped, because the loss or its gradient was not finite.")
 
-# %% ../../nbs/api/distillation/callbacks.ipynb #f654bace
+# %% ../../nbs/api/distillation/callbacks.ipynb #48463774
 class Validation(Callback):
     "Validates every so often, stops when patience runs out, and ends on the best weights."
+
+    def __init__(self, measure: Callable[[Any], float]) -> None:  # from the trainer to its validation loss
+        self.measure = measure
 
     def on_fit_start(self, trainer: Any) -> None:
         self.best: dict[str, Tensor] = {}
@@ -73,7 +76,7 @@ class Validation(Callback):
         due = state.global_step % config.eval_every_n_steps == 0 or state.global_step == trainer.total_steps
         if not (due or state.stopped_early) or not all(getattr(other, "finished", True) for other in trainer.callbacks):
             return
-        if state.record_val_loss(trainer.validate()):
+        if state.record_val_loss(self.measure(trainer)):
             self.best = {name: tensor.clone() for name, tensor in get_weights(trainer.engine).items()}
         losses = [loss for _, loss in state.val_loss_history]
         since_best = len(losses) - 1 - losses.index(state.best_val_loss) if self.best else len(losses)
@@ -90,7 +93,7 @@ class Validation(Callback):
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self.best = {name: tensor.clone() for name, tensor in state.items()}
 
-# %% ../../nbs/api/distillation/callbacks.ipynb #a084d4be
+# %% ../../nbs/api/distillation/callbacks.ipynb #b343a0a3
 def _speed(state: Any) -> float:
     return state.tokens / max(state.elapsed().total_seconds(), 1e-9)
 
@@ -127,9 +130,8 @@ class MetricsLog(Callback):
         state, config, step = trainer.state, trainer.config, trainer.state.global_step
         last_at, last_loss = state.val_loss_history[-1] if state.val_loss_history else (None, None)
         validated = {"val_loss": last_loss} if last_at == step else {}
-        if not trainer.accelerator.is_main_process or not (
-            validated or step % config.log_every_n_steps == 0 or step == trainer.total_steps
-        ):
+        due = validated or step % config.log_every_n_steps == 0 or step == trainer.total_steps
+        if not (due and trainer.accelerator.is_main_process):
             return
         rate = config.fine_tune.rate_at(step - 1, trainer.total_steps)
         values = {
