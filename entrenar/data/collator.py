@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Batch', 'whole_number', 'DistillationCollator']
 
-# %% ../../nbs/api/data/collator.ipynb #8ef7e2fb
+# %% ../../nbs/api/data/collator.ipynb #3d2702b4
 import numbers
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .examples import IGNORE, Dataset, Example, html_table, shorten
+from .display import html_table, shorten
+from .examples import IGNORE, Dataset, Example
 from ..errors import ConfigError, DataError
 
 # %% ../../nbs/api/data/collator.ipynb #fd0d699f

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['NAMES', 'PAIRS', 'plain', 'is_number', 'known_names', 'find_columns']
 
-# %% ../../nbs/api/data/columns.ipynb #c85990b8
+# %% ../../nbs/api/data/columns.ipynb #9d6b1f47
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..console import log
+from .display import quoted
 from ..errors import DataError, did_you_mean
 from ..options.data import DataOptions
 
@@ -53,7 +54,7 @@ def known_names(options: DataOptions) -> set[str]:
     usual = [name for names in (*NAMES.values(), *PAIRS) for name in names]
     return {plain(name) for name in (*usual, *_flags(options).values()) if not name.isdigit()}
 
-# %% ../../nbs/api/data/columns.ipynb #1b4c4f6c
+# %% ../../nbs/api/data/columns.ipynb #40c1dbe7
 class _Sample:
     def __init__(self, name: str, rows: Sequence[Mapping[Any, Any]], options: DataOptions) -> None:
         self.name, self.values = name, dict[Any, list[Any]]()
@@ -63,7 +64,7 @@ class _Sample:
                 first = spellings.setdefault(plain(key), key)
                 key = key if first in row else first  # `Text` in one record is `text` in another
                 self.values.setdefault(key, []).extend([] if value is None or str(value) == "" else [value])
-        self.listing = ", ".join(f"{key!r:.40}" for key in list(self.values)[:20])
+        self.listing = ", ".join(f"{quoted(key, 40)}" for key in list(self.values)[:20])
         self.roles = {role: self.flagged(role, wanted) for role, wanted in _flags(options).items()}
 
     def named(self, name: str) -> list[Any]:
@@ -107,7 +108,7 @@ class _Sample:
             self.roles[role] = best[0]
         return bool(best)
 
-# %% ../../nbs/api/data/columns.ipynb #e2689a91
+# %% ../../nbs/api/data/columns.ipynb #69996122
 def _find_prompts(sample: _Sample, task: str) -> bool:
     insisted = task == "seq2seq" or bool({"prompt", "completion"} & sample.roles.keys())
     prompts, completions = sample.candidates("prompt"), sample.candidates("completion")
@@ -132,7 +133,7 @@ def _find_prompts(sample: _Sample, task: str) -> bool:
         )
     return True
 
-
+# %% ../../nbs/api/data/columns.ipynb #fd5ec619
 _FLAGS = "--text-column, or with --prompt-column and --completion-column, --messages-column or --ids-column"
 
 
@@ -152,7 +153,7 @@ def _find_text(sample: _Sample) -> None:
         if not str(prose[0]).isdigit():
             log.warning(f"{sample.name}: took {prose[0]!r} as the text. To choose another, pass --text-column.")
 
-
+# %% ../../nbs/api/data/columns.ipynb #991b61be
 def find_columns(
     name: str,  # of the source, for messages
     rows: Sequence[Mapping[Any, Any]],  # its first rows

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['TASKS', 'Corpus', 'load_corpus']
 
-# %% ../../nbs/api/data/corpus.ipynb #b097c74f
+# %% ../../nbs/api/data/corpus.ipynb #bc1add68
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -17,15 +17,46 @@ import numpy as np
 from ..console import log
 from .batching import pack_examples
 from .collator import whole_number
+from .display import html_table
 from .documents import DocumentEncoder
-from .examples import Dataset, Example, LazyExamples, html_table
+from .examples import Dataset, Example, LazyExamples
 from .fitting import Fitter
 from .records import Reader
 from .store import TokenStore
 from ..errors import ConfigError, DataError, did_you_mean
 from ..options.data import DataOptions
 
-# %% ../../nbs/api/data/corpus.ipynb #870796d2
+# %% ../../nbs/api/data/corpus.ipynb #e31ffba7
+def _hold_out(
+    spans: np.ndarray, wanted: int, seed: int, can_cut: Callable[[int], bool]
+) -> tuple[np.ndarray, np.ndarray]:
+    "The spans to train on, and spans of about `wanted` tokens to hold out."
+    order = np.random.default_rng(seed % 2**64).permutation(len(spans))
+    taken = np.cumsum((spans[:, 2] - spans[:, 1])[order])
+    last = min(int(np.searchsorted(taken, wanted)), len(order) - 1)
+    held, train = spans[order[: last + 1]], spans[order[last + 1 :]]
+    (document, start, stop), excess = held[-1], int(taken[last]) - wanted
+    if can_cut(document) and excess >= (256 if len(train) else 2):  # hold out only its end
+        held[-1, 1] = cut = min(start + excess, stop - 2)
+        train = np.vstack([train, [document, start, cut]])
+    elif not len(train):
+        held, train = held[:-1], held[-1:]
+    return train, held
+
+
+def _window(fitter: Fitter, spans: np.ndarray, ends: np.ndarray, starts: np.ndarray, size: int, index: int) -> Example:
+    "`size` tokens from `starts[index]`, with the spans laid end to end. `ends` is where each span ends."
+    ids, at = list[int](), int(starts[index])
+    span = int(np.searchsorted(ends, at, side="right"))
+    while len(ids) < size:
+        document, _, stop = spans[span]
+        start = stop - (ends[span] - at - len(ids))
+        ids += fitter.store.read(document, start, min(stop, start + size - len(ids)))
+        span += 1
+    frame = fitter.frames.text
+    return Example(frame.prefix + ids + frame.suffix)
+
+# %% ../../nbs/api/data/corpus.ipynb #d27693ac
 @dataclass(eq=False, repr=False)
 class Corpus:
     "Tokenised data. Make one with `load_corpus`."
@@ -65,16 +96,7 @@ class Corpus:
         if not 0 < share < 1:
             raise ConfigError(f"share must be above 0 and below 1, not {share}.")
         wanted = max(2, min(round(share * self.tokens), self.tokens if max_tokens is None else max_tokens))
-        order = np.random.default_rng(seed % 2**64).permutation(len(self.spans))
-        taken = np.cumsum((self.spans[:, 2] - self.spans[:, 1])[order])
-        last = min(int(np.searchsorted(taken, wanted)), len(order) - 1)
-        held, train = self.spans[order[: last + 1]], self.spans[order[last + 1 :]]
-        (document, start, stop), excess = held[-1], int(taken[last]) - wanted
-        if self.fitter.can_cut(document) and excess >= (256 if len(train) else 2):  # hold out only its end
-            held[-1, 1] = cut = min(start + excess, stop - 2)
-            train = np.vstack([train, [document, start, cut]])
-        elif not len(train):
-            held, train = held[:-1], held[-1:]
+        train, held = _hold_out(self.spans, wanted, seed, self.fitter.can_cut)
         if not len(held):
             raise DataError(f"{self.name} is too small to hold a part of it out. Give more data, or pass --eval-data.")
 
@@ -87,17 +109,6 @@ class Corpus:
         "Examples of at most `seq_len` tokens. With `pack`, short ones of a causal model share a window."
         dataset = self.fitter.fit(self.name, self.spans, whole_number("seq_len", seq_len, 2))
         return pack_examples(dataset, seq_len) if pack and self.fitter.task == "causal" else dataset
-
-    def _window(self, starts: np.ndarray, size: int, index: int) -> Example:
-        ids, at = list[int](), int(starts[index])
-        span = int(np.searchsorted(self._ends, at, side="right"))
-        while len(ids) < size:
-            document, _, stop = self.spans[span]
-            start = stop - (self._ends[span] - at - len(ids))
-            ids += self.fitter.store.read(document, start, min(stop, start + size - len(ids)))
-            span += 1
-        frame = self.fitter.frames.text
-        return Example(frame.prefix + ids + frame.suffix)
 
     def windows(self, count: int, seq_len: int, seed: int | None = None) -> Dataset:
         "Full windows of all the documents end to end: the first `count`, or with a `seed` a random sample."
@@ -112,7 +123,9 @@ class Corpus:
         chosen = np.arange(min(count, available))
         if seed is not None:
             chosen = np.sort(np.random.default_rng(seed % 2**64).choice(available, len(chosen), replace=False))
-        examples = LazyExamples([size + added] * len(chosen), partial(self._window, chosen * size, size))
+        examples = LazyExamples(
+            [size + added] * len(chosen), partial(_window, self.fitter, self.spans, self._ends, chosen * size, size)
+        )
         return Dataset(self.name, examples, {"windows_wanted": count, "window": size + added})
 
     def __repr__(self) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['class_index', 'DocumentEncoder']
 
-# %% ../../nbs/api/data/documents.ipynb #6f609ee6
+# %% ../../nbs/api/data/documents.ipynb #18628f0c
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
@@ -15,13 +15,14 @@ from ..console import log
 from .chat import ChatEncoder
 from .columns import is_number
 from .decoding import BLOCK, TextFile, too_large
+from .display import quoted
 from .examples import IGNORE, Example
 from .records import Reader, Record
 from .store import Document
 from .tokenizing import MAX_UNCUT, Frame, encode, encode_stream
 from ..errors import DataError
 
-# %% ../../nbs/api/data/documents.ipynb #cdd2b6b1
+# %% ../../nbs/api/data/documents.ipynb #7e00eaef
 def class_index(
     label: Any,
     names: Sequence[str] | None,  # the model's, in the order of its outputs
@@ -42,9 +43,9 @@ def class_index(
         theirs = [name.casefold() for name in source_names or []]
         return known.index(theirs[int(number)]) if theirs and sorted(theirs) == sorted(known) else int(number)
     choices = f"{', '.join(names[:20])}, or a number from 0 to {len(names) - 1}" if names else "a whole number from 0"
-    raise DataError(f"the label {label!r:.60} is not one of the model's. Use {choices}; or see --label-column.")
+    raise DataError(f"the label {quoted(label)} is not one of the model's. Use {choices}; or see --label-column.")
 
-# %% ../../nbs/api/data/documents.ipynb #2116fe8e
+# %% ../../nbs/api/data/documents.ipynb #f844368a
 def _groups(records: Iterable[Record]) -> Iterator[list[Record]]:
     group, size = [], 0
     for record in records:
@@ -61,10 +62,58 @@ def _is_short(record: Record) -> bool:
     return record.kind == "text" and isinstance(record.text, str) and len(record.text) <= BLOCK
 
 
+def _stream(tokenizer: Any, record: Record) -> Iterator[list[int]]:
+    text = record.text
+    blocks = text.blocks() if isinstance(text, TextFile) else (text[i : i + BLOCK] for i in range(0, len(text), BLOCK))
+    try:
+        yield from encode_stream(tokenizer, blocks)
+    except DataError as error:
+        raise error if str(error).startswith(record.where) else DataError(f"{record.where}: {error}") from None
+
+
+def _delimited(stretches: Iterable[list[int]], opening: list[int], closing: list[int]) -> Iterator[list[int]]:
+    "Open and close a document, unless its text does so itself."
+    last: list[int] = []
+    for stretch in filter(None, stretches):
+        yield stretch if last or stretch[: len(opening)] == opening else opening + stretch
+        last = stretch
+    if last[-1:] != closing:
+        yield closing
+
+# %% ../../nbs/api/data/documents.ipynb #73978eda
+def _from_ids(example: Example, task: str, vocabulary: int) -> Document:
+    largest = max(chain(example.input_ids, example.labels or [], example.target_ids or []))
+    if largest >= vocabulary:
+        raise DataError(
+            f"token id {largest} is beyond this tokenizer's {vocabulary:,} tokens. "
+            "Tokenise the data with this model's tokenizer, or give the text."
+        )
+    if task == "seq2seq" and not example.target_ids:
+        raise DataError("a sequence-to-sequence model needs `target_ids` (or `labels`) beside the `input_ids`.")
+    labels = None if example.labels == example.input_ids else example.labels  # plain text can be cut into windows
+    second = {"causal": labels, "seq2seq": example.target_ids}.get(task)
+    return Document([example.input_ids], second, bare=False)
+
+
 def _lines(messages: Sequence[dict[str, Any]]) -> str:
     return "\n".join(message["content"] for message in messages)
 
-# %% ../../nbs/api/data/documents.ipynb #b0f00e69
+
+def _from_messages(record: Record, task: str, chat: ChatEncoder) -> Document | None:
+    "None if the assistant says nothing, and the task needs it to."
+    messages = record.messages
+    if task == "causal":
+        if not any(message["role"] == "assistant" for message in messages[record.first_answer :]):
+            return None
+        ids, labels = chat(messages, record.first_answer, bare=record.kind == "prompt")
+        return Document([ids], labels, bare=False)
+    if task != "seq2seq":
+        return Document(encode(chat.tokenizer, [_lines(messages)]))
+    last = max((i for i, message in enumerate(messages) if message["role"] == "assistant"), default=0)
+    source, target = encode(chat.tokenizer, [_lines(messages[:last]), messages[last]["content"]])
+    return Document([source], target) if last else None
+
+# %% ../../nbs/api/data/documents.ipynb #3f9c9365
 class DocumentEncoder:
     "The records of a `Reader` as documents for the store. `counts` says what was left out."
 
@@ -75,60 +124,17 @@ class DocumentEncoder:
         self.closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self.counts, self.labels = Counter[str](), Counter[str]()
 
-    def _stream(self, record: Record) -> Iterator[list[int]]:
-        text = record.text
-        blocks = (
-            text.blocks() if isinstance(text, TextFile) else (text[i : i + BLOCK] for i in range(0, len(text), BLOCK))
-        )
-        try:
-            yield from encode_stream(self.tokenizer, blocks)
-        except DataError as error:
-            raise error if str(error).startswith(record.where) else DataError(f"{record.where}: {error}") from None
-
-    def _delimited(self, stretches: Iterable[list[int]]) -> Iterator[list[int]]:
-        "Open and close a document, unless its text does so itself."
-        last: list[int] = []
-        for stretch in filter(None, stretches):
-            yield stretch if last or stretch[: len(self.opening)] == self.opening else self.opening + stretch
-            last = stretch
-        if last[-1:] != self.closing:
-            yield self.closing
-
-    def _from_ids(self, example: Example) -> Document:
-        largest = max(chain(example.input_ids, example.labels or [], example.target_ids or []))
-        if largest >= self.vocabulary:
-            raise DataError(
-                f"token id {largest} is beyond this tokenizer's {self.vocabulary:,} tokens. "
-                "Tokenise the data with this model's tokenizer, or give the text."
-            )
-        if self.task == "seq2seq" and not example.target_ids:
-            raise DataError("a sequence-to-sequence model needs `target_ids` (or `labels`) beside the `input_ids`.")
-        labels = None if example.labels == example.input_ids else example.labels  # plain text can be cut into windows
-        second = {"causal": labels, "seq2seq": example.target_ids}.get(self.task)
-        return Document([example.input_ids], second, bare=False)
-
-    def _from_messages(self, record: Record) -> Document | None:
-        messages = record.messages
-        if self.task == "causal":
-            if not any(message["role"] == "assistant" for message in messages[record.first_answer :]):
-                return None
-            ids, labels = self.chat(messages, record.first_answer, bare=record.kind == "prompt")
-            return Document([ids], labels, bare=False)
-        if self.task != "seq2seq":
-            return Document(encode(self.tokenizer, [_lines(messages)]))
-        last = max((i for i, message in enumerate(messages) if message["role"] == "assistant"), default=0)
-        source, target = encode(self.tokenizer, [_lines(messages[:last]), messages[last]["content"]])
-        return Document([source], target) if last else None
-
     def _document(self, record: Record, ids: list[int] | None, lone: bool) -> Document | None:
         if record.example is not None:
-            document = self._from_ids(record.example)
+            document = _from_ids(record.example, self.task, self.vocabulary)
         elif record.messages:
-            return self._from_messages(record)
+            return _from_messages(record, self.task, self.chat)
         else:
-            stretches = self._stream(record) if ids is None else [ids]
+            stretches: Iterable[list[int]] = _stream(self.tokenizer, record) if ids is None else [ids]
             pair = encode(self.tokenizer, [record.pair])[0] if record.pair is not None else None
-            document = Document(self._delimited(stretches) if self.task == "causal" and not lone else stretches, pair)
+            if self.task == "causal" and not lone:
+                stretches = _delimited(stretches, self.opening, self.closing)
+            document = Document(stretches, pair)
         if self.task == "classification":
             document.class_label = class_index(record.label, self.label_names, record.class_names)
             self.counts["unlabelled" if document.class_label == IGNORE else "labelled"] += 1

@@ -15,10 +15,8 @@ from typing import Any
 from .decoding import MAX_RECORD, TextFile, too_large
 from ..errors import DataError
 
-# %% ../../nbs/api/data/json_rows.ipynb #3f750417
+# %% ../../nbs/api/data/json_rows.ipynb #2f7c4947
 MAX_NESTING = 100
-_SPACE = re.compile(r"[ \t\n\ufeff]*")  # joining files with `cat` leaves byte-order marks between them
-_DECODER = json.JSONDecoder()
 
 
 def _too_deep(value: Any) -> bool:
@@ -29,6 +27,10 @@ def _too_deep(value: Any) -> bool:
             return False
         level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
     return True
+
+# %% ../../nbs/api/data/json_rows.ipynb #1e2ccb97
+_SPACE = re.compile(r"[ \t\n\ufeff]*")  # joining files with `cat` leaves byte-order marks between them
+_DECODER = json.JSONDecoder()
 
 
 class _Cursor:

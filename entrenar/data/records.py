@@ -5,10 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_MESSAGES', 'Record', 'to_records', 'Reader']
 
-# %% ../../nbs/api/data/records.ipynb #bd2edcda
-import json
-import numbers
-import unicodedata
+# %% ../../nbs/api/data/records.ipynb #3964a666
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -16,9 +13,11 @@ from itertools import chain, islice, pairwise
 from typing import Any
 
 from ..console import log
+from .cells import as_example, as_list, as_messages, as_text
 from .columns import find_columns, plain
 from .decoding import MAX_RECORD, TextFile, too_large
-from .examples import IGNORE, Example, as_ids
+from .display import quoted
+from .examples import IGNORE, Example
 from .sources import Source, open_sources
 from ..errors import DataError
 from ..options.data import DataOptions
@@ -38,67 +37,7 @@ class Record:
     first_answer: int = 0  # assistant turns before this message belong to the prompt
     example: Example | None = None
 
-# %% ../../nbs/api/data/records.ipynb #5190af0b
-MAX_MESSAGES = 1000
-_ROLES = {
-    "human": "user",
-    "prompter": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-}
-_ROLES |= {"ai": "assistant", "observation": "tool", "function": "tool", "developer": "system"}
-_ROLES |= {role: role for role in ("system", "user", "assistant", "tool")}
-
-
-def _text(value: Any, name: Any) -> str:
-    if value is None or (isinstance(value, float) and value != value):
-        return ""
-    if not isinstance(value, str | numbers.Real):
-        raise DataError(f"{name!r} must be text, not {value!r:.60}.")
-    text = str(value)
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise DataError(f"{name!r} holds half of a character ({text[error.start]!a}). Remove it.") from None
-    return unicodedata.normalize("NFC", text)
-
-
-def _listed(value: Any, name: Any) -> list[Any]:
-    "A list, which a table would hold as JSON in a cell."
-    try:
-        value = json.loads(value or "[]") if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise DataError(f"{name!r} must be a list in JSON, not {value!r:.60}.") from None
-    value = value.tolist() if hasattr(value, "tolist") else [] if value is None else value
-    if not isinstance(value, list | tuple):
-        raise DataError(f"{name!r} must be a list, not {value!r:.60}.")
-    return list(value)
-
-
-def _message(given: Any) -> dict[str, Any]:
-    fields = {plain(key): value for key, value in given.items()} if isinstance(given, Mapping) else {}
-    role = fields.get("role") or fields.get("from")
-    if role is None or not fields.keys() & {"content", "value", "text", "toolcalls"}:
-        raise DataError(f"a message needs `role` and `content` (or `from` and `value`), unlike {given!r:.60}.")
-    if plain(role) not in _ROLES:
-        raise DataError(f"a message has the role {role!r:.40}. Use system, user, assistant or tool.")
-    content = next((fields[key] for key in ("content", "value", "text") if fields.get(key) is not None), "")
-    if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise DataError("a message has a part that is not text. Only text is supported.")
-        content = "".join(part["text"] for part in content)
-    extras = {key: given[key] for key in ("name", "tool_calls", "tool_call_id", "reasoning_content") if given.get(key)}
-    return {"role": _ROLES[plain(role)], "content": _text(content, "content"), **extras}
-
-
-def _turns(value: Any, name: Any, role: str) -> list[dict[str, Any]]:
-    if isinstance(value, list):
-        return list(map(_message, value))
-    return [{"role": role, "content": text}] if (text := _text(value, name)).strip() else []
-
-# %% ../../nbs/api/data/records.ipynb #bb262d0c
+# %% ../../nbs/api/data/records.ipynb #d543bdb9
 def _documents(where: str, example: Example) -> list[Record]:
     starts = [i for i, position in enumerate(example.position_ids or [0]) if i == 0 or position == 0]
     records = []
@@ -110,22 +49,6 @@ def _documents(where: str, example: Example) -> list[Record]:
     return records
 
 
-def _example(cell: Mapping[str, Any], task: str) -> Example:
-    lists = {
-        role: _listed(cell[role], role) for role in ("ids", "mask", "labels", "targets") if cell.get(role) is not None
-    }
-    ids, labels, targets = lists.get("ids", []), lists.get("labels"), lists.get("targets")
-    if task == "seq2seq":  # there, transformers calls the decoder's target `labels`
-        labels, targets = None, [token for token in targets or labels or [] if token != IGNORE]
-    example = Example(ids, labels, target_ids=targets)
-    if "mask" in lists:
-        if len(mask := as_ids(lists["mask"], "attention_mask")) != len(ids):
-            raise DataError(f"attention_mask has {len(mask)} entries for {len(ids)} input_ids.")
-        kept = [i for i, real in enumerate(mask) if real]
-        example = replace(example, input_ids=[ids[i] for i in kept], labels=labels and [labels[i] for i in kept])
-    return example
-
-
 def to_records(where: str, row: Mapping[Any, Any], columns: Mapping[str, Any], task: str = "causal") -> list[Record]:
     "The record in `row`: none if it is empty, and several if it is a pack of token ids."
     cell = {}
@@ -134,26 +57,26 @@ def to_records(where: str, row: Mapping[Any, Any], columns: Mapping[str, Any], t
         if spelt:
             cell[role] = row[spelt[0]]
         elif role in ("text", "pair", "prompt", "completion", "messages", "ids"):
-            raise DataError(f"this record has no {key!r}, only {list(row)!r:.80}. Add it, or remove the record.")
+            raise DataError(f"this record has no {key!r}, only {quoted(list(row), 80)}. Add it, or remove the record.")
     if "ids" in cell:
-        return [replace(record, label=cell.get("label")) for record in _documents(where, _example(cell, task))]
+        return [replace(record, label=cell.get("label")) for record in _documents(where, as_example(cell, task))]
     if "text" in cell:
-        text, pair = (_text(cell[role], columns[role]) if role in cell else None for role in ("text", "pair"))
+        text, pair = (as_text(cell[role], columns[role]) if role in cell else None for role in ("text", "pair"))
         return [Record(where, "text", text, pair, cell.get("label"))] if text and text.strip() else []
-    system = _turns(cell.get("system"), "system", "system")
+    system = as_messages(cell.get("system"), "system", "system")
     if "messages" in cell:
-        turns = _turns(_listed(cell["messages"], columns["messages"]), "messages", "user")
+        turns = as_messages(as_list(cell["messages"], columns["messages"]), "messages", "user")
         return [Record(where, "chat", messages=(*system, *turns))] if turns else []
-    prompt = _turns(cell["prompt"], columns["prompt"], "user")
-    completion = _turns(cell["completion"], columns["completion"], "assistant")
+    prompt = as_messages(cell["prompt"], columns["prompt"], "user")
+    completion = as_messages(cell["completion"], columns["completion"], "assistant")
     if not (prompt and completion):
         return []
-    if (context := _text(cell.get("context"), "context")).strip():
+    if (context := as_text(cell.get("context"), "context")).strip():
         prompt[-1]["content"] += f"\n\n{context}"
     kind = "prompt" if len(system) + len(prompt) + len(completion) == 2 else "chat"
     return [Record(where, kind, messages=(*system, *prompt, *completion), first_answer=len(system) + len(prompt))]
 
-# %% ../../nbs/api/data/records.ipynb #e9c2db95
+# %% ../../nbs/api/data/records.ipynb #918aa7e6
 def _as_row(value: Any) -> Any:
     "Name the column of a row that is a bare text or list."
     value = value.tolist() if hasattr(value, "tolist") else value
@@ -171,6 +94,67 @@ def _lines(source: Source) -> Iterator[tuple[str, str]]:
                 yield f"{source.name}, line {number}", line
 
 
+def _read_ahead(name: str, rows: Iterator[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    "The first 100 rows, or fewer if they are large."
+    head, size = [], 0
+    for where, row in islice(rows, 100):
+        head.append((where, row))
+        if (size := size + (len(str(row)) if isinstance(row, Mapping) else 0)) > MAX_RECORD:
+            break
+    if head and all(isinstance(row, int) for _, row in head):  # one flat list of token ids
+        return [(name, {"input_ids": [row for _, row in chain(head, rows)]})]
+    return head
+
+# %% ../../nbs/api/data/records.ipynb #406713a1
+MAX_MESSAGES = 1000
+
+
+def _checked_records(where: str, row: Any, columns: Mapping[str, Any], task: str) -> list[Record]:
+    try:
+        if isinstance(row, Example):
+            records = _documents(where, row)
+        elif row is None or row == {}:
+            records = []
+        elif isinstance(row, Mapping) and columns:
+            records = to_records(where, row, columns, task)
+        else:
+            raise DataError(f"{quoted(row)} is not a record like those before it. Give a text, an object or a list.")
+    except DataError as error:
+        raise DataError(f"{where}: {error}") from None
+    for record in records:
+        if isinstance(record.text, str) and len(record.text) > MAX_RECORD:
+            raise too_large(where)
+        if len(record.messages) > MAX_MESSAGES:
+            raise DataError(f"{where}: this chat has more than {MAX_MESSAGES:,} messages. Split it.")
+    return records
+
+
+def _source_records(source: Source, options: DataOptions, task: str, entry: dict[str, Any]) -> Iterator[Record]:
+    "The records of one source. The columns that were and were not used are noted in `entry`."
+    if source.format == "text" and task != "classification":
+        for where, text in source.rows:
+            if isinstance(text, str) or any(block.strip() for block in text.blocks()):
+                yield Record(where, "text", text)
+            else:
+                source.dropped["empty_records"] += 1
+        return
+    rows = ((where, _as_row(row)) for where, row in (_lines(source) if source.format == "text" else source.rows))
+    head = _read_ahead(source.name, rows)
+    if sample := [row for _, row in head if isinstance(row, Mapping) and row]:
+        entry["columns"] = find_columns(
+            source.name, sample, DataOptions() if source.format == "text" else options, task
+        )
+        used = set(map(plain, entry["columns"].values()))
+        unused = dict.fromkeys(str(key) for row in sample for key in row if plain(key) not in used)
+        entry["unused_columns"] = list(unused)[:50]
+    for where, row in chain(head, rows):
+        records = _checked_records(where, row, entry["columns"], task)
+        source.dropped["empty_records"] += not records
+        for record in records:
+            record.class_names = source.class_names
+            yield record
+
+# %% ../../nbs/api/data/records.ipynb #380c1eed
 class Reader:
     "The records in `data`. When they have all gone by, `summary` says what was read and what was not."
 
@@ -178,51 +162,6 @@ class Reader:
         self.data, self.options, self.task = data, options or DataOptions(), task
         self.sources: list[dict[str, Any]] = []
         self.kinds, self.dropped, self.stopped_early = Counter[str](), Counter[str](), False
-
-    def _records(self, source: Source, entry: dict[str, Any]) -> Iterator[Record]:
-        if source.format == "text" and self.task != "classification":
-            for where, text in source.rows:
-                if isinstance(text, str) or any(block.strip() for block in text.blocks()):
-                    yield Record(where, "text", text)
-                else:
-                    self.dropped["empty_records"] += 1
-            return
-        rows = ((where, _as_row(row)) for where, row in (_lines(source) if source.format == "text" else source.rows))
-        head, size = [], 0
-        for where, row in islice(rows, 100):
-            head.append((where, row))
-            if (size := size + (len(str(row)) if isinstance(row, Mapping) else 0)) > MAX_RECORD:
-                break
-        if head and all(isinstance(row, int) for _, row in head):  # one flat list of token ids
-            head = [(source.name, {"input_ids": [row for _, row in chain(head, rows)]})]
-        if sample := [row for _, row in head if isinstance(row, Mapping) and row]:
-            options = DataOptions() if source.format == "text" else self.options
-            entry["columns"] = find_columns(source.name, sample, options, self.task)
-            used = set(map(plain, entry["columns"].values()))
-            unused = dict.fromkeys(str(key) for row in sample for key in row if plain(key) not in used)
-            entry["unused_columns"] = list(unused)[:50]
-        for where, row in chain(head, rows):
-            try:
-                if isinstance(row, Example):
-                    records = _documents(where, row)
-                elif row is None or row == {}:
-                    records = []
-                elif isinstance(row, Mapping) and entry["columns"]:
-                    records = to_records(where, row, entry["columns"], self.task)
-                else:
-                    raise DataError(
-                        f"{row!r:.60} is not a record like those before it. Give a text, an object or a list."
-                    )
-            except DataError as error:
-                raise DataError(f"{where}: {error}") from None
-            self.dropped["empty_records"] += not records
-            for record in records:
-                if isinstance(record.text, str) and len(record.text) > MAX_RECORD:
-                    raise too_large(where)
-                if len(record.messages) > MAX_MESSAGES:
-                    raise DataError(f"{where}: this chat has more than {MAX_MESSAGES:,} messages. Split it.")
-                record.class_names = source.class_names
-                yield record
 
     def __iter__(self) -> Iterator[Record]:
         for source in open_sources(self.data, self.options, self.dropped):
@@ -234,7 +173,7 @@ class Reader:
                 "records": 0,
             }
             self.sources.append(entry)
-            for record in self._records(source, entry):
+            for record in _source_records(source, self.options, self.task, entry):
                 if self.kinds.total() == self.options.max_records:
                     self.stopped_early = True
                     break

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMATS', 'Source', 'builtin_text', 'open_sources']
 
-# %% ../../nbs/api/data/sources.ipynb #d8c8a8c1
+# %% ../../nbs/api/data/sources.ipynb #4c75edb6
 import glob
 import os
 import re
@@ -19,6 +19,7 @@ from typing import Any
 
 from ..console import log
 from .decoding import TextFile
+from .display import quoted
 from .examples import Dataset
 from .json_rows import json_rows, unwrap
 from .tables import Table
@@ -80,7 +81,7 @@ def _open_file(path: Path, options: DataOptions) -> Source:
         log.warning(f"{name} looks like JSON, and was read as plain text. For its records, pass --data-format jsonl.")
     return Source(name, "text", [(name, file)], details)
 
-# %% ../../nbs/api/data/sources.ipynb #5ca19ea4
+# %% ../../nbs/api/data/sources.ipynb #f65eb36c
 def _files_in(folder: Path, options: DataOptions, dropped: Counter[str]) -> list[Path]:
     found = (path for path in folder.rglob("*") if not any(p.startswith(".") for p in path.relative_to(folder).parts))
     files = sorted(filter(Path.is_file, found))
@@ -92,7 +93,7 @@ def _files_in(folder: Path, options: DataOptions, dropped: Counter[str]) -> list
     dropped["other_files"] += len(files) - len(data)
     return data
 
-
+# %% ../../nbs/api/data/sources.ipynb #ee716652
 def _missing(name: str, hint: str = "") -> DataError:
     path = Path(name)
     siblings = (
@@ -105,9 +106,9 @@ def _missing(name: str, hint: str = "") -> DataError:
         hint = f"Did you mean {path.with_name(near[0])}?"
     elif re.search(r"\s", name) or not _format_of(name):
         hint += ' To give the text itself, pass [{"text": ...}].'
-    return DataError(f"There is no file or folder {name!r:.200}. {hint.strip()}".strip())
+    return DataError(f"There is no file or folder {quoted(name, 200)}. {hint.strip()}".strip())
 
-# %% ../../nbs/api/data/sources.ipynb #2f062ef7
+# %% ../../nbs/api/data/sources.ipynb #9d57b758
 _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*(/[\w.-]+)?)(:(?P<config>[\w.-]+))?(@(?P<split>[\w.-]+))?", re.ASCII)
 
 
@@ -157,11 +158,11 @@ def _open_hub(match: re.Match[str], options: DataOptions) -> Source:
         raise _missing(match[0], f"Nor did it load as a data set of the Hub: {cause}.") from error
     return _from_datasets(match[0].partition("@")[0], data, match["split"])
 
-
+# %% ../../nbs/api/data/sources.ipynb #32f8ecde
 def _locate(given: str | os.PathLike[str], options: DataOptions, dropped: Counter[str]) -> list[Path | Source]:
     name = os.fspath(given)
     if not name or len(name) > 1000 or re.search(rb"[\n\0]|[^/\\]{256}", name.encode(errors="replace")):
-        raise DataError(f'{name!r:.60} is not a path. To give the text itself, pass [{{"text": ...}}].')
+        raise DataError(f'{quoted(name)} is not a path. To give the text itself, pass [{{"text": ...}}].')
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (unlike the method, it accepts an unknown user)
     folder, _, split = str(path).rpartition("@")
     if path.is_file():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_COLUMNS', 'Table']
 
-# %% ../../nbs/api/data/tables.ipynb #7898d9f5
+# %% ../../nbs/api/data/tables.ipynb #a6df0973
 import csv
 import re
 from collections import Counter
@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 from ..console import log
 from .columns import is_number, known_names, plain
 from .decoding import MAX_RECORD, TextFile, too_large
-from .examples import shorten
+from .display import quoted
 from ..errors import DataError
 from ..options.data import DataOptions
 
-# %% ../../nbs/api/data/tables.ipynb #64b051f6
+# %% ../../nbs/api/data/tables.ipynb #7407dc26
 MAX_COLUMNS = 10_000
 
 
@@ -60,6 +60,18 @@ def _rows(file: TextFile, separator: str, quoting: bool, skip: int, strict: bool
             "Mend it, or pass --no-quoting if quotes are ordinary text in this file."
         ) from error
 
+
+def _sample(file: TextFile, separator: str, quoting: bool, skip: int) -> list[_Row]:
+    "The first rows, from the first that is not empty."
+    rows, size = list[_Row](), 0
+    for row in _rows(file, separator, quoting, skip, strict=False):
+        if rows or row.filled:
+            rows.append(row._replace(cells=row.cells[: MAX_COLUMNS + 1]))
+            size += len(row.text)
+        if len(rows) == 200 or (size > 1_000_000 and len(rows) > 2):
+            break
+    return rows
+
 # %% ../../nbs/api/data/tables.ipynb #ef0d601c
 def _tabs_are_quoted(file: TextFile, skip: int) -> bool:
     try:
@@ -76,7 +88,7 @@ def _tabs_are_quoted(file: TextFile, skip: int) -> bool:
         return False
     return True
 
-# %% ../../nbs/api/data/tables.ipynb #109b7874
+# %% ../../nbs/api/data/tables.ipynb #b57c1f33
 def _could_be_names(row: _Row) -> bool:
     return not any(is_number(cell) or len(cell) > 60 or len(cell.split()) > 4 or "\t" in cell for cell in row.cells)
 
@@ -109,9 +121,27 @@ def _first_row_is_header(name: str, rows: list[_Row]) -> bool:
     if any(top and below and all(map(is_number, below)) for top, below in columns):
         return True
     raise DataError(
-        f"{name}, line {first.line}: cannot tell whether {first.text.strip()!r:.80} names the columns or is a record. "
+        f"{name}, line {first.line}: cannot tell whether {quoted(first.text.strip(), 80)} names the columns or is a record. "
         "Pass --header or --no-header; or --skip-lines, if it is neither."
     )
+
+# %% ../../nbs/api/data/tables.ipynb #62cc42c8
+def _after_title(rows: list[_Row]) -> int:
+    "With no header to go by, a title is a few lines that an empty row sets off, the first of them a single cell."
+    gap = next((index for index, row in enumerate(rows[:10]) if not row.filled), len(rows))
+    start = next((index for index in range(gap, len(rows)) if rows[index].filled), 0)
+    return start if start and rows[0].filled == 1 < rows[start].filled else 0
+
+
+def _name_columns(source: str, rows: list[_Row], header: bool) -> list[str]:
+    if len(rows[0].cells) > MAX_COLUMNS:
+        raise DataError(f"{source} has more than {MAX_COLUMNS:,} columns. Keep only those that you need.")
+    deciding = rows[:1] if header else [row for row in rows if row.filled]
+    size = Counter(len(row.cells) for row in deciding).most_common(1)[0][0]
+    width = max((i + 1 for row in deciding for i, cell in enumerate(row.cells[:size]) if cell), default=1)
+    names = rows[0].cells[:width] if header else [""] * width
+    seen = Counter(names)  # a repeated name keeps its `plain` form, so that choosing it is reported as ambiguous
+    return [name + "_" * (i if seen[name] > 1 else 0) if name else str(i + 1) for i, name in enumerate(names)]
 
 # %% ../../nbs/api/data/tables.ipynb #83469481
 def _find_separator(name: str, samples: dict[str, list[_Row]], names: set[str], default: str) -> str:
@@ -133,7 +163,7 @@ def _find_separator(name: str, samples: dict[str, list[_Row]], names: set[str], 
         )
     return best[0] if best else default
 
-# %% ../../nbs/api/data/tables.ipynb #9dab4a35
+# %% ../../nbs/api/data/tables.ipynb #99f2b65b
 class Table:
     "The rows of a CSV or TSV file, as dicts. Columns without a name are numbered from 1."
 
@@ -144,15 +174,15 @@ class Table:
             r'"?sep=([^"\s]|\t)"?[,;\t ]*\n?', next(islice(file.lines(), self.skip, None), ""), re.I
         ):
             separator, self.skip = separator or hint[1], self.skip + 1
-        quoted = dict.fromkeys(separator or "\t,;|", options.quoting is not False)
-        if "\t" in quoted and options.quoting is None and any("\t" in block for block in islice(file.blocks(), 32)):
-            quoted["\t"] = _tabs_are_quoted(file, self.skip)
-        samples = {mark: self._sample(mark, quoting) for mark, quoting in quoted.items()}
+        quotings = dict.fromkeys(separator or "\t,;|", options.quoting is not False)
+        if "\t" in quotings and options.quoting is None and any("\t" in block for block in islice(file.blocks(), 32)):
+            quotings["\t"] = _tabs_are_quoted(file, self.skip)
+        samples = {mark: _sample(file, mark, quoting, self.skip) for mark, quoting in quotings.items()}
         self.separator = separator or _find_separator(name, samples, names, default_separator)
-        self.quoting, rows = quoted[self.separator], samples[self.separator]
+        self.quoting, rows = quotings[self.separator], samples[self.separator]
 
         named = _named_header(rows, names) if options.header is not False else None
-        start = -named[2] if named else self._after_title(rows)
+        start = -named[2] if named else _after_title(rows)
         titles, rows = sum(row.filled > 0 for row in rows[:start]), rows[start:]
         self.header = options.header
         if self.header is None:
@@ -161,34 +191,7 @@ class Table:
             log.warning(f"{name}: took the {titles} line(s) above line {rows[0].line} as a title, and skipped them.")
         self.counts["title_lines"] = titles + options.skip_lines
         self.first_line = rows[0].line if rows else self.skip + 1
-        self.columns = self._name_columns(rows) if rows else []
-
-    def _sample(self, separator: str, quoting: bool) -> list[_Row]:
-        rows, size = list[_Row](), 0
-        for row in _rows(self.file, separator, quoting, self.skip, strict=False):
-            if rows or row.filled:
-                rows.append(row._replace(cells=row.cells[: MAX_COLUMNS + 1]))
-                size += len(row.text)
-            if len(rows) == 200 or (size > 1_000_000 and len(rows) > 2):
-                break
-        return rows
-
-    @staticmethod
-    def _after_title(rows: list[_Row]) -> int:
-        "With no header to go by, a title is a few lines that an empty row sets off, the first of them a single cell."
-        gap = next((index for index, row in enumerate(rows[:10]) if not row.filled), len(rows))
-        start = next((index for index in range(gap, len(rows)) if rows[index].filled), 0)
-        return start if start and rows[0].filled == 1 < rows[start].filled else 0
-
-    def _name_columns(self, rows: list[_Row]) -> list[str]:
-        if len(rows[0].cells) > MAX_COLUMNS:
-            raise DataError(f"{self.file.path} has more than {MAX_COLUMNS:,} columns. Keep only those that you need.")
-        deciding = rows[:1] if self.header else [row for row in rows if row.filled]
-        size = Counter(len(row.cells) for row in deciding).most_common(1)[0][0]
-        width = max((i + 1 for row in deciding for i, cell in enumerate(row.cells[:size]) if cell), default=1)
-        names = rows[0].cells[:width] if self.header else [""] * width
-        seen = Counter(names)  # a repeated name keeps its `plain` form, so that choosing it is reported as ambiguous
-        return [name + "_" * (i if seen[name] > 1 else 0) if name else str(i + 1) for i, name in enumerate(names)]
+        self.columns = _name_columns(name, rows, self.header) if rows else []
 
     def __iter__(self) -> Iterator[tuple[str, dict[str, Any]]]:
         width, last = len(self.columns), None
@@ -200,7 +203,7 @@ class Table:
             elif len(row.cells) < width or any(row.cells[width:]):
                 raise DataError(
                     f"{where}: this row has {len(row.cells)} cell(s) and the table has {width}: "
-                    f"{shorten(row.text.strip(), 50)!r}. Mend it, and quote any text that holds {self.separator!r}. "
+                    f"{quoted(row.text.strip(), 50)}. Mend it, and quote any text that holds {self.separator!r}. "
                     "Or see --separator, --no-quoting and --skip-lines."
                 )
             elif self.header and row.cells[:width] == self.columns and width > 1:

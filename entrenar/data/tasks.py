@@ -55,7 +55,7 @@ class Item:
             self, inputs={k: move(v) for k, v in self.inputs.items()}, args=tuple(map(move, self.args)), **tensors
         )
 
-# %% ../../nbs/api/data/tasks.ipynb #6932298c
+# %% ../../nbs/api/data/tasks.ipynb #ca46ce9d
 def _as_batch(raw: Any) -> Batch:
     if isinstance(raw, Batch):
         return raw
@@ -67,7 +67,23 @@ def _as_batch(raw: Any) -> Batch:
     mask, labels = values.get("attention_mask", torch.ones_like(values["input_ids"])), values.get("labels")
     return Batch(values["input_ids"], mask, labels, mask.sum(1).tolist(), labels, labels, values.get("position_ids"))
 
-# %% ../../nbs/api/data/tasks.ipynb #8de7c52b
+
+def _module_item(raw: Any) -> Item:
+    values, labels = raw, None
+    if isinstance(raw, Mapping):
+        values, labels = {name: value for name, value in raw.items() if name != "labels"}, raw.get("labels")
+    elif isinstance(raw, tuple | list) and len(raw) in (1, 2):
+        values, labels = raw[0], raw[1] if len(raw) == 2 else None
+    inputs, args = (dict(values), ()) if isinstance(values, Mapping) else ({}, (values,))
+    first = next(iter((*args, *inputs.values())), None)
+    if not isinstance(first, Tensor):
+        raise DataError("A batch for a plain module must be x, (x, labels), or a dict of tensors with optional labels.")
+    if labels is None:
+        labels = torch.full((len(first),), IGNORE, device=first.device)
+    counted = labels != IGNORE if labels.ndim > 1 else torch.ones_like(labels, dtype=torch.bool)
+    return Item(inputs, labels, counted, args=args)
+
+# %% ../../nbs/api/data/tasks.ipynb #7a292789
 @dataclass
 class Task:
     "Prepares batches for one kind of model."
@@ -79,7 +95,7 @@ class Task:
     def prepare(self, raw: Any, seed: int = 0) -> Item:
         "The item for a batch. `seed` chooses the blanks of a masked model."
         if self.name == "module":
-            return self._module(raw)
+            return _module_item(raw)
         batch = _as_batch(raw)
         inputs, real = {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask}, batch.attention_mask != 0
         if self.name == "classification":
@@ -95,9 +111,7 @@ class Task:
     def _causal(self, batch: Batch, inputs: dict, real: Tensor, seed: int) -> tuple[Tensor, Tensor]:
         labels = batch.input_ids if batch.labels is None else batch.labels
         targets = labels[:, 1:].masked_fill(~(real[:, 1:] & real[:, :-1]), IGNORE)
-        if (
-            batch.position_ids is not None
-        ):  # given no mask, transformers keeps packed documents apart by their positions
+        if batch.position_ids is not None:  # given no mask, transformers keeps packed documents apart by position
             inputs |= {"position_ids": batch.position_ids, "attention_mask": None}
         elif not real[:, 0].all():
             inputs["position_ids"] = (real.cumsum(1) - 1).clamp(min=0)
@@ -123,20 +137,3 @@ class Task:
             blanks[row, places[torch.randperm(len(places), generator=rng)[: max(1, round(0.15 * len(places)))]]] = True
         inputs["input_ids"] = ids.masked_fill(blanks, self.tokenizer.mask_token_id)
         return ids.masked_fill(~blanks, IGNORE), real
-
-    def _module(self, raw: Any) -> Item:
-        values, labels = raw, None
-        if isinstance(raw, Mapping):
-            values, labels = {name: value for name, value in raw.items() if name != "labels"}, raw.get("labels")
-        elif isinstance(raw, tuple | list) and len(raw) in (1, 2):
-            values, labels = raw[0], raw[1] if len(raw) == 2 else None
-        inputs, args = (dict(values), ()) if isinstance(values, Mapping) else ({}, (values,))
-        first = next(iter((*args, *inputs.values())), None)
-        if not isinstance(first, Tensor):
-            raise DataError(
-                "A batch for a plain module must be x, (x, labels), or a dict of tensors with optional labels."
-            )
-        if labels is None:
-            labels = torch.full((len(first),), IGNORE, device=first.device)
-        counted = labels != IGNORE if labels.ndim > 1 else torch.ones_like(labels, dtype=torch.bool)
-        return Item(inputs, labels, counted, args=args)
