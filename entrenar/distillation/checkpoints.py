@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['checkpoints_in', 'save_checkpoint', 'newest_checkpoint', 'Checkpoints']
 
-# %% ../../nbs/api/distillation/checkpoints.ipynb #708d3ee1
+# %% ../../nbs/api/distillation/checkpoints.ipynb #3e89831e
 import hashlib
 import signal
 import threading
@@ -19,6 +19,7 @@ from torch import Tensor
 from ..console import log
 from .callbacks import Callback
 from .engine import get_optimizer, get_weights, set_optimizer, set_weights
+from .state import restore_state, stored_state
 from ..errors import NewerFormatError, StorageError
 from ..files import atomic, check_same, locked, read_json, remove, write_json, writing
 
@@ -77,7 +78,39 @@ def newest_checkpoint(folder: Path) -> tuple[Path, dict[str, Any]] | None:
             path.rename(folder / f"damaged-{path.name}")
     return None
 
-# %% ../../nbs/api/distillation/checkpoints.ipynb #a96dcc4c
+# %% ../../nbs/api/distillation/checkpoints.ipynb #e8b4c887
+def _with_state(trainer: Any) -> dict[str, Any]:
+    "The callbacks that keep state, each under its class's name. A second of one class gets a plus sign."
+    named: dict[str, Any] = {}
+    for callback in trainer.active_callbacks:
+        name = type(callback).__name__
+        while name in named:
+            name += "+"
+        named[name] = callback
+    return {name: callback for name, callback in named.items() if hasattr(callback, "state_dict")}
+
+
+def _gather(trainer: Any) -> dict[str, Tensor]:
+    "Every tensor of a run, as `group/name`. Every process must call it."
+    groups = {"weights": get_weights(trainer.engine), "optimizer": get_optimizer(trainer.engine)}
+    groups |= {name: callback.state_dict() for name, callback in _with_state(trainer).items()}
+    return {f"{group}/{name}": tensor for group, own in groups.items() for name, tensor in own.items()}
+
+
+def _hand_back(trainer: Any, tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
+    "The reverse of `_gather`. The callbacks come last, so that they see the restored weights and counters."
+    groups: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in tensors.items():
+        group, name = key.split("/", 1)
+        groups.setdefault(group, {})[name] = tensor
+    set_weights(trainer.engine, groups["weights"])
+    set_optimizer(trainer.engine, groups.get("optimizer", {}))
+    restore_state(trainer.state, state)
+    for name, callback in _with_state(trainer).items():
+        if name in groups:
+            callback.load_state_dict(groups[name])
+
+# %% ../../nbs/api/distillation/checkpoints.ipynb #46a2692d
 class Checkpoints(Callback):
     "Saves every so often, at the end, and before stopping for a signal."
 
@@ -108,11 +141,9 @@ class Checkpoints(Callback):
         step = trainer.state.global_step
         if step == self.saved_at:
             return
-        groups = {"weights": get_weights(trainer.engine), "optimizer": get_optimizer(trainer.engine)}
-        groups |= {name: callback.state_dict() for name, callback in _with_state(trainer).items()}
+        tensors = _gather(trainer)
         if trainer.accelerator.is_main_process:
-            tensors = {f"{group}/{name}": tensor for group, own in groups.items() for name, tensor in own.items()}
-            content = {"state": trainer.state.to_dict(), "settings": self.settings}
+            content = {"state": stored_state(trainer.state), "settings": self.settings}
             save_checkpoint(self.folder, step, tensors, content, trainer.config.keep_checkpoints)
         trainer.accelerator.wait_for_everyone()
         self.saved_at = step
@@ -124,21 +155,9 @@ class Checkpoints(Callback):
         if found is None:
             return
         path, content = found
-        check_same(
-            content["settings"],
-            self.settings,
-            f"{path} is from a run with other settings",
-            "Restore them, or start a new run",
-        )
-        groups: dict[str, dict[str, Tensor]] = {}
-        for key, tensor in load_file(path / "tensors.safetensors").items():
-            groups.setdefault(key.split("/")[0], {})[key.split("/", 1)[1]] = tensor
-        set_weights(trainer.engine, groups["weights"])
-        set_optimizer(trainer.engine, groups.get("optimizer", {}))
-        trainer.state.restore(content["state"])
-        for name, callback in _with_state(trainer).items():
-            if name in groups:
-                callback.load_state_dict(groups[name])
+        problem = f"{path} is from a run with other settings"
+        check_same(content["settings"], self.settings, problem, "Restore them, or start a new run")
+        _hand_back(trainer, load_file(path / "tensors.safetensors"), content["state"])
         self.saved_at = trainer.state.global_step
         log.info(f"Resuming from step {self.saved_at}.")
 
@@ -154,14 +173,3 @@ class Checkpoints(Callback):
 
     def on_fit_end(self, trainer: Any) -> None:
         self.save(trainer)
-
-
-def _with_state(trainer: Any) -> dict[str, Any]:
-    "The callbacks that keep state, each under its class's name. A second of one class gets a plus sign."
-    named: dict[str, Any] = {}
-    for callback in trainer.active_callbacks:
-        name = type(callback).__name__
-        while name in named:
-            name += "+"
-        named[name] = callback
-    return {name: callback for name, callback in named.items() if hasattr(callback, "state_dict")}
