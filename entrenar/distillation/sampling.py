@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['continue_prompts', 'prompt_of', 'OnPolicy', 'write_dataset']
 
-# %% ../../nbs/api/distillation/sampling.ipynb #def7323a
+# %% ../../nbs/api/distillation/sampling.ipynb #5410dd1c
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,13 +17,16 @@ from ..console import progress
 from ..data.collator import DistillationCollator
 from ..data.examples import IGNORE, Dataset, Example
 from ..data.tasks import Item, Task
-from ..errors import ConfigError
+from ..errors import ConfigError, DataError
 from ..evaluation.outputs import device_of
 from ..models.loading import quiet_transformers
 from ..options.schema import Options, like
 from ..options.training import TransferOptions
 
-# %% ../../nbs/api/distillation/sampling.ipynb #0a367424
+# %% ../../nbs/api/distillation/sampling.ipynb #c6947148
+_UNTRUNCATED = {"top_k": 0, "top_p": 1.0, "min_p": None, "typical_p": 1.0, "epsilon_cutoff": 0.0, "eta_cutoff": 0.0}
+
+
 @torch.no_grad()
 def continue_prompts(
     model: Any,  # a causal model
@@ -33,14 +36,12 @@ def continue_prompts(
     vocab_size: int | None = None,  # ids from here on are spare rows of the head, and are never sampled
 ) -> list[Example]:
     "Each prompt with what the model wrote after it, up to its end marker. Only what it wrote is labelled."
-    batch = DistillationCollator(max_length=2**31, pad_left=True)([Example(list(p)) for p in prompts]).to(
-        device_of(model)
-    )
-    ends = np.ravel(
-        model.generation_config.eos_token_id if model.generation_config.eos_token_id is not None else []
-    ).tolist()
+    collate = DistillationCollator(max_length=2**31, pad_left=True)
+    batch = collate([Example(list(prompt)) for prompt in prompts]).to(device_of(model))
+    end = model.generation_config.eos_token_id  # one id, several, or None
+    ends = [] if end is None else np.ravel(end).tolist()
     rows = model.config.get_text_config().vocab_size
-    sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0, "min_p": None} if temperature else {}
+    sampling = {"temperature": temperature, **_UNTRUNCATED} if temperature else {}
     was_training = model.training
     try:
         with quiet_transformers():
@@ -51,6 +52,7 @@ def continue_prompts(
                 do_sample=bool(temperature),
                 num_beams=1,
                 repetition_penalty=1.0,
+                no_repeat_ngram_size=0,
                 suppress_tokens=list(range(vocab_size or rows, rows)) or None,
                 pad_token_id=0,
                 use_cache=True,
@@ -64,7 +66,7 @@ def continue_prompts(
         examples.append(Example([*prompt, *answer], [IGNORE] * len(prompt) + answer))
     return examples
 
-# %% ../../nbs/api/distillation/sampling.ipynb #f9b3c93f
+# %% ../../nbs/api/distillation/sampling.ipynb #0416ae0e
 def prompt_of(ids: Sequence[int], learnt: Sequence[bool], new_tokens: int) -> list[int]:
     "The part of a row to write on from. `learnt` says which of its tokens are targets."
     starts = [place for place in range(1, len(ids)) if learnt[place] and (place == 1 or not learnt[place - 1])]
@@ -72,7 +74,7 @@ def prompt_of(ids: Sequence[int], learnt: Sequence[bool], new_tokens: int) -> li
         return list(ids[: starts[-1]])
     return list(ids[: max(1, len(ids) // 4, len(ids) - new_tokens)])
 
-
+# %% ../../nbs/api/distillation/sampling.ipynb #8aeb9630
 def _answer(
     model: Any, prompts: list[list[int]], window: int, how: "OnPolicy", vocab_size: int | None
 ) -> list[Example]:
@@ -112,7 +114,7 @@ class OnPolicy(Options):
         examples = _answer(student, prompts, window, self, vocab_size)
         return replace(Task("causal").prepare(DistillationCollator(max_length=window)(examples)), sampled=True)
 
-# %% ../../nbs/api/distillation/sampling.ipynb #fa377b9e
+# %% ../../nbs/api/distillation/sampling.ipynb #11151bd0
 def write_dataset(
     teacher: Any,
     prompts: Dataset | Sequence[Example],  # they are cycled through
@@ -123,6 +125,8 @@ def write_dataset(
     batch_size: int = 16,
 ) -> Dataset:
     "`count` examples whose answers the teacher wrote."
+    if not len(prompts):
+        raise DataError("prompts is empty. Give at least one, such as the beginning-of-text token alone.")
     examples: list[Example] = []
     for start in progress(range(0, count, batch_size), "the teacher writes"):
         chosen = [prompts[index % len(prompts)] for index in range(start, min(start + batch_size, count))]
