@@ -25,7 +25,7 @@ from .config import TrainerConfig
 from ..errors import DataError
 from ..evaluation.quality import pad_id
 
-# %% ../../nbs/api/distillation/feed.ipynb #2d9771bb
+# %% ../../nbs/api/distillation/feed.ipynb #2da8afe0
 def mixed_seed(*numbers: int) -> int:
     "One 32-bit seed from several numbers."
     return int(np.random.SeedSequence(numbers).generate_state(1)[0])
@@ -35,17 +35,23 @@ def _filler(item: Item) -> Item:
     return replace(item, counted=torch.zeros_like(item.counted), targets=torch.full_like(item.targets, IGNORE))
 
 
+def _checked(data: Any, max_length: int) -> Any:
+    "`data` as a `Dataset`, unless it is a loader of ready batches."
+    if isinstance(data, str) or not (isinstance(data, Sized) and isinstance(data, Iterable)):
+        raise DataError(f"The data must be a Dataset, a list of examples or a DataLoader, not {type(data).__name__}.")
+    if isinstance(data, Sequence) and len(data) and isinstance(data[0], Example):
+        data = Dataset("The data", data)
+    if isinstance(data, Dataset) and (cut := sum(length > max_length for length in data.lengths)):
+        log.warning(f"{cut:,} of {len(data):,} examples are longer than {max_length} tokens, and lose their ends.")
+    return data
+
+# %% ../../nbs/api/distillation/feed.ipynb #5c729d5a
 class Feed:
     "Items for training or validation, from a `Dataset`, a list of examples, or a `DataLoader` of ready batches."
 
     def __init__(self, data: Any, task: Task, config: TrainerConfig, rank: int = 0, processes: int = 1) -> None:
-        if isinstance(data, str) or not (isinstance(data, Sized) and isinstance(data, Iterable)):
-            raise DataError(
-                f"The data must be a Dataset, a list of examples or a DataLoader, not {type(data).__name__}."
-            )
-        if isinstance(data, Sequence) and len(data) and isinstance(data[0], Example):
-            data = Dataset("The data", data)
         tune = config.fine_tune
+        data = _checked(data, tune.max_seq_length)
         self.data, self.task, self.seed, self.rank, self.processes = data, task, config.seed, rank, processes
         self.collate = DistillationCollator(pad_id(task), tune.max_seq_length)
         self.size = tune.batch_size if isinstance(data, Dataset) else 1  # examples in a batch, or one ready batch
@@ -53,15 +59,18 @@ class Feed:
         self.steps_per_pass = math.ceil(len(data) / (self.size * self.per_step))
         self._pass, self._plan, self._next_step = -1, list[list[int]](), -1
         self._stream: Iterator[Any] = iter(())
-        if isinstance(data, Dataset) and (cut := sum(length > tune.max_seq_length for length in data.lengths)):
-            log.warning(
-                f"{cut:,} of {len(data):,} examples are longer than {tune.max_seq_length} tokens, and lose their ends."
-            )
-        first = next((item for item in (task.prepare(batch) for batch in self._in_order()) if item.count), None)
-        if first is None:
-            name = getattr(data, "name", "The data")
-            raise DataError(f"{name} has no token to learn from: it is empty, or every label is {IGNORE}.")
-        self.first = first
+        self.first = self._first_with_targets()
+
+    def _first_with_targets(self) -> Item:
+        "Targets are counted as the model will get them: for its task, and after long examples are cut."
+        for item in map(self.task.prepare, self._in_order()):
+            if item.count:
+                return item
+        name = getattr(self.data, "name", "The data")
+        raise DataError(
+            f"{name} has no token to learn from: it is empty, or every label is {IGNORE} or lies past "
+            f"max_seq_length, which is {self.collate.max_length}. Check the labels, or raise it."
+        )
 
     def _batches_of(self, indices: Sequence[int]) -> Iterator[Any]:
         for start in range(0, len(indices), self.size):
