@@ -54,7 +54,7 @@ class FineTuneConfig(Options):
             shape, self.method, self.batch_size * self.max_seq_length, self.gradient_checkpointing, itemsize
         )
 
-# %% ../../nbs/api/distillation/config.ipynb #0a7503f7
+# %% ../../nbs/api/distillation/config.ipynb #5ca4c7e3
 @dataclass
 class TrainerConfig(Options):
     "Everything about a run but its models and its data."
@@ -94,7 +94,7 @@ class TrainerConfig(Options):
             )
 
     def settings(self) -> dict[str, Any]:
-        "All that decides the trained weights, flat and as JSON. A resumed run must match it."
+        "The settings that a resumed run must match, flat and as JSON."
         loss, tune = self.distillation_loss, self.fine_tune
         found = {
             name: getattr(self, name)

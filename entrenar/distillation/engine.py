@@ -30,17 +30,13 @@ from ..models.anatomy import block_stacks
 from ..models.loading import resolve_device
 from ..models.shards import placed_like, whole
 
-# %% ../../nbs/api/distillation/engine.ipynb #30d1f157
+# %% ../../nbs/api/distillation/engine.ipynb #60915130
 def precision_for(device: torch.device, wanted: str) -> str:
     "What `auto` means on this device: no, bf16 or fp16."
     if device.type == "cuda":
-        return (
-            wanted
-            if wanted != "auto"
-            else "bf16"
-            if torch.cuda.is_bf16_supported(including_emulation=False)
-            else "fp16"
-        )
+        if wanted != "auto":
+            return wanted
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     if wanted == "fp16":
         raise ConfigError("mixed_precision fp16 needs CUDA. On a CPU use bf16, or no.")
     return "no" if wanted == "auto" else wanted
@@ -52,15 +48,14 @@ def make_accelerator(device: str = "auto", precision: str = "no", **settings: An
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
     AcceleratorState._reset_state(reset_partial_state=True)  # or an earlier run's precision would bind this one
-    backend = (
-        {"backend": "gloo" if chosen.type == "cpu" else "nccl"} if int(os.environ.get("WORLD_SIZE", 1)) > 1 else {}
-    )
     handlers = [DistributedDataParallelKwargs(find_unused_parameters=True)]
-    handlers += [InitProcessGroupKwargs(**backend, timeout=timedelta(hours=24))] if backend else []
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        backend = "gloo" if chosen.type == "cpu" else "nccl"
+        handlers.append(InitProcessGroupKwargs(backend=backend, timeout=timedelta(hours=24)))
     precision = precision_for(chosen, precision)
     return Accelerator(cpu=chosen.type == "cpu", mixed_precision=precision, kwargs_handlers=handlers, **settings)
 
-# %% ../../nbs/api/distillation/engine.ipynb #4fe942e6
+# %% ../../nbs/api/distillation/engine.ipynb #54429e4f
 def shard_blocks(model: nn.Module, accelerator: Accelerator) -> Any:
     "Shard each block over the processes, and return the mesh."
     mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
@@ -69,10 +64,6 @@ def shard_blocks(model: nn.Module, accelerator: Accelerator) -> Any:
             if not any(isinstance(parameter, DTensor) for parameter in block.parameters()):
                 fully_shard(block, mesh=mesh, reshard_after_forward=True)
     return mesh
-
-
-def _placed_like(value: Tensor, model_tensor: Tensor) -> Tensor:
-    return placed_like(value, model_tensor) if value.shape == model_tensor.shape else value  # AdamW's step is a scalar
 
 # %% ../../nbs/api/distillation/engine.ipynb #2ecbb14d
 class Engine:
@@ -133,7 +124,11 @@ class Engine:
         summed, count = self.total(sum(loss for loss, _ in parts), sum(count for _, count in parts))
         return summed / count
 
-# %% ../../nbs/api/distillation/engine.ipynb #892fe1fb
+# %% ../../nbs/api/distillation/engine.ipynb #fd2baa3a
+def _placed_like(value: Tensor, model_tensor: Tensor) -> Tensor:
+    return placed_like(value, model_tensor) if value.shape == model_tensor.shape else value  # AdamW's step is a scalar
+
+
 def _changing(engine: Engine) -> dict[str, Tensor]:
     "What training changes: the trained weights, and buffers such as batch norm's averages."
     buffers = {

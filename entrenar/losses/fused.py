@@ -20,13 +20,13 @@ from .logits import IGNORE, DistillationLoss, LossParts, checked_targets
 from .rows import CompiledRows, Head, TopK, row_terms
 from ..products import add_product_, matmul
 
-# %% ../../nbs/api/losses/fused.ipynb #5b08491c
+# %% ../../nbs/api/losses/fused.ipynb #94ca4baf
 def chunk_rows(device: torch.device, vocab_size: int) -> int:
     "How many rows to project at a time: as many as fit a buffer of 72 MB on a CPU, or 256 MB on a GPU."
     return max(64, (256_000_000 if device.type == "cuda" else 72_000_000) // (4 * vocab_size))
 
-
-_SLICE_VALUES = 420_000
+# %% ../../nbs/api/losses/fused.ipynb #ffd8f829
+_SLICE_VALUES = 420_000  # logits in one slice of the row arithmetic, on a CPU
 _compiled_rows = cache(CompiledRows)
 
 

@@ -17,8 +17,8 @@ from ..errors import ConfigError
 from .divergences import as_tensor, distribution, divergence_terms, widened
 from ..options.training import ObjectiveOptions
 
-# %% ../../nbs/api/losses/logits.ipynb #cf18bf7d
-IGNORE = -100
+# %% ../../nbs/api/losses/logits.ipynb #9a8a0adb
+IGNORE = -100  # torch's `ignore_index`. `data` has the same constant, but the two layers may not import each other.
 
 
 class LossParts(NamedTuple):
