@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['method_of', 'memory_parts', 'memory_for_each_process', 'advice', 'Estimate', 'estimate']
 
-# %% ../../nbs/api/recipes/estimate.ipynb #cfcb573a
+# %% ../../nbs/api/recipes/estimate.ipynb #b76bcc2c
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -23,6 +23,7 @@ from ..models.memory import ModelShape, available_memory, empty_model, inference
 from ..options.schema import takes
 from ..options.training import TrainingOptions
 from ..options.verbs import EstimateOptions, RunOptions
+from .inputs import location_of
 
 # %% ../../nbs/api/recipes/estimate.ipynb #e31c64ce
 def method_of(options: TrainingOptions) -> Method:
@@ -59,7 +60,7 @@ def memory_for_each_process(device: torch.device) -> int:
     "Processes on one machine have a GPU each, or share its RAM."
     return available_memory(device) // (int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if device.type == "cpu" else 1)
 
-# %% ../../nbs/api/recipes/estimate.ipynb #5282d6f8
+# %% ../../nbs/api/recipes/estimate.ipynb #6e923056
 def advice(
     teachers: Sequence[ModelShape],
     student: ModelShape,
@@ -93,7 +94,7 @@ def advice(
             return f"With {flags} it would need {format_bytes(total(chosen))}."
     return "No setting makes it fit here. Use smaller models, a shorter --seq-len, or --fsdp over more devices."
 
-
+# %% ../../nbs/api/recipes/estimate.ipynb #abf3845e
 @dataclass
 class Estimate:
     "The answer of `estimate`. Its figures are in `report`."
@@ -117,10 +118,10 @@ class Estimate:
     def _repr_html_(self) -> str:
         return html_table(self._verdict(), ["", "memory"], self._rows())
 
-
+# %% ../../nbs/api/recipes/estimate.ipynb #35e8a5ae
 def _config_of(model: Any, trust: bool) -> Any:
     if isinstance(model, str | os.PathLike):
-        return load_config(os.path.expanduser(model), trust)  # noqa: PTH111 (a Path would mangle a Hub name)
+        return load_config(location_of(model), trust)
     return getattr(model, "config", model)
 
 
@@ -136,6 +137,8 @@ def estimate(
         raise ConfigError("student and student_layers both choose the student. Give one of them.")
     configs = [_config_of(model, settings.trust_remote_code) for model in (teacher, student) if model is not None]
     big, *small = (ModelShape.of(empty_model(config, settings.trust_remote_code)) for config in configs)
+    if (settings.student_layers or 0) > big.layers:
+        raise ConfigError(f"student_layers is {settings.student_layers}, but the teacher has only {big.layers} blocks.")
     shape = small[0] if small else big.scaled((settings.student_layers or max(1, big.layers // 2)) / big.layers)
     window = settings.seq_len or min([512, *filter(None, map(context_length, configs))])
     parts, device = memory_parts([big], shape, settings, window), resolve_device(settings.device)
@@ -145,13 +148,12 @@ def estimate(
         "teacher_parameters": big.parameters,
         "student_parameters": shape.parameters,
         "window": window,
-    }
-    report |= {
         "parts": parts,
         "total_bytes": total,
         "device": str(device),
         "available_bytes": available,
         "fits": total <= available,
+        "advice": None if total <= available else advice([big], shape, settings, window, available),
+        "options": asdict(settings),
     }
-    hint = None if total <= available else advice([big], shape, settings, window, available)
-    return Estimate(report | {"advice": hint, "options": asdict(settings)})
+    return Estimate(report)

@@ -22,7 +22,7 @@ from ..models.loading import load_model, load_tokenizer
 from ..report.page import figures_html
 from ..report.table import summary_html, summary_text
 
-# %% ../../nbs/api/recipes/run.ipynb #cbfaa3e6
+# %% ../../nbs/api/recipes/run.ipynb #c5e7d274
 class Run:
     "What a verb did: its `report`, its `folder`, and the `model` that it left there."
 
@@ -32,7 +32,8 @@ class Run:
     @classmethod
     def open(cls, folder: str | Path) -> Self:
         "A run that was saved earlier."
-        return cls(read_json(Path(folder) / "report.json"), Path(folder))
+        path = Path(folder).expanduser()
+        return cls(read_json(path / "report.json"), path)
 
     @property
     def _trust(self) -> bool:
@@ -61,7 +62,7 @@ class Run:
     def _repr_html_(self) -> str:
         return summary_html(self.report) + figures_html(self.report, dpi=80)
 
-
+# %% ../../nbs/api/recipes/run.ipynb #0af0f0a3
 class _Scratch:
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="entrenar-"))
