@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['exporting', 'evaluating', 'become']
 
-# %% ../../nbs/api/recipes/finishing.ipynb #88b8b3aa
+# %% ../../nbs/api/recipes/finishing.ipynb #140b19b5
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +20,13 @@ from ..losses.logits import DistillationLoss
 from ..models.adapters import merge_lora, save_adapter
 from ..models.loading import quiet_transformers
 from ..pruning.metrics import PruningMetrics, PruningStage
-from .evaluate import compare
 from .job import Job
+from .measuring import compare
 from .run import Run, keep_folder, publishing
-from .shrinking import Changes, Stage
+from .shrinking import Changes
+from .stages import Stage
 
-# %% ../../nbs/api/recipes/finishing.ipynb #0407869b
+# %% ../../nbs/api/recipes/finishing.ipynb #300feced
 def _cast(model: Any, dtype: torch.dtype) -> None:
     "Cast the parameters and not the buffers, since rotary frequencies need their precision."
     for parameter in model.parameters():
@@ -49,6 +50,11 @@ def _merged(job: Job, wrapped: Any, dtype: torch.dtype) -> Any:
     return model
 
 
+def _lora_base(job: Job) -> str:
+    "The model that a LoRA adapter belongs on. One that this run made is not kept, so it has no name."
+    return job.start.name if job.location == job.start.location else ""
+
+
 def exporting(job: Job, changes: Changes) -> Stage:
     "Put the model, its tokenizer and any adapter in the run's folder."
     dtype = job.model.dtype
@@ -57,14 +63,8 @@ def exporting(job: Job, changes: Changes) -> Stage:
         model = job.model
         with publishing(job.folder) as staging, quiet_transformers():
             if base_of(model) is not model:
-                is_prefix, is_new = job.options.finetune == "prefix", job.location != job.start.location
-                save_adapter(
-                    model, staging / "adapter", str(job.folder) if is_prefix else "" if is_new else job.start.name
-                )
-                if is_new and not is_prefix:
-                    log.warning(
-                        "The adapter belongs on the pruned model from before training, which is not kept. Use the merged model."
-                    )
+                is_prefix = job.options.finetune == "prefix"
+                save_adapter(model, staging / "adapter", str(job.folder) if is_prefix else _lora_base(job))
                 model = base_of(model) if is_prefix else _merged(job, model, dtype)
             _cast(model.cpu(), dtype)
             if changes.quantization:
@@ -79,7 +79,7 @@ def exporting(job: Job, changes: Changes) -> Stage:
 
     return stage
 
-# %% ../../nbs/api/recipes/finishing.ipynb #495a308e
+# %% ../../nbs/api/recipes/finishing.ipynb #b9a988d2
 def _complete_pruning(report: dict[str, Any]) -> None:
     section = report["pruning"]
     metrics = PruningMetrics(**{name: section[name] for name in PruningMetrics(0).to_dict()})
@@ -111,7 +111,8 @@ def evaluating(job: Job, changes: Changes) -> Stage:
             "after": job.folder,
         }
         found = compare(folders, job.evaluation, job.start, job.window, job.device, job.options.batch_size)
-        if has_middle and job.options.alpha == 1 and found["after"]["kl"] > found["before_training"]["kl"]:
+        meant_to_recover = has_middle and job.options.alpha == 1 and "kept_untrained" not in job.report["training"]
+        if meant_to_recover and found["after"]["kl"] > found["before_training"]["kl"]:
             log.warning(
                 "Training left the model further from the original than it was. Lower --lr, or raise --batch-size."
             )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['prune']
 
-# %% ../../nbs/api/recipes/prune.ipynb #1d460ffa
+# %% ../../nbs/api/recipes/prune.ipynb #681dc8c8
 import copy
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,8 @@ from .finishing import become, evaluating, exporting
 from .inputs import Source
 from .job import Job
 from .run import Run
-from .shrinking import Changes, Stage, calibration_batches, pruning, record_pruning
+from .shrinking import Changes, calibration_batches, pruning, record_pruning
+from .stages import Stage
 from .training import Training
 
 # %% ../../nbs/api/recipes/prune.ipynb #10808d46

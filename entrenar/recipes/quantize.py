@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['quantize']
 
-# %% ../../nbs/api/recipes/quantize.ipynb #2f175187
+# %% ../../nbs/api/recipes/quantize.ipynb #c026bd35
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from .finishing import become, evaluating, exporting
 from .inputs import Source
 from .job import Job
 from .run import Run
-from .shrinking import Changes, Stage, calibration_batches, quantizing
+from .shrinking import Changes, calibration_batches, quantizing
+from .stages import Stage
 from .training import Training
 
 # %% ../../nbs/api/recipes/quantize.ipynb #9c0b713e

@@ -5,38 +5,35 @@
 # %% auto #0
 __all__ = ['trainer_config', 'load_teacher', 'Training']
 
-# %% ../../nbs/api/recipes/training.ipynb #b91a45c2
+# %% ../../nbs/api/recipes/training.ipynb #c3b5ddde
 import hashlib
 from functools import partial
 from typing import Any
 
 import torch
 
-from ..console import format_bytes, log
 from ..data.examples import Dataset, Example
 from ..distillation.cache import CachedTeacher
 from ..distillation.config import FineTuneConfig, TrainerConfig
-from ..distillation.engine import precision_for
 from ..distillation.sampling import OnPolicy, write_dataset
 from ..distillation.teachers import Ensemble
 from ..distillation.trainer import DistillationTrainer
-from ..errors import ConfigError, DataError, require
-from ..evaluation.outputs import keeps_documents_apart
 from ..files import read_json, write_json
 from ..losses.features import AttentionTransfer, ProgressiveDistillation
 from ..losses.logits import DistillationLoss
-from ..models.adapters import LoRA, attach, lora_targets
-from ..models.memory import ModelShape, empty_model
+from ..models.adapters import attach
 from ..models.quantized import freeze_quantized
 from ..options.verbs import RunOptions
 from ..pruning.schedules import HoldMasks
 from ..quantization.training import QuantizationAware
-from .estimate import advice, memory_for_each_process, memory_parts, method_of
+from .estimate import method_of
 from .inputs import Source
 from .job import Job
+from .preflight import check_memory, check_training
 from .shrinking import Changes, record_pruning
+from .validation import KeepUntrained, training_sets
 
-# %% ../../nbs/api/recipes/training.ipynb #7fb2844f
+# %% ../../nbs/api/recipes/training.ipynb #d859cd82
 _RATES = {"full": 1e-4, "lora": 5e-4, "qlora": 5e-4, "prefix": 5e-3}
 
 
@@ -68,149 +65,98 @@ def trainer_config(options: RunOptions, window: int, folder: Any) -> TrainerConf
         **{name: getattr(options, name) for name in same},
     )
 
-
+# %% ../../nbs/api/recipes/training.ipynb #630d6696
 def load_teacher(source: Source, precision: str, device: torch.device) -> Any:
     "A teacher in the precision that was asked for. Its quantized layers are on `device`, and the rest on the CPU."
     if precision.startswith("int"):
         freeze_quantized(model := source.load(), int(precision[3:]), device)
         return model.float() if device.type == "cpu" else model
-    return source.load(
-        {"fp32": torch.float32, "bf16": torch.bfloat16}.get(
-            precision, torch.float32 if device.type == "cpu" else "auto"
-        )
-    )
+    named = {"fp32": torch.float32, "bf16": torch.bfloat16}
+    return source.load(named.get(precision, torch.float32 if device.type == "cpu" else "auto"))
 
-# %% ../../nbs/api/recipes/training.ipynb #da0b1f1f
+
+def _open_cache(job: Job) -> CachedTeacher:
+    options = job.options
+    identity = {
+        "teacher": job.original.fingerprint,
+        "teacher_precision": options.teacher_precision,
+        "tokenizer": hashlib.sha256(repr(sorted(job.tokenizer.get_vocab().items())).encode()).hexdigest()[:32],
+        "data": job.corpus.fingerprint,
+        "window": str(job.window),
+    }
+    load = partial(load_teacher, job.original, options.teacher_precision, job.device)
+    return CachedTeacher(str(options.cache), load, identity, options.cache_kind, options.top_k, options.temperature)
+
+
+def _written_by_teacher(job: Job, train: Dataset, sampling: OnPolicy) -> Dataset:
+    options, path = job.options, job.folder / "checkpoints" / "generated.json"
+
+    def write() -> None:
+        start = next(i for i in (job.tokenizer.bos_token_id, job.tokenizer.eos_token_id, 0) if i is not None)
+        prompts = train.shuffle(options.seed) if job.has_data else [Example([start])]
+        teacher = load_teacher(job.original, options.teacher_precision, job.device).to(job.device)
+        with torch.random.fork_rng([job.device] if job.device.type == "cuda" else []):
+            torch.manual_seed(options.seed)
+            written = write_dataset(teacher, prompts, options.generate, job.window, sampling, len(job.tokenizer))
+        write_json(path, {"examples": [[example.input_ids, example.labels] for example in written]})
+
+    job.once("generating", write)
+    return Dataset("Text written by the teacher", [Example(*pair) for pair in read_json(path)["examples"]])
+
+# %% ../../nbs/api/recipes/training.ipynb #054fd2fe
 class Training:
     "Distils the job's model from its teachers. Making one checks all that can be checked."
 
     def __init__(self, job: Job, changes: Changes, keep: float = 1.0, teacher_weights: tuple[float, ...] = ()) -> None:
-        self.job, self.changes, self.options, self.weights = job, changes, job.options, teacher_weights
-        if self.options.steps == 0:
+        self.job, self.changes, self.weights, options = job, changes, teacher_weights, job.options
+        if options.steps == 0:
             return
-        options = self.options
         self.config = trainer_config(options, job.window, job.folder)
         self.sampling = OnPolicy(options.on_policy, options.max_new_tokens, options.sampling_temperature)
-        self._check_options()
-        self.cache = self._open_cache() if options.cache else None
-        self.train, self.valid = self._datasets()
+        check_training(job, changes, teacher_weights)
+        self.cache = _open_cache(job) if options.cache else None
+        self.train, self.valid = training_sets(job)
         if options.memory_check:
-            self._check_memory(keep)
+            check_memory(job, changes, keep, max(self.train.lengths))
 
-    def _check_options(self) -> None:
-        job, options, task = self.job, self.options, self.job.start.task
-        precision_for(job.device, options.mixed_precision)
-        if options.finetune == "qlora" or options.teacher_precision.startswith("int"):
-            require("bitsandbytes", "bitsandbytes")
-        if options.tracker:
-            require(options.tracker, options.tracker)
-        if isinstance(method := method_of(options), LoRA):
-            lora_targets(job.model, method)
-        if self.weights and len(self.weights) != len(job.teachers):
-            raise ConfigError(f"teacher_weights has {len(self.weights)} numbers for {len(job.teachers)} teachers.")
-        if options.cache and len(job.teachers) > 1:
-            raise ConfigError("cache holds one teacher. Leave it out when there are several.")
-        needs = {"on_policy": ["causal"], "generate": ["causal"], "pack": ["causal"], "cache": ["causal", "seq2seq"]}
-        for name, tasks in needs.items():
-            if getattr(options, name) and task not in tasks:
-                raise ConfigError(f"{name} is for {' and '.join(tasks)} models, and {job.start.name} is a {task} one.")
-        if options.finetune == "prefix" and task not in ("causal", "seq2seq"):
-            raise ConfigError(f"finetune prefix needs a model that generates, and {job.start.name} is a {task} one.")
-        if task == "classification" and options.alpha == 0 and not job.train.summary["labelled"]:
-            raise DataError(f"alpha is 0, so only labels count, and {job.train.name} has none. Raise --alpha.")
-
-    def _check_memory(self, keep: float) -> None:
-        job = self.job
-        teachers = [] if self.cache else [ModelShape.of(empty_model(one.config, one.trust)) for one in job.teachers]
-        student = ModelShape.of(job.model)
-        student = student.scaled(len(self.changes.kept_blocks) / student.layers if self.changes.kept_blocks else keep)
-        window = max(self.train.lengths)
-        need, free = (
-            sum(memory_parts(teachers, student, self.options, window).values()),
-            memory_for_each_process(job.device),
+    def _trainer(self) -> DistillationTrainer:
+        job, options, changes = self.job, self.job.options, self.changes
+        callbacks: list[Any] = [changes.schedule()] if changes.schedule else []
+        callbacks += [HoldMasks(changes.masks)] if changes.masks and options.finetune == "full" else []
+        callbacks += [QuantizationAware(changes.quantization)] if changes.quantization else []
+        callbacks += [KeepUntrained()] if self.valid is not None and not changes.schedule else []
+        teacher = self.cache or Ensemble(
+            [load_teacher(one, options.teacher_precision, job.device) for one in job.teachers], self.weights
         )
-        if need > free:
-            hint = advice(teachers, student, self.options, window, free)
-            sizes = f"about {format_bytes(need)}, and {job.device} has {format_bytes(free)} free"
-            raise ConfigError(f"Training would need {sizes}. {hint} To try anyway, pass --no-memory-check.")
-
-    def _open_cache(self) -> CachedTeacher:
-        job, options = self.job, self.options
-        words = hashlib.sha256(repr(sorted(job.tokenizer.get_vocab().items())).encode()).hexdigest()[:32]
-        identity = {
-            "teacher": job.original.fingerprint,
-            "teacher_precision": options.teacher_precision,
-            "tokenizer": words,
-        }
-        identity |= {"data": job.corpus.fingerprint, "window": str(job.window)}
-        load = partial(load_teacher, job.original, options.teacher_precision, job.device)
-        return CachedTeacher(str(options.cache), load, identity, options.cache_kind, options.top_k, options.temperature)
-
-    def _datasets(self) -> tuple[Dataset, Dataset | None]:
-        job, options, pack = self.job, self.options, self.options.pack
-        models = (source.load() for source in dict.fromkeys([job.start, *job.teachers]))
-        if pack and (options.finetune == "prefix" or not all(map(keeps_documents_apart, models))):
-            log.warning("This model would let packed documents attend to each other, so they are not packed.")
-            pack = False
-        train = job.train.examples(job.window, pack)
-        rows = options.batch_size * options.accumulate * job.processes
-        if (options.steps or (options.epochs or 0) * len(train) / rows) <= options.eval_every or len(train) < 10:
-            return train, None
-        rest, held = job.train.split(0.05, 4096, options.seed + 1)
-        return rest.examples(job.window, pack), held.examples(job.window, pack)
-
-    def _written_by_teacher(self) -> Dataset:
-        job, options = self.job, self.options
-        path = job.folder / "checkpoints" / "generated.json"
-
-        def write() -> None:
-            start = next(i for i in (job.tokenizer.bos_token_id, job.tokenizer.eos_token_id, 0) if i is not None)
-            prompts = self.train.shuffle(options.seed) if job.has_data else [Example([start])]
-            teacher = load_teacher(job.original, options.teacher_precision, job.device).to(job.device)
-            with torch.random.fork_rng([job.device] if job.device.type == "cuda" else []):
-                torch.manual_seed(options.seed)
-                written = write_dataset(
-                    teacher, prompts, options.generate, job.window, self.sampling, len(job.tokenizer)
-                )
-            write_json(path, {"examples": [[example.input_ids, example.labels] for example in written]})
-
-        job.once("generating", write)
-        return Dataset("Text written by the teacher", [Example(*pair) for pair in read_json(path)["examples"]])
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(options.seed)
+            student = attach(job.model, self.config.fine_tune.method, changes.masks, job.device)
+        return DistillationTrainer(
+            self.config,
+            teacher,
+            student,
+            tokenizer=job.tokenizer,
+            callbacks=callbacks,
+            on_policy=self.sampling if options.on_policy else None,
+            kept_blocks=changes.kept_blocks,
+        )
 
     def __call__(self) -> None:
-        job, options, changes = self.job, self.options, self.changes
+        job, options = self.job, self.job.options
         if options.steps == 0 or "exporting" in job.done:
             return
-        train = self._written_by_teacher() if options.generate else self.train
+        train = _written_by_teacher(job, self.train, self.sampling) if options.generate else self.train
         with job.timed("training"):
-            callbacks: list[Any] = [changes.schedule()] if changes.schedule else []
-            callbacks += [HoldMasks(changes.masks)] if changes.masks and options.finetune == "full" else []
-            callbacks += [QuantizationAware(changes.quantization)] if changes.quantization else []
-            teacher = self.cache or Ensemble(
-                [load_teacher(one, options.teacher_precision, job.device) for one in job.teachers], self.weights
-            )
-            with torch.random.fork_rng(devices=[]):
-                torch.manual_seed(options.seed)
-                student = attach(job.model, self.config.fine_tune.method, changes.masks, job.device)
-            on_policy = self.sampling if options.on_policy else None
-            trainer = DistillationTrainer(
-                self.config,
-                teacher,
-                student,
-                tokenizer=job.tokenizer,
-                callbacks=callbacks,
-                on_policy=on_policy,
-                kept_blocks=changes.kept_blocks,
-            )
+            trainer = self._trainer()
             state = trainer.fit(train, self.valid, resume=options.resume)
         job.model = trainer.student
-        if changes.schedule:
-            record_pruning(job.report, callbacks[0].result)
-        found = {
-            name: getattr(state, name)
-            for name in ("tokens", "skipped_steps", "stopped_early", "loss_history", "val_loss_history")
-        }
+        if self.changes.schedule:
+            record_pruning(job.report, trainer.callbacks[0].result)
+        names = ("tokens", "skipped_steps", "stopped_early", "loss_history", "val_loss_history")
+        found: dict[str, Any] = {"steps": state.global_step} | {name: getattr(state, name) for name in names}
         found |= {"tokens_per_second": state.tokens / state.elapsed().total_seconds(), "data": train.summary}
-        job.report["training"] = {"steps": state.global_step, **found} | (
-            {"cache": self.cache.summary} if self.cache else {}
-        )
+        if self.cache:
+            found["cache"] = self.cache.summary
+        if any(isinstance(callback, KeepUntrained) and callback.kept for callback in trainer.callbacks):
+            found["kept_untrained"] = True
+        job.report["training"] = found

@@ -1,0 +1,60 @@
+"""Two processes must agree to save the untrained student when training harms it, and not when it helps.
+
+This file is its own worker.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+import entrenar
+from entrenar.recipes.run import Run
+from entrenar.testing import sample_text, save_tiny
+
+RATES = {"harmed": 0.1, "helped": 3e-4}
+
+
+def work(root):
+    model, text = root / "model", [sample_text()]
+    sizes = {"method": "wanda", "samples": 4, "seq_len": 32, "max_windows": 2, "device": "cpu"}
+    entrenar.prune(model, text, root / "untrained", **sizes)
+    for strategy in ("ddp", "fsdp"):
+        for name, lr in RATES.items():
+            out = root / f"{strategy}-{name}"
+            entrenar.prune(model, text, out, steps=4, eval_every=2, lr=lr, fsdp=strategy == "fsdp", **sizes)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("untrained")
+    save_tiny(root / "model", initializer_range=0.1, num_hidden_layers=2)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        [sys.executable, "-m", *launch, __file__, root], env=environment, capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return root
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("name", RATES)
+def test_the_untrained_student_is_saved_only_if_it_is_the_best(root, strategy, name):
+    out, harmed = root / f"{strategy}-{name}", name == "harmed"
+    saved, untrained = (load_file(folder / "model.safetensors") for folder in (out, root / "untrained"))
+    report = Run.open(out).report
+    assert all(saved[key].equal(untrained[key]) for key in untrained) == harmed
+    assert ("kept_untrained" in report["training"]) == harmed
+    assert any("Training did not help" in note for note in report["notes"]) == harmed
+
+
+if __name__ == "__main__":
+    work(Path(sys.argv[1]))
