@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Exported', 'export']
 
-# %% ../../nbs/api/recipes/export.ipynb #39503b77
+# %% ../../nbs/api/recipes/export.ipynb #088d91ed
 import time
 from dataclasses import asdict
 from functools import cached_property
@@ -24,8 +24,8 @@ from ..formats.gguf_tokenizer import tokenizer_metadata
 from ..merging.checkpoints import adapter_config
 from ..options.export import ExportOptions
 from ..options.schema import takes
-from .divergence import Yardstick
 from .inputs import Source
+from .measuring import Yardstick
 from .run import Run
 
 # %% ../../nbs/api/recipes/export.ipynb #af77eca6
@@ -51,7 +51,7 @@ def _destination(out: str | Path | None, overwrite: bool) -> Path:
         raise StorageError(f"{out} exists. Pass --overwrite to replace it, or give another --out.")
     return file
 
-# %% ../../nbs/api/recipes/export.ipynb #a1eb3a19
+# %% ../../nbs/api/recipes/export.ipynb #91da726f
 def _load(source: Source, file_type: str) -> Any:
     quantization = getattr(source.config, "quantization_config", None)
     if not quantization:
@@ -62,7 +62,7 @@ def _load(source: Source, file_type: str) -> Any:
         log.warning(f"{source.name} is quantized, and q4_0 rounds it again. Export its original, or use --type q8_0.")
     return source.load(torch.float32)
 
-
+# %% ../../nbs/api/recipes/export.ipynb #66442d7d
 @takes(ExportOptions)
 def export(
     model: Any,  # a Hub name, a folder or a loaded model
@@ -75,9 +75,8 @@ def export(
     "Write `model`, its tokenizer and its chat template as one file that llama.cpp runs."
     settings, start = ExportOptions.from_mapping(options), time.monotonic()
     file = _destination(out, settings.overwrite)
-    if getattr(
-        getattr(model, "config", None), "quantization_config", None
-    ):  # once it has run, it cannot be saved as it was
+    # Once a quantized model has run, it cannot be saved as it was.
+    if getattr(getattr(model, "config", None), "quantization_config", None):
         raise ModelError("A quantized model is exported from its files. Give its folder, not the loaded model.")
     with collect_warnings() as notes:
         source = Source(model, tokenizer, settings.trust_remote_code)
@@ -89,7 +88,7 @@ def export(
             log.warning(f"{source.name} was trained with a prefix, which GGUF cannot hold. The file is its base alone.")
         details = write_gguf(original, source.tokenizer, file, settings.type)
         restored, seconds = read_gguf(file, original.config), {"exporting": time.monotonic() - start}
-        before, after = yardstick.compare(original, restored)
+        before, after = yardstick.quality(original, restored)
     if data is not None:
         seconds["evaluating"] = time.monotonic() - start - seconds["exporting"]
     report = {

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['merge']
 
-# %% ../../nbs/api/recipes/merge.ipynb #2cbe63fd
+# %% ../../nbs/api/recipes/merge.ipynb #0e8bd14b
 import math
 import os
 import tempfile
@@ -25,16 +25,16 @@ from ..models.loading import load_model, quiet_transformers
 from ..options.config import write_config
 from ..options.merging import MergeOptions, MergingOptions
 from ..options.schema import takes
-from .divergence import Yardstick
-from .inputs import Source
+from .inputs import Source, location_of, run_config
+from .measuring import Yardstick
 from .run import CONFIG_FILE, Run, publishing, run_folder, scratch_folder
 from ..report.page import write_report
 
-# %% ../../nbs/api/recipes/merge.ipynb #3ed71629
+# %% ../../nbs/api/recipes/merge.ipynb #e5af7afc
 def _on_disk(model: Any, scratch: Path, tokenizer: Any, trust: bool) -> tuple[str, str]:
     "The name to report for `model`, and the Hub name or folder to read it from."
     if isinstance(model, str | os.PathLike):
-        return str(model), os.path.expanduser(model)  # noqa: PTH111 (a Path would mangle a Hub name)
+        return str(model), location_of(model)
     if hasattr(model, "peft_config"):
         with writing(scratch), quiet_transformers():
             model.save_pretrained(scratch)
@@ -51,9 +51,9 @@ def _compare(job: Merge, result: Any, yardstick: Yardstick, scratch: Path) -> It
         if isinstance(model, Adapted):
             place = scratch / f"folded{index}"
             Merge([model.name], MergingOptions(base=model.base.name, dtype="float32"), 0, trust).save(place)
-        yield yardstick.compare(load_model(place, trust_remote_code=trust), result)
+        yield yardstick.quality(load_model(place, trust_remote_code=trust), result)
 
-# %% ../../nbs/api/recipes/merge.ipynb #71ee5caa
+# %% ../../nbs/api/recipes/merge.ipynb #3a82a6a5
 @takes(MergeOptions)
 def merge(
     models: Sequence[Any],  # Hub names, folders or loaded models; full models or LoRA adapters
@@ -82,7 +82,8 @@ def merge(
         with publishing(folder) as staging:
             job.save(staging)
             parameters = load_model(staging, trust_remote_code=trust).num_parameters()
-        write_config(folder / CONFIG_FILE, resolved := asdict(replace(settings, base=base_name)))
+        settings = replace(settings, base=base_name)
+        write_config(folder / CONFIG_FILE, run_config("merge", names, settings, data))
 
         seconds = {"merging": time.monotonic() - start}
         before = {"parameters": sum(map(math.prod, first.shapes.values())), "bytes": weight_bytes(first.folder)}
@@ -95,7 +96,7 @@ def merge(
             details |= {f"{key}_of_each": [own[key] for own, _ in figures] for key in figures[0][0]}
             seconds["evaluating"] = time.monotonic() - start - seconds["merging"]
         head = {"verb": "merge", "status": "complete", "source": names, "task": yardstick.source.task}
-        tail = {"protocol": yardstick.protocol, "stage_seconds": seconds, "notes": notes, "options": resolved}
+        tail = {"protocol": yardstick.protocol, "stage_seconds": seconds, "notes": notes, "options": asdict(settings)}
         run.report = jsonable({**head, "before": before, "after": after, "merge": details, **tail})
         write_report(folder, run.report)
     return run
