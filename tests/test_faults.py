@@ -20,7 +20,7 @@ from entrenar.testing import sample_text, save_tiny
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks a process that has imported torch")
 FLAGS = "--keep 0.6 --calibration-samples 4 --steps 12 --save-every 3 --eval-every 4"
-FLAGS += " --seq-len 16 --max-windows 2 --dropout --hidden-weight 1 --device cpu"
+FLAGS += " --seq-len 16 --max-windows 2 --dropout --hidden-weight 1 --alpha 0.5 --device cpu"
 
 
 class Commands:
@@ -29,6 +29,7 @@ class Commands:
         (root / "text.txt").write_text(sample_text(), encoding="utf-8")
         self.words = ["compress", save_tiny(root / "model", "gpt2"), "--data", str(root / "text.txt"), *FLAGS.split()]
         assert self.run(root / "whole") == 0, self.said
+        assert "kept_untrained" not in json.loads((root / "whole" / "report.json").read_text())["training"]
         self.calls, self.weights = (
             int(self.said.split("calls: ")[1]),
             (root / "whole" / "model.safetensors").read_bytes(),

@@ -51,7 +51,7 @@ class TransferOptions(Options):
                     f"{name} needs the teacher itself, so it cannot be used with cache. Drop one of them."
                 )
 
-# %% ../../nbs/api/options/training.ipynb #f65a6d75
+# %% ../../nbs/api/options/training.ipynb #dc4937d9
 @dataclass(kw_only=True)
 class TrainingOptions(Options):
     "Training"
@@ -74,7 +74,9 @@ class TrainingOptions(Options):
     lora_targets: tuple[str, ...] = option((), "Layers that get LoRA. By default, every linear layer but the head.")
     qlora_bits: int = option(4, "Bits of the frozen weights under qlora.", choices=(4, 8))
     prefix_length: int = option(16, "Virtual tokens of a prefix.", at_least=1)
-    eval_every: int = option(100, "Steps between validations; the best weights are the ones saved.", at_least=1)
+    eval_every: int = option(
+        100, "Steps between validations; the best weights are saved, even if they are the untrained ones.", at_least=1
+    )
     patience: int | None = option(None, "Stop after this many validations without a new best.", at_least=1)
     save_every: int = option(500, "Steps between checkpoints.", at_least=1)
     keep_checkpoints: int = option(2, "Recent checkpoints to keep, besides the best.", at_least=2)

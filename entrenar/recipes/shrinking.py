@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Changes', 'calibration_batches', 'record_pruning', 'pruning', 'taking_blocks', 'quantizing']
 
-# %% ../../nbs/api/recipes/shrinking.ipynb #a1c75238
+# %% ../../nbs/api/recipes/shrinking.ipynb #ae63dda7
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,6 +30,7 @@ from ..pruning.structured import prune_structured
 from ..quantization.solvers import Quantization, check_quantizable, quantize_model
 from .job import Job
 from .stages import Stage
+from .validation import set_aside
 
 # %% ../../nbs/api/recipes/shrinking.ipynb #e67d262f
 @dataclass
@@ -41,16 +42,15 @@ class Changes:
     quantization: Quantization | None = None
     schedule: Callable[[], Any] | None = None  # makes the callback that prunes during training
 
-# %% ../../nbs/api/recipes/shrinking.ipynb #c4dd2b84
+# %% ../../nbs/api/recipes/shrinking.ipynb #12ee28ff
 def calibration_batches(job: Job, samples: int, length: int, spread: bool) -> list[Batch]:
     "The first windows of the training data, or with `spread` a seeded sample from all of it."
     length, seed = min(length, context_length(job.start.config) or length), job.options.seed
     collate = DistillationCollator(pad_id(job.start), length)
+    text, _ = set_aside(job)
     if job.start.task in ("causal", "masked"):
-        return collate.batch_dataset(
-            job.train.windows(samples, length, seed if spread else None), max(1, 512 // length)
-        )
-    examples = job.train.examples(length).shuffle(seed)
+        return collate.batch_dataset(text.windows(samples, length, seed if spread else None), max(1, 512 // length))
+    examples = text.examples(length).shuffle(seed)
     examples = examples.take(int(np.searchsorted(np.cumsum(examples.lengths), samples * length)) + 1)
     rows = max(1, 512 * len(examples) // sum(examples.lengths))
     return [collate(examples[index] for index in batch) for batch in plan_batches(examples.lengths, rows, seed)]
