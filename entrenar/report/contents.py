@@ -101,7 +101,7 @@ def flatten(section: Report, prefix: str = "") -> Iterator[tuple[str, str]]:
         elif key not in _SERIES and value is not None and (text := _show(value)):
             yield name, text
 
-# %% ../../nbs/api/report/contents.ipynb #b9346ffa
+# %% ../../nbs/api/report/contents.ipynb #76722f43
 def _pruning(pruning: Report) -> str:
     details = pruning.get("details") or {}
     if details.get("choice"):
@@ -115,6 +115,22 @@ def _phrases(section: Report, templates: Mapping[str, str]) -> str:
     return ", ".join(printable(text.format(section[key])) for key, text in templates.items() if section.get(key))
 
 
+def _merge(merge: Report) -> str:
+    "The method and its settings, then each model with what was measured of it."
+    columns = {
+        "weights": "weight {}",
+        "perplexity_of_each": "perplexity {}",
+        "accuracy_of_each": "accuracy {}",
+        "kl_from_each": "the result's KL from it {}",
+    }
+    models = []
+    for index, name in enumerate(merge.get("models") or ()):
+        found = [text.format(_show(merge[key][index])) for key, text in columns.items() if merge.get(key)]
+        models.append(printable(name) + (f" ({', '.join(found)})" if found else ""))
+    how = _phrases(merge, {"method": "{}", "base": "from the base {}", "density": "density {}", "scale": "scale {}"})
+    return ": ".join(filter(None, [how, " + ".join(models)]))
+
+
 def _settings(section: Report) -> str:
     single = {key: value for key, value in section.items() if not isinstance(value, Mapping)}
     return ", ".join(f"{name} {text}" for name, text in flatten(single))
@@ -126,18 +142,19 @@ _TRAINING = {
     "tokens_per_second": "{:,.0f} tokens/s",
     "skipped_steps": "{:,} steps skipped",
     "stopped_early": "stopped early",
+    "kept_untrained": "not kept",
 }
 _PROTOCOL = {"tokens": "{:,} tokens", "window": "windows of {}", "device": "on {}"}
 _STEPS: dict[str, tuple[str, Callable[[Report], str]]] = {
     "pruning": ("Pruning", _pruning),
     "training": ("Training", lambda section: _phrases(section, _TRAINING)),
     "quantization": ("Quantization", _settings),
-    "merge": ("Merge", _settings),
+    "merge": ("Merge", _merge),
     "export": ("Export", _settings),
     "protocol": ("Measured", lambda section: _phrases(section, _PROTOCOL)),
 }
 
-
+# %% ../../nbs/api/report/contents.ipynb #cb3fb319
 @dataclass
 class Summary:
     "What every view of a report shows. All of it is plain text, one line to a string."
