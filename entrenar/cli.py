@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VERBS', 'Argument', 'Verb', 'verb_parser', 'overview', 'Command', 'parse', 'main']
 
-# %% ../nbs/api/cli.ipynb #64f78c05
+# %% ../nbs/api/cli.ipynb #f588aab3
 import argparse
 import dataclasses
 import io
@@ -28,7 +28,7 @@ from .options import verbs
 from .options.config import read_config
 from .options.data import DataOptions
 from .options.export import ExportOptions
-from .options.flags import FlagParser, add_flag, describe, flag, option_groups  # noqa: F401
+from .options.flags import FlagParser, add_flag, flag
 from .options.merging import MergeOptions
 from .options.schema import Options
 from .report.contents import printable

@@ -16,7 +16,7 @@ import numpy as np
 from .display import html_table, quoted, shorten
 from ..errors import DataError
 
-# %% ../../nbs/api/data/examples.ipynb #899271ab
+# %% ../../nbs/api/data/examples.ipynb #824f9fd8
 IGNORE = -100
 
 
@@ -65,9 +65,14 @@ class Example:
         return len(self.input_ids)
 
     @property
+    def is_target(self) -> list[bool]:
+        "For each token, whether it is there to be learnt. With no labels, all are."
+        return [label != IGNORE for label in self.labels or self.input_ids]
+
+    @property
     def target_count(self) -> int:
         "How many tokens a causal model would predict. Nothing comes before the first, so it never counts."
-        return max(len(self) - 1, 0) if self.labels is None else sum(label != IGNORE for label in self.labels[1:])
+        return sum(self.is_target[1:])
 
 # %% ../../nbs/api/data/examples.ipynb #156fbadf
 class LazyExamples(Sequence[Example]):

@@ -114,7 +114,7 @@ class OnPolicy(Options):
         examples = _answer(student, prompts, window, self, vocab_size)
         return replace(Task("causal").prepare(DistillationCollator(max_length=window)(examples)), sampled=True)
 
-# %% ../../nbs/api/distillation/sampling.ipynb #11151bd0
+# %% ../../nbs/api/distillation/sampling.ipynb #f6fb5bb2
 def write_dataset(
     teacher: Any,
     prompts: Dataset | Sequence[Example],  # they are cycled through
@@ -130,10 +130,6 @@ def write_dataset(
     examples: list[Example] = []
     for start in progress(range(0, count, batch_size), "the teacher writes"):
         chosen = [prompts[index % len(prompts)] for index in range(start, min(start + batch_size, count))]
-        learnt = [[label != IGNORE for label in example.labels or example.input_ids] for example in chosen]
-        openings = [
-            prompt_of(example.input_ids, flags, sampling.max_new_tokens)[: window - 1]
-            for example, flags in zip(chosen, learnt, strict=True)
-        ]
+        openings = [prompt_of(one.input_ids, one.is_target, sampling.max_new_tokens)[: window - 1] for one in chosen]
         examples += _answer(teacher, openings, window, sampling, vocab_size)
     return Dataset("text written by the teacher", examples)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TrainingState', 'stored_state', 'restore_state']
 
-# %% ../../nbs/api/distillation/state.ipynb #8e88d2a2
+# %% ../../nbs/api/distillation/state.ipynb #dc033b48
 import math
 import statistics
 import time
@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Any
 
-from ..data.examples import html_table
+from ..data.display import html_table
 from ..errors import ConfigError
 
 # %% ../../nbs/api/distillation/state.ipynb #cbde9589

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['DataDescription', 'describe_data']
 
-# %% ../../nbs/api/recipes/describe.ipynb #0a44fe86
+# %% ../../nbs/api/recipes/describe.ipynb #69e8dfcd
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 from ..console import collect_warnings
 from ..data.decoding import TextFile
-from ..data.examples import html_table, shorten
+from ..data.display import html_table, shorten
 from ..data.records import Reader, Record
 from ..options.data import DataOptions
 from ..options.schema import takes

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['method_of', 'memory_parts', 'memory_for_each_process', 'advice', 'Estimate', 'estimate']
 
-# %% ../../nbs/api/recipes/estimate.ipynb #b76bcc2c
+# %% ../../nbs/api/recipes/estimate.ipynb #48c4ca30
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..console import format_bytes
-from ..data.examples import html_table
+from ..data.display import html_table
 from ..distillation.engine import precision_for
 from ..errors import ConfigError
 from ..models.adapters import Full, LoRA, Method, PrefixTuning, QLoRA

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Yardstick', 'compare']
 
-# %% ../../nbs/api/recipes/measuring.ipynb #e422c246
+# %% ../../nbs/api/recipes/measuring.ipynb #8cd68a54
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..console import log
-from ..data.examples import IGNORE, Dataset
+from ..data.examples import Dataset
 from ..distillation.sampling import continue_prompts, prompt_of
 from ..errors import ModelError
 from ..evaluation.cost import measure_latency, weight_bytes
@@ -74,7 +74,7 @@ class Yardstick:
         )
         return before, after
 
-# %% ../../nbs/api/recipes/measuring.ipynb #d2a6bdd2
+# %% ../../nbs/api/recipes/measuring.ipynb #008dfbcf
 def _size(model: Any, folder: Path, trust: bool) -> dict[str, int]:
     plain = empty_model(base_of(model).config, trust)  # a packed model's own tensors hold several weights each
     sizes = {"parameters": plain.num_parameters(), "bytes": weight_bytes(folder)}
@@ -88,7 +88,7 @@ def _size(model: Any, folder: Path, trust: bool) -> dict[str, int]:
 def _sample_prompt(dataset: Dataset, tokenizer: Any, window: int) -> list[int]:
     "From the example that looks most like prose, among the first few: its question, or else its opening."
     example = max(dataset.take(16), key=lambda one: sum(map(str.isalpha, tokenizer.decode(one.input_ids[:16]))))
-    learnt = [label != IGNORE for label in example.labels or example.input_ids]
+    learnt = example.is_target
     prompt = example.input_ids[:16] if all(learnt[1:]) else prompt_of(example.input_ids, learnt, 0)
     return prompt[: max(1, window // 2)]
 
