@@ -3,8 +3,11 @@
     python benchmarks/pruning.py --calibration wikitext2-valid.txt --test wikitext2-test.txt
 
 Every row starts from the dense model in float32, calibrates on the first 32 windows of 512 tokens of one file, and is
-scored on the first 16 windows of the other. A row takes minutes on a CPU, so --rows picks some, and --results names a
-file that keeps each row as it finishes; rows that are already in it are not run again.
+scored on the first 16 windows of the other. The one exception is `compress`, which is the verb with no training: it draws
+its own calibration windows from the first file. `budget` is the same pruning on the 32 windows.
+
+A row takes minutes on a CPU, so --rows picks some, and --results names a file that keeps each row as it finishes; rows
+that are already in it are not run again.
 
 On a CPU, time is the process's CPU time on one thread, which holds up on a busy machine. On a GPU it is wall time.
 """
@@ -18,6 +21,7 @@ from typing import Any
 import torch
 from harness import CALIBRATION_WINDOWS, TEST_WINDOWS, hardware, perplexity, print_table, text_windows
 
+from entrenar import compress
 from entrenar.models.anatomy import block_parameters
 from entrenar.models.loading import load_model, load_tokenizer
 from entrenar.options.pruning import SPARSE_METHODS, BudgetOptions, PruningOptions
@@ -30,7 +34,7 @@ SPARSE_ROWS = [f"{method}@{level}" for level in ("0.5", "2:4", "0.7") for method
 
 def default_rows(model: str) -> list[str]:
     keep = MODELS.get(model, 0.75)
-    return ["dense", f"compress@{keep}", f"width@{1 - keep:.3g}", f"depth@{1 - keep:.3g}", *SPARSE_ROWS]
+    return ["dense", *SPARSE_ROWS, f"depth@{1 - keep:.3g}", f"budget@{keep}", f"compress@{keep}"]
 
 
 def clock(device: str) -> float:
@@ -54,8 +58,13 @@ def run_row(name: str, row: str, args: argparse.Namespace) -> dict[str, Any]:
     elif method in SPARSE_METHODS:
         amount = {"pattern": level} if ":" in level else {"sparsity": level}
         prune_sparse(model, None if method == "magnitude" else batches, PruningOptions(method=method, **amount))
+    elif method == "compress":
+        out = args.out and args.out / Path(name).name
+        settings = {"keep": level, "steps": 0, "max_windows": 1, "device": args.device, "overwrite": True}
+        run = compress(name, args.calibration, out, **settings)
+        model, details = run.model.to(args.device, torch.float32), run.report["pruning"]["details"]
     else:
-        options = BudgetOptions(keep=level) if method == "compress" else PruningOptions(method=method, sparsity=level)
+        options = BudgetOptions(keep=level) if method == "budget" else PruningOptions(method=method, sparsity=level)
         details = prune_structured(model, batches, options).details
     seconds = clock(args.device) - start
     measured = {"perplexity": perplexity(model, test), "seconds": seconds, "kept": block_parameters(model) / size}
@@ -67,8 +76,9 @@ def main() -> None:
     parser.add_argument("--calibration", required=True, help="a text file to calibrate on")
     parser.add_argument("--test", required=True, help="a text file to measure perplexity on")
     parser.add_argument("--models", nargs="+", default=list(MODELS))
-    parser.add_argument("--rows", nargs="+", help="such as: dense admm@0.5 wanda@2:4 width@0.25 compress@0.75")
+    parser.add_argument("--rows", nargs="+", help="such as: dense admm@0.5 wanda@2:4 width@0.25 budget@0.75")
     parser.add_argument("--results", type=Path, help="a JSON Lines file of finished rows")
+    parser.add_argument("--out", type=Path, help="a folder that keeps the models of the compress rows")
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     torch.set_num_threads(1)

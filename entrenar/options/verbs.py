@@ -49,7 +49,7 @@ class RunOptions(
         if self.steps != 0 and self.finetune != "full":
             raise ConfigError(f"{cause} needs --finetune full, not {self.finetune}.")
 
-# %% ../../nbs/api/options/verbs.ipynb #c58417e7
+# %% ../../nbs/api/options/verbs.ipynb #102b9062
 @dataclass(kw_only=True)
 class CalibrationOptions(Options):
     "Calibration"
@@ -61,8 +61,8 @@ class CalibrationOptions(Options):
 class CompressOptions(RunOptions, BudgetOptions):
     "Calibration and quantization"
 
-    calibration_samples: int = option(32, "Windows to calibrate on.", at_least=1)
-    calibration_seq_len: int = option(512, "Tokens in a calibration window, up to the model's context.", at_least=2)
+    calibration_samples: int = option(128, "Windows to calibrate on, drawn from all over the data.", at_least=1)
+    calibration_seq_len: int = option(256, "Tokens in a calibration window, up to the model's context.", at_least=2)
     bits: int | None = option(
         None, "Also quantize, with GPTQ. Training then works on the quantized weights.", choices=(4, 8)
     )
