@@ -80,7 +80,7 @@ def shape_of(model: PreTrainedModel) -> Shape:
         shape.per_head = (query // heads.count, (weigh(heads) - query) // heads.groups)
     return shape
 
-# %% ../../nbs/api/pruning/plans.ipynb #cbf166d2
+# %% ../../nbs/api/pruning/plans.ipynb #b9ad6f7b
 def as_budget(options: BudgetOptions | PruningOptions) -> BudgetOptions:
     "The budget that a structured method and its sparsity amount to."
     if isinstance(options, BudgetOptions):
@@ -137,4 +137,4 @@ def list_plans(model: PreTrainedModel, shape: Shape, budget: BudgetOptions) -> l
             f"Removing {' and '.join(budget.shrink)} cannot bring {type(model).__name__} to {budget.keep:.1%} of its "
             f"block parameters: at least {least / block_parameters(model):.1%} must stay. Remove less. {' '.join(obstacles)}".strip()
         )
-    return [plan for depth in _spread(list(fitting), 4) for plan in fitting[depth][:3]]
+    return [plan for depth in _spread(list(fitting), 4) for plan in fitting[depth][:2]]

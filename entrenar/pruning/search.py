@@ -20,7 +20,7 @@ from ..console import progress
 from .plans import Plan
 from .refit import Refit, Site
 
-# %% ../../nbs/api/pruning/search.ipynb #cbe5f049
+# %% ../../nbs/api/pruning/search.ipynb #c1bdfc63
 def split_calls(calls: Sequence[Call], probe_tokens: int, fit_tokens: int) -> tuple[list[Call], list[Call]]:
     "A probe and a sample to fit on, of about these sizes. They are disjoint unless there is only one text."
     rows = sum(len(call.ids) for call in calls)
@@ -46,7 +46,7 @@ class Probe:
         for index, block in enumerate(recording.blocks):
             with working_on(block, device):
                 original = self.through(index, original)
-        self._expected = [self._log_probabilities(call, hidden) for call, hidden in enumerate(original)]
+        self._original = original
 
     def through(self, index: int, states: Sequence[Tensor]) -> list[Tensor]:
         "`states` after block `index`."
@@ -59,15 +59,18 @@ class Probe:
         # A regression head has one output. Beside a constant, it gives a divergence that grows with its error.
         return (rows if rows.shape[1] > 1 else nn.functional.pad(rows, (0, 1))).log_softmax(1)
 
-    def divergence(self, states: Sequence[Tensor]) -> float:
-        "The mean KL divergence from the original's predictions."
-        total = sum(
-            nn.functional.kl_div(self._log_probabilities(call, hidden), expected, reduction="sum", log_target=True)
-            for call, (hidden, expected) in enumerate(zip(states, self._expected, strict=True))
-        )
-        return float(torch.as_tensor(total).nan_to_num(1e30)) / sum(map(len, self._expected))
+    def divergences(self, candidates: Sequence[Sequence[Tensor]]) -> list[float]:
+        "For each candidate's final states, the mean KL divergence from the original's predictions."
+        totals, count = torch.zeros(len(candidates), dtype=torch.float64), 0
+        for call, original in enumerate(self._original):  # one call's logits at a time
+            expected = self._log_probabilities(call, original)
+            for number, states in enumerate(candidates):
+                found = self._log_probabilities(call, states[call])
+                totals[number] += nn.functional.kl_div(found, expected, reduction="sum", log_target=True).item()
+            count += len(expected)
+        return (totals.nan_to_num(1e30) / count).tolist()
 
-# %% ../../nbs/api/pruning/search.ipynb #a79d0ff9
+# %% ../../nbs/api/pruning/search.ipynb #05183b7a
 def _skipping(probe: Probe, gone: Sequence[int], trials: Sequence[int]) -> dict[int, float]:
     "The divergence with the blocks `gone` skipped, and each of `trials` in turn."
     shared, branches = probe.recording.hidden, dict[int, list[Tensor]]()
@@ -79,7 +82,7 @@ def _skipping(probe: Probe, gone: Sequence[int], trials: Sequence[int]) -> dict[
                     branches[index] = shared
                 if index < max(trials):
                     shared = probe.through(index, shared)
-    return {trial: probe.divergence(states) for trial, states in branches.items()}
+    return dict(zip(branches, probe.divergences(list(branches.values())), strict=True))
 
 
 def rank_blocks(probe: Probe, count: int, candidates: Sequence[int]) -> list[int]:
@@ -95,7 +98,7 @@ def rank_blocks(probe: Probe, count: int, candidates: Sequence[int]) -> list[int
         del costs[gone[-1]]
     return gone
 
-# %% ../../nbs/api/pruning/search.ipynb #a6a5cf67
+# %% ../../nbs/api/pruning/search.ipynb #b112c141
 def _writers(refit: Refit, sizes: Sequence[tuple[int, int]]) -> dict[tuple[int, int] | None, list[Tensor]]:
     "The writer's parameters at each (count, groups), and untouched under None."
     found: dict[tuple[int, int] | None, list[Tensor]] = {None: refit.original}
@@ -140,7 +143,7 @@ def measure_plans(
                     _load(block, sites[part], writers[None])
             if index < len(sample.blocks) - 1:
                 sample.advance(index)
-    return [probe.divergence(states[plan]) for plan in plans]
+    return probe.divergences([states[plan] for plan in plans])
 
 
 def _load(block: nn.Module, site: Site, tensors: Sequence[Tensor]) -> None:

@@ -31,7 +31,7 @@ from .refit import Refit, Site, find_site
 from .search import Probe, measure_plans, rank_blocks, sizes_of, split_calls
 from .sparse import outlier_ratio
 
-# %% ../../nbs/api/pruning/structured.ipynb #cf6ddddc
+# %% ../../nbs/api/pruning/structured.ipynb #43dadc36
 _NEAR_TIE = 1.05
 
 
@@ -61,17 +61,17 @@ def _choose(
     if plans[0].depth == depth and len(plans) == 1:
         return plans[0], list(range(depth)), {}
     tokens = sum(call.ids.numel() for call in recording.calls)
-    probe_tokens = 2048 if task_of(model) == "classification" else 512  # a classifier makes one prediction for a text
-    probe_calls, fit_calls = split_calls(recording.calls, probe_tokens, min(max(tokens // 2, 4096), 32768))
-    probe = Probe(recorded(model, probe_calls), device)
-    ranking = rank_blocks(probe, depth - plans[-1].depth, _removable(model, depth)) if plans[-1].depth < depth else []
-    best, estimates = plans[0], {}
+    few = 2048 if task_of(model) == "classification" else 512  # a classifier makes one prediction for a text
+    best, ranking, estimates = plans[0], [], {}
+    if plans[-1].depth < depth:
+        probe = Probe(recorded(model, split_calls(recording.calls, few, 0)[0]), device)
+        ranking = rank_blocks(probe, depth - plans[-1].depth, _removable(model, depth))
     if len(plans) > 1:
-        estimates = dict(
-            zip(plans, measure_plans(probe, recorded(model, fit_calls), sites, plans, ranking), strict=True)
-        )
+        probe_calls, fit_calls = split_calls(recording.calls, min(max(tokens // 8, few), 4096), 32768)
+        probe, sample = Probe(recorded(model, probe_calls), device), recorded(model, fit_calls)
+        estimates = dict(zip(plans, measure_plans(probe, sample, sites, plans, ranking), strict=True))
         close = [plan for plan in plans if estimates[plan] <= _NEAR_TIE * max(min(estimates.values()), 0)]
-        best = min(close, key=lambda plan: (plan.depth, estimates[plan]))
+        best = min(close, key=lambda plan: (plan.depth, plan.heads is not None, estimates[plan]))
     return best, [index for index in range(depth) if index not in ranking[: depth - best.depth]], estimates
 
 # %% ../../nbs/api/pruning/structured.ipynb #bfe13a9e
