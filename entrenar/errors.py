@@ -44,11 +44,13 @@ class NumericalError(EntrenarError, ArithmeticError):
 class MissingExtraError(EntrenarError, ImportError):
     "An optional dependency is not installed."
 
-# %% ../nbs/api/errors.ipynb #9ceb8870
+# %% ../nbs/api/errors.ipynb #8f765999
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     "A sentence that suggests the known name nearest to `name`, or lists them all if none is near."
     names = list(known)
-    nearest = get_close_matches(name, names, n=1)
+    words = name.lstrip("-").replace("-", "_").split("_")
+    initials = "".join(word[:1] for word in words) if len(words) > 1 else None  # lr, for learning_rate
+    nearest = [known for known in names if known.lstrip("-") == initials] or get_close_matches(name, names, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
 
 # %% ../nbs/api/errors.ipynb #55059519

@@ -98,7 +98,7 @@ def rank_blocks(probe: Probe, count: int, candidates: Sequence[int]) -> list[int
         del costs[gone[-1]]
     return gone
 
-# %% ../../nbs/api/pruning/search.ipynb #b112c141
+# %% ../../nbs/api/pruning/search.ipynb #90e43e36
 def _writers(refit: Refit, sizes: Sequence[tuple[int, int]]) -> dict[tuple[int, int] | None, list[Tensor]]:
     "The writer's parameters at each (count, groups), and untouched under None."
     found: dict[tuple[int, int] | None, list[Tensor]] = {None: refit.original}
@@ -126,7 +126,7 @@ def measure_plans(
 ) -> list[float]:
     "An estimate of each plan's divergence. The model is left as it was."
     sample, states = replace(sample, hidden=list(sample.hidden)), dict.fromkeys(plans, probe.recording.hidden)
-    for index, block in enumerate(progress(sample.blocks, "Measuring plans")):
+    for index, block in enumerate(progress(sample.blocks, "Trying the plans on each block")):
         here = [plan for plan in plans if index not in ranking[: len(sample.blocks) - plan.depth]]
         with working_on(block, probe.device):
             options = {}

@@ -85,7 +85,7 @@ def scratch_folder(owner: object) -> Path:
     keep_folder(scratch.path, owner)
     return scratch.path
 
-# %% ../../nbs/api/recipes/run.ipynb #e8a58003
+# %% ../../nbs/api/recipes/run.ipynb #7bf2f1d9
 CONFIG_FILE = "run_config.yaml"
 _STEP = "step-" + "[0-9]" * 8
 _SAVED = ("progress.json", "generated.json", _STEP, f"damaged-{_STEP}", "pruning", "taking blocks", "quantizing")
@@ -114,7 +114,8 @@ def check_folder(out: Path, overwrite: bool = False, resume: bool = False, input
             "--resume to carry it on, --overwrite to replace it" if is_run else "--overwrite to write there anyway"
         )
         raise StorageError(
-            f"{out} {'holds another run' if is_run else 'is not empty'}. Pass {choices}, or give another --out."
+            f"{out} {'holds another run' if is_run else 'is not empty'}. Pass {choices}, or give another --out. "
+            "In Python, a flag such as --overwrite is overwrite=True."
         )
 
 

@@ -18,7 +18,7 @@ from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter
 from ..errors import ConfigError, did_you_mean
 from .contents import QUANTITIES, Report, is_number, printable, ratios
 
-# %% ../../nbs/api/report/figures.ipynb #e811266e
+# %% ../../nbs/api/report/figures.ipynb #6ba39bd1
 class NothingToPlot(ConfigError):
     "The report does not hold what a figure shows."
 
@@ -48,7 +48,7 @@ def _bars(ax: Axes, values: Mapping[str, float], template: str) -> None:
     "Labelled horizontal bars, from the top down. A dollar sign in a name is not mathematics."
     bars = ax.barh(range(len(values)), list(values.values()))
     ax.set_yticks(range(len(values)), [printable(name) for name in values], parse_math=False)
-    ax.bar_label(bars, fmt=template.format, padding=3)
+    ax.bar_label(bars, fmt=template.format, padding=3, bbox={"color": "white", "pad": 0.5})
     ax.margins(x=0.18)
     ax.invert_yaxis()
 
