@@ -42,17 +42,22 @@ def render(source: str, show_all: bool) -> str:
     lines, nodes = source.splitlines(), ast.parse(source).body
     if all(isinstance(node, ast.Import | ast.ImportFrom) for node in nodes):
         return ""
-    public, parts = [node for node in nodes if is_public(node)], []
-    if public:  # nbdev links a name in backticks to an anchor of that name in lower case
-        names = [node.name for node in public]
-        methods = [f"{node.name}.{member.name}" for node in public for member in node.body if is_public(member)]
-        anchors = "".join(f'<span id="{name.lower()}"></span>' for name in names[1:] + methods)
-        parts += [f"### {', '.join(f'`{name}`' for name in names)} {anchors} {{#{names[0].lower()} .definition}}"]
+    defined = [node for node in nodes if isinstance(node, Definition)]
+    public, parts = [node for node in defined if is_public(node)], []
+    # nbdev links a name in backticks to an anchor of that name in lower case. A heading carries the first public one.
+    names = [node.name for node in defined if node not in public[:1]]
+    names += [f"{node.name}.{part.name}" for node in defined for part in node.body if isinstance(part, Definition)]
+    anchors = "".join(f'<span id="{name.lower()}"></span>' for name in names)
+    if public:
+        title = ", ".join(f"`{node.name}`" for node in public)
+        parts.append(f"### {title} {anchors} {{#{public[0].name.lower()} .definition}}")
+    elif anchors:
+        parts.append(f"<div>{anchors}</div>")
     if show_all:
         return "\n\n".join([*parts, fenced(source, ".exported")])
     if public:
         parts.append(fenced("\n\n\n".join(outline(node, lines) for node in public), ".exported"))
-    private = ", ".join(f"<code>{node.name}</code>" for node in nodes if isinstance(node, Definition))
+    private = ", ".join(f"<code>{node.name}</code>" for node in defined)
     summary = f"Source of {private}" if private and not public else "Source"
     return "\n\n".join([*parts, f"<details><summary>{summary}</summary>", fenced(source), "</details>"])
 
