@@ -18,12 +18,14 @@ from ..distillation.loop import validation_loss
 from ..evaluation.outputs import keeps_documents_apart
 from .job import Job
 
-# %% ../../nbs/api/recipes/validation.ipynb #028381c3
+# %% ../../nbs/api/recipes/validation.ipynb #daeb2c55
 def set_aside(job: Job) -> tuple[Corpus, Corpus | None]:
     "The text to calibrate and train on, and the text to validate on if the run validates."
     options = job.options
-    with collect_warnings(echo=False):  # `training_sets` gives these, if there is training
-        count = len(job.train.examples(job.window, options.pack)) if options.steps != 0 else 0
+    if options.steps is not None and options.steps <= options.eval_every:  # no need to count the examples
+        return job.train, None
+    with collect_warnings(echo=False):  # `training_sets` gives these
+        count = len(job.train.examples(job.window, options.pack))
     rows = options.batch_size * options.accumulate * job.processes
     steps = options.steps or (options.epochs or 0) * count / rows
     if steps <= options.eval_every or count < 10:
