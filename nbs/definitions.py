@@ -68,5 +68,5 @@ class Definitions(Processor):
     def begin(self) -> None:
         self.nb.has_docs_ = any("exec_doc" in cell.directives_ for cell in self.nb.cells)  # only such a page is run
         for index, cell in enumerate(self.nb.cells):
-            if cell.directives_.keys() & {"export", "exports"} and "hide" not in cell.directives_:
+            if cell.directives_.keys() & {"export", "exports", "exporti"} and "hide" not in cell.directives_:
                 self.nb.cells[index] = mk_cell(render(cell.source, "exports" in cell.directives_), "markdown")

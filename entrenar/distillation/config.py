@@ -15,6 +15,7 @@ from ..losses.features import AttentionTransfer, ProgressiveDistillation
 from ..losses.logits import DistillationLoss
 from ..models.adapters import Full, Method
 from ..models.memory import MemoryEstimate, ModelShape, training_memory
+from ..options.common import CommonOptions
 from ..options.schema import Options, like, option
 from ..options.training import MemoryOptions, TrainingOptions
 
@@ -27,7 +28,7 @@ class FineTuneConfig(Options):
     learning_rate: float = like(TrainingOptions, "lr", 1e-4)
     warmup_steps: int | None = like(TrainingOptions, "warmup_steps")
     weight_decay: float = like(TrainingOptions, "weight_decay")
-    batch_size: int = option(4, "Rows in a batch, for each process.", at_least=1)
+    batch_size: int = like(CommonOptions, "batch_size")
     max_seq_length: int = option(512, "Longer examples are cut to this.", at_least=1)
     gradient_accumulation_steps: int = like(TrainingOptions, "accumulate")
     gradient_checkpointing: bool = like(MemoryOptions, "gradient_checkpointing")
@@ -70,13 +71,13 @@ class TrainerConfig(Options):
     eval_every_n_steps: int = like(TrainingOptions, "eval_every")
     save_every_n_steps: int = like(TrainingOptions, "save_every")
     max_grad_norm: float = like(TrainingOptions, "max_grad_norm")
-    seed: int = option(42, "Seeds the order of the data, dropout and new weights.", at_least=0, below=2**32)
-    max_steps: int | None = option(None, "Train for exactly this many steps, in place of epochs.", at_least=0)
+    seed: int = like(CommonOptions, "seed")
+    max_steps: int | None = like(TrainingOptions, "steps")  # in place of epochs
     patience: int | None = like(TrainingOptions, "patience")
     keep_checkpoints: int = like(TrainingOptions, "keep_checkpoints")
     tracker: str | None = like(TrainingOptions, "tracker")
     fsdp: bool = like(MemoryOptions, "fsdp")
-    device: str = option("auto", "auto, cpu, cuda or cuda:N.")
+    device: str = like(CommonOptions, "device")
 
     def __post_init__(self) -> None:
         super().__post_init__()

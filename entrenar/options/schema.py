@@ -103,13 +103,19 @@ class Options:
                 raise ConfigError(f"There is no option {name!r}. {did_you_mean(name, known)}")
         return cls(**named)
 
+    @classmethod
+    def of(cls, other: object, **given: Any) -> Self:
+        "Build from the options that `other` shares with this class, and those `given`."
+        origins = {field.name: field.metadata.get("like", field.name) for field in dataclasses.fields(cls)}
+        shared = {name: getattr(other, origin) for name, origin in origins.items() if hasattr(other, origin)}
+        return cls(**shared | given)
+
 # %% ../../nbs/api/options/schema.ipynb #c55b4b3f
 def like(group: type, name: str, default: Any = dataclasses.MISSING) -> Any:
     "A field with the help and limits of the option `name` in `group`, and its default unless one is given."
     (field,) = (field for field in dataclasses.fields(group) if field.name == name)
-    return dataclasses.field(
-        default=field.default if default is dataclasses.MISSING else default, metadata=field.metadata
-    )
+    default = field.default if default is dataclasses.MISSING else default
+    return dataclasses.field(default=default, metadata={"like": name, **field.metadata})
 
 # %% ../../nbs/api/options/schema.ipynb #39ced672
 Function = TypeVar("Function", bound=Callable[..., Any])
