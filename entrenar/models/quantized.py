@@ -6,15 +6,40 @@
 __all__ = ['freeze_quantized', 'is_quantized', 'restore_plain']
 
 # %% ../../nbs/api/models/quantized.ipynb #d1d6e7f7
+import copy
 import logging
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import ModelError, require
 from .anatomy import LinearView, expert_modules, linear_layers
+
+# %% ../../nbs/api/models/quantized.ipynb #f76dae11
+def _from_nf4(layer: Any, dtype: torch.dtype | None = None) -> Tensor:
+    state = copy.copy(layer.weight.quant_state)
+    state.shape, state.dtype = (1, layer.out_features * layer.in_features), dtype or state.dtype
+    row = require("bitsandbytes.functional", "bitsandbytes").dequantize_4bit(layer.weight.data, state)
+    return row.view(layer.out_features, layer.in_features)
+
+
+class _NF4Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layer: Any, x: Tensor) -> Tensor:
+        ctx.layer, bias = layer, None if layer.bias is None else layer.bias.to(x.dtype)
+        return F.linear(x, _from_nf4(layer, x.dtype), bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        return None, grad @ _from_nf4(ctx.layer).to(grad.dtype)
+
+
+def _nf4_forward(layer: Any, x: Tensor) -> Tensor:
+    return _NF4Linear.apply(layer, x).to(x.dtype)
 
 # %% ../../nbs/api/models/quantized.ipynb #048fe57a
 def freeze_quantized(model: nn.Module, bits: int, device: torch.device | str = "cpu") -> None:
@@ -34,6 +59,8 @@ def freeze_quantized(model: nn.Module, bits: int, device: torch.device | str = "
                 layer = bnb.nn.Linear4bit(inputs, outputs, bias=False, quant_type="nf4")
                 layer.weight = bnb.nn.Params4bit(weight, requires_grad=False, quant_type="nf4", module=layer)
                 layer.support_avx512bf16_for_cpu = False  # that kernel repacks the weight, and has no backward
+                if inputs % 64 and torch.device(device).type == "cpu":
+                    layer.forward = partial(_nf4_forward, layer)
             else:
                 layer = bnb.nn.Linear8bitLt(inputs, outputs, bias=False, has_fp16_weights=False, threshold=6.0)
                 layer.weight = bnb.nn.Int8Params(weight, requires_grad=False, has_fp16_weights=False)
@@ -48,8 +75,7 @@ def is_quantized(layer: nn.Module) -> bool:
 # %% ../../nbs/api/models/quantized.ipynb #3b893fe3
 def _dequantized(layer: Any) -> Tensor:
     if hasattr(layer.weight, "quant_state"):
-        functional = require("bitsandbytes.functional", "bitsandbytes")
-        return functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state).float()
+        return _from_nf4(layer).float()
     scales = layer.state.SCB if layer.weight.SCB is None else layer.weight.SCB  # the first forward pass moves them
     return layer.weight.data.float() * scales[:, None] / 127
 
