@@ -38,6 +38,8 @@ FILES = {
     "open_quote.csv": ('text,label\nfine,1\n"', "a" * 1023 + "\n", ""),
     "wide.csv": ("text,label\nfine,1\n", ",", ""),
     "good.json": ("[", json.dumps({"text": "a" * 9999}) + ",", '{"text": "end"}]'),
+    "wrapped.json": ('{"version": 1, "data": [', json.dumps({"text": "a" * 9999}) + ",", '{"text": "end"}], "n": 2}'),
+    "many_keys.json": ("{", '"a": 1, ', '"b": 2}'),
     "good.txt": ("", "a word ", ""),
 }
 
@@ -62,6 +64,7 @@ def results(tmp_path_factory):
     [
         ("long_string.jsonl", "line 2: this record is longer than the limit of 10,000,000 characters"),
         ("long_list.jsonl", "line 1: this record is longer"),
+        ("many_keys.json", "line 1: this record is longer"),
         ("deep.json", "line 1: this record is nested more than 100 levels"),
         ("long_cell.csv", "line 3: this record is longer"),
         ("open_quote.csv", "Is a quote left open?"),
@@ -74,4 +77,4 @@ def test_a_record_past_a_limit_is_refused_by_line(results, name, message):
 
 def test_a_good_file_larger_than_memory_is_read(results):
     assert results["good.txt"] == 1
-    assert results["good.json"] == 256 * (MEGABYTE // len(FILES["good.json"][1])) + 1
+    assert results["good.json"] == results["wrapped.json"] == 256 * (MEGABYTE // len(FILES["good.json"][1])) + 1

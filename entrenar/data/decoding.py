@@ -5,21 +5,22 @@
 # %% auto #0
 __all__ = ['MAX_RECORD', 'BLOCK', 'too_large', 'open_bytes', 'find_encoding', 'TextFile']
 
-# %% ../../nbs/api/data/decoding.ipynb #c2cfb5d0
+# %% ../../nbs/api/data/decoding.ipynb #023c490b
 import codecs
 import gzip
 import io
-import json
 import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from ..console import log
 from ..errors import DataError
+from ..files import guess_encoding
 
 # %% ../../nbs/api/data/decoding.ipynb #e25762f7
 MAX_RECORD = 10_000_000
@@ -44,7 +45,7 @@ def open_bytes(path: Path) -> Iterator[Any]:
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror or error}.") from None
 
-# %% ../../nbs/api/data/decoding.ipynb #ab1a6c6e
+# %% ../../nbs/api/data/decoding.ipynb #ca15835f
 _BINARY = re.compile(
     rb"PK\x03\x04|%PDF-|\xd0\xcf\x11\xe0|\x89PNG|\xff\xd8\xff|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd|PAR1\x15"
 )
@@ -53,23 +54,22 @@ _BINARY = re.compile(
 def find_encoding(path: Path) -> str:
     "The encoding of a text file."
     with open_bytes(path) as stream:
-        block = stream.read(1 << 20)
-        encoding = json.detect_encoding(block)
-        if _BINARY.match(block) or (encoding == "utf-8" and block.count(0) > 4 + len(block) // 50):
-            raise DataError(
-                f"{path} is not a text file. Unpack it, or export it as text, CSV, JSONL or Parquet. "
-                "If it is text after all, name its --encoding."
-            )
-        while block and block.isascii():
-            block = stream.read(1 << 20)
-        text = (block + stream.read(4)).decode("utf-8", "surrogateescape")
-        text = text[:-4] if stream.read(1) else text  # the last character may have been cut in two
-    if encoding != "utf-8" or not re.search("[\udc80-\udcff]", text) or re.search("[^\0-\x7f\udc80-\udcff]", text):
-        return encoding
-    log.warning(f"{path} is not UTF-8, and was read as Windows-1252. If its letters look wrong, name its --encoding.")
-    return "cp1252"
+        blocks = iter(partial(stream.read, 1 << 20), b"")
+        head = next(blocks, b"")
+        later = next((block for block in blocks if not block.isascii()), b"") if head.isascii() else b""
+        encoding = guess_encoding(head + later + stream.read(4))  # a block may end inside its only letter
+    if _BINARY.match(head) or (encoding in ("utf-8", "cp1252") and head.count(0) > 4 + len(head) // 50):
+        raise DataError(
+            f"{path} is not a text file. Unpack it, or export it as text, CSV, JSONL or Parquet. "
+            "If it is text after all, name its --encoding."
+        )
+    if encoding == "cp1252":
+        log.warning(
+            f"{path} is not UTF-8, and was read as Windows-1252. If its letters look wrong, name its --encoding."
+        )
+    return encoding
 
-# %% ../../nbs/api/data/decoding.ipynb #d4b460ea
+# %% ../../nbs/api/data/decoding.ipynb #508f6fa6
 class TextFile:
     "A file of text that can be read many times, with no byte-order mark and with `\\n` for every line end."
 
@@ -84,19 +84,11 @@ class TextFile:
                     yield first
                 yield from iter(read, "")
         except UnicodeError:
-            line = self._first_bad_line() if errors == "strict" else 1
+            again = self._read(by_line=True, errors="replace") if errors == "strict" else ()
+            line = 1 + sum(part.endswith("\n") for part in takewhile(lambda part: "\ufffd" not in part, again))
             raise DataError(
                 f"{self.path}, line {line}: this is not valid {self.encoding}. Mend it, or name the file's --encoding."
             ) from None
-
-    def _first_bad_line(self) -> int:
-        line = 1
-        for block in self._read(by_line=False, errors="replace"):
-            good, bad, _ = block.partition("\ufffd")
-            line += good.count("\n")
-            if bad:
-                break
-        return line
 
     def blocks(self) -> Iterator[str]:
         "The text, some thousands of characters at a time."

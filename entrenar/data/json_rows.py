@@ -5,31 +5,27 @@
 # %% auto #0
 __all__ = ['MAX_NESTING', 'unwrap', 'json_rows']
 
-# %% ../../nbs/api/data/json_rows.ipynb #af070df3
+# %% ../../nbs/api/data/json_rows.ipynb #3c6bbda4
 import json
 import re
-from collections.abc import Iterator, Mapping
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
-from .decoding import MAX_RECORD, TextFile, too_large
+from .decoding import BLOCK, MAX_RECORD, TextFile, too_large
 from ..errors import DataError
 
-# %% ../../nbs/api/data/json_rows.ipynb #2f7c4947
+# %% ../../nbs/api/data/json_rows.ipynb #00fccf46
 MAX_NESTING = 100
+_DEEP = f"this record is nested more than {MAX_NESTING} levels deep. Flatten it."
 
 
-def _too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        level = [item for item in level if isinstance(item, list | dict)]
-        if not level:
-            return False
-        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
-    return True
+def _too_deep(value: Any, levels: int = MAX_NESTING) -> bool:
+    children = value.values() if isinstance(value, dict) else value
+    return isinstance(value, list | dict) and (not levels or any(_too_deep(child, levels - 1) for child in children))
 
-# %% ../../nbs/api/data/json_rows.ipynb #1e2ccb97
-_SPACE = re.compile(r"[ \t\n\ufeff]*")  # joining files with `cat` leaves byte-order marks between them
+# %% ../../nbs/api/data/json_rows.ipynb #b610851f
+_MARK = re.compile(r"[^ \t\n\ufeff]")  # joining files with `cat` leaves byte-order marks between them
 _DECODER = json.JSONDecoder()
 
 
@@ -41,88 +37,83 @@ class _Cursor:
     def where(self) -> str:
         return f"{self.path}, line {self.line}"
 
+    @property
+    def ahead(self) -> int:
+        return len(self.text) - self.at
+
     def _read_more(self) -> bool:
-        "Double what lies ahead, so that a long value is decoded only a few times."
-        more = "".join(islice(self.blocks, 1 + (len(self.text) - self.at) // 30_000))
-        if more:
+        "Double what lies ahead, up to the limit, so that a long value is decoded only a few times."
+        if more := "".join(islice(self.blocks, 1 + min(self.ahead, abs(MAX_RECORD - self.ahead)) // BLOCK)):
             self.text, self.at = self.text[self.at :] + more, 0
         return bool(more)
 
-    def advance(self, to: int) -> None:
-        self.line += self.text.count("\n", self.at, to)
-        self.at = to
+    def _advance(self, to: int) -> None:
+        self.line, self.at = self.line + self.text.count("\n", self.at, to), to
 
     def peek(self) -> str:
         "The next character that is not white space, or nothing at the end of the file."
-        while True:
-            if space := _SPACE.match(self.text, self.at):
-                self.advance(space.end())
-            if self.at < len(self.text) or not self._read_more():
-                return self.text[self.at : self.at + 1]
+        while not (mark := _MARK.search(self.text, self.at)):
+            self._advance(len(self.text))
+            if not self._read_more():
+                return ""
+        self._advance(mark.start())
+        return mark[0]
+
+    def take(self, mark: str) -> bool:
+        "Pass `mark`, if it comes next."
+        found = self.peek() == mark
+        self.at += found
+        return found
 
     def value(self) -> tuple[str, Any]:
-        "The next value, and where it starts."
+        "The next value, after the place where it starts."
         self.peek()
-        deep = f"{self.where}: this record is nested more than {MAX_NESTING} levels deep. Flatten it."
-        while True:
-            fits = len(self.text) - self.at <= MAX_RECORD
-            try:
-                value, end = (
-                    _DECODER.raw_decode(self.text[self.at : self.at + MAX_RECORD], 0)
-                    if not fits
-                    else _DECODER.raw_decode(self.text, self.at)
-                )
-            except RecursionError:
-                raise DataError(deep) from None
-            except json.JSONDecodeError as error:
-                unfinished = error.msg.startswith("Unterminated") or error.pos > len(error.doc) - 16
-                if unfinished and not fits:
-                    raise too_large(self.where) from None
-                if unfinished and self._read_more():
-                    continue
-                line = self.line + error.doc.count("\n", self.at if fits else 0, error.pos)
-                found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
-                cause = f"{error.msg.removesuffix(' at')} at {found!r}" + f" on line {line}" * (line > self.line)
-                raise DataError(f"{self.where}: this record is not valid JSON ({cause}). Mend or remove it.") from None
-            except ValueError:
-                raise DataError(f"{self.where}: this record holds a number of thousands of digits. Quote it.") from None
-            end += 0 if fits else self.at
-            if end < len(self.text) or not self._read_more():  # a number may go on in the next block
-                break
-        if self.text.count("[", self.at, end) + self.text.count("{", self.at, end) > MAX_NESTING and _too_deep(value):
-            raise DataError(deep)
         where = self.where
-        self.advance(end)
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.text, self.at)
+            except json.JSONDecodeError as error:
+                unfinished = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
+                if unfinished and self.ahead > MAX_RECORD:
+                    raise too_large(where) from None
+                if not (unfinished and self._read_more()):
+                    line = self.line + self.text.count("\n", self.at, error.pos)
+                    found = self.text[error.pos : error.pos + 20].partition("\n")[0]
+                    cause = f"{error.msg.removesuffix(' at')} at {found!r}" + f" on line {line}" * (line > self.line)
+                    raise DataError(f"{where}: this record is not valid JSON ({cause}). Mend or remove it.") from None
+            except RecursionError:
+                raise DataError(f"{where}: {_DEEP}") from None
+            except ValueError:
+                raise DataError(f"{where}: this record holds a number of thousands of digits. Quote it.") from None
+            else:
+                if end + 2 < len(self.text) or not self._read_more():  # a number may go on in the next block
+                    break
+        if end - self.at > MAX_RECORD:
+            raise too_large(where)
+        if self.text.count("[", self.at, end) + self.text.count("{", self.at, end) > MAX_NESTING and _too_deep(value):
+            raise DataError(f"{where}: {_DEEP}")
+        self._advance(end)
         return where, value
 
-# %% ../../nbs/api/data/json_rows.ipynb #ec820ecb
-def _array(cursor: _Cursor) -> Iterator[tuple[str, Any]]:
-    cursor.advance(cursor.at + 1)
-    while cursor.peek() != "]":
-        yield cursor.value()
-        if cursor.peek() == ",":
-            cursor.advance(cursor.at + 1)
-        elif cursor.peek() != "]":
-            raise DataError(f"{cursor.where}: expected a comma or the closing ] of the array. Is the file cut short?")
-    cursor.advance(cursor.at + 1)
-    if cursor.peek():
-        raise DataError(f"{cursor.where}: something follows the closing ] of the array. Remove it.")
+    def values(self, closing: str) -> Iterator[tuple[str, Any]]:
+        "The items of the array, or the keys of the object, whose opening bracket was just passed."
+        while not self.take(closing):
+            yield self.value()
+            if not self.take(",") and self.peek() != closing:
+                raise DataError(f"{self.where}: expected a comma or the closing {closing}. Is the file cut short?")
 
+# %% ../../nbs/api/data/json_rows.ipynb #afaa86a2
+def numbered(name: str, rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    "Each row after its place, for rows that have no line."
+    return ((f"{name}, record {number}", row) for number, row in enumerate(rows, 1))
 
-def _values(cursor: _Cursor) -> Iterator[tuple[str, Any]]:
-    while cursor.peek():
-        yield cursor.value()
-
-
-def _has_array_per_line(file: TextFile) -> bool:
-    head = "".join(islice(file.blocks(), 64))
-    first, _, rest = head.lstrip().partition("\n")
-    return first.rstrip().endswith("]") and rest.lstrip().startswith("[")
+# %% ../../nbs/api/data/json_rows.ipynb #8740fb23
+_WRAPPERS = ("data", "records", "rows", "examples", "items", "train")
 
 
 def unwrap(whole: Mapping[str, Any]) -> list[Any]:
     "The records in one object: those under a key such as `data`, the rows of its columns, or else the object itself."
-    for key in ("data", "records", "rows", "examples", "items", "train"):
+    for key in _WRAPPERS:
         if isinstance(whole.get(key), list):
             return whole[key]
     columns = [column.tolist() if hasattr(column, "tolist") else column for column in whole.values()]
@@ -134,15 +125,42 @@ def unwrap(whole: Mapping[str, Any]) -> list[Any]:
     return [whole]
 
 
+def _stream_wrapper(cursor: _Cursor) -> Iterator[Any]:
+    where, found = cursor.where, False
+    for _, key in islice(cursor.values("}"), 1000):
+        if not cursor.take(":"):
+            raise DataError(f"{cursor.where}: expected a colon after a key. Mend it.")
+        if (found or key in _WRAPPERS) and cursor.take("["):
+            yield from (row for _, row in cursor.values("]") if not found)  # later arrays are only passed over
+            found = True
+        else:
+            cursor.value()
+    if not found or cursor.peek():  # it was one record after all
+        raise too_large(where)
+
+# %% ../../nbs/api/data/json_rows.ipynb #1e610128
+def _has_array_per_line(file: TextFile) -> bool:
+    head = "".join(islice(file.blocks(), 64))
+    first, _, rest = head.lstrip().partition("\n")
+    return first.rstrip().endswith("]") and rest.lstrip().startswith("[")
+
+
 def json_rows(file: TextFile) -> Iterator[tuple[str, Any]]:
     "Each record of a JSON or JSON Lines file, after the place where it starts."
     cursor = _Cursor(file)
-    if cursor.peek() == "[" and not _has_array_per_line(file):
-        yield from _array(cursor)
-        return
-    values = _values(cursor)
-    first = list(islice(values, 1))
-    if first and isinstance(first[0][1], dict) and not cursor.peek() and (rows := unwrap(first[0][1])) != [first[0][1]]:
-        yield from ((f"{file.path}, record {number}", row) for number, row in enumerate(rows, 1))
-    else:
-        yield from chain(first, values)
+    if cursor.peek() == "[" and not _has_array_per_line(file) and cursor.take("["):
+        yield from cursor.values("]")
+        if cursor.peek():
+            raise DataError(f"{cursor.where}: something follows the closing ] of the array. Remove it.")
+    elif cursor.peek():
+        try:
+            where, first = cursor.value()
+        except DataError:
+            if cursor.ahead <= MAX_RECORD or not cursor.take("{"):
+                raise
+            yield from numbered(str(file.path), _stream_wrapper(cursor))
+            return
+        rows = unwrap(first) if isinstance(first, dict) and not cursor.peek() else [first]
+        yield from [(where, first)] if rows == [first] else numbered(str(file.path), rows)
+    while cursor.peek():
+        yield cursor.value()

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'MAX_BYTES', 'Value', 'read_config', 'write_config']
 
-# %% ../../nbs/api/options/config.ipynb #88276c6d
-import codecs
+# %% ../../nbs/api/options/config.ipynb #bb3d78d2
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ import yaml
 
 from ..console import format_bytes, log
 from ..errors import ConfigError, did_you_mean
-from ..files import jsonable, write_text
+from ..files import guess_encoding, jsonable, write_text
 
 # %% ../../nbs/api/options/config.ipynb #5c95b3a1
 FORMAT_VERSION = 1
@@ -82,7 +81,7 @@ def _options(text: str, known: Collection[str] | None) -> dict[str, Value]:
     values.pop("format_version", None)
     return values
 
-# %% ../../nbs/api/options/config.ipynb #6e93b4a2
+# %% ../../nbs/api/options/config.ipynb #a7a1f9b4
 def _text(path: Path) -> str:
     try:
         with path.open("rb") as file:
@@ -91,11 +90,12 @@ def _text(path: Path) -> str:
         raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from error
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path} is over {format_bytes(MAX_BYTES)}, the limit for a config file. Is it data?")
-    try:
-        return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except UnicodeDecodeError:
+    text = raw.decode(encoding := guess_encoding(raw), errors="replace")
+    if encoding == "cp1252":
         log.warning(f"{path} is not UTF-8, and was read as Windows-1252.")
-        return raw.decode("cp1252", errors="replace")
+    elif "\ufffd" in text:
+        log.warning(f"{path} is not all valid {encoding}. Each damaged letter was read as \ufffd.")
+    return text
 
 
 _HINTS = {

@@ -10,6 +10,7 @@ import dataclasses
 import inspect
 import math
 import numbers
+import operator
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -39,15 +40,10 @@ def value_type(field: dataclasses.Field) -> Any:
     "The type of a field, without its `| None`."
     return get_args(field.type)[0] if isinstance(field.type, UnionType) else field.type
 
-# %% ../../nbs/api/options/schema.ipynb #0792a2df
+# %% ../../nbs/api/options/schema.ipynb #e4cbbb1d
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NOUNS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}
-_HOLDS: dict[str, Callable[[float, float], bool]] = {
-    "at least": lambda value, bound: value >= bound,
-    "above": lambda value, bound: value > bound,
-    "at most": lambda value, bound: value <= bound,
-    "below": lambda value, bound: value < bound,
-}
+_HOLDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
 
 
 def _convert(value: Any, kind: type) -> Any:
