@@ -9,9 +9,12 @@ __all__ = []
 import importlib
 import pkgutil
 from functools import cached_property
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from .errors import ConfigError, did_you_mean
+
+if TYPE_CHECKING:
+    from entrenar.tasks.base import Task
 
 # %% ../nbs/api/registry.ipynb #bc627f1c
 _Member = TypeVar("_Member")
@@ -30,7 +33,21 @@ class Registry(Generic[_Member]):
             importlib.import_module(f"{self.package}.{module.name}")
         return self.added
 
+    def add(self, name: str, member: _Member) -> None:
+        "Put `member` last. One from outside waits until ours are in, so the order of imports cannot put it before them."
+        members = self.added if member.__module__.startswith(f"{self.package}.") else self.members
+        members.pop(name, None)
+        members[name] = member
+
     def __getitem__(self, name: str) -> _Member:
         if name not in self.members:
             raise ConfigError(f"{self.kind} cannot be {name!r}. {did_you_mean(name, self.members)}")
         return self.members[name]
+
+# %% ../nbs/api/registry.ipynb #31459a26
+TASKS: "Registry[type[Task]]" = Registry("task", "entrenar.tasks")
+
+
+def as_task(task: "str | Task") -> "Task":
+    "A task as it is, or the one of that name."
+    return TASKS[task]() if isinstance(task, str) else task

@@ -16,7 +16,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerFast
 
-from .models.loading import AUTO_CLASSES
+from .registry import TASKS
 
 # %% ../nbs/api/testing.ipynb #240ee0d8
 _DECODER = {
@@ -42,7 +42,7 @@ _SIZES: dict[str, dict[str, Any]] = {
 
 def tiny_model(
     family: str = "llama",  # a transformers `model_type`
-    task: str = "causal",  # causal, masked, classification or seq2seq
+    task: str = "causal",  # causal, masked, classification, seq2seq, or the name of your own
     seed: int = 0,
     **overrides: Any,  # config values to change
 ) -> PreTrainedModel:
@@ -51,7 +51,7 @@ def tiny_model(
     config = AutoConfig.for_model(family, **{**ids, **_SIZES.get(family, _GROUPED), **overrides})
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return getattr(transformers, AUTO_CLASSES[task]).from_config(config).eval()
+        return getattr(transformers, TASKS[task].auto_class).from_config(config).eval()
 
 # %% ../nbs/api/testing.ipynb #21243f92
 _CHAT_TEMPLATE = (

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from accelerate.utils import recursively_apply
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from ..errors import DataError
 
@@ -42,7 +42,7 @@ class Call:
     def run(self, model: nn.Module) -> Any:
         "Call `model` on the device where it is."
         device = next(model.parameters()).device
-        args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), (self.args, self.kwargs))
+        args, kwargs = recursively_apply(lambda tensor: tensor.to(device), (self.args, self.kwargs))
         return model(*args, **kwargs)
 
     def head(self, rows: int, length: int | None = None) -> "Call":
@@ -54,7 +54,7 @@ class Call:
         return [self._sliced(slice(start, start + rows)) for start in range(0, len(self.ids), rows)]
 
     def _sliced(self, index: Any) -> "Call":
-        return Call(*tree_map_only(Tensor, lambda tensor: tensor[index], (self.args, self.kwargs, self.real)))
+        return Call(*recursively_apply(lambda tensor: tensor[index], (self.args, self.kwargs, self.real)))
 
 # %% ../../nbs/api/calibration/inputs.ipynb #d0b11900
 _FIELDS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "target_ids", "labels")

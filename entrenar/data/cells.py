@@ -11,12 +11,16 @@ import numbers
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .columns import plain
 from .display import quoted
-from .examples import IGNORE, Example, as_ids
+from .examples import Example, as_ids
 from ..errors import DataError
+from ..registry import as_task
+
+if TYPE_CHECKING:
+    from entrenar.tasks.base import Task
 
 # %% ../../nbs/api/data/cells.ipynb #489cd586
 def as_text(value: Any, name: Any) -> str:
@@ -77,14 +81,13 @@ def as_messages(value: Any, name: Any, role: str) -> list[dict[str, Any]]:
     return [{"role": role, "content": text}] if (text := as_text(value, name)).strip() else []
 
 # %% ../../nbs/api/data/cells.ipynb #d298dafb
-def as_example(cell: Mapping[str, Any], task: str) -> Example:
+def as_example(cell: Mapping[str, Any], task: "str | Task") -> Example:
     "The example in the cells that have the roles `ids`, `mask`, `labels` and `targets`."
     lists = {
         role: as_list(cell[role], role) for role in ("ids", "mask", "labels", "targets") if cell.get(role) is not None
     }
-    ids, labels, targets = lists.get("ids", []), lists.get("labels"), lists.get("targets")
-    if task == "seq2seq":  # there, transformers calls the decoder's target `labels`
-        labels, targets = None, [token for token in targets or labels or [] if token != IGNORE]
+    ids = lists.get("ids", [])
+    labels, targets = as_task(task).id_columns(lists.get("labels"), lists.get("targets"))
     example = Example(ids, labels, target_ids=targets)
     if "mask" in lists:
         if len(mask := as_ids(lists["mask"], "attention_mask")) != len(ids):

@@ -8,12 +8,16 @@ __all__ = ['NAMES', 'PAIRS', 'plain', 'is_number', 'known_names', 'find_columns'
 # %% ../../nbs/api/data/columns.ipynb #9d6b1f47
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..console import log
 from .display import quoted
 from ..errors import DataError, did_you_mean
 from ..options.data import DataOptions
+from ..registry import as_task
+
+if TYPE_CHECKING:
+    from entrenar.tasks.base import Task
 
 # %% ../../nbs/api/data/columns.ipynb #b3c437e4
 NAMES = {
@@ -109,8 +113,8 @@ class _Sample:
         return bool(best)
 
 # %% ../../nbs/api/data/columns.ipynb #69996122
-def _find_prompts(sample: _Sample, task: str) -> bool:
-    insisted = task == "seq2seq" or bool({"prompt", "completion"} & sample.roles.keys())
+def _find_prompts(sample: _Sample, task: "Task") -> bool:
+    insisted = task.reads_completions or bool({"prompt", "completion"} & sample.roles.keys())
     prompts, completions = sample.candidates("prompt"), sample.candidates("completion")
     if insisted:
         prompts = prompts or sample.candidates("text")
@@ -158,10 +162,10 @@ def find_columns(
     name: str,  # of the source, for messages
     rows: Sequence[Mapping[Any, Any]],  # its first rows
     options: DataOptions,
-    task: str = "causal",
+    task: "str | Task" = "causal",
 ) -> dict[str, Any]:
     "The column for each role that these rows fill."
-    sample = _Sample(name, rows, options)
+    sample, task = _Sample(name, rows, options), as_task(task)
     if sample.named("role") and sample.named("content") and not sample.roles:
         raise DataError(f'{name} holds the messages of one chat. Make each chat a record: {{"messages": [...]}}.')
     free = not sample.roles.keys() - {"label"}
@@ -173,13 +177,11 @@ def find_columns(
         free and sample.take("messages", list(filter(sample.holds_lists, sample.candidates("messages"))))
     ):
         sample.take("system", sample.candidates("system")[:1])
-    elif (
-        {"text", "pair"} & sample.roles.keys() or (free and task == "classification") or not _find_prompts(sample, task)
-    ):
+    elif {"text", "pair"} & sample.roles.keys() or (free and task.whole_texts) or not _find_prompts(sample, task):
         _find_text(sample)
     if {"text", "ids"} & sample.roles.keys():
         labels = sample.candidates("label")
         if not labels and list(sample.values) == ["1", "2"]:  # two columns and no header
             labels = [key for key in sample.values if key not in sample.roles.values() and not sample.holds_prose(key)]
-        sample.take("label", labels if task == "classification" else labels[:1])
+        sample.take("label", labels if task.reads_labels else labels[:1])
     return sample.roles

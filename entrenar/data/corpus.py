@@ -10,7 +10,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,10 +21,13 @@ from .display import html_table
 from .documents import DocumentEncoder
 from .examples import Dataset, Example, LazyExamples
 from .fitting import Fitter
-from .records import Reader
+from .records import RecordReader
 from .store import TokenStore
-from ..errors import ConfigError, DataError, did_you_mean
+from ..errors import ConfigError, DataError
 from ..options.data import DataOptions
+
+if TYPE_CHECKING:
+    from entrenar.tasks.base import Task
 
 # %% ../../nbs/api/data/corpus.ipynb #e31ffba7
 def _hold_out(
@@ -108,7 +111,7 @@ class Corpus:
     def examples(self, seq_len: int, pack: bool = False) -> Dataset:
         "Examples of at most `seq_len` tokens. With `pack`, short ones of a causal model share a window."
         dataset = self.fitter.fit(self.name, self.spans, whole_number("seq_len", seq_len, 2))
-        return pack_examples(dataset, seq_len) if pack and self.fitter.task == "causal" else dataset
+        return pack_examples(dataset, seq_len) if pack and self.fitter.model_task.continues_text else dataset
 
     def windows(self, count: int, seq_len: int, seed: int | None = None) -> Dataset:
         "Full windows of all the documents end to end: the first `count`, or with a `seed` a random sample."
@@ -136,20 +139,15 @@ class Corpus:
         return html_table(self.name, shown, [shown.values()])
 
 # %% ../../nbs/api/data/corpus.ipynb #71d17f1b
-TASKS = ("causal", "masked", "classification", "seq2seq")
-
-
 def load_corpus(
     source: Any,  # a path, folder, pattern or Hub name; a list of paths, texts, dicts or ids; a data set; or None
     tokenizer: Any,
     options: DataOptions | None = None,
-    task: str = "causal",
-    label_names: Sequence[str] | None = None,  # a classifier's, in the order of its outputs
+    task: "str | Task" = "causal",
+    label_names: Sequence[str] | None = None,  # a classifier's, in the order of its outputs; by default, the task's
 ) -> Corpus:
     "Read and tokenise `source`, in bounded memory. None is the Python language reference."
-    if task not in TASKS:
-        raise ConfigError(f"task cannot be {task!r}. {did_you_mean(task, TASKS)}")
-    reader = Reader(source, options, task)
+    reader = RecordReader(source, options, task)
     encoder = DocumentEncoder(reader, tokenizer, label_names)
     store = TokenStore(encoder)
     lengths = store.index["length"]
@@ -159,7 +157,10 @@ def load_corpus(
     reading = reader.summary
     dropped = {"without_answer": encoder.counts["without_answer"], "without_tokens": len(store) - len(kept)}
     reading["dropped"] |= {cause: count for cause, count in dropped.items() if count}
-    if task == "classification":
+    if reader.model_task.reads_labels:
         reading["labelled"] = encoder.counts["labelled"]
     spans = np.stack([kept, np.zeros_like(kept), lengths[kept]], axis=1)
-    return Corpus(reader.name, Fitter(store, tokenizer, task), spans, reading)
+    return Corpus(reader.name, Fitter(store, tokenizer, reader.model_task), spans, reading)
+
+# %% ../../nbs/api/data/corpus.ipynb #ab24ffdc
+TASKS = ("causal", "masked", "classification", "seq2seq")

@@ -17,7 +17,7 @@ from .columns import is_number
 from .decoding import BLOCK, TextFile, too_large
 from .display import quoted
 from .examples import IGNORE, Example
-from .records import Reader, Record
+from .records import Record, RecordReader
 from .store import Document
 from .tokenizing import MAX_UNCUT, Frame, encode, encode_stream
 from ..errors import DataError
@@ -70,81 +70,53 @@ def _stream(tokenizer: Any, record: Record) -> Iterator[list[int]]:
     except DataError as error:
         raise error if str(error).startswith(record.where) else DataError(f"{record.where}: {error}") from None
 
-
-def _delimited(stretches: Iterable[list[int]], opening: list[int], closing: list[int]) -> Iterator[list[int]]:
-    "Open and close a document, unless its text does so itself."
-    last: list[int] = []
-    for stretch in filter(None, stretches):
-        yield stretch if last or stretch[: len(opening)] == opening else opening + stretch
-        last = stretch
-    if last[-1:] != closing:
-        yield closing
-
 # %% ../../nbs/api/data/documents.ipynb #73978eda
-def _from_ids(example: Example, task: str, vocabulary: int) -> Document:
+def _check_ids(example: Example, vocabulary: int) -> None:
     largest = max(chain(example.input_ids, example.labels or [], example.target_ids or []))
     if largest >= vocabulary:
         raise DataError(
             f"token id {largest} is beyond this tokenizer's {vocabulary:,} tokens. "
             "Tokenise the data with this model's tokenizer, or give the text."
         )
-    if task == "seq2seq" and not example.target_ids:
-        raise DataError("a sequence-to-sequence model needs `target_ids` (or `labels`) beside the `input_ids`.")
-    labels = None if example.labels == example.input_ids else example.labels  # plain text can be cut into windows
-    second = {"causal": labels, "seq2seq": example.target_ids}.get(task)
-    return Document([example.input_ids], second, bare=False)
 
 
-def _lines(messages: Sequence[dict[str, Any]]) -> str:
+def joined(messages: Sequence[dict[str, Any]]) -> str:
+    "What the messages say, a line each."
     return "\n".join(message["content"] for message in messages)
-
-
-def _from_messages(record: Record, task: str, chat: ChatEncoder) -> Document | None:
-    "None if the assistant says nothing, and the task needs it to."
-    messages = record.messages
-    if task == "causal":
-        if not any(message["role"] == "assistant" for message in messages[record.first_answer :]):
-            return None
-        ids, labels = chat(messages, record.first_answer, bare=record.kind == "prompt")
-        return Document([ids], labels, bare=False)
-    if task != "seq2seq":
-        return Document(encode(chat.tokenizer, [_lines(messages)]))
-    last = max((i for i, message in enumerate(messages) if message["role"] == "assistant"), default=0)
-    source, target = encode(chat.tokenizer, [_lines(messages[:last]), messages[last]["content"]])
-    return Document([source], target) if last else None
 
 # %% ../../nbs/api/data/documents.ipynb #3f9c9365
 class DocumentEncoder:
-    "The records of a `Reader` as documents for the store. `counts` says what was left out."
+    "The records of a `RecordReader` as documents for the store. `counts` says what was left out."
 
-    def __init__(self, reader: Reader, tokenizer: Any, label_names: Sequence[str] | None = None) -> None:
-        self.reader, self.task, self.tokenizer, self.label_names = reader, reader.task, tokenizer, label_names
+    def __init__(self, reader: RecordReader, tokenizer: Any, label_names: Sequence[str] | None = None) -> None:
+        self.reader, self.task, self.tokenizer = reader, reader.task, tokenizer
+        self.label_names = label_names or reader.model_task.label_names
         self.chat = ChatEncoder(tokenizer, reader.options.use_chat_template)
         self.opening, self.vocabulary = Frame.of(tokenizer).prefix, len(tokenizer)
         self.closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self.counts, self.labels = Counter[str](), Counter[str]()
 
     def _document(self, record: Record, ids: list[int] | None, lone: bool) -> Document | None:
+        task = self.reader.model_task
         if record.example is not None:
-            document = _from_ids(record.example, self.task, self.vocabulary)
+            _check_ids(record.example, self.vocabulary)
+            document = task.from_ids(record.example)
         elif record.messages:
-            return _from_messages(record, self.task, self.chat)
+            return task.from_messages(record, self.chat)
         else:
             stretches: Iterable[list[int]] = _stream(self.tokenizer, record) if ids is None else [ids]
             pair = encode(self.tokenizer, [record.pair])[0] if record.pair is not None else None
-            if self.task == "causal" and not lone:
-                stretches = _delimited(stretches, self.opening, self.closing)
-            document = Document(stretches, pair)
-        if self.task == "classification":
-            document.class_label = class_index(record.label, self.label_names, record.class_names)
+            document = Document(stretches if lone else task.delimit(stretches, self.opening, self.closing), pair)
+        if task.reads_labels:
+            document.class_label = task.read_label(record, self.label_names)
             self.counts["unlabelled" if document.class_label == IGNORE else "labelled"] += 1
             self.labels[str(record.label).strip().removesuffix(".0")] += 1
         return document
 
     def _checked(self, record: Record) -> Record:
-        if record.pair is not None and self.task != "classification":
+        if record.pair is not None and not self.reader.model_task.whole_texts:
             record.text, record.pair = f"{record.text}\n{record.pair}", None
-        if len(record.pair or "") + len(_lines(record.messages)) > MAX_UNCUT:
+        if len(record.pair or "") + len(joined(record.messages)) > MAX_UNCUT:
             raise too_large(record.where, MAX_UNCUT)
         return record
 
@@ -175,5 +147,5 @@ class DocumentEncoder:
             log.warning(f"{name}: found no labels. If it has them, name their column with --label-column.")
         if counts["without_answer"]:
             log.warning(f"{name}: left out {counts['without_answer']:,} chat(s) in which the assistant says nothing.")
-        if self.task == "causal" and self.reader.kinds["chat"] and not self.chat.templated:
+        if self.reader.model_task.continues_text and self.reader.kinds["chat"] and not self.chat.templated:
             log.warning(f"{name}: with no chat template, turns are laid out as 'User: ...' and 'Assistant: ...'.")

@@ -7,15 +7,19 @@ __all__ = ['cut_spans', 'Frames', 'Fitter']
 
 # %% ../../nbs/api/data/fitting.ipynb #abceda0c
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..console import log
-from .examples import IGNORE, Dataset, Example, LazyExamples
+from .examples import Dataset, Example, LazyExamples
 from .store import TokenStore
 from .tokenizing import Frame
 from ..errors import ConfigError, DataError
+from ..registry import as_task
+
+if TYPE_CHECKING:
+    from entrenar.tasks.base import Task
 
 # %% ../../nbs/api/data/fitting.ipynb #a7521287
 def cut_spans(spans: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -27,16 +31,6 @@ def cut_spans(spans: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return pieces
 
 # %% ../../nbs/api/data/fitting.ipynb #3c8121e9
-def _has_target(store: TokenStore, spans: np.ndarray, seq_len: int) -> np.ndarray:
-    "For a causal model. Plain text always counts, so that its windows add up to the whole."
-    found = np.ones(len(spans), dtype=bool)
-    rows = store.index[spans[:, 0]]
-    for i in np.flatnonzero(rows["second_length"] >= 0):
-        start, length = rows["second_start"][i], min(rows["second_length"][i], seq_len)
-        found[i] = (store.seconds[start + 1 : start + length] != IGNORE).any()
-    return found
-
-
 def _count_left_out(name: str, excess: np.ndarray, useless: int, seq_len: int) -> dict[str, int]:
     "Count, and warn of, the `excess` tokens of each record and the records that are `useless`."
     counts = {
@@ -53,7 +47,7 @@ def _count_left_out(name: str, excess: np.ndarray, useless: int, seq_len: int) -
         log.warning(f"{name}: left out {useless:,} record(s) with nothing to predict in their first {seq_len} tokens.")
     return counts
 
-# %% ../../nbs/api/data/fitting.ipynb #bef2d669
+# %% ../../nbs/api/data/fitting.ipynb #15f6e83d
 class Frames(NamedTuple):
     "The special tokens that go around a text, a pair of texts and a decoder's target."
 
@@ -61,77 +55,45 @@ class Frames(NamedTuple):
     pair: Frame
     target: Frame
 
-
-_NO_FRAME = Frame([], [], [])
+# %% ../../nbs/api/data/fitting.ipynb #247efb70
+NO_FRAME = Frame([], [], [])
 
 # %% ../../nbs/api/data/fitting.ipynb #85aa877d
 class Fitter:
     "Makes the examples of one task from spans of a store."
 
-    def __init__(self, store: TokenStore, tokenizer: Any, task: str) -> None:
-        self.store, self.task = store, task
-        self.frames = Frames(
-            Frame.of(tokenizer) if task != "causal" and store.index["bare"].any() else _NO_FRAME,
-            Frame.of(tokenizer, pair=True) if task == "classification" else _NO_FRAME,
-            Frame.of(tokenizer, target=True) if task == "seq2seq" else _NO_FRAME,
-        )
+    def __init__(self, store: TokenStore, tokenizer: Any, task: "str | Task") -> None:
+        self.store, self.model_task = store, as_task(task)
+        self.task, self.frames = self.model_task.name, self.model_task.frames(store, tokenizer)
 
     def can_cut(self, documents: Any) -> Any:
         "Whether each of these documents is plain text, which may be cut anywhere."
-        rows = self.store.index[documents]
-        unframed = (rows["bare"] == 1) | (self.task == "causal")
-        return (rows["second_length"] < 0) & unframed & (self.task != "classification")
+        return self.model_task.can_cut(self.store.index[documents])
 
-    def _example(self, spans: np.ndarray, seq_len: int, labelled: bool, index: int) -> Example:
-        document, start, stop = spans[index]
-        row = self.store.index[document]
-        if self.task == "causal":
-            ids = self.store.read(document, start, min(stop, start + seq_len))
-            return Example(ids, self.store.read_second(document, seq_len) or (ids if labelled else None))
-        ids, second = self.store.read(document, start, stop), self.store.read_second(document)
-        text, pair, target = self.frames if row["bare"] else [_NO_FRAME] * 3
-        if self.task == "seq2seq":
-            if second is None:  # plain text: the decoder continues it
-                ids, second = ids[: len(ids) // 2], ids[len(ids) // 2 :]
-            return Example(text.around(ids, [], seq_len)[0], target_ids=target.around(second, [], seq_len)[0])
-        ids, types = (text if second is None else pair).around(ids, second or [], seq_len)
-        label = None if row["class_label"] == IGNORE else row["class_label"]
-        return Example(ids, class_label=label, token_type_ids=types)
-
-    def _lengths(self, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        "The framed length of each input and of each decoder target, before any truncation."
-        rows, lengths = self.store.index[spans[:, 0]], spans[:, 2] - spans[:, 1]
-        bare, second = rows["bare"], rows["second_length"]
-        text, pair, target = (bare * frame.size for frame in self.frames)
-        if self.task == "seq2seq":
-            inputs = np.where(second < 0, lengths // 2, lengths)
-            return inputs + text, np.where(second < 0, lengths - inputs, second) + target
-        paired = (second >= 0) & (self.task == "classification")
-        return lengths + np.where(paired, second + pair, text), np.zeros_like(lengths)
+    def read(self, span: np.ndarray) -> tuple[list[int], list[int] | None, Frames]:
+        "The ids of a span, the second sequence of its document, and the frames that they still lack."
+        frames = self.frames if self.store.index["bare"][span[0]] else Frames(NO_FRAME, NO_FRAME, NO_FRAME)
+        return self.store.read(*span), self.store.read_second(span[0]), frames
 
     def fit(self, name: str, spans: np.ndarray, seq_len: int) -> Dataset:
         "The examples in `spans`, each of at most `seq_len` tokens."
         if seq_len <= (added := max(frame.size for frame in self.frames)):
             raise ConfigError(f"seq_len must be above {added}, to leave room beside the tokenizer's special tokens.")
-        plain = self.can_cut(spans[:, 0])
-        if self.task == "seq2seq" and plain.any():
-            log.warning(f"{name} has no prompts and completions, so the decoder is set to continue the text.")
+        task, plain = self.model_task, self.can_cut(spans[:, 0])
         spans = cut_spans(spans, np.where(plain, seq_len - self.frames.text.size, spans[:, 2] - spans[:, 1]))
-        useful = _has_target(self.store, spans, seq_len) if self.task == "causal" else np.ones(len(spans), dtype=bool)
-        if self.task == "seq2seq":  # a last window of one token cannot be halved
-            useful = (spans[:, 2] - spans[:, 1] > 1) | ~self.can_cut(spans[:, 0])
+        useful = task.useful(self, name, spans, seq_len)
         spans, useless = spans[useful], int((~useful).sum())
         if not len(spans):
             raise DataError(
                 f"{name} has no token to learn from in the first {seq_len} of any record. "
                 "Raise --seq-len above the length of the prompts, or check the labels."
             )
-        inputs, targets = self._lengths(spans)
+        inputs, targets = task.lengths(self, spans)
         excess = np.maximum(inputs - seq_len, 0) + np.maximum(targets - seq_len, 0)
         counts = _count_left_out(name, excess, useless, seq_len)
-        labelled = bool(len(self.store.seconds))  # in a batch with labels, a row without them would teach nothing
-        examples = LazyExamples(np.minimum(inputs, seq_len), partial(self._example, spans, seq_len, labelled))
-        dataset = Dataset(name, examples, counts)
-        if self.task == "causal":
-            dataset.require_targets()
+        examples = LazyExamples(np.minimum(inputs, seq_len), partial(self._example, spans, seq_len))
+        task.check_examples(dataset := Dataset(name, examples, counts))
         return dataset
+
+    def _example(self, spans: np.ndarray, seq_len: int, index: int) -> Example:
+        return self.model_task.example(self, spans[index], seq_len)

@@ -16,6 +16,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ..errors import ModelError, require
 from ..models.loading import task_of
+from ..registry import TASKS
 
 # %% ../../nbs/api/formats/gguf_layout.ipynb #aea9f7e8
 def interleave(rows: Tensor, head_dim: int) -> Tensor:
@@ -135,7 +136,7 @@ _FAMILIES = {"llama": _llama, "mistral": _llama, "qwen2": _llama, "qwen3": _llam
 
 def gguf_layout(config: PretrainedConfig) -> Layout:
     "The layout of a model with this config, or an error that names what llama.cpp would get wrong."
-    if config.model_type not in _FAMILIES or task_of(config) != "causal":
+    if config.model_type not in _FAMILIES or not TASKS[task_of(config)].continues_text:
         raise ModelError(
             f"GGUF export covers causal language models of the types {', '.join(_FAMILIES)}, and this is a "
             f"{task_of(config)} {config.model_type}. llama.cpp's own convert_hf_to_gguf.py covers more."

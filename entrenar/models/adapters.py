@@ -25,6 +25,7 @@ from .anatomy import LinearView, expert_modules, linear_layers
 from .loading import task_of
 from .quantized import freeze_quantized, restore_plain
 from ..options.schema import Options, option
+from ..registry import TASKS
 
 # %% ../../nbs/api/models/adapters.ipynb #a86b0998
 @dataclass
@@ -93,8 +94,7 @@ def attach(
     import peft  # slow to import, and full training does without it
 
     if isinstance(method, PrefixTuning):
-        task = task_of(model) if hasattr(model, "config") else ""
-        kind = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}.get(task)
+        kind = TASKS[task_of(model)].peft_task_type if hasattr(model, "config") else None
         if kind is None:
             raise ModelError(f"Prefix tuning needs a model that generates, not {type(model).__name__}. Use LoRA.")
         config = peft.PrefixTuningConfig(task_type=kind, num_virtual_tokens=method.prefix_length)

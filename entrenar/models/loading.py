@@ -18,10 +18,12 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import snapshot_download
+from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..console import log
 from ..errors import ConfigError, EntrenarError, ModelError, require
+from ..registry import TASKS
 
 # %% ../../nbs/api/models/loading.ipynb #fb026d65
 @contextmanager
@@ -93,26 +95,13 @@ def model_folder(name: str | Path) -> Path:
         return Path(snapshot_download(str(name), allow_patterns=wanted, ignore_patterns=["*/*"]))
 
 # %% ../../nbs/api/models/loading.ipynb #292743bc
-AUTO_CLASSES = {
-    "causal": "AutoModelForCausalLM",
-    "masked": "AutoModelForMaskedLM",
-    "classification": "AutoModelForSequenceClassification",
-    "seq2seq": "AutoModelForSeq2SeqLM",
-}
-
-
 def task_of(source: PretrainedConfig | PreTrainedModel) -> str:
-    "What a model does: causal, masked, classification or seq2seq."
+    "The name of what a model does: causal, masked, classification, seq2seq, or a task of your own."
     config = getattr(source, "config", source)
     name = (config.architectures or [""])[0] if config is source else type(source).__name__
-    if name.endswith("ForSequenceClassification"):
-        return "classification"
-    if name.endswith(("ForMaskedLM", "ForPreTraining")):
-        return "masked"
-    if getattr(config, "is_encoder_decoder", False):
-        return "seq2seq"
-    if name.endswith(("ForCausalLM", "LMHeadModel")) or not name:
-        return "causal"
+    for task in reversed(TASKS.members.values()):  # those from outside come first
+        if task.matches(config, name):
+            return task.name
     raise ModelError(
         f"{name} is not a causal, masked or sequence-to-sequence language model, or a sequence classifier. "
         "To distil any other module, give DistillationTrainer a DataLoader."
@@ -121,7 +110,7 @@ def task_of(source: PretrainedConfig | PreTrainedModel) -> str:
 
 def auto_class(config: PretrainedConfig) -> Any:
     "The stock transformers class that loads a model with this config."
-    return getattr(transformers, AUTO_CLASSES[task_of(config)])
+    return getattr(transformers, TASKS[task_of(config)].auto_class)
 
 
 def context_length(config: PretrainedConfig) -> int | None:
@@ -130,6 +119,17 @@ def context_length(config: PretrainedConfig) -> int | None:
     if length and "roberta" in config.model_type:  # its positions start after the padding id
         return length - config.pad_token_id - 1
     return length
+
+# %% ../../nbs/api/models/loading.ipynb #11ac2182
+def base_of(model: nn.Module) -> Any:
+    "The model under a peft wrapper, or the model itself."
+    wrapped: Any = model
+    return wrapped.get_base_model() if hasattr(model, "peft_config") and hasattr(model, "get_base_model") else model
+
+
+def pad_id(model: Any) -> int:
+    "The id to pad with. Only a decoder that classifies cares, since it finds each row's end by it."
+    return max(getattr(getattr(model, "config", None), "pad_token_id", None) or 0, 0)
 
 # %% ../../nbs/api/models/loading.ipynb #2423bd13
 def resolve_device(name: str | torch.device = "auto") -> torch.device:
@@ -187,3 +187,11 @@ def check_same_tokens(first: PreTrainedTokenizerBase, second: PreTrainedTokenize
             )
     if len(ours) != len(theirs):
         log.warning(f"{names[0]} has {len(ours)} tokens and {names[1]} has {len(theirs)}; only shared ones count.")
+
+# %% ../../nbs/api/models/loading.ipynb #9d3c2fc2
+AUTO_CLASSES = {
+    "causal": "AutoModelForCausalLM",
+    "masked": "AutoModelForMaskedLM",
+    "classification": "AutoModelForSequenceClassification",
+    "seq2seq": "AutoModelForSeq2SeqLM",
+}
