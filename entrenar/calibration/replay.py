@@ -62,7 +62,9 @@ def _gather(layers: Sequence[LinearView], calls: Sequence[Call], run: Callable[[
     return list(groups.values())
 
 # %% ../../nbs/api/calibration/replay.ipynb #2b18cf4f
-def _by_block(recording: Recording, layers: list[LinearView], device: Any, gram: bool) -> Generator[Group, None, None]:
+def _by_block(
+    recording: Recording, layers: list[LinearView], device: torch.device | str | None, gram: bool
+) -> Generator[Group, None, None]:
     owned = [[layer for layer in layers if layer.module in set(block.modules())] for block in recording.blocks]
     for index, block in enumerate(progress(recording.blocks, "Calibrating blocks")):
         with working_on(block, device):
@@ -74,7 +76,7 @@ def _by_block(recording: Recording, layers: list[LinearView], device: Any, gram:
 
 
 def _plainly(
-    model: nn.Module, calls: list[Call], layers: list[LinearView], device: Any, gram: bool
+    model: nn.Module, calls: list[Call], layers: list[LinearView], device: torch.device | str | None, gram: bool
 ) -> Generator[Group, None, None]:
     owner = {part: block for stack in block_stacks(model).values() for block in stack for part in block.modules()}
     stages: dict[nn.Module, list[LinearView]] = {}

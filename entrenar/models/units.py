@@ -26,19 +26,21 @@ class Units:
     "The neurons or the heads that each block has."
 
     count: int
-    size: int  # columns of the writer for each unit: 1 for a neuron, the head dimension for a head
+    size: int  # columns of the output projection for each unit: 1 for a neuron, the head dimension for a head
     groups: int  # the KV heads that the heads share; 1 for neurons
     key: str  # the config's name for `count`
-    writer: str  # the layer that reads the units and writes their sum, by its name within a block
-    axes: Mapping[str, int]  # each parameter that shrinks, by its name within a block, and along which axis
+    writer: str  # the output projection, such as down_proj or o_proj, by its name within a block
+    axes: Mapping[str, int]  # each parameter that shrinks, by its name within a block, and along which dimension
 
-    def writer_of(self, block: nn.Module) -> LinearView:
-        "The writer in one block."
+    def output_projection(self, block: nn.Module) -> LinearView:
+        "The layer of `block` that reads the units and sums them."
         return LinearView(self.writer, block.get_submodule(self.writer))
+
+    writer_of = output_projection  # its older name
 
 
 def _shrinking(model: PreTrainedModel, changes: Mapping[str, Any]) -> tuple[str, dict[str, int]] | None:
-    "The writer and the axes, if `changes` narrows the same linear layers of every block, and nothing else."
+    "The output projection and what shrinks, if `changes` narrows the same linear layers of every block, and nothing else."
     blocks, narrow = find_blocks(model), find_blocks(skeleton(model, changes))
     before, after = shapes(blocks[0]), shapes(narrow[0])
     if before.keys() != after.keys() or any(
@@ -46,15 +48,15 @@ def _shrinking(model: PreTrainedModel, changes: Mapping[str, Any]) -> tuple[str,
     ):
         return None
     moved = [(name, axis) for name in before for axis, size in enumerate(before[name]) if size != after[name][axis]]
-    writers = []
+    projections = []
     for name, axis in moved:
         owner, _, kind = name.rpartition(".")
         module = blocks[0].get_submodule(owner)
         if not isinstance(module, nn.Linear | Conv1D):
             return None
         if kind == "weight" and axis == (0 if isinstance(module, Conv1D) else 1):
-            writers.append(owner)
-    return (writers[0], dict(moved)) if len(writers) == 1 else None
+            projections.append(owner)
+    return (projections[0], dict(moved)) if len(projections) == 1 else None
 
 # %% ../../nbs/api/models/units.ipynb #c770c3e0
 _WIDTH_KEYS = ("intermediate_size", "n_inner", "ffn_dim", "hidden_dim", "ffn_hidden_size", "d_ff")
@@ -78,7 +80,7 @@ def find_neurons(model: PreTrainedModel) -> Units:
 def _cut(
     model: PreTrainedModel, units: Units, indices: Sequence[Mapping[int, Tensor]], changes: dict[str, int]
 ) -> None:
-    "`indices` gives, for each block, what to keep of an axis of each length."
+    "`indices` gives, for each block, what to keep of a dimension of each length."
     before = skeleton(model, {})
     for block, by_length in zip(find_blocks(model), indices, strict=True):
         for name, axis in units.axes.items():
@@ -88,7 +90,7 @@ def _cut(
     reconfigure(model, changes, before)
 
 
-def _checked(model: PreTrainedModel, kept: Sequence[Any], count: int) -> list[Tensor]:
+def _checked(model: PreTrainedModel, kept: Sequence[Sequence[int] | Tensor], count: int) -> list[Tensor]:
     rows = [torch.as_tensor(row, dtype=torch.long).unique() for row in kept]
     even = len(rows) == len(find_blocks(model)) and len({len(row) for row in (*rows, *kept)}) == 1
     if not even or not len(rows[0]) or any(row[0] < 0 or row[-1] >= count for row in rows):
@@ -96,7 +98,7 @@ def _checked(model: PreTrainedModel, kept: Sequence[Any], count: int) -> list[Te
     return rows
 
 
-def keep_neurons(model: PreTrainedModel, kept: Sequence[Any]) -> None:
+def keep_neurons(model: PreTrainedModel, kept: Sequence[Sequence[int] | Tensor]) -> None:
     "Keep the neurons that `kept` lists for each block, in place. A config has one width, so all keep equally many."
     units = find_neurons(model)
     rows = _checked(model, kept, units.count)
@@ -133,7 +135,7 @@ def head_layouts(model: PreTrainedModel) -> list[tuple[int, int]]:
     return sorted(layouts, reverse=True)
 
 
-def keep_heads(model: PreTrainedModel, kept: Sequence[Any]) -> None:
+def keep_heads(model: PreTrainedModel, kept: Sequence[Sequence[int] | Tensor]) -> None:
     "Keep the query heads that `kept` lists for each block, and the KV heads that they read, in place."
     units, layouts = find_heads(model), head_layouts(model)
     indices, wanted = [], set()

@@ -6,8 +6,10 @@
 __all__ = ['SPARSE_METHODS', 'STRUCTURED_METHODS', 'LayerChoice', 'parse_pattern', 'PruningOptions', 'BudgetOptions']
 
 # %% ../../nbs/api/options/pruning.ipynb #253463a6
+import pkgutil
 import re
 from dataclasses import dataclass
+from importlib.resources import files
 
 from ..errors import ConfigError
 from .schema import Options, option
@@ -80,15 +82,18 @@ class PruningOptions(LayerChoice):
         "Whether the method changes shapes."
         return self.method in STRUCTURED_METHODS
 
+# %% ../../nbs/api/options/pruning.ipynb #c3a3cb7b
+AXIS_NAMES = ["blocks", "neurons", "heads"]
+_modules = pkgutil.iter_modules([str(files("entrenar") / "pruning" / "axes")])
+AXIS_NAMES += [module.name for module in _modules if module.name not in ("base", "standard")]
+
 # %% ../../nbs/api/options/pruning.ipynb #4f0a738d
 @dataclass(kw_only=True)
 class BudgetOptions(Options):
     "How much of a model to keep."
 
     keep: float = option(0.7, "The share of the blocks' parameters that stays.", above=0, at_most=1)
-    shrink: tuple[str, ...] = option(
-        ("blocks", "neurons", "heads"), "What may be removed.", choices=("blocks", "neurons", "heads")
-    )
+    shrink: tuple[str, ...] = option(("blocks", "neurons", "heads"), "What may be removed.", choices=AXIS_NAMES)
     width_multiple: int = option(32, "MLP widths are a multiple of this.", at_least=1)
 
     def __post_init__(self) -> None:

@@ -6,17 +6,19 @@
 __all__ = ['Plan', 'Shape', 'shape_of', 'as_budget', 'list_plans']
 
 # %% ../../nbs/api/pruning/plans.ipynb #0a3b1f18
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from transformers import PreTrainedModel
 
 from ..errors import ConfigError, ModelError
 from ..models.anatomy import block_parameters, block_stacks, find_blocks
-from ..models.surgery import check_keep_blocks
-from ..models.units import Units, find_heads, find_neurons, head_layouts
+from ..models.units import Units
 from ..options.pruning import BudgetOptions, PruningOptions
+from .axes.base import AXES, Axis
+from .axes.standard import Blocks, Heads, Neurons
 
 # %% ../../nbs/api/pruning/plans.ipynb #a8c94c25
 @dataclass(frozen=True)
@@ -26,59 +28,65 @@ class Plan:
     depth: int
     width: int | None = None
     heads: tuple[int, int] | None = None  # (query heads, KV heads)
+    others: tuple[tuple[str, Any], ...] = ()  # (name, size) along any further axes
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        "The sizes that it sets, by the name of their axis, in the order that they are cut."
+        named = {"blocks": self.depth, **dict(self.others), "neurons": self.width, "heads": self.heads}
+        return {name: size for name, size in named.items() if size is not None}
+
+    def at(self, name: str, size: Any) -> "Plan":
+        "This plan, with `size` along the axis `name`."
+        rest = self.sizes | {name: size}
+        return Plan(rest.pop("blocks"), rest.pop("neurons", None), rest.pop("heads", None), tuple(rest.items()))
 
 
 @dataclass
 class Shape:
-    "The parts that a model has, and what each of them weighs."
+    "The axes that a model has, and what its blocks weigh."
 
     depth: int
     block_sizes: list[int]  # parameters in each block
-    neurons: Units | None = None  # None where they cannot be removed
+    neurons: Units | None = None  # this and the next three spell out two of `axes`; None where the model lacks one
     heads: Units | None = None
     per_neuron: int = 0
     per_head: tuple[int, int] = (0, 0)  # parameters in a query head, and in a KV head
+    axes: dict[str, Axis] = field(default_factory=dict)  # by name, in their order
+
+    def __post_init__(self) -> None:
+        if not self.axes:
+            neurons = [Neurons(self.neurons, self.per_neuron)] if self.neurons else []
+            heads = [Heads(self.heads, *self.per_head)] if self.heads else []
+            self.axes = {axis.name: axis for axis in (Blocks(self.depth), *heads, *neurons)}
+        if isinstance(axis := self.axes.get("neurons"), Neurons):
+            self.neurons, self.per_neuron = axis.units, axis.per_unit
+        if isinstance(axis := self.axes.get("heads"), Heads):
+            self.heads, self.per_head = axis.units, (axis.per_unit, axis.per_group)
 
     def removed(self, plan: Plan) -> int:
         "The parameters that each kept block loses."
-        lost = self.per_neuron * (self.neurons.count - plan.width) if self.neurons and plan.width else 0
-        if self.heads and plan.heads:
-            lost += self.per_head[0] * (self.heads.count - plan.heads[0])
-            lost += self.per_head[1] * (self.heads.groups - plan.heads[1])
-        return lost
+        return self.size(Plan(1)) - self.size(plan.at("blocks", 1))
 
     def size(self, plan: Plan) -> int:
-        "The parameters in all blocks under `plan`. Should blocks differ in size, the largest are counted."
-        return sum(sorted(self.block_sizes)[-plan.depth :]) - plan.depth * self.removed(plan)
+        "The parameters in all blocks under `plan`."
+        counts, sizes = self.block_sizes, plan.sizes
+        for name, axis in self.axes.items():
+            counts = axis.remaining(counts, sizes[name]) if name in sizes else counts
+        return sum(counts)
 
     def describe(self, plan: Plan) -> str:
         "`plan` in words."
-        parts = [f"{plan.depth} of {self.depth} blocks"]
-        if self.neurons and plan.width:
-            parts.append(f"{plan.width} of {self.neurons.count} MLP neurons")
-        if self.heads and plan.heads:
-            heads, groups = plan.heads
-            parts.append(f"{heads} of {self.heads.count} heads over {groups} KV head{'s' * (groups > 1)}")
-        return ", ".join(parts)
+        return ", ".join(self.axes[name].describe(size) for name, size in plan.sizes.items() if name in self.axes)
 
 
 def shape_of(model: PreTrainedModel) -> Shape:
     "Take stock of `model`."
-    blocks = find_blocks(model)
-    shape = Shape(len(blocks), [sum(p.numel() for p in block.parameters()) for block in blocks])
-
-    def weigh(units: Units, length: int | None = None) -> int:
-        tensors = [(blocks[0].get_parameter(name), axis) for name, axis in units.axes.items()]
-        return sum(tensor.numel() for tensor, axis in tensors if length in (None, tensor.shape[axis]))
-
-    with suppress(ModelError):
-        shape.neurons = find_neurons(model)
-        shape.per_neuron = weigh(shape.neurons) // shape.neurons.count
-    with suppress(ModelError):
-        heads = shape.heads = find_heads(model)
-        query = weigh(heads, heads.count * heads.size)  # this takes in keys and values where no head shares them
-        shape.per_head = (query // heads.count, (weigh(heads) - query) // heads.groups)
-    return shape
+    blocks, axes = find_blocks(model), {}
+    for kind in sorted(AXES.members.values(), key=lambda kind: kind.order):
+        with suppress(ModelError):
+            axes[kind.name] = kind.of(model)
+    return Shape(len(blocks), [sum(p.numel() for p in block.parameters()) for block in blocks], axes=axes)
 
 # %% ../../nbs/api/pruning/plans.ipynb #b9ad6f7b
 def as_budget(options: BudgetOptions | PruningOptions) -> BudgetOptions:
@@ -95,6 +103,16 @@ def _spread(items: Sequence[int], most: int) -> list[int]:
     return sorted({items[round(i * (len(items) - 1) / (most - 1))] for i in range(most)}, reverse=True) if items else []
 
 
+def _fitting(plan: Plan, steps: list[tuple[str, Sequence[Any]]], fits: Callable[[Plan], bool]) -> Iterator[Plan]:
+    "Go down the first axis of `steps` until nothing more need go. At each size before that, the later ones make up."
+    for name, sizes in steps[:1]:
+        for smaller in (plan, *(plan.at(name, size) for size in sizes)):
+            if fits(smaller):
+                yield smaller
+                return
+            yield from _fitting(smaller, steps[1:], fits)
+
+
 def list_plans(model: PreTrainedModel, shape: Shape, budget: BudgetOptions) -> list[Plan]:
     "The plans worth measuring, deepest first. It is an error if no plan fits."
     allowed = budget.keep * block_parameters(model) + 1e-6
@@ -104,35 +122,22 @@ def list_plans(model: PreTrainedModel, shape: Shape, budget: BudgetOptions) -> l
         raise ModelError(
             f"{type(model).__name__} has several stacks of blocks. Distil it into a smaller model instead."
         )
-    depths, obstacles = [shape.depth], []
-    widths: list[int | None] = [None]
-    layouts: list[tuple[int, int] | None] = [None]
-    for part in budget.shrink:
+    steps, obstacles, smallest = {}, [], Plan(shape.depth)
+    for name in budget.shrink:
         try:
-            if part == "blocks":
-                check_keep_blocks(model, [0])
-                depths = list(range(shape.depth, 0, -1))
-            elif part == "neurons":
-                widths += reversed(range(budget.width_multiple, find_neurons(model).count, budget.width_multiple))
-            else:
-                layouts += head_layouts(model)[1:]
+            steps[name] = AXES[name].of(model).sizes(model, budget)
+            smallest = smallest.at(name, steps[name][-1]) if steps[name] else smallest
         except ModelError as error:
             obstacles.append(str(error))
-    if len(obstacles) == len(budget.shrink):
+    if not steps:
         raise ModelError(" ".join(obstacles))
 
     fitting: dict[int, list[Plan]] = {}
-    for depth in depths:
-        for heads in layouts:
-            plan = next((p for width in widths if shape.size(p := Plan(depth, width, heads)) <= allowed), None)
-            if plan:
-                fitting.setdefault(depth, []).append(plan)
-                if plan.width is None:  # nothing more need go
-                    break
-        if Plan(depth) in fitting.get(depth, []):
-            break
+    ordered = sorted(steps.items(), key=lambda step: AXES[step[0]].order)
+    for plan in _fitting(Plan(shape.depth), ordered, lambda plan: shape.size(plan) <= allowed):
+        fitting.setdefault(plan.depth, []).append(plan)
     if not fitting:
-        least = shape.size(Plan(depths[-1], widths[-1], layouts[-1]))
+        least = shape.size(smallest)
         raise ConfigError(
             f"Removing {' and '.join(budget.shrink)} cannot bring {type(model).__name__} to {budget.keep:.1%} of its "
             f"block parameters: at least {least / block_parameters(model):.1%} must stay. Remove less. {' '.join(obstacles)}".strip()

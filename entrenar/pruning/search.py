@@ -6,10 +6,9 @@
 __all__ = ['split_calls', 'Probe', 'rank_blocks', 'sizes_of', 'measure_plans']
 
 # %% ../../nbs/api/pruning/search.ipynb #3c65e10f
-import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from itertools import groupby
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +16,10 @@ from torch import Tensor, nn
 from ..calibration.inputs import Call, real_rows
 from ..calibration.recording import Recording, working_on
 from ..console import progress
+from .axes.base import Axis
+from .axes.standard import Neurons
 from .plans import Plan
-from .refit import Refit, Site
+from .refit import ResidualPoint
 
 # %% ../../nbs/api/pruning/search.ipynb #c1bdfc63
 def split_calls(calls: Sequence[Call], probe_tokens: int, fit_tokens: int) -> tuple[list[Call], list[Call]]:
@@ -99,28 +100,10 @@ def rank_blocks(probe: Probe, count: int, candidates: Sequence[int]) -> list[int
     return gone
 
 # %% ../../nbs/api/pruning/search.ipynb #90e43e36
-def _writers(refit: Refit, sizes: Sequence[tuple[int, int]]) -> dict[tuple[int, int] | None, list[Tensor]]:
-    "The writer's parameters at each (count, groups), and untouched under None."
-    found: dict[tuple[int, int] | None, list[Tensor]] = {None: refit.original}
-    start = refit.elimination
-    for _, same_groups in groupby(sorted(set(sizes), key=lambda size: size[::-1], reverse=True), lambda size: size[1]):
-        refit.elimination = copy.copy(start)
-        for size in same_groups:
-            refit.shrink(*size)
-            found[size] = [parameter.data.clone() for parameter in refit.writer.module.parameters()]
-    refit.restore()
-    return found
-
-
-def sizes_of(plan: Plan) -> dict[str, tuple[int, int] | None]:
-    "The (count, groups) of heads and of neurons under `plan`, in the order that a block runs them."
-    return {"heads": plan.heads, "neurons": (plan.width, 1) if plan.width else None}
-
-
-def measure_plans(
+def estimate_plans(
     probe: Probe,
     sample: Recording,  # the texts to fit on
-    sites: dict[str, Site],  # of "heads" and "neurons", where the model has them
+    axes: Mapping[str, Axis],  # prepared, and in their order
     plans: Sequence[Plan],
     ranking: Sequence[int],  # from `rank_blocks`
 ) -> list[float]:
@@ -129,23 +112,29 @@ def measure_plans(
     for index, block in enumerate(progress(sample.blocks, "Trying the plans on each block")):
         here = [plan for plan in plans if index not in ranking[: len(sample.blocks) - plan.depth]]
         with working_on(block, probe.device):
-            options = {}
-            for part, site in sites.items():
-                if sizes := [size for plan in here if (size := sizes_of(plan)[part])]:
-                    options[part] = _writers(Refit(sample, index, site), sizes)
-            try:
-                for plan in here:
-                    for part, writers in options.items():
-                        _load(block, sites[part], writers[sizes_of(plan)[part]])
+            fits = {}
+            for name, axis in axes.items():
+                if sizes := sorted({plan.sizes[name] for plan in here if name in plan.sizes}, reverse=True):
+                    fits[name] = dict(zip(sizes, map(axis.measure(sample, index, None), sizes), strict=True))
+            for plan in here:
+                with ExitStack() as undo:
+                    for fit in (fits[name][plan.sizes[name]] for name in fits if name in plan.sizes):
+                        fit.swap()
+                        undo.callback(fit.swap)
                     states[plan] = probe.through(index, states[plan])
-            finally:
-                for part, writers in options.items():
-                    _load(block, sites[part], writers[None])
             if index < len(sample.blocks) - 1:
                 sample.advance(index)
     return probe.divergences([states[plan] for plan in plans])
 
+# %% ../../nbs/api/pruning/search.ipynb #80f572ab
+def sizes_of(plan: Plan) -> dict[str, tuple[int, int] | None]:
+    "The older form of `Plan.sizes`: the (count, groups) of heads and of neurons."
+    return {"heads": plan.heads, "neurons": (plan.width, 1) if plan.width else None}
 
-def _load(block: nn.Module, site: Site, tensors: Sequence[Tensor]) -> None:
-    for parameter, tensor in zip(site.units.writer_of(block).module.parameters(), tensors, strict=True):
-        parameter.data.copy_(tensor)
+
+def measure_plans(
+    probe: Probe, sample: Recording, sites: dict[str, ResidualPoint], plans: Sequence[Plan], ranking: Sequence[int]
+) -> list[float]:
+    "The older form of `estimate_plans`, which takes the residual points of heads and neurons."
+    axes = {name: Neurons(point.units, 0, point=point) for name, point in sites.items()}  # heads are fitted alike
+    return estimate_plans(probe, sample, axes, plans, ranking)

@@ -22,17 +22,16 @@ from ..console import log, progress
 from ..errors import ModelError
 from ..models.anatomy import block_parameters, block_stacks
 from ..models.loading import task_of
-from ..models.surgery import check_keep_blocks, keep_blocks
-from ..models.units import keep_heads, keep_neurons
+from ..models.surgery import check_keep_blocks
 from ..options.pruning import BudgetOptions, PruningOptions
+from .axes.base import Axis
 from .metrics import PruningResult, PruningStage, Stopwatch
 from .plans import Plan, as_budget, list_plans, shape_of
-from .refit import Refit, Site, find_site
-from .search import Probe, measure_plans, rank_blocks, sizes_of, split_calls
-from .sparse import outlier_ratio
+from .search import Probe, estimate_plans, rank_blocks, split_calls
 
 # %% ../../nbs/api/pruning/structured.ipynb #43dadc36
 _NEAR_TIE = 1.05
+_Device = torch.device | str | None
 
 
 def recorded(model: PreTrainedModel, calls: Sequence[Call]) -> Recording:
@@ -54,7 +53,7 @@ def _removable(model: PreTrainedModel, depth: int) -> range:
 
 
 def _choose(
-    recording: Recording, sites: dict[str, Site], plans: list[Plan], device: Any
+    recording: Recording, axes: dict[str, Axis], plans: list[Plan], device: _Device
 ) -> tuple[Plan, list[int], dict[Plan, float]]:
     "The best plan, the blocks that it keeps, and the estimates behind the choice."
     model, depth = recording.model, len(recording.blocks)
@@ -69,22 +68,21 @@ def _choose(
     if len(plans) > 1:
         probe_calls, fit_calls = split_calls(recording.calls, min(max(tokens // 8, few), 4096), 32768)
         probe, sample = Probe(recorded(model, probe_calls), device), recorded(model, fit_calls)
-        estimates = dict(zip(plans, measure_plans(probe, sample, sites, plans, ranking), strict=True))
+        estimates = dict(zip(plans, estimate_plans(probe, sample, axes, plans, ranking), strict=True))
         close = [plan for plan in plans if estimates[plan] <= _NEAR_TIE * max(min(estimates.values()), 0)]
-        best = min(close, key=lambda plan: (plan.depth, plan.heads is not None, estimates[plan]))
+        best = min(close, key=lambda plan: (plan.depth, any(axes[name].risky for name in plan.sizes), estimates[plan]))
     return best, [index for index in range(depth) if index not in ranking[: depth - best.depth]], estimates
 
 # %% ../../nbs/api/pruning/structured.ipynb #bfe13a9e
-def _original_pass(original: Recording, span: range, sites: dict[str, Site], device: Any) -> dict[str, list[Tensor]]:
-    "Advance through a kept block and the dropped ones after it. Returns what each site of that block should hold."
-    targets: dict[str, list[Tensor]] = {part: [] for part in sites}
-    inner = {part: site for part, site in sites.items() if site.module}
+def _original_pass(original: Recording, span: range, axes: dict[str, Axis], device: _Device) -> dict[str, list[Tensor]]:
+    "Advance through a kept block and the dropped ones after it. Returns what each axis should aim at in that block."
+    targets: dict[str, list[Tensor]] = {name: [] for name in axes}
     for index in span:
         with working_on(original.blocks[index], device), ExitStack() as hooks:
-            for part, site in inner.items() if index == span[0] else ():
-                hooks.enter_context(site.watch(original.blocks[index], targets[part]))
+            for name, axis in axes.items() if index == span[0] else ():
+                hooks.enter_context(axis.watch(original.blocks[index], targets[name]))
             original.advance(index)
-    return {part: targets[part] if part in inner else original.hidden for part in sites}
+    return {name: seen or original.hidden for name, seen in targets.items()}
 
 
 def _drift(pruned: Recording, original: Recording) -> float:
@@ -99,30 +97,32 @@ def _drift(pruned: Recording, original: Recording) -> float:
 
 
 def _refit(
-    pruned: Recording, sites: dict[str, Site], plan: Plan, kept: list[int], device: Any, watch: Stopwatch
-) -> tuple[dict[str, list[Tensor]], dict[int, float], dict[str, float]]:
-    "The units that each kept block keeps, the drift after it, and the outliers among its writers' inputs."
-    original, sizes = replace(pruned, hidden=list(pruned.hidden)), sizes_of(plan)
-    sites = {part: site for part, site in sites.items() if sizes[part] or part == "neurons"}
-    units: dict[str, list[Tensor]] = {part: [] for part in sites}
-    drift, outliers = {}, {}
+    pruned: Recording, axes: dict[str, Axis], plan: Plan, kept: list[int], device: _Device, watch: Stopwatch
+) -> tuple[dict[str, list[Any]], dict[int, float], dict[str, float]]:
+    "What each kept block keeps of each axis, the drift after it, and the outliers among the refitted layers' inputs."
+    original = replace(pruned, hidden=list(pruned.hidden))
+    axes = {name: axis for name, axis in axes.items() if name in plan.sizes or axis.repairs}
+    parts: dict[str, list[Any]] = {name: [] for name in axes}
+    drift, outliers = {}, dict[str, float]()
     _original_pass(original, range(kept[0]), {}, device)
     for place, (index, end) in enumerate(progress(list(pairwise([*kept, len(pruned.blocks)])), "Refitting blocks")):
-        targets = _original_pass(original, range(index, end), sites, device)
-        if end == place + 1 and not any(sizes.values()):  # nothing has been lost so far
+        targets = _original_pass(original, range(index, end), axes, device)
+        if end == place + 1 and plan == Plan(plan.depth):  # nothing has been lost so far
             pruned.hidden, drift[index] = list(original.hidden), 0.0
             continue
         with working_on(pruned.blocks[index], device):
-            for part, site in sites.items():
-                refit = Refit(pruned, index, site, targets[part])
+            for name, axis in axes.items():
+                fit_at = axis.measure(pruned, index, targets[name])
                 watch.charge(PruningStage.CALIBRATING)
-                units[part].append(refit.shrink(*sizes[part] or (site.units.count, 1)))
-                outliers[refit.name] = outlier_ratio(refit.stats)
+                fit = fit_at(plan.sizes.get(name))
+                fit.swap()
+                parts[name].append(fit.kept)
+                outliers |= fit.outliers
                 watch.charge(PruningStage.COMPUTING_IMPORTANCE)
             pruned.advance(index)
         drift[index] = _drift(pruned, original)
     watch.charge(PruningStage.CALIBRATING)
-    return units, drift, outliers
+    return parts | {"blocks": kept}, drift, outliers
 
 # %% ../../nbs/api/pruning/structured.ipynb #8a8a32be
 def prune_structured(
@@ -142,28 +142,19 @@ def prune_structured(
 
     with measuring(model):
         recording = recorded(model, model_calls(model, batches))
-        found = {"heads": shape.heads, "neurons": shape.neurons}
-        sites = {part: find_site(recording, units) for part, units in found.items() if units}
-        tokens = sum(int(call.ids.numel() if call.real is None else call.real.sum()) for call in recording.calls)
-        if not shape.neurons:
+        axes = {name: axis for name, axis in shape.axes.items() if axis.repairs or any(name in p.sizes for p in plans)}
+        for axis in axes.values():
+            axis.prepare(recording)
+        if not any(axis.repairs for axis in axes.values()):
             log.warning(f"The MLPs of {type(model).__name__} cannot be refitted, so they are left as they are.")
-        elif tokens < shape.neurons.count:
-            log.warning(
-                f"The MLPs have {shape.neurons.count} neurons but there are only {tokens} calibration tokens, "
-                "so damping has to make up for the missing data. Give more samples."
-            )
-        plan, kept, estimates = _choose(recording, sites, plans, device)
+        plan, kept, estimates = _choose(recording, axes, plans, device)
         watch.charge(PruningStage.COMPUTING_IMPORTANCE)
         if plan.depth < shape.depth:
             check_keep_blocks(model, kept)
-        units, drift, outliers = _refit(recording, sites, plan, kept, device, watch)
+        parts, drift, outliers = _refit(recording, axes, plan, kept, device, watch)
 
-    if plan.depth < shape.depth:
-        keep_blocks(model, kept)
-    if plan.width:
-        keep_neurons(model, units["neurons"])
-    if plan.heads:
-        keep_heads(model, units["heads"])
+    for name in plan.sizes:
+        axes[name].cut(model, parts[name])
     watch.charge(PruningStage.PRUNING)
 
     (stack,), left = block_stacks(model), block_parameters(model)
