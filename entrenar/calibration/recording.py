@@ -55,6 +55,7 @@ class Recording:
         def moved(tensor: Tensor) -> Tensor:
             return tensor.to(like.device, dtype if tensor.is_floating_point() else None)
 
+        # accelerate's recursively_apply would copy the UserDict through which Gemma-4's blocks share keys and values.
         args, kwargs = tree_map_only(Tensor, moved, self.arguments[call][index])
         return hidden_of(self.blocks[index](moved(hidden), *args, **kwargs))
 

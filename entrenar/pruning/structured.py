@@ -21,13 +21,13 @@ from ..calibration.recording import Recording, record, working_on
 from ..console import log, progress
 from ..errors import ModelError
 from ..models.anatomy import block_parameters, block_stacks
-from ..models.loading import task_of
 from ..models.surgery import check_keep_blocks
 from ..options.pruning import BudgetOptions, PruningOptions
 from .axes.base import Axis
 from .metrics import PruningResult, PruningStage, Stopwatch
 from .plans import Plan, as_budget, list_plans, shape_of
 from .search import Probe, estimate_plans, rank_blocks, split_calls
+from ..tasks.base import task_for
 
 # %% ../../nbs/api/pruning/structured.ipynb #43dadc36
 _NEAR_TIE = 1.05
@@ -60,7 +60,7 @@ def _choose(
     if plans[0].depth == depth and len(plans) == 1:
         return plans[0], list(range(depth)), {}
     tokens = sum(call.ids.numel() for call in recording.calls)
-    few = 2048 if task_of(model) == "classification" else 512  # a classifier makes one prediction for a text
+    few = task_for(model).probe_tokens
     best, ranking, estimates = plans[0], [], {}
     if plans[-1].depth < depth:
         probe = Probe(recorded(model, split_calls(recording.calls, few, 0)[0]), device)

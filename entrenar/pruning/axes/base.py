@@ -48,7 +48,7 @@ class Axis(ABC):
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
-            AXES.added[cls.name] = cls
+            AXES.add(cls.name, cls)
             AXIS_NAMES.extend({cls.name} - set(AXIS_NAMES))
 
     @classmethod
