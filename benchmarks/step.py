@@ -14,8 +14,8 @@ from harness import hardware, in_own_process, peak_bytes, print_table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from entrenar import DistillationLoss, DistillationTrainer, Example, FineTuneConfig, TrainerConfig
-from entrenar.data.tasks import Task
 from entrenar.distillation.cache import CachedTeacher
+from entrenar.tasks.causal import CausalLM
 from entrenar.testing import sample_text
 
 TEMPERATURE, ALPHA = 2.0, 0.7
@@ -36,7 +36,7 @@ def cached(kind: str, args: argparse.Namespace) -> CachedTeacher:
 
 
 def fill(kind: str, args: argparse.Namespace) -> None:
-    cached(kind, args).fill([Task("causal").prepare(batch_of(args))], torch.device(args.device))
+    cached(kind, args).fill([CausalLM().prepare(batch_of(args))], torch.device(args.device))
 
 
 def plain_loop(args: argparse.Namespace) -> tuple[list[float], float]:
@@ -69,7 +69,7 @@ def our_loop(kind: str, args: argparse.Namespace) -> tuple[list[float], float]:
     ends = []
 
     class Clock:
-        def on_step(self, trainer: Any) -> None:
+        def on_step(self, trainer: DistillationTrainer) -> None:
             ends.append(time.perf_counter())
 
     tune = FineTuneConfig(batch_size=args.batch_size, max_seq_length=args.seq_len, mixed_precision="no", dropout=False)

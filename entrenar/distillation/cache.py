@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CachedTeacher']
 
-# %% ../../nbs/api/distillation/cache.ipynb #42c072f7
+# %% ../../nbs/api/distillation/cache.ipynb #49c7d12d
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -18,17 +18,17 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ..console import progress
-from ..data.tasks import Item
 from .shards import RowStore, intact_shards, write_shard
 from ..errors import ConfigError, ModelError, StorageError
-from ..evaluation.outputs import Outputs, Reader
+from ..evaluation.outputs import OutputReader, Outputs
 from ..files import check_same, read_json, write_json, writing
 from ..losses.divergences import distribution
 from ..losses.rows import Head, TopK, top_k
 from ..models.memory import MemoryEstimate, ModelShape
+from ..tasks.base import Item
 
-# %% ../../nbs/api/distillation/cache.ipynb #15866ad9
-def _stored_head(folder: Path, reader: Callable[[], Reader], device: torch.device) -> Head:
+# %% ../../nbs/api/distillation/cache.ipynb #5e8a3e71
+def _stored_head(folder: Path, reader: Callable[[], OutputReader], device: torch.device) -> Head:
     "The head in `folder`. It is first taken from the teacher, if it is not there."
     if not (paths := intact_shards(folder, "head")):
         if (view := reader().head) is None:
@@ -46,16 +46,14 @@ def _top_tokens(outputs: Outputs, k: int, temperature: float, vocab_size: int | 
     "The `indices` (N, k) of the likeliest tokens, and as `values` (N, k + 1) their log-probabilities and the tail's."
     slices = (outputs.logits(slice(row, row + 256))[:, :vocab_size] for row in range(0, len(outputs.values), 256))
     kept = [top_k(distribution(logits, temperature).probs, min(k, logits.shape[1])) for logits in slices]
-    return {
-        "values": torch.cat([part.log_probs for part in kept]),
-        "indices": torch.cat([part.indices for part in kept]).int(),
-    }
+    indices, values = map(torch.cat, zip(*kept, strict=True))
+    return {"values": values, "indices": indices.int()}
 
 
 def _kept_mass(stored: dict[str, Tensor]) -> Tensor:
     return stored["values"][:, :-1].exp().double().sum()
 
-# %% ../../nbs/api/distillation/cache.ipynb #375c309e
+# %% ../../nbs/api/distillation/cache.ipynb #16c1da19
 def _check_folder(folder: Path, identity: Mapping[str, Any]) -> None:
     "Refuse a folder that is neither empty nor a cache with this identity."
     if (folder / "cache.json").exists():
@@ -72,7 +70,7 @@ def _mark_folder(folder: Path, identity: Mapping[str, Any]) -> None:
             if not (folder / "cache.json").exists():
                 write_json(folder / "cache.json", {"identity": identity})
 
-# %% ../../nbs/api/distillation/cache.ipynb #1f1aa962
+# %% ../../nbs/api/distillation/cache.ipynb #d2cacd92
 class CachedTeacher:
     "A language-model teacher that answers from disk."
 
@@ -89,11 +87,8 @@ class CachedTeacher:
             raise ConfigError(f"kind must be hidden or topk, not {kind!r}.")
         self.folder, self.load = Path(folder).expanduser(), load
         self.kind, self.k, self.temperature = kind, k, temperature
-        self.identity = {
-            **identity,
-            "kind": kind,
-            **({"top_k": k, "temperature": temperature} if kind == "topk" else {}),
-        }
+        self.identity = {**identity, "kind": kind}
+        self.identity |= {"top_k": k, "temperature": temperature} if kind == "topk" else {}
         self.store = RowStore(self.folder, {"mass": _kept_mass} if kind == "topk" else None)
         self.head: Head | None = None
         _check_folder(self.folder, self.identity)
@@ -108,7 +103,7 @@ class CachedTeacher:
         autocast: Callable[[], AbstractContextManager] = nullcontext,  # the teacher runs inside it
     ) -> None:
         "Make sure that every row of `items` is stored."
-        reader = cache(lambda: Reader(self.load().to(device).eval()))
+        reader = cache(lambda: OutputReader(self.load().to(device).eval()))
 
         def compute(item: Item) -> dict[str, Tensor]:
             teacher = reader()

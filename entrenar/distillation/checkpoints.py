@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['checkpoints_in', 'save_checkpoint', 'newest_checkpoint', 'Checkpoints']
 
-# %% ../../nbs/api/distillation/checkpoints.ipynb #3e89831e
+# %% ../../nbs/api/distillation/checkpoints.ipynb #cc5c9f53
 import hashlib
 import signal
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -22,6 +22,9 @@ from .engine import get_optimizer, get_weights, set_optimizer, set_weights
 from .state import restore_state, stored_state
 from ..errors import NewerFormatError, StorageError
 from ..files import atomic, check_same, locked, read_json, remove, write_json, writing
+
+if TYPE_CHECKING:
+    from entrenar.distillation.trainer import DistillationTrainer
 
 # %% ../../nbs/api/distillation/checkpoints.ipynb #073dd69f
 def _checksum(path: Path, content: Mapping[str, Any]) -> str:
@@ -42,11 +45,8 @@ def save_checkpoint(
     "Write a checkpoint, and only then remove all but the newest `keep`."
     with atomic(folder / f"step-{step:08d}") as new:
         new.mkdir()
-        save_file(
-            {name: tensor.contiguous() for name, tensor in tensors.items()},
-            new / "tensors.safetensors",
-            {"format_version": "1"},
-        )
+        contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
+        save_file(contiguous, new / "tensors.safetensors", {"format_version": "1"})
         write_json(new / "state.json", content)
         stored = read_json(new / "state.json")
         write_json(new / "state.json", stored | {"checksum": _checksum(new / "tensors.safetensors", stored)})
@@ -78,46 +78,25 @@ def newest_checkpoint(folder: Path) -> tuple[Path, dict[str, Any]] | None:
             path.rename(folder / f"damaged-{path.name}")
     return None
 
-# %% ../../nbs/api/distillation/checkpoints.ipynb #e8b4c887
-def _with_state(trainer: Any) -> dict[str, Any]:
+# %% ../../nbs/api/distillation/checkpoints.ipynb #3bea9e37
+def _with_state(callbacks: Iterable[object]) -> dict[str, Callback]:
     "The callbacks that keep state, each under its class's name. A second of one class gets a plus sign."
-    named: dict[str, Any] = {}
-    for callback in trainer.active_callbacks:
+    named: dict[str, Callback] = {}
+    for callback in callbacks:
         name = type(callback).__name__
         while name in named:
             name += "+"
-        named[name] = callback
+        named[name] = cast(Callback, callback)
     return {name: callback for name, callback in named.items() if hasattr(callback, "state_dict")}
 
-
-def _gather(trainer: Any) -> dict[str, Tensor]:
-    "Every tensor of a run, as `group/name`. Every process must call it."
-    groups = {"weights": get_weights(trainer.engine), "optimizer": get_optimizer(trainer.engine)}
-    groups |= {name: callback.state_dict() for name, callback in _with_state(trainer).items()}
-    return {f"{group}/{name}": tensor for group, own in groups.items() for name, tensor in own.items()}
-
-
-def _hand_back(trainer: Any, tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
-    "The reverse of `_gather`. The callbacks come last, so that they see the restored weights and counters."
-    groups: dict[str, dict[str, Tensor]] = {}
-    for key, tensor in tensors.items():
-        group, name = key.split("/", 1)
-        groups.setdefault(group, {})[name] = tensor
-    set_weights(trainer.engine, groups["weights"])
-    set_optimizer(trainer.engine, groups.get("optimizer", {}))
-    restore_state(trainer.state, state)
-    for name, callback in _with_state(trainer).items():
-        if name in groups:
-            callback.load_state_dict(groups[name])
-
-# %% ../../nbs/api/distillation/checkpoints.ipynb #46a2692d
+# %% ../../nbs/api/distillation/checkpoints.ipynb #05ac8e9e
 class Checkpoints(Callback):
     "Saves every so often, at the end, and before stopping for a signal."
 
     def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
         self.folder, self.settings, self.signal, self.saved_at = folder, settings, 0, 0
 
-    def claim(self, trainer: Any, resume: bool) -> None:
+    def claim(self, trainer: "DistillationTrainer", resume: bool) -> None:
         "Hold the folder, before any long work."
         if trainer.accelerator.is_main_process:
             trainer.cleanup.enter_context(locked(self.folder))
@@ -126,8 +105,8 @@ class Checkpoints(Callback):
                 f"{self.folder} holds checkpoints. Pass resume=True to carry on, or give another output_dir."
             )
 
-    def on_fit_start(self, trainer: Any) -> None:
-        def note(number: int, _: Any) -> None:
+    def on_fit_start(self, trainer: "DistillationTrainer") -> None:
+        def note(number: int, _: object) -> None:
             if self.signal:
                 raise KeyboardInterrupt
             self.signal = number
@@ -136,32 +115,43 @@ class Checkpoints(Callback):
             for number in (signal.SIGINT, signal.SIGTERM):
                 trainer.cleanup.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
 
-    def save(self, trainer: Any) -> None:
+    def save(self, trainer: "DistillationTrainer") -> None:
         "Save now, unless this step is saved already. Every process must call it."
         step = trainer.state.global_step
         if step == self.saved_at:
             return
-        tensors = _gather(trainer)
+        groups = {"weights": get_weights(trainer.engine), "optimizer": get_optimizer(trainer.engine)}
+        groups |= {name: callback.state_dict() for name, callback in _with_state(trainer.active_callbacks).items()}
+        tensors = {f"{group}/{name}": tensor for group, own in groups.items() for name, tensor in own.items()}
         if trainer.accelerator.is_main_process:
             content = {"state": stored_state(trainer.state), "settings": self.settings}
             save_checkpoint(self.folder, step, tensors, content, trainer.config.keep_checkpoints)
         trainer.accelerator.wait_for_everyone()
         self.saved_at = step
 
-    def restore(self, trainer: Any) -> None:
+    def restore(self, trainer: "DistillationTrainer") -> None:
         "Load the newest sound checkpoint, if there is one."
-        with trainer.accelerator.main_process_first():
-            found = newest_checkpoint(self.folder)
-        if found is None:
+        found = newest_checkpoint(self.folder) if trainer.accelerator.is_main_process else None
+        trainer.accelerator.wait_for_everyone()  # by now the damaged ones have been set aside
+        if (found := found or newest_checkpoint(self.folder)) is None:
             return
         path, content = found
         problem = f"{path} is from a run with other settings"
         check_same(content["settings"], self.settings, problem, "Restore them, or start a new run")
-        _hand_back(trainer, load_file(path / "tensors.safetensors"), content["state"])
+        groups: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in load_file(path / "tensors.safetensors").items():
+            group, name = key.split("/", 1)
+            groups.setdefault(group, {})[name] = tensor
+        set_weights(trainer.engine, groups["weights"])
+        set_optimizer(trainer.engine, groups.get("optimizer", {}))
+        restore_state(trainer.state, content["state"])
+        for name, callback in _with_state(trainer.active_callbacks).items():  # last, so that they see all the rest
+            if name in groups:
+                callback.load_state_dict(groups[name])
         self.saved_at = trainer.state.global_step
         log.info(f"Resuming from step {self.saved_at}.")
 
-    def on_step(self, trainer: Any) -> None:
+    def on_step(self, trainer: "DistillationTrainer") -> None:
         interrupted, terminated = trainer.engine.total(self.signal == signal.SIGINT, self.signal == signal.SIGTERM)
         if interrupted or terminated or trainer.state.global_step % trainer.config.save_every_n_steps == 0:
             self.save(trainer)
@@ -171,5 +161,5 @@ class Checkpoints(Callback):
                 log.info(message)
             raise SystemExit(128 + signal.SIGTERM) if terminated else KeyboardInterrupt(message)
 
-    def on_fit_end(self, trainer: Any) -> None:
+    def on_fit_end(self, trainer: "DistillationTrainer") -> None:
         self.save(trainer)

@@ -7,8 +7,11 @@ __all__ = ['FineTuneConfig', 'TrainerConfig']
 
 # %% ../../nbs/api/distillation/config.ipynb #17cca798
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
-from typing import Any
+from typing import Any, get_type_hints
+
+from torch import Tensor
 
 from ..errors import ConfigError
 from ..losses.features import AttentionTransfer, ProgressiveDistillation
@@ -58,9 +61,9 @@ class FineTuneConfig(Options):
 # %% ../../nbs/api/distillation/config.ipynb #5ca4c7e3
 @dataclass
 class TrainerConfig(Options):
-    "Everything about a run but its models and its data."
+    "Everything about a run but its models and its data. The loss is any (student, teacher, targets) -> mean loss."
 
-    distillation_loss: Any = field(default_factory=DistillationLoss)  # or any (student, teacher, targets) -> mean loss
+    distillation_loss: Callable[[Tensor, Tensor, Tensor], Tensor] = field(default_factory=DistillationLoss)
     progressive: ProgressiveDistillation | None = None
     attention_transfer: AttentionTransfer | None = None
     fine_tune: FineTuneConfig = field(default_factory=FineTuneConfig)
@@ -81,13 +84,8 @@ class TrainerConfig(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        kinds = {
-            "progressive": ProgressiveDistillation | None,
-            "attention_transfer": AttentionTransfer | None,
-            "fine_tune": FineTuneConfig,
-        }
-        for name, kind in kinds.items():
-            if not isinstance(getattr(self, name), kind):  # type: ignore[arg-type]
+        for name in ("progressive", "attention_transfer", "fine_tune"):
+            if not isinstance(getattr(self, name), kind := get_type_hints(TrainerConfig)[name]):
                 raise ConfigError(f"{name} cannot be {getattr(self, name)!r}. It takes {kind}.")
         if not callable(self.distillation_loss):
             raise ConfigError(
@@ -97,10 +95,8 @@ class TrainerConfig(Options):
     def settings(self) -> dict[str, Any]:
         "The settings that a resumed run must match, flat and as JSON."
         loss, tune = self.distillation_loss, self.fine_tune
-        found = {
-            name: getattr(self, name)
-            for name in ("epochs", "steps_per_epoch", "max_steps", "max_grad_norm", "seed", "patience")
-        }
+        names = ("epochs", "steps_per_epoch", "max_steps", "max_grad_norm", "seed", "patience")
+        found = {name: getattr(self, name) for name in names}
         found |= {item.name: getattr(tune, item.name) for item in fields(tune)} | {"method": repr(tune.method)}
         found |= asdict(loss) if is_dataclass(loss) and not isinstance(loss, type) else {}
         found |= {"hidden_weight": getattr(self.progressive, "hidden_weight", None)}

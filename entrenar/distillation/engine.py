@@ -6,57 +6,45 @@
 __all__ = ['precision_for', 'make_accelerator', 'shard_blocks', 'Engine', 'get_weights', 'set_weights', 'get_optimizer',
            'set_optimizer']
 
-# %% ../../nbs/api/distillation/engine.ipynb #3f4c0a7d
-import os
+# %% ../../nbs/api/distillation/engine.ipynb #fdc5d7f6
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from datetime import timedelta
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
-from accelerate.state import AcceleratorState
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
 
-from ..data.tasks import Item
 from .config import TrainerConfig
 from .learner import Learner
-from .teachers import Lesson
+from .teachers import TeacherOutput
+from .worker import Worker
 from ..errors import ConfigError, StorageError
 from ..models.anatomy import block_stacks
 from ..models.loading import resolve_device
 from ..models.shards import placed_like, whole
+from ..tasks.base import Item
 
-# %% ../../nbs/api/distillation/engine.ipynb #60915130
+# %% ../../nbs/api/distillation/engine.ipynb #94ee5798
 def precision_for(device: torch.device, wanted: str) -> str:
     "What `auto` means on this device: no, bf16 or fp16."
-    if device.type == "cuda":
-        if wanted != "auto":
-            return wanted
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    if wanted == "fp16":
+    if wanted == "fp16" and device.type != "cuda":
         raise ConfigError("mixed_precision fp16 needs CUDA. On a CPU use bf16, or no.")
+    if wanted == "auto" and device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     return "no" if wanted == "auto" else wanted
 
 
-def make_accelerator(device: str = "auto", precision: str = "no", **settings: Any) -> Accelerator:
-    "An accelerator for this process."
-    chosen = resolve_device(device)
-    if chosen.type == "cuda":
-        torch.cuda.set_device(chosen)
-    AcceleratorState._reset_state(reset_partial_state=True)  # or an earlier run's precision would bind this one
-    handlers = [DistributedDataParallelKwargs(find_unused_parameters=True)]
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        backend = "gloo" if chosen.type == "cpu" else "nccl"
-        handlers.append(InitProcessGroupKwargs(backend=backend, timeout=timedelta(hours=24)))
-    precision = precision_for(chosen, precision)
-    return Accelerator(cpu=chosen.type == "cpu", mixed_precision=precision, kwargs_handlers=handlers, **settings)
+def make_accelerator(device: str = "auto", precision: str = "no", **settings: Any) -> Worker:
+    "The worker for this process, which has joined the others."
+    return Worker(chosen := resolve_device(device), precision_for(chosen, precision), **settings)
 
 # %% ../../nbs/api/distillation/engine.ipynb #54429e4f
-def shard_blocks(model: nn.Module, accelerator: Accelerator) -> Any:
+def shard_blocks(model: nn.Module, accelerator: Worker) -> DeviceMesh:
     "Shard each block over the processes, and return the mesh."
     mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
     for stack in block_stacks(model).values():
@@ -65,77 +53,82 @@ def shard_blocks(model: nn.Module, accelerator: Accelerator) -> Any:
                 fully_shard(block, mesh=mesh, reshard_after_forward=True)
     return mesh
 
-# %% ../../nbs/api/distillation/engine.ipynb #2ecbb14d
+# %% ../../nbs/api/distillation/engine.ipynb #395e1ba3
+_Teach = Callable[[Item], Sequence[TeacherOutput]]
+
+
 class Engine:
     "Runs a learner on this process's device, in step with the others."
 
-    def __init__(self, learner: Learner, config: TrainerConfig, accelerator: Accelerator) -> None:
+    def __init__(self, learner: Learner, config: TrainerConfig, accelerator: Worker) -> None:
         self.learner, self.config, self.accelerator = learner, config, accelerator
+        self.model: nn.Module = learner
+        self.scaler = accelerator.scaler or torch.GradScaler(enabled=False)
         self.sharded = config.fsdp and accelerator.num_processes > 1
         if self.sharded:
             fully_shard(learner, mesh=shard_blocks(learner.student, accelerator), reshard_after_forward=True)
-        self.model = learner if self.sharded else accelerator.prepare_model(learner)
+        else:
+            learner.to(accelerator.device)
+            if accelerator.num_processes > 1:
+                self.model = DistributedDataParallel(learner, find_unused_parameters=True)
         self.trained = {name: p for name, p in learner.named_parameters() if p.requires_grad}
         groups = [
             {"params": [p for p in self.trained.values() if p.ndim > 1], "weight_decay": config.fine_tune.weight_decay},
             {"params": [p for p in self.trained.values() if p.ndim <= 1], "weight_decay": 0.0},
         ]
-        self.optimizer = accelerator.prepare_optimizer(torch.optim.AdamW(groups, fused=not self.sharded))
+        self.optimizer = torch.optim.AdamW(groups, fused=not self.sharded)
 
-    def total(self, *values: Any) -> list[float]:
+    def total(self, *values: Tensor | float) -> list[float]:
         "Each value, summed over the processes."
         local = torch.stack([torch.as_tensor(value, device=self.accelerator.device).double() for value in values])
-        return self.accelerator.reduce(local, "sum").tolist()
+        if self.accelerator.num_processes > 1:
+            dist.all_reduce(local)
+        return local.tolist()
 
-    def _loss(self, item: Item, teach: Callable[[Item], Sequence[Lesson]]) -> Tensor:
+    def _loss(self, item: Item, teach: _Teach) -> Tensor:
         item = item.to(self.accelerator.device)
         with self.accelerator.autocast():
             return self.model(item, teach(item))
 
-    def gradients(self, items: Sequence[Item], teach: Callable[[Item], Sequence[Lesson]]) -> tuple[float, int]:
+    def gradients(self, items: Sequence[Item], teach: _Teach) -> tuple[float, int]:
         "Accumulate the gradient of a step. Returns its mean loss and its number of targets."
         (count,) = self.total(sum(item.count for item in items))
-        mean: Any = 0.0
+        mean: Tensor | float = 0.0
         for number, item in enumerate(items, 1):
-            with nullcontext() if number == len(items) else self.accelerator.no_sync(self.model):
+            with nullcontext() if number == len(items) else getattr(self.model, "no_sync", nullcontext)():
                 share = self._loss(item, teach) * (item.count / max(count, 1))
-                self.accelerator.backward(share * self.accelerator.num_processes)  # DDP and FSDP divide by it
+                self.scaler.scale(share * self.accelerator.num_processes).backward()  # DDP and FSDP divide by it
             mean = mean + share.detach()
         return self.total(mean)[0], int(count)
 
     def update(self, rate: float, loss_is_finite: bool = True) -> bool:
         "Clip the gradient and apply it, unless it is not finite. Returns whether it was applied."
-        self.accelerator.unscale_gradients(self.optimizer)
+        self.scaler.unscale_(self.optimizer)
         norm = nn.utils.clip_grad_norm_(self.trained.values(), self.config.max_grad_norm)
         finite = bool(whole(norm).isfinite())
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         if finite and loss_is_finite:
-            self.optimizer.step()
-        elif self.accelerator.scaler is not None:
-            self.accelerator.scaler.update()  # fp16 overflowed, so lower the loss scale
+            self.scaler.step(self.optimizer)
+        self.scaler.update()  # if fp16 overflowed, this lowers the loss scale
         self.optimizer.zero_grad()
         return finite and loss_is_finite
 
     @torch.no_grad()
-    def mean_loss(self, items: Iterable[Item], teach: Callable[[Item], Sequence[Lesson]]) -> float:
+    def mean_loss(self, items: Iterable[Item], teach: _Teach) -> float:
         "The mean loss over all the targets of `items`, without training."
         parts = [(self._loss(item, teach) * item.count, item.count) for item in items]
         summed, count = self.total(sum(loss for loss, _ in parts), sum(count for _, count in parts))
         return summed / count
 
-# %% ../../nbs/api/distillation/engine.ipynb #fd2baa3a
-def _placed_like(value: Tensor, model_tensor: Tensor) -> Tensor:
-    return placed_like(value, model_tensor) if value.shape == model_tensor.shape else value  # AdamW's step is a scalar
-
-
+# %% ../../nbs/api/distillation/engine.ipynb #e95d531e
 def _changing(engine: Engine) -> dict[str, Tensor]:
     "What training changes: the trained weights, and buffers such as batch norm's averages."
     buffers = {
         f"{prefix}.{name}": buffer
         for prefix, module in engine.learner.named_modules()
         for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
+        if name in module.state_dict()
     }
     return engine.trained | buffers
 
@@ -153,37 +146,26 @@ def set_weights(engine: Engine, weights: Mapping[str, Tensor]) -> None:
         if name not in weights or name not in targets or weights[name].shape != targets[name].shape:
             raise StorageError(f"The checkpoint is of another student: they differ in {name}.")
     for name, tensor in targets.items():
-        tensor.copy_(_placed_like(weights[name], tensor))
-
-
-def _optimized(engine: Engine) -> list[str]:
-    names = {id(parameter): name for name, parameter in engine.trained.items()}
-    return [names[id(parameter)] for group in engine.optimizer.param_groups for parameter in group["params"]]
+        tensor.copy_(placed_like(weights[name], tensor))
 
 
 def get_optimizer(engine: Engine) -> dict[str, Tensor]:
     "AdamW's state, as `kind/parameter name`, with fp16's loss scale."
-    names, state = _optimized(engine), engine.optimizer.state_dict()["state"]
-    found = {
-        f"{kind}/{names[index]}": whole(value).cpu()
-        for index, own in sorted(state.items())
-        for kind, value in own.items()
-    }
-    scaler = engine.accelerator.scaler.state_dict() if engine.accelerator.scaler is not None else {}
-    return found | {
-        f"scaler/{name}": torch.tensor(scaler[name]) for name in ("scale", "_growth_tracker") if name in scaler
-    }
+    scaler = engine.scaler.state_dict()
+    found = {f"scaler/{name}": torch.tensor(scaler[name]) for name in ("scale", "_growth_tracker") if name in scaler}
+    for name, parameter in engine.trained.items():
+        found |= {f"{kind}/{name}": whole(own).cpu() for kind, own in engine.optimizer.state.get(parameter, {}).items()}
+    return found
 
 
 def set_optimizer(engine: Engine, stored: Mapping[str, Tensor]) -> None:
     "The reverse of `get_optimizer`."
-    places, state, scaler = {name: index for index, name in enumerate(_optimized(engine))}, dict[int, dict](), {}
+    engine.optimizer.state.clear()
     for key, value in stored.items():
         kind, name = key.split("/", 1)
         if kind == "scaler":
-            scaler[name] = value.item()
+            engine.scaler.load_state_dict(engine.scaler.state_dict() | {name: value.item()})
         else:
-            state.setdefault(places[name], {})[kind] = _placed_like(value.clone(), engine.trained[name])
-    engine.optimizer.load_state_dict({**engine.optimizer.state_dict(), "state": state})
-    if scaler and engine.accelerator.scaler is not None:
-        engine.accelerator.scaler.load_state_dict(engine.accelerator.scaler.state_dict() | scaler)
+            parameter, value = engine.trained[name], value.clone()
+            whole_step = kind == "step" and engine.sharded  # it is one number, so it has no rows to share out
+            engine.optimizer.state[parameter][kind] = value if whole_step else placed_like(value, parameter)

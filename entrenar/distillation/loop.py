@@ -5,68 +5,63 @@
 # %% auto #0
 __all__ = ['run_loop', 'validation_loss']
 
-# %% ../../nbs/api/distillation/loop.ipynb #e7c7eb26
+# %% ../../nbs/api/distillation/loop.ipynb #8b9b90a2
 import math
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
-from ..data.tasks import Item
-from .feed import mixed_seed
-from .teachers import Lesson, lessons
-from ..errors import NumericalError
+from .loader import mixed_seed
+from ..errors import ConfigError, NumericalError
 
-# %% ../../nbs/api/distillation/loop.ipynb #f1f7c7d7
-def run_loop(trainer: Any, resume: bool = False) -> None:
+if TYPE_CHECKING:
+    from entrenar.distillation.trainer import DistillationTrainer
+
+# %% ../../nbs/api/distillation/loop.ipynb #0e65292b
+def run_loop(trainer: "DistillationTrainer", resume: bool = False) -> None:
     "Take the steps that are left of a run that has been set up."
-    _emit(trainer, "on_fit_start")
-    if resume:
+    _emit(trainer.active_callbacks, "on_fit_start", trainer)
+    if resume and trainer.checkpoints:
         trainer.checkpoints.restore(trainer)
     try:
         while trainer.state.global_step < trainer.total_steps and not trainer.state.stopped_early:
-            _step(trainer)
+            state, engine, tune = trainer.state, trainer.engine, trainer.config.fine_tune
+            if state.epoch_step == trainer.steps_per_epoch:
+                state.new_epoch()
+
+            items = trainer.train.items(step := state.global_step)
+            torch.manual_seed(mixed_seed(trainer.config.seed, step, trainer.train.rank))
+            if (policy := trainer.on_policy) and policy.due(step):
+                items = [policy.rewrite(one, trainer.student, tune.max_seq_length, trainer.vocab_size) for one in items]
+
+            loss, targets = engine.gradients(items, partial(engine.learner.ask, trainer.teacher))
+            _emit(trainer.active_callbacks, "on_gradients", trainer)
+            if engine.update(tune.rate_at(step, trainer.total_steps), math.isfinite(loss)):
+                state.record_loss(loss)
+                state.tokens += targets
+            else:
+                state.skipped_steps += 1
+            state.step()
+            _emit(trainer.active_callbacks, "on_step", trainer)
     except NumericalError:
         if trainer.checkpoints:  # the weights are still those of the last good step
             trainer.checkpoints.save(trainer)
         raise
-    _emit(trainer, "on_fit_end", reverse=True)
+    _emit(trainer.active_callbacks[::-1], "on_fit_end", trainer)
 
-
-def _step(trainer: Any) -> None:
-    state, tune, step = trainer.state, trainer.config.fine_tune, trainer.state.global_step
-    if state.epoch_step == trainer.steps_per_epoch:
-        state.new_epoch()
-    items = trainer.train.items(step)
-    torch.manual_seed(mixed_seed(trainer.config.seed, step, trainer.accelerator.process_index))
-    if (policy := trainer.on_policy) and policy.due(step):
-        items = [policy.rewrite(item, trainer.student, tune.max_seq_length, trainer.vocab_size) for item in items]
-    loss, targets = trainer.engine.gradients(items, partial(_teach, trainer))
-    _emit(trainer, "on_gradients")
-    if trainer.engine.update(tune.rate_at(step, trainer.total_steps), math.isfinite(loss)):
-        state.record_loss(loss)
-        state.tokens += targets
-    else:
-        state.skipped_steps += 1
-    state.step()
-    _emit(trainer, "on_step")
-
-# %% ../../nbs/api/distillation/loop.ipynb #a0a63fdd
-def _emit(trainer: Any, event: str, reverse: bool = False) -> None:
-    for callback in trainer.active_callbacks[:: -1 if reverse else 1]:
+# %% ../../nbs/api/distillation/loop.ipynb #d17389ac
+def _emit(callbacks: list[object], event: str, trainer: "DistillationTrainer") -> None:
+    for callback in callbacks:
         if hasattr(callback, event):
             getattr(callback, event)(trainer)
 
 
-def _teach(trainer: Any, item: Item) -> list[Lesson]:
-    features, alpha = trainer.engine.learner.features, getattr(trainer.config.distillation_loss, "alpha", 1)
-    labels_alone = alpha == 0 and not any(features) and not item.sampled
-    return [] if labels_alone else lessons(trainer.teacher, item, *features)
-
-
-def validation_loss(trainer: Any) -> float:
+def validation_loss(trainer: "DistillationTrainer") -> float:
     "The mean loss on the validation data, during `fit`."
+    if trainer.valid is None:
+        raise ConfigError("There is no data to validate on. Pass valid to fit.")
     trainer.student.eval()
-    loss = trainer.engine.mean_loss(trainer.valid, partial(_teach, trainer))
+    loss = trainer.engine.mean_loss(trainer.valid, partial(trainer.engine.learner.ask, trainer.teacher))
     trainer.student.train(trainer.config.fine_tune.dropout)
     return loss

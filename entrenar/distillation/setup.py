@@ -5,224 +5,207 @@
 # %% auto #0
 __all__ = ['start_run']
 
-# %% ../../nbs/api/distillation/setup.ipynb #32b04226
+# %% ../../nbs/api/distillation/setup.ipynb #6d2c8188
 import copy
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from accelerate import Accelerator
+from accelerate.tracking import LOGGER_TYPE_TO_CLASS
+from torch import nn
 
 from ..console import log
 from ..data.examples import Dataset
 from .cache import CachedTeacher
 from .callbacks import MetricsLog, ProgressBar, StopOnNonFinite, Validation
 from .checkpoints import Checkpoints
+from .config import TrainerConfig
 from .engine import Engine, get_weights, make_accelerator, shard_blocks
-from .feed import Feed
 from .learner import Learner
+from .loader import StepLoader
 from .loop import validation_loss
 from .state import TrainingState
-from .teachers import ModuleTeacher, lessons, members
+from .teachers import ModuleTeacher, Teacher, members, teacher_outputs
+from .worker import Worker
 from ..errors import ConfigError, ModelError, require
-from ..evaluation.outputs import base_of, keeps_documents_apart, task_for
-from ..models.adapters import Full, QLoRA, attach
-from ..models.loading import check_same_tokens, context_length, load_tokenizer
+from ..evaluation.outputs import device_of, keeps_documents_apart
+from ..models.adapters import Full, Method, QLoRA, attach
+from ..models.loading import base_of, check_same_tokens, context_length, load_tokenizer
 from ..models.modes import fused_activations, recomputing, returning_attention
+from ..tasks.base import Item, Task, task_for
 
-# %% ../../nbs/api/distillation/setup.ipynb #a0554390
-def start_run(trainer: Any, train: Any, valid: Any = None, resume: bool = False) -> None:
+if TYPE_CHECKING:
+    from entrenar.distillation.trainer import DistillationTrainer
+
+# %% ../../nbs/api/distillation/setup.ipynb #91ef1cc4
+def start_run(
+    trainer: "DistillationTrainer", train: Iterable, valid: Iterable | None = None, resume: bool = False
+) -> None:
     "Make a `DistillationTrainer` ready for its first step."
-    config = trainer.config
-    trainer.vocab_size = _check_pair(trainer)
-    accelerator = trainer.accelerator = _open_accelerator(trainer)
+    config, teacher, cleanup, on_policy = trainer.config, trainer.teacher, trainer.cleanup, trainer.on_policy
+    if trainer.student is None:
+        raise ConfigError("fit needs a student. Pass one to DistillationTrainer.")
+    trainer.tokenizer, trainer.vocab_size = _check_models([trainer.student, *_models_of(teacher)], trainer.tokenizer)
+    task = task_for(trainer.student, trainer.tokenizer)
+    if on_policy and (config.fsdp or not task.continues_text):
+        raise ConfigError("on_policy needs a causal language model that is not sharded.")
 
-    task, place = task_for(trainer.student, trainer.tokenizer), (accelerator.process_index, accelerator.num_processes)
-    trainer.train = Feed(train, task, config, *place)
-    trainer.valid = None if valid is None else Feed(valid, task, config, *place)
+    worker = trainer.accelerator = _start_worker(config, cleanup)
+    place = (worker.process_index, worker.num_processes)
+    trainer.train = StepLoader(train, task, config, *place)
+    trainer.valid = None if valid is None else StepLoader(valid, task, config, *place)
     trainer.steps_per_epoch = config.steps_per_epoch or trainer.train.steps_per_pass
     trainer.total_steps = config.epochs * trainer.steps_per_epoch if config.max_steps is None else config.max_steps
 
     trainer.checkpoints = None
     if config.output_dir:
-        settings = config.settings() | trainer.train.identity() | {"on_policy": repr(trainer.on_policy)}
+        settings = config.settings() | trainer.train.identity() | {"on_policy": repr(on_policy)}
         trainer.checkpoints = Checkpoints(Path(config.output_dir) / "checkpoints", settings)
         trainer.checkpoints.claim(trainer, resume)
     elif resume:
         raise ConfigError("resume needs the output_dir that holds the checkpoints.")
 
-    _prepare_teacher(trainer)
-    trainer.engine = _prepare_engine(trainer)
+    for number, (_, one) in enumerate(members(teacher)):
+        if isinstance(one, CachedTeacher):
+            _check_cache(one, config, task, bool(on_policy), first=number == 0)
+            steps = chain.from_iterable(map(trainer.train.items, range(trainer.total_steps)))
+            autocast = worker.autocast if worker.device.type == "cuda" else nullcontext
+            one.fill(chain(steps, trainer.valid or ()), worker.device, trainer.vocab_size, autocast=autocast)
+    sharded, loaders = config.fsdp and worker.num_processes > 1, list(filter(None, (trainer.train, trainer.valid)))
+    for model in _models_of(teacher):
+        if sharded:
+            shard_blocks(model, worker)
+        _check_data(model.to(worker.device), loaders)
+
+    student = trainer.student = _trainable(trainer.student, config.fine_tune.method, worker)
+    cleanup.callback(student.train, student.training)
+    trainer.student = copy.deepcopy(student) if sharded else student.to(worker.device)
+    _check_data(trainer.student.eval(), loaders)
+    learner = Learner(trainer.student, config, trainer.vocab_size, trainer.kept_blocks)
+    _enter_modes(learner, teacher, trainer.train.first.to(worker.device), cleanup)
+    engine = trainer.engine = Engine(learner, config, worker)
+    if sharded:
+        cleanup.push(lambda failed, *_: None if failed else setattr(trainer, "student", _write_back(engine, student)))
+
     validation = trainer.valid and Validation(validation_loss)
     built_in = [StopOnNonFinite(), validation, ProgressBar(), MetricsLog(), trainer.checkpoints]
     trainer.active_callbacks = [*trainer.callbacks, *filter(None, built_in)]
     trainer.state = TrainingState(trainer.state.clock)
 
-# %% ../../nbs/api/distillation/setup.ipynb #34c8b1e8
-def _teacher_models(trainer: Any) -> list[Any]:
-    return [teacher.model for _, teacher in members(trainer.teacher) if isinstance(teacher, ModuleTeacher)]
+# %% ../../nbs/api/distillation/setup.ipynb #0d0d77aa
+def _models_of(teacher: Teacher) -> list[nn.Module]:
+    return [one.model for _, one in members(teacher) if isinstance(one, ModuleTeacher)]
 
 
-def _check_tokenizers(trainer: Any, names: list[str]) -> None:
+def _shared_tokenizer(names: Iterable[str]) -> Any:
     found = {}
     for name in dict.fromkeys(filter(None, names)):
         with suppress(ModelError):  # a model may have been saved without its tokenizer
             found[name] = load_tokenizer(name)
     for name, tokenizer in list(found.items())[1:]:
         check_same_tokens(next(iter(found.values())), tokenizer, (next(iter(found)), name))
-    trainer.tokenizer = min(found.values(), key=len, default=None)
+    return min(found.values(), key=len, default=None)
 
 
-def _check_same_task(student: str, teacher: str) -> None:
-    if student == teacher:
-        return
-    if "module" not in (student, teacher):
-        raise ModelError(
-            f"The student is a {student} model and the teacher a {teacher} one. They must do the same task."
-        )
-    plain, other = ("student", "teacher") if student == "module" else ("teacher", "student")
-    raise ModelError(
-        f"The {plain} is a plain module and the {other} a transformers model, and they take different batches. "
-        f"Pass torch.nn.Sequential({other}) as the {other}, with a DataLoader of (inputs, labels). "
-        "The labels are then not shifted: put each under the output that predicts it."
-    )
-
-
-def _check_pair(trainer: Any) -> int | None:
-    "Refuse a student that cannot learn from this teacher. Returns the number of real tokens, for a language model."
-    if trainer.student is None:
-        raise ConfigError("fit needs a student. Pass one to DistillationTrainer.")
-    models = [base_of(model) for model in (trainer.student, *_teacher_models(trainer))]
-    task, *others = (task_for(model).name for model in models)
-    for other in others:
-        _check_same_task(task, other)
-    if trainer.on_policy and (task != "causal" or trainer.config.fsdp):
-        raise ConfigError("on_policy needs a causal language model that is not sharded.")
-    if task == "module":
-        return None
-    if trainer.tokenizer is None:
-        _check_tokenizers(trainer, [model.name_or_path for model in models])
-    if task != "classification":
-        sizes = [model.config.get_text_config().vocab_size for model in models]
-        return min(sizes + ([len(trainer.tokenizer)] if trainer.tokenizer is not None else []))
-    if len(counts := {model.config.num_labels for model in models}) > 1:
+def _check_models(models: Sequence[nn.Module], tokenizer: Any) -> tuple[Any, int | None]:
+    "Refuse a student, the first model, that cannot learn from the others. Returns their tokenizer and real tokens."
+    ours, *_ = tasks = [task_for(model) for model in models]
+    for theirs in tasks:
+        if (ours.config is None) != (theirs.config is None):
+            plain, other = ("student", "teacher") if ours.config is None else ("teacher", "student")
+            raise ModelError(
+                f"The {plain} is a plain module and the {other} a transformers model, and they take different batches. "
+                f"Pass torch.nn.Sequential({other}) as the {other}, with a DataLoader of (inputs, labels). "
+                "The labels are then not shifted: put each under the output that predicts it."
+            )
+        Task.check_comparable(theirs, ours, ("the teacher", "The student"))  # whatever their classes are called
+    if len(counts := {len(task.label_names or ()) for task in tasks}) > 1:
         raise ModelError(f"The student and the teacher have different numbers of classes: {sorted(counts)}.")
-    return None
+    if tokenizer is None and ours.config is not None:
+        tokenizer = _shared_tokenizer(base_of(model).name_or_path for model in models)
+    return tokenizer, min(filter(None, (task_for(model, tokenizer).vocab_size for model in models)), default=None)
 
-# %% ../../nbs/api/distillation/setup.ipynb #5ba9baca
-def _open_accelerator(trainer: Any) -> Accelerator:
+# %% ../../nbs/api/distillation/setup.ipynb #81cd34c6
+def _start_worker(config: TrainerConfig, cleanup: ExitStack) -> Worker:
     "Join the other processes, start the tracker and seed the run."
-    config = trainer.config
     if config.tracker:
         require(config.tracker, config.tracker)
         if config.tracker == "tensorboard" and not config.output_dir:
             raise ConfigError("tracker tensorboard needs an output_dir to write in.")
-    accelerator = make_accelerator(
-        config.device, config.fine_tune.mixed_precision, log_with=config.tracker, project_dir=config.output_dir
-    )
-    if config.fsdp and (accelerator.mixed_precision == "fp16" or isinstance(config.fine_tune.method, QLoRA)):
+    worker = make_accelerator(config.device, config.fine_tune.mixed_precision, project_dir=config.output_dir)
+    if config.fsdp and (worker.mixed_precision == "fp16" or isinstance(config.fine_tune.method, QLoRA)):
         raise ConfigError("fsdp works with neither fp16 nor QLoRA. Use bf16 and LoRA.")
-    if config.fsdp and accelerator.num_processes == 1:
+    if config.fsdp and worker.num_processes == 1:
         log.warning("fsdp does nothing in a single process. Start several with torchrun.")
-    accelerator.init_trackers("entrenar")
-    for tracker in accelerator.trackers:
-        trainer.cleanup.callback(tracker.finish)
-    trainer.cleanup.enter_context(
-        torch.random.fork_rng([torch.cuda.current_device()] if accelerator.device.type == "cuda" else [])
-    )
+    if config.tracker and worker.is_main_process:
+        kind = LOGGER_TYPE_TO_CLASS[config.tracker]
+        tracker = kind("entrenar", config.output_dir) if kind.requires_logging_directory else kind("entrenar")
+        worker.trackers.append(tracker)
+        tracker.start()
+        cleanup.callback(tracker.finish)
+    cleanup.enter_context(torch.random.fork_rng([worker.device] if worker.device.type == "cuda" else []))
     torch.manual_seed(config.seed)
-    return accelerator
+    return worker
 
-# %% ../../nbs/api/distillation/setup.ipynb #8111039a
-def _check_data(trainer: Any, model: Any) -> None:
-    for feed in filter(None, (trainer.train, trainer.valid)):
-        limit = context_length(base_of(model).config) if feed.task.config is not None else None
-        longest = min(max(feed.data.lengths), feed.collate.max_length) if isinstance(feed.data, Dataset) else 0
+# %% ../../nbs/api/distillation/setup.ipynb #f81a3958
+def _check_data(model: nn.Module, loaders: Sequence[StepLoader]) -> None:
+    for loader in loaders:
+        limit = context_length(base_of(model).config) if loader.task.config is not None else None
+        longest = min(max(loader.data.lengths), loader.collate.max_length) if isinstance(loader.data, Dataset) else 0
         if limit and longest > limit:
             raise ConfigError(
                 f"Examples have up to {longest} tokens, and a model has room for {limit}. Lower max_seq_length."
             )
-        packed = feed.first.inputs.get("attention_mask", 1) is None
+        packed = loader.first.inputs.get("attention_mask", 1) is None
         if packed and not keeps_documents_apart(model.eval()):
             raise ModelError(
                 f"{type(model).__name__} would let packed documents attend to each other. Leave packing off."
             )
 
 
-def _fill_cache(trainer: Any, cache: CachedTeacher, gives_features: bool) -> None:
-    config, accelerator = trainer.config, trainer.accelerator
-    if trainer.train.task.name in ("classification", "module"):
+def _check_cache(cache: CachedTeacher, config: TrainerConfig, task: Task, on_policy: bool, first: bool) -> None:
+    if not task.predicts_tokens:
         raise ConfigError("A teacher cache serves only language models from transformers. Use the teacher itself.")
-    if trainer.on_policy or (gives_features and (config.progressive or config.attention_transfer)):
+    if on_policy or (first and (config.progressive or config.attention_transfer)):  # the first teacher gives features
         raise ConfigError("A cache cannot serve on_policy, progressive or attention_transfer. Use the teacher itself.")
     wanted = getattr(config.distillation_loss, "temperature", None)
     if cache.kind == "topk" and cache.temperature != wanted:
         raise ConfigError(f"The topk cache is for temperature {cache.temperature}, and the loss has {wanted}.")
-    steps = chain.from_iterable(map(trainer.train.items, range(trainer.total_steps)))
-    autocast = accelerator.autocast if accelerator.device.type == "cuda" else nullcontext
-    cache.fill(chain(steps, trainer.valid or ()), accelerator.device, trainer.vocab_size, autocast=autocast)
 
-
-def _prepare_teacher(trainer: Any) -> None:
-    "Put each teacher where it will work."
-    accelerator, (_, first) = trainer.accelerator, members(trainer.teacher)[0]
-    for _, teacher in members(trainer.teacher):
-        if isinstance(teacher, CachedTeacher):
-            _fill_cache(trainer, teacher, gives_features=teacher is first)
-    for model in _teacher_models(trainer):
-        if trainer.config.fsdp and accelerator.num_processes > 1:
-            shard_blocks(model, accelerator)
-        model.to(accelerator.device)
-        _check_data(trainer, model)
-        trainer.cleanup.enter_context(fused_activations(model))
-    if trainer.config.attention_transfer is not None and isinstance(first, ModuleTeacher):
-        trainer.cleanup.enter_context(returning_attention(first.model))
-
-# %% ../../nbs/api/distillation/setup.ipynb #2669b934
-def _trainable(trainer: Any) -> Any:
-    student, method, accelerator = trainer.student, trainer.config.fine_tune.method, trainer.accelerator
+# %% ../../nbs/api/distillation/setup.ipynb #e03d592d
+def _trainable(student: nn.Module, method: Method, worker: Worker) -> nn.Module:
     if not hasattr(student, "peft_config"):
         if isinstance(method, Full) and not any(parameter.requires_grad for parameter in student.parameters()):
             student.requires_grad_(True)
-        student = attach(student, method, device=accelerator.device)
-    for parameter in student.parameters():
-        if parameter.dtype in (torch.float16, torch.bfloat16) and (
-            parameter.requires_grad or accelerator.mixed_precision == "no"
-        ):
+        student = attach(student, method, device=worker.device)
+    for parameter in (one for one in student.parameters() if one.requires_grad or worker.mixed_precision == "no"):
+        if parameter.dtype in (torch.float16, torch.bfloat16):
             parameter.data = parameter.data.float()
     return student
 
 
-def _write_back(trainer: Any, student: Any) -> None:
-    weights = {name.removeprefix("student."): tensor for name, tensor in get_weights(trainer.engine).items()}
+def _write_back(engine: Engine, student: nn.Module) -> nn.Module:
+    weights = {name.removeprefix("student."): tensor for name, tensor in get_weights(engine).items()}
     student.load_state_dict(weights, strict=False)
-    trainer.student = student
+    return student
 
 
-def _prepare_engine(trainer: Any) -> Engine:
-    "Attach the adapter, make the projections, and hand the student to an engine."
-    config, cleanup, device = trainer.config, trainer.cleanup, trainer.accelerator.device
-    student = trainer.student = _trainable(trainer)
-    cleanup.callback(student.train, student.training)
-    sharded = config.fsdp and trainer.accelerator.num_processes > 1
-    trainer.student = copy.deepcopy(student) if sharded else student.to(device)
-    _check_data(trainer, trainer.student)
-    learner = Learner(trainer.student.eval(), config, trainer.vocab_size, trainer.kept_blocks)
-    cleanup.enter_context(fused_activations(trainer.student))
+def _enter_modes(learner: Learner, teacher: Teacher, item: Item, cleanup: ExitStack) -> None:
+    "Put the models in their modes for the run. One pass on `item` makes the projections, which the optimizer needs."
+    config, student, (_, first) = learner.config, learner.student, members(teacher)[0]
+    for model in (*_models_of(teacher), student):
+        cleanup.enter_context(fused_activations(model))
     if config.fine_tune.gradient_checkpointing:
-        cleanup.enter_context(recomputing(trainer.student))
+        cleanup.enter_context(recomputing(student))
     if config.attention_transfer is not None:
-        cleanup.enter_context(returning_attention(base_of(trainer.student)))
-    if config.progressive is not None:  # one pass makes the projections, which the optimizer must know of
-        item = trainer.train.first
+        for model in (first.model, student) if isinstance(first, ModuleTeacher) else (student,):
+            cleanup.enter_context(returning_attention(base_of(model)))
+    if config.progressive is not None:
         with torch.no_grad():
-            theirs = lessons(trainer.teacher, item.to(device), hidden=True)[0][1]
-            item = item.to("cpu" if sharded else device)
+            theirs = teacher_outputs(teacher, item, hidden=True)[0][1]
+            item = item.to(device_of(student))  # one that is to be sharded has not moved yet
             learner.hidden_term(config.progressive, learner.reader.read(item, hidden=True), theirs, item)
-    trainer.student.train(config.fine_tune.dropout)
-    engine = Engine(learner, config, trainer.accelerator)
-    if sharded:
-        cleanup.push(lambda failure, *_: None if failure else _write_back(trainer, student))
-    return engine
+    student.train(config.fine_tune.dropout)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tensors', 'write_shard', 'intact_shards', 'RowStore']
 
-# %% ../../nbs/api/distillation/shards.ipynb #830a021d
+# %% ../../nbs/api/distillation/shards.ipynb #e97d1e9c
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -17,9 +17,9 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ..console import log
-from ..data.tasks import Item
 from ..errors import DataError
 from ..files import atomic, writing
+from ..tasks.base import Item
 
 # %% ../../nbs/api/distillation/shards.ipynb #9461d452
 def _keys(item: Item) -> list[tuple[bytes, int]]:

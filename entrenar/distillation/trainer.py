@@ -6,19 +6,23 @@
 __all__ = ['DistillationTrainer']
 
 # %% ../../nbs/api/distillation/trainer.ipynb #efb12734
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .checkpoints import Checkpoints
 from .config import TrainerConfig
+from .engine import Engine
+from .loader import StepLoader
 from .loop import run_loop
 from .sampling import OnPolicy
 from .setup import start_run
 from .state import TrainingState
-from .teachers import as_teacher, teaches_itself
+from .teachers import TeacherLike, as_teacher, teaches_itself
+from .worker import Worker
 from ..errors import ConfigError
 from ..models.adapters import Full
 from ..models.memory import ModelShape
@@ -27,16 +31,26 @@ from ..models.memory import ModelShape
 class DistillationTrainer:
     "Trains `student`, in place, to imitate `teacher`."
 
-    total_steps: int  # known once `fit` has started
+    # The parts of a run, which are there once `fit` has started.
+    cleanup: ExitStack
+    accelerator: Worker
+    vocab_size: int | None  # real tokens, for a language model
+    train: StepLoader
+    valid: StepLoader | None
+    steps_per_epoch: int
+    total_steps: int
+    checkpoints: Checkpoints | None
+    engine: Engine
+    active_callbacks: list[object]  # yours, and then the built-in ones
 
     def __init__(
         self,
         config: TrainerConfig,
-        teacher: Any,  # a model, a list of them, or anything with the methods of `TeacherModel`
+        teacher: TeacherLike,  # a model, a list of them, or anything with the methods of `TeacherModel`
         student: nn.Module | None = None,  # without one, the trainer can only estimate and simulate
         *,
         tokenizer: Any = None,  # tells real tokens from a head's spare rows; a masked model needs it
-        callbacks: Sequence[Any] = (),
+        callbacks: Sequence[object] = (),  # each has some of the methods of `Callback`
         on_policy: OnPolicy | None = None,
         kept_blocks: Sequence[int] | None = None,  # the teacher's blocks that the student's came from
     ) -> None:
@@ -49,7 +63,7 @@ class DistillationTrainer:
         self.tokenizer, self.callbacks = tokenizer, list(callbacks)
         self.on_policy, self.kept_blocks = on_policy, kept_blocks
 
-    def fit(self, train: Any, valid: Any = None, resume: bool = False) -> TrainingState:
+    def fit(self, train: Iterable, valid: Iterable | None = None, resume: bool = False) -> TrainingState:
         "Train on a `Dataset` or a `DataLoader`. With `valid`, the student ends with its best weights."
         with ExitStack() as self.cleanup, torch.enable_grad():
             start_run(self, train, valid, resume)

@@ -17,8 +17,7 @@ from torch import Tensor
 from ..errors import ConfigError
 from .divergences import as_tensor
 from .logits import IGNORE, DistillationLoss, LossParts, checked_targets
-from .rows import CompiledRows, Head, TopK, row_terms
-from ..products import add_product_, matmul
+from .rows import CompiledRows, Head, TeacherRows, TopK, row_terms
 
 # %% ../../nbs/api/losses/fused.ipynb #94ca4baf
 def chunk_rows(device: torch.device, vocab_size: int) -> int:
@@ -40,20 +39,39 @@ def _keep_temporaries_mapped() -> None:
 class _Plan:
     loss: DistillationLoss
     head: Head  # cut to the vocabulary, detached, and in the type that products take
-    teacher: tuple[Tensor, Head] | TopK | None
+    teacher: TeacherRows | None
     targets: Tensor
     chunk: int
     compiled: bool
     record: bool  # whether gradients are wanted at all
 
 
-def _rows_of(teacher: Any, rows: Any) -> Any:
+def _rows_of(teacher: TeacherRows | None, rows: Tensor | slice) -> TeacherRows | None:
     if isinstance(teacher, TopK):
         return TopK(teacher.indices[rows], teacher.log_probs[rows])
-    return teacher and (teacher[0][rows], teacher[1])
+    return None if teacher is None else (teacher[0][rows], teacher[1])
+
+# %% ../../nbs/api/losses/fused.ipynb #3f8d11b0
+@cache
+def _widens(device: torch.device, dtype: torch.dtype) -> bool:
+    try:
+        ones = torch.ones(8, 8, device=device, dtype=dtype)
+        return torch.mm(ones, ones, out_dtype=torch.float32).dtype == torch.float32
+    except RuntimeError:
+        return False
+
+
+def _product(a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+    "`a @ b` in `dtype`, which may be wider than theirs."
+    if a.itemsize == 2 and dtype == torch.float32 and _widens(a.device, a.dtype):
+        result = torch.mm(a, b, out_dtype=dtype)
+        return result if out is None else out.copy_(result)
+    return torch.mm(a.to(dtype), b.to(dtype), out=out)
 
 # %% ../../nbs/api/losses/fused.ipynb #9eea7fda
-def _chunk_terms(plan: _Plan, products: Tensor, teacher: Any, targets: Tensor, sums: Tensor, need_grad: bool) -> Tensor:
+def _chunk_terms(
+    plan: _Plan, products: Tensor, teacher: TeacherRows | None, targets: Tensor, sums: Tensor, need_grad: bool
+) -> Tensor:
     "Add the chunk's losses to `sums`, and return its gradient."
     if plan.compiled or not products.is_cpu:
         terms = _compiled_rows() if plan.compiled else row_terms
@@ -73,7 +91,7 @@ def _chunk_terms(plan: _Plan, products: Tensor, teacher: Any, targets: Tensor, s
     return products
 
 
-def _sweep(plan: _Plan, hidden: Tensor, grads: list[Any], boost: float) -> Tensor:
+def _sweep(plan: _Plan, hidden: Tensor, grads: list[Tensor | None], boost: float) -> Tensor:
     "The summed soft and hard losses. Fills `grads` (hidden, weight, bias) with `boost` times the summed gradient."
     weight, (for_hidden, for_weight, for_bias) = plan.head.weight, grads
     need_grad, wide = any(grad is not None for grad in grads), torch.promote_types(weight.dtype, torch.float32)
@@ -84,10 +102,10 @@ def _sweep(plan: _Plan, hidden: Tensor, grads: list[Any], boost: float) -> Tenso
     sums = hidden.new_zeros(2, dtype=torch.float64)
     for rows in chunks:
         inputs, teacher = hidden[rows].to(weight.dtype), _rows_of(plan.teacher, rows)
-        products = matmul(inputs, weight.T, out=buffers[0][: len(rows)])
-        if dense:
+        products = _product(inputs, weight.T, wide, buffers[0][: len(rows)])
+        if teacher is not None and not isinstance(teacher, TopK):
             states, head = teacher
-            teacher = (matmul(states.to(head.weight.dtype), head.weight.T, out=buffers[1][: len(rows)]), head)
+            teacher = (_product(states.to(head.weight.dtype), head.weight.T, wide, buffers[1][: len(rows)]), head)
         grad = _chunk_terms(plan, products, teacher, plan.targets[rows], sums, need_grad)
         if not need_grad:
             continue
@@ -96,9 +114,11 @@ def _sweep(plan: _Plan, hidden: Tensor, grads: list[Any], boost: float) -> Tenso
             for_bias[: len(weight)] += grad.sum(0)
         grad = grad.to(weight.dtype)
         if for_hidden is not None:
-            for_hidden[rows] = matmul(grad, weight, out=inputs.new_empty(inputs.shape, dtype=wide))
-        if for_weight is not None:
-            add_product_(for_weight[: len(weight)], grad.T, inputs)
+            for_hidden[rows] = _product(grad, weight, wide)
+        if for_weight is not None and weight.dtype == wide:
+            for_weight[: len(weight)].addmm_(grad.T, inputs)
+        elif for_weight is not None:
+            for_weight[: len(weight)].add_(_product(grad.T, inputs, wide))
     return sums
 
 # %% ../../nbs/api/losses/fused.ipynb #6a9a9f04
@@ -156,7 +176,7 @@ def _prepared(name: str, hidden: Tensor, head: Head, rows: int, vocab_size: int)
 def head_loss(
     hidden: Tensor,  # (N, H) the student's final hidden states
     head: Head,
-    teacher: tuple[Tensor, Head] | TopK | None,
+    teacher: TeacherRows | None,
     targets: Tensor,  # (N,) already shifted; -100 is ignored
     loss: DistillationLoss,
     vocab_size: int | None = None,  # real tokens; by default the rows of the smaller head
@@ -207,14 +227,11 @@ def fused_distillation_loss(
     chunk_size: int | None = None,  # rows projected at a time; by default chosen for the device
     compiled: bool | None = None,  # fuse the row arithmetic with `torch.compile`; by default on CUDA only
     return_parts: bool = False,  # return `LossParts`, with the soft and hard terms
-) -> Any:
+) -> Tensor | LossParts:
     "`DistillationLoss` on the logits of two linear heads, which are never held whole: the mean over counted rows."
-    head = Head(
-        _floats(student_weight, "student_weight"), _floats(student_bias, "student_bias"), student_scale, student_softcap
-    )
-    other = Head(
-        _floats(teacher_weight, "teacher_weight"), _floats(teacher_bias, "teacher_bias"), teacher_scale, teacher_softcap
-    )
+    ours = _floats(student_weight, "student_weight"), _floats(student_bias, "student_bias")
+    theirs = _floats(teacher_weight, "teacher_weight"), _floats(teacher_bias, "teacher_bias")
+    head, other = Head(*ours, student_scale, student_softcap), Head(*theirs, teacher_scale, teacher_softcap)
     hidden, teacher = _floats(student_hidden, "student_hidden"), (_floats(teacher_hidden, "teacher_hidden"), other)
     loss = DistillationLoss(temperature, alpha, divergence, beta)
     parts = head_loss(hidden, head, teacher, targets, loss, vocab_size, chunk_size, compiled)

@@ -21,7 +21,6 @@ from transformers.activations import NewGELUActivation
 
 from ..errors import ModelError
 from .anatomy import find_blocks
-from ..products import fast_products
 
 # %% ../../nbs/api/models/modes.ipynb #ff3b52a4
 @contextmanager
@@ -56,8 +55,7 @@ def _private(value: Any) -> Any:
 
 def _checkpointed(forward: Callable, *args: Any, **kwargs: Any) -> Any:
     def run(*args: Any) -> Any:
-        with fast_products():
-            return forward(*map(_private, args), **{name: _private(value) for name, value in kwargs.items()})
+        return forward(*map(_private, args), **{name: _private(value) for name, value in kwargs.items()})
 
     return checkpoint(run, *args, use_reentrant=False) if torch.is_grad_enabled() else forward(*args, **kwargs)
 

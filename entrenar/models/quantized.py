@@ -30,16 +30,13 @@ def _from_nf4(layer: Any, dtype: torch.dtype | None = None) -> Tensor:
 class _NF4Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, layer: Any, x: Tensor) -> Tensor:
-        ctx.layer, bias = layer, None if layer.bias is None else layer.bias.to(x.dtype)
-        return F.linear(x, _from_nf4(layer, x.dtype), bias)
+        output = F.linear(x, _from_nf4(layer, x.dtype), None if layer.bias is None else layer.bias.to(x.dtype))
+        ctx.layer, ctx.dtype = layer, output.dtype  # autocast may have chosen it
+        return output.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, grad @ _from_nf4(ctx.layer).to(grad.dtype)
-
-
-def _nf4_forward(layer: Any, x: Tensor) -> Tensor:
-    return _NF4Linear.apply(layer, x).to(x.dtype)
+        return None, grad.to(ctx.dtype) @ _from_nf4(ctx.layer).to(ctx.dtype)
 
 # %% ../../nbs/api/models/quantized.ipynb #048fe57a
 def freeze_quantized(model: nn.Module, bits: int, device: torch.device | str = "cpu") -> None:
@@ -60,7 +57,7 @@ def freeze_quantized(model: nn.Module, bits: int, device: torch.device | str = "
                 layer.weight = bnb.nn.Params4bit(weight, requires_grad=False, quant_type="nf4", module=layer)
                 layer.support_avx512bf16_for_cpu = False  # that kernel repacks the weight, and has no backward
                 if inputs % 64 and torch.device(device).type == "cpu":
-                    layer.forward = partial(_nf4_forward, layer)
+                    layer.forward = partial(_NF4Linear.apply, layer)
             else:
                 layer = bnb.nn.Linear8bitLt(inputs, outputs, bias=False, has_fp16_weights=False, threshold=6.0)
                 layer.weight = bnb.nn.Int8Params(weight, requires_grad=False, has_fp16_weights=False)
@@ -87,8 +84,6 @@ def restore_plain(model: nn.Module) -> None:
         sizes = (layer.in_features, layer.out_features)
         with torch.device("meta"):
             plain = Conv1D(*sizes[::-1]) if layer.replaces is Conv1D else nn.Linear(*sizes)
-        plain.weight = nn.Parameter(
-            LinearView(name, plain).stored(_dequantized(layer)).contiguous(), requires_grad=False
-        )
-        plain.bias = layer.bias
+        weight = LinearView(name, plain).stored(_dequantized(layer)).contiguous()
+        plain.weight, plain.bias = nn.Parameter(weight, requires_grad=False), layer.bias
         model.set_submodule(name, plain.train(layer.training))

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['HoldMasks', 'scheduled_sparsity', 'ScheduledPruning']
 
-# %% ../../nbs/api/pruning/schedules.ipynb #1494cd28
+# %% ../../nbs/api/pruning/schedules.ipynb #dd799e09
 import copy
 import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -24,7 +24,10 @@ from .metrics import PruningResult, PruningStage
 from .patterns import Pattern
 from .sparse import prune_sparse
 
-# %% ../../nbs/api/pruning/schedules.ipynb #001a14c1
+if TYPE_CHECKING:
+    from entrenar.distillation.trainer import DistillationTrainer
+
+# %% ../../nbs/api/pruning/schedules.ipynb #f655db47
 class HoldMasks:
     "A trainer callback that keeps pruned weights at exactly zero."
 
@@ -46,23 +49,23 @@ class HoldMasks:
         for name, pruned in self._pruned.items():
             local(self._parameters[name]).masked_fill_(pruned, 0)
 
-    def on_fit_start(self, trainer: Any) -> None:
+    def on_fit_start(self, trainer: "DistillationTrainer") -> None:
         "Find the weights, wherever the trainer has put them."
         self._parameters = dict(trainer.student.named_parameters())
         self._hold(self.masks)
 
     @torch.no_grad()
-    def on_gradients(self, trainer: Any) -> None:
+    def on_gradients(self, trainer: "DistillationTrainer") -> None:
         "Clear the gradients of pruned weights."
         for name, pruned in self._pruned.items():
             if (gradient := self._parameters[name].grad) is not None:
                 local(gradient).masked_fill_(pruned, 0)
 
-    def on_step(self, trainer: Any) -> None:
+    def on_step(self, trainer: "DistillationTrainer") -> None:
         "Clear the pruned weights."
         self._clear()
 
-    def on_fit_end(self, trainer: Any) -> None:
+    def on_fit_end(self, trainer: "DistillationTrainer") -> None:
         "Clear them once more, in case other weights have been loaded."
         self._clear()
 
@@ -88,7 +91,7 @@ def scheduled_sparsity(schedule: str, done: float, final: float) -> float:
         raise ConfigError(f"schedule cannot be {schedule!r}. {did_you_mean(schedule, _CURVES)}")
     return final * _CURVES[schedule](min(max(done, 0.0), 1.0))
 
-# %% ../../nbs/api/pruning/schedules.ipynb #32f7b656
+# %% ../../nbs/api/pruning/schedules.ipynb #b7e01544
 class ScheduledPruning(HoldMasks):
     "Prunes `model` now, and as a trainer callback carries out the rest of `options.schedule`."
 
@@ -140,14 +143,14 @@ class ScheduledPruning(HoldMasks):
         self.result, self.rounds_done = replace(result, masks=masks, seconds=seconds), rounds_done
         self._hold(masks)
 
-    def on_step(self, trainer: Any) -> None:
+    def on_step(self, trainer: "DistillationTrainer") -> None:
         "Hold the masks, and prune further if a round is due."
         super().on_step(trainer)
         due = 1 + (len(self.patterns) - 1) * 2 * trainer.state.global_step // max(trainer.total_steps, 1)
         if not self.finished and due > self.rounds_done:
             self._prune(min(due, len(self.patterns)))
 
-    def on_fit_end(self, trainer: Any) -> None:
+    def on_fit_end(self, trainer: "DistillationTrainer") -> None:
         "Reach the final sparsity, even if training stopped early."
         super().on_fit_end(trainer)
         if not self.finished:

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['QuantizationAware']
 
-# %% ../../nbs/api/quantization/training.ipynb #bca52b6c
+# %% ../../nbs/api/quantization/training.ipynb #8bed676e
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -18,7 +18,10 @@ from ..models.shards import local, placed_like
 from .grid import Grid
 from .solvers import Quantization
 
-# %% ../../nbs/api/quantization/training.ipynb #555876f5
+if TYPE_CHECKING:
+    from entrenar.distillation.trainer import DistillationTrainer
+
+# %% ../../nbs/api/quantization/training.ipynb #562cc91f
 @dataclass
 class _Layer:
     parameter: Tensor
@@ -34,7 +37,7 @@ class QuantizationAware:
         self.quantization = quantization
         self._layers: dict[str, _Layer] = {}
 
-    def on_fit_start(self, trainer: Any) -> None:
+    def on_fit_start(self, trainer: "DistillationTrainer") -> None:
         parameters = dict(trainer.student.named_parameters())
         for name, grid in self.quantization.grids.items():
             parameter = parameters.get(f"{name}.weight")
@@ -47,7 +50,7 @@ class QuantizationAware:
             local(parameter.detach()).copy_(layer.grid.snap(local(layer.shadow)))
             self._layers[name] = layer
 
-    def on_step(self, trainer: Any) -> None:
+    def on_step(self, trainer: "DistillationTrainer") -> None:
         for layer in self._layers.values():
             weight, shadow = local(layer.parameter.detach()), local(layer.shadow)
             shadow += weight - layer.grid.snap(shadow)
@@ -55,7 +58,7 @@ class QuantizationAware:
                 shadow.masked_fill_(layer.pruned, 0)
             weight.copy_(layer.grid.snap(shadow))
 
-    def on_fit_end(self, trainer: Any) -> None:
+    def on_fit_end(self, trainer: "DistillationTrainer") -> None:
         self._layers = {}
 
     def state_dict(self) -> dict[str, Tensor]:
