@@ -739,8 +739,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                                  'entrenar/distillation/state.py'),
                                              'entrenar.distillation.state.TrainingState.steps_per_second': ( 'api/distillation/state.html#trainingstate.steps_per_second',
                                                                                                              'entrenar/distillation/state.py'),
-                                             'entrenar.distillation.state._as_table': ( 'api/distillation/state.html#_as_table',
-                                                                                        'entrenar/distillation/state.py'),
                                              'entrenar.distillation.state._number': ( 'api/distillation/state.html#_number',
                                                                                       'entrenar/distillation/state.py'),
                                              'entrenar.distillation.state.restore_state': ( 'api/distillation/state.html#restore_state',

@@ -54,9 +54,8 @@ class FineTuneConfig(Options):
         "The student's memory, from its shape or from its number of parameters."
         shape = param_count if isinstance(param_count, ModelShape) else ModelShape.typical(param_count)
         itemsize = 2 if self.mixed_precision in ("bf16", "fp16") else 4
-        return training_memory(
-            shape, self.method, self.batch_size * self.max_seq_length, self.gradient_checkpointing, itemsize
-        )
+        tokens = self.batch_size * self.max_seq_length
+        return training_memory(shape, self.method, tokens, self.gradient_checkpointing, itemsize)
 
 # %% ../../nbs/api/distillation/config.ipynb #5ca4c7e3
 @dataclass

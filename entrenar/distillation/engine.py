@@ -62,15 +62,13 @@ class Engine:
 
     def __init__(self, learner: Learner, config: TrainerConfig, accelerator: Worker) -> None:
         self.learner, self.config, self.accelerator = learner, config, accelerator
-        self.model: nn.Module = learner
         self.scaler = accelerator.scaler or torch.GradScaler(enabled=False)
         self.sharded = config.fsdp and accelerator.num_processes > 1
+        self.model: nn.Module = learner if self.sharded else learner.to(accelerator.device)
         if self.sharded:
             fully_shard(learner, mesh=shard_blocks(learner.student, accelerator), reshard_after_forward=True)
-        else:
-            learner.to(accelerator.device)
-            if accelerator.num_processes > 1:
-                self.model = DistributedDataParallel(learner, find_unused_parameters=True)
+        elif accelerator.num_processes > 1:
+            self.model = DistributedDataParallel(learner, find_unused_parameters=True)
         self.trained = {name: p for name, p in learner.named_parameters() if p.requires_grad}
         groups = [
             {"params": [p for p in self.trained.values() if p.ndim > 1], "weight_decay": config.fine_tune.weight_decay},
@@ -124,13 +122,12 @@ class Engine:
 # %% ../../nbs/api/distillation/engine.ipynb #e95d531e
 def _changing(engine: Engine) -> dict[str, Tensor]:
     "What training changes: the trained weights, and buffers such as batch norm's averages."
-    buffers = {
+    return engine.trained | {
         f"{prefix}.{name}": buffer
         for prefix, module in engine.learner.named_modules()
         for name, buffer in module.named_buffers(recurse=False)
         if name in module.state_dict()
     }
-    return engine.trained | buffers
 
 
 def get_weights(engine: Engine) -> dict[str, Tensor]:

@@ -111,7 +111,6 @@ class StepLoader:
         found = {"examples": len(self.data), "processes": self.processes}
         if isinstance(self.data, Dataset):
             some = [self.data[index] for index in range(0, len(self.data), math.ceil(len(self.data) / 64))]
-            found["data_checksum"] = zlib.crc32(
-                repr((self.data.lengths, [(e.input_ids, e.labels) for e in some])).encode()
-            )
+            content = (self.data.lengths, [(example.input_ids, example.labels) for example in some])
+            found["data_checksum"] = zlib.crc32(repr(content).encode())
         return found

@@ -26,6 +26,7 @@ from ..tasks.base import Item
 from ..tasks.causal import CausalLM
 
 # %% ../../nbs/api/distillation/sampling.ipynb #c6947148
+_PLAIN = {"num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "pad_token_id": 0, "use_cache": True}
 _UNTRUNCATED = {"top_k": 0, "top_p": 1.0, "min_p": None, "typical_p": 1.0, "epsilon_cutoff": 0.0, "eta_cutoff": 0.0}
 
 
@@ -52,13 +53,8 @@ def continue_prompts(
                 attention_mask=batch.attention_mask,
                 max_new_tokens=new_tokens,
                 do_sample=bool(temperature),
-                num_beams=1,
-                repetition_penalty=1.0,
-                no_repeat_ngram_size=0,
                 suppress_tokens=list(range(vocab_size or rows, rows)) or None,
-                pad_token_id=0,
-                use_cache=True,
-                **sampling,
+                **_PLAIN | sampling,
             )
     finally:
         model.train(was_training)
@@ -106,11 +102,8 @@ class OnPolicy(Options):
         if item.inputs["attention_mask"] is None or item.real is None:
             raise ConfigError("On-policy batches cannot be made from packed examples. Leave packing off.")
         rows = zip(item.inputs["input_ids"], item.counted.roll(1, 1), item.real, strict=True)
-        prompts = [
-            prompt_of(ids[real].tolist(), learnt[real].tolist(), self.max_new_tokens)
-            for ids, learnt, real in rows
-            if learnt.any()
-        ]
+        unpadded = [(ids[real].tolist(), learnt[real].tolist()) for ids, learnt, real in rows if learnt.any()]
+        prompts = [prompt_of(ids, learnt, self.max_new_tokens) for ids, learnt in unpadded]
         if not prompts:
             return item
         examples = _answer(student, prompts, window, self, vocab_size)

@@ -17,27 +17,14 @@ from typing import Any
 from ..data.display import html_table
 from ..errors import ConfigError
 
-# %% ../../nbs/api/distillation/state.ipynb #cbde9589
+# %% ../../nbs/api/distillation/state.ipynb #90b598f8
 def _number(value: Any) -> float:
     try:
         return float(value.detach() if hasattr(value, "detach") else value)
     except (TypeError, ValueError, RuntimeError):
         raise ConfigError(f"loss must be one number, not {value!r}.") from None
 
-
-def _as_table(state: "TrainingState") -> str:
-    loss, best = state.avg_loss(10), state.best_val_loss
-    cells = {
-        "epoch": state.epoch,
-        "step": state.global_step,
-        "tokens": f"{state.tokens:,}",
-        "skipped": state.skipped_steps,
-        "recent loss": "" if loss is None else f"{loss:.4f}",
-        "best validation": f"{best:.4f}" if best < math.inf else "",
-    }
-    return html_table("Training state", cells, [cells.values()])
-
-# %% ../../nbs/api/distillation/state.ipynb #37b328c6
+# %% ../../nbs/api/distillation/state.ipynb #a7e5be28
 @dataclass
 class TrainingState:
     "The counters and histories of a run."
@@ -99,7 +86,16 @@ class TrainingState:
         return timedelta(seconds=max(total_steps - self.global_step, 0) / rate if rate else 0)
 
     def _repr_html_(self) -> str:
-        return _as_table(self)
+        loss, best = self.avg_loss(10), self.best_val_loss
+        cells = {
+            "epoch": self.epoch,
+            "step": self.global_step,
+            "tokens": f"{self.tokens:,}",
+            "skipped": self.skipped_steps,
+            "recent loss": "" if loss is None else f"{loss:.4f}",
+            "best validation": f"{best:.4f}" if best < math.inf else "",
+        }
+        return html_table("Training state", cells, [cells.values()])
 
 # %% ../../nbs/api/distillation/state.ipynb #18c0a832
 def stored_state(state: TrainingState) -> dict[str, Any]:

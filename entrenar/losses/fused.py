@@ -82,9 +82,8 @@ def _chunk_terms(
     step = max(1, _SLICE_VALUES // products.shape[1])
     for start in range(0, len(products), step):
         rows = slice(start, start + step)
-        soft, hard, grad = row_terms(
-            products[rows], plan.head, _rows_of(teacher, rows), targets[rows], plan.loss, need_grad
-        )
+        theirs = _rows_of(teacher, rows)
+        soft, hard, grad = row_terms(products[rows], plan.head, theirs, targets[rows], plan.loss, need_grad)
         sums += torch.stack([soft.sum(), hard.sum()])
         if need_grad:
             products[rows] = grad

@@ -55,10 +55,7 @@ class DistillationLoss:
     beta: float = 0.5  # the teacher's weight in the mixture, for `jsd`
 
     def __post_init__(self) -> None:
-        given = ObjectiveOptions(
-            temperature=self.temperature, alpha=self.alpha, divergence=self.divergence, beta=self.beta
-        )
-        vars(self).update(vars(given))
+        vars(self).update(vars(ObjectiveOptions.of(self)))
 
     def soft_loss(self, student_logits: Any, teacher_logits: Any) -> Tensor:
         "The mean of `T^2` times the divergence, over rows of logits (..., V)."

@@ -78,11 +78,7 @@ class HoldMasks:
         self._hold(state)
 
 # %% ../../nbs/api/pruning/schedules.ipynb #fe8a279a
-_CURVES = {
-    "one-shot": lambda done: 1.0,
-    "gradual": lambda done: done,
-    "cubic": lambda done: 1 - (1 - done) ** 3,
-}
+_CURVES = {"one-shot": lambda done: 1.0, "gradual": lambda done: done, "cubic": lambda done: 1 - (1 - done) ** 3}
 
 
 def scheduled_sparsity(schedule: str, done: float, final: float) -> float:
