@@ -15,7 +15,7 @@ from entrenar.evaluation.quality import measure_quality
 from entrenar.models.loading import load_model, load_tokenizer
 from entrenar.models.surgery import keep_blocks
 from entrenar.options.verbs import RunOptions
-from entrenar.recipes.training import trainer_config
+from entrenar.steps.distill import trainer_config
 
 MODEL, BLOCKS = "openai-community/gpt2", [0, 2, 4, 7, 9, 11]
 ROWS = {

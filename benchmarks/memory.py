@@ -8,14 +8,15 @@ from harness import hardware, in_own_process, peak_bytes, print_table, reset_pea
 
 from entrenar import DistillationTrainer, Example, estimate
 from entrenar.options.verbs import RunOptions
-from entrenar.recipes.inputs import Source
-from entrenar.recipes.training import load_teacher, trainer_config
+from entrenar.steps import Artifact
+from entrenar.steps.distill import trainer_config
+from entrenar.steps.teacher import load_teacher
 
 
 def measure(settings: dict, args: argparse.Namespace) -> tuple[int, int, int]:
     "The estimate from configs, the trainer's own estimate, and the peak above what the process held before."
     options, device = RunOptions(steps=2, hidden_weight=0, **settings), torch.device(args.device)
-    sources = Source(args.teacher), Source(args.student)
+    sources = Artifact.of(args.teacher), Artifact.of(args.student)
     estimated = estimate(args.teacher, args.student, **settings).report["total_bytes"]
     held = reset_peak(args.device)
     teacher = load_teacher(sources[0], options.teacher_precision, device)

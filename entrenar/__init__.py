@@ -10,7 +10,7 @@ import importlib
 import warnings
 from typing import TYPE_CHECKING, Any
 
-# %% ../nbs/api/package.ipynb #f401e331
+# %% ../nbs/api/package.ipynb #157591fb
 __version__ = "0.1.0"
 
 _HOMES = {
@@ -23,6 +23,8 @@ _HOMES = {
     "recipes.evaluate": ["evaluate"],
     "recipes.estimate": ["estimate"],
     "recipes.describe": ["describe_data"],
+    "pipeline.runner": ["Pipeline"],
+    "pipeline.run": ["Run"],
     "data.examples": ["Example", "Dataset"],
     "data.collator": ["Batch", "DistillationCollator"],
     "losses.logits": ["DistillationLoss"],
@@ -42,6 +44,8 @@ __all__ = [name for names in _HOMES.values() for name in names]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "steps":
+        return importlib.import_module("entrenar.steps")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"entrenar.{module}"), name)
@@ -49,12 +53,15 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "steps", "__version__"]
 
 # %% ../nbs/api/package.ipynb #11b9aeed
 warnings.filterwarnings("ignore", "IProgress not found")
 
-# %% ../nbs/api/package.ipynb #82499606
+# %% ../nbs/api/package.ipynb #72177ee6
+importlib.import_module("entrenar.older.names").install()
+
+# %% ../nbs/api/package.ipynb #cbb1ece5
 if TYPE_CHECKING:
     from entrenar.calibration.collector import CalibrationCollector, CalibrationConfig, LayerActivationStats
     from entrenar.data.collator import Batch, DistillationCollator
@@ -69,6 +76,8 @@ if TYPE_CHECKING:
     from entrenar.losses.fused import fused_distillation_loss
     from entrenar.losses.logits import DistillationLoss
     from entrenar.models.adapters import Full, LoRA, PrefixTuning, QLoRA
+    from entrenar.pipeline.run import Run
+    from entrenar.pipeline.runner import Pipeline
     from entrenar.pruning.metrics import PruningMetrics, PruningStage
     from entrenar.recipes.compress import compress
     from entrenar.recipes.describe import describe_data

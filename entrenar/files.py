@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['remove', 'writing', 'atomic', 'write_text', 'jsonable', 'write_json', 'read_json', 'check_same', 'locked']
 
-# %% ../nbs/api/files.ipynb #09c39d1f
+# %% ../nbs/api/files.ipynb #fe9d41b3
 import codecs
 import errno
 import json
@@ -13,7 +13,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -120,20 +120,23 @@ def check_same(stored: Mapping[str, Any], now: Mapping[str, Any], problem: str, 
     if changes:
         raise StorageError(f"{problem}: {'; '.join(changes)}. {fix}.")
 
-# %% ../nbs/api/files.ipynb #1b46b88f
+# %% ../nbs/api/files.ipynb #6a5edc6c
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    "Make `folder` and hold it against other runs."
-    lock = FileLock(folder / ".lock", timeout=0)
+def locked(folder: Path, name: str = "") -> Iterator[None]:
+    "Make `folder` and hold it against other runs; or hold only the file `name` in it, by a lock that leaves no trace."
+    lock = FileLock(path := folder / (f".{name}.lock" if name else ".lock"), timeout=0)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire()
         except Timeout:
-            raise StorageError(f"Another run is using {folder}. Wait for it, or choose another folder.") from None
+            raise StorageError(f"Another run is using {folder / name}. Wait for it, or choose another place.") from None
     try:
         yield
     finally:
+        if name:
+            with suppress(OSError):  # Windows cannot remove it while it is held, and does so on release
+                path.unlink()
         lock.release()
 
 # %% ../nbs/api/files.ipynb #f850112a

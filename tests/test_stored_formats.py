@@ -10,12 +10,13 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import entrenar
+from entrenar import Run
 from entrenar.cli import main
 from entrenar.distillation.checkpoints import checkpoints_in
-from entrenar.recipes.run import Run
 from entrenar.report.page import report_html
 from entrenar.testing import sample_text, save_tiny
 
@@ -49,10 +50,33 @@ def test_a_stopped_run_resumes_from_its_own_config(stored, capsys):
 
 @pytest.mark.parametrize("kind", CACHES)
 def test_a_cache_serves_without_its_teacher(stored, kind):
-    with patch("entrenar.recipes.training.load_teacher", side_effect=AssertionError("the teacher was loaded")):
+    with patch("entrenar.steps.teacher.load_teacher", side_effect=AssertionError("the teacher was loaded")):
         cached = entrenar.distill("teacher", "text.txt", **SIZES, **CACHES[kind])
     fresh = entrenar.distill("teacher", "text.txt", **SIZES, **CACHES[kind] | {"cache": "new"})
     assert_close(*(run.report["training"]["loss_history"] for run in (cached, fresh)), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("verb", ["compress", "distill"])
+@pytest.mark.parametrize("checkpoint", ["before", "after"])
+def test_each_stage_that_version_1_had_done_is_reused(tmp_path, monkeypatch, capsys, verb, checkpoint):
+    "Release 0.1.0 was stopped after pruning and quantizing, or after taking blocks and generating, and 2 of 4 steps."
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "releases" / "stopped-0.1.0", tmp_path / "copy"))
+    if checkpoint == "before":  # as if it had stopped before its first checkpoint
+        shutil.rmtree(Path(verb, "checkpoints", "step-00000002"))
+    words = [verb, "--config", f"{verb}/run_config.yaml", "--out", verb, "--resume"]
+    assert main([*words, "--lr", "0.5"]) == 2 and "lr was 0.001" in capsys.readouterr().err
+    with patch("entrenar.steps.teacher.write_dataset", side_effect=AssertionError("the text was written again")):
+        assert main(words) == 0
+    assert ("Resuming from step 2" in capsys.readouterr().err) == (checkpoint == "after")
+    reused = [step["name"] for step in Run.open(verb).report["steps"] if step["reused"]]
+    assert reused == {"compress": ["pruning", "quantizing"], "distill": ["taking blocks"]}[verb]
+    assert_close(*(load_file(name) for name in (f"{verb}/model.safetensors", f"{verb}.safetensors")), atol=1e-4, rtol=0)
+
+
+def test_a_finished_run_resumes_as_finished_or_with_more_steps(stored, capsys):
+    words = ["prune", "--config", "finished/run_config.yaml", "--out", "finished", "--resume"]
+    assert main(words) == 0 and "finished already" in capsys.readouterr().err
+    assert main([*words, "--steps", "5"]) == 0 and Run.open("finished").report["training"]["steps"] == 5
 
 
 def write_fixture(folder):
@@ -70,9 +94,8 @@ def write_fixture(folder):
     for cache in CACHES.values():
         entrenar.distill("teacher", "text.txt", **SIZES, **cache)
     entrenar.prune("teacher", "text.txt", "finished", samples=4, **SIZES)
-    shutil.rmtree("finished/checkpoints")
     with (
-        patch("entrenar.recipes.finishing.publishing", side_effect=KeyboardInterrupt),
+        patch("entrenar.steps.distill.plain_model", side_effect=KeyboardInterrupt),
         pytest.raises(KeyboardInterrupt),
     ):
         entrenar.prune("teacher", "text.txt", "stopped", samples=4, **SIZES)

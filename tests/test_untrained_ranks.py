@@ -13,7 +13,7 @@ import pytest
 from safetensors.torch import load_file
 
 import entrenar
-from entrenar.recipes.run import Run
+from entrenar import Run
 from entrenar.testing import sample_text, save_tiny
 
 RATES = {"harmed": 0.1, "helped": 3e-4}

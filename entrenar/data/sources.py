@@ -177,8 +177,9 @@ def _locate(given: str | os.PathLike[str], options: DataOptions, dropped: Counte
         return [_open_hub(hub, options)]
     raise _missing(name)
 
-# %% ../../nbs/api/data/sources.ipynb #45ac5d67
-def _are_paths(items: list[Any]) -> bool:
+# %% ../../nbs/api/data/sources.ipynb #1e31889f
+def are_paths(items: list[Any]) -> bool:
+    "Whether `items` name data, or are data."
     if not items or not all(isinstance(item, str | os.PathLike) for item in items):
         return False
     short = [str(item) for item in items[:100] if re.fullmatch(r"[^\n\0]{1,1000}", str(item))]
@@ -187,7 +188,7 @@ def _are_paths(items: list[Any]) -> bool:
     count = min(len(items), 100)
     return any(isinstance(item, os.PathLike) for item in items) or 2 * clear >= count or names == count
 
-
+# %% ../../nbs/api/data/sources.ipynb #3722b08e
 def builtin_text() -> str:
     "The Python language reference. Its topics overlap, so each paragraph is kept once, lest it be held out too."
     return "\n\n".join(dict.fromkeys(part for topic in topics.values() for part in topic.strip().split("\n\n"))) + "\n"
@@ -206,7 +207,7 @@ def open_sources(data: Any, options: DataOptions, dropped: Counter[str]) -> Iter
         data = data.astype(object).where(data.notna(), None).to_dict("records")
     if isinstance(data, Mapping):
         data = unwrap(data)
-    elif isinstance(data, str | os.PathLike) or (isinstance(data, list | tuple) and _are_paths(list(data))):
+    elif isinstance(data, str | os.PathLike) or (isinstance(data, list | tuple) and are_paths(list(data))):
         names = data if isinstance(data, list | tuple) else [data]
         located = [found for name in names for found in _locate(name, options, dropped)]
         yield from (_open_file(found, options) if isinstance(found, Path) else found for found in located)

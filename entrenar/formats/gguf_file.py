@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['storage_type', 'write_gguf', 'read_gguf']
 
-# %% ../../nbs/api/formats/gguf_file.ipynb #90c71b8e
+# %% ../../nbs/api/formats/gguf_file.ipynb #75eca1c7
 import copy
 from collections import Counter
 from pathlib import Path
@@ -16,12 +16,16 @@ from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.initialization import no_init_weights
 
+from ..artifact import Artifact
 from ..console import log, progress
 from ..errors import ConfigError, ModelError, NumericalError, did_you_mean, require
 from ..files import atomic
+from .base import Format
 from .gguf_layout import gguf_layout
 from .gguf_tokenizer import tokenizer_metadata
+from ..merging.checkpoints import adapter_config
 from ..models.loading import auto_class
+from ..models.memory import empty_model
 
 # %% ../../nbs/api/formats/gguf_file.ipynb #9461702d
 def storage_type(name: str, shape: torch.Size, wanted: str) -> str:
@@ -37,6 +41,13 @@ def _add_metadata(writer: Any, metadata: dict[str, Any]) -> None:
     adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
     for key, value in metadata.items():
         adders.get(type(value), writer.add_array)(key, value)
+
+
+def _stored_as(shape: torch.Size, kind: str) -> tuple[Any, int]:
+    "GGUF's code for a type, and the bytes that a tensor takes in it."
+    gguf = require("gguf", "gguf")
+    block, size = gguf.GGML_QUANT_SIZES[code := gguf.GGMLQuantizationType[kind.upper()]]
+    return code, shape.numel() // block * size
 
 
 def _encode(name: str, tensor: Tensor, kind: str) -> Any:
@@ -83,9 +94,8 @@ def write_gguf(
         try:
             _add_metadata(writer, metadata)
             for name, shape in shapes.items():
-                code = gguf.GGMLQuantizationType[kinds[name].upper()]
-                block, size = gguf.GGML_QUANT_SIZES[code]
-                writer.add_tensor_info(name, tuple(shape), float, shape.numel() // block * size, raw_dtype=code)
+                code, size = _stored_as(shape, kinds[name])
+                writer.add_tensor_info(name, tuple(shape), float, size, raw_dtype=code)
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
@@ -119,3 +129,40 @@ def read_gguf(path: str | Path, config: PretrainedConfig) -> PreTrainedModel:
             raise ModelError(f"{path} has no {name} of the shape that this config needs. Give the config that made it.")
         parameter.data.copy_(layout.arrange(name, values, undo=True))
     return model.eval()
+
+# %% ../../nbs/api/formats/gguf_file.ipynb #281abc06
+class GGUF(Format):
+    "One file for llama.cpp, with the tokenizer and the chat template in it."
+
+    name, file_name, types = "gguf", "model.gguf", ("q8_0", "f16", "q4_0")
+
+    def check(self, artifact: Artifact, type: str) -> None:
+        super().check(artifact, type)
+        gguf_layout(artifact.config)
+        tokenizer_metadata(artifact.tokenizer, artifact.config.vocab_size)
+        packed = getattr(artifact.config, "quantization_config", None)
+        if packed and packed.get("quant_method") != "compressed-tensors":
+            raise ModelError(f"{artifact.name} is quantized by {packed.get('quant_method')}. Export its original.")
+        if (packed or artifact.quantization) and type == "q4_0":
+            log.warning(
+                f"{artifact.name} is quantized, and q4_0 rounds it again. Export its original, or use --type q8_0."
+            )
+
+    def size(self, artifact: Artifact, type: str) -> int:
+        layout, total = gguf_layout(artifact.config), 0
+        for key, tensor in empty_model(artifact.config).named_parameters():
+            shape = layout.arrange(name := layout.name(key), tensor).shape
+            total += _stored_as(shape, storage_type(name, shape, type))[1]
+        return total
+
+    def write(self, artifact: Artifact, place: Path, type: str) -> dict[str, Any]:
+        adapter = adapter_config(beside) if (beside := Path(str(artifact.location)) / "adapter").is_dir() else None
+        if adapter and adapter.get("peft_type") == "PREFIX_TUNING":
+            log.warning(
+                f"{artifact.name} was trained with a prefix, which GGUF cannot hold. The file is its base alone."
+            )
+        is_packed = getattr(artifact.config, "quantization_config", None)
+        return write_gguf(artifact.read(torch.float32 if is_packed else None), artifact.tokenizer, place, type)
+
+    def load(self, artifact: Artifact, dtype: torch.dtype | str = "auto") -> PreTrainedModel:
+        return read_gguf(str(artifact.location), artifact.config)

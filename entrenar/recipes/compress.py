@@ -5,23 +5,17 @@
 # %% auto #0
 __all__ = ['compress']
 
-# %% ../../nbs/api/recipes/compress.ipynb #03ff78fc
+# %% ../../nbs/api/recipes/compress.ipynb #8c4004aa
 from pathlib import Path
 from typing import Any
 
-from ..console import collect_warnings
-from ..models.loading import quiet_transformers
-from ..options.quantization import QuantizationOptions
 from ..options.schema import takes
 from ..options.verbs import CompressOptions
-from .finishing import become, evaluating, exporting
-from .inputs import Source
-from .job import Job
-from .run import Run
-from .shrinking import Changes, calibration_batches, pruning, quantizing
-from .training import Training
+from ..pipeline.run import Run
+from ..pipeline.runner import Pipeline
+from ..steps import Distill, Prune, Quantize, Step
 
-# %% ../../nbs/api/recipes/compress.ipynb #2e6a2cc4
+# %% ../../nbs/api/recipes/compress.ipynb #c23d5d1a
 @takes(CompressOptions)
 def compress(
     model: Any,  # a Hub name, a folder or a loaded model
@@ -35,18 +29,10 @@ def compress(
 ) -> Run:
     "Make `model` smaller and faster, keeping the share `keep` of its blocks' parameters."
     settings = CompressOptions.from_mapping(options)
-    with collect_warnings() as notes, quiet_transformers():
-        source, changes = Source(model, tokenizer, settings.trust_remote_code), Changes()
-        job = Job("compress", settings, [source], data, eval_data, out, notes)
-        batches = calibration_batches(job, settings.calibration_samples, settings.calibration_seq_len, spread=True)
-        stages = [pruning(job, changes, settings, batches)]
-        if settings.bits:
-            stages += [
-                quantizing(
-                    job, changes, QuantizationOptions(bits=settings.bits, group_size=settings.group_size), batches
-                )
-            ]
-        run = job.run(
-            [*stages, Training(job, changes, settings.keep), exporting(job, changes), evaluating(job, changes)]
-        )
-    return become(model, run) if inplace else run
+    steps: list[Step] = [Prune.of(settings)]
+    if settings.bits:
+        steps.append(Quantize.of(settings))
+    if settings.steps != 0:
+        steps.append(Distill.of(settings))
+    pipeline = Pipeline(steps, "compress", settings)
+    return pipeline.run(model, data, out, eval_data=eval_data, tokenizer=tokenizer, inplace=inplace)

@@ -5,23 +5,18 @@
 # %% auto #0
 __all__ = ['distill']
 
-# %% ../../nbs/api/recipes/distill.ipynb #a2224f4f
+# %% ../../nbs/api/recipes/distill.ipynb #9f5f158d
 from pathlib import Path
 from typing import Any
 
-from ..console import collect_warnings
 from ..errors import ConfigError
-from ..models.loading import quiet_transformers
 from ..options.schema import takes
 from ..options.verbs import DistillOptions
-from .finishing import become, evaluating, exporting
-from .inputs import Source
-from .job import Job
-from .run import Run
-from .shrinking import Changes, taking_blocks
-from .training import Training
+from ..pipeline.run import Run
+from ..pipeline.runner import Pipeline
+from ..steps import Artifact, Distill, Step, TakeBlocks
 
-# %% ../../nbs/api/recipes/distill.ipynb #e710035c
+# %% ../../nbs/api/recipes/distill.ipynb #e70c52d7
 @takes(DistillOptions)
 def distill(
     teacher: Any,  # a Hub name, a folder or a loaded model; or a list of them
@@ -38,19 +33,11 @@ def distill(
     settings = DistillOptions.from_mapping(options)
     if student is not None and settings.student_layers:
         raise ConfigError("student and student_layers both choose the student. Give one of them.")
-    with collect_warnings() as notes, quiet_transformers():
-        trust, changes = settings.trust_remote_code, Changes()
-        teachers = [
-            Source(one, tokenizer, trust)
-            for one in (teacher if isinstance(teacher, list | tuple) and teacher else [teacher])
-        ]
-        is_new = getattr(student, "name_or_path", None) == ""  # built from a config, so it borrows a tokenizer
-        start = None if student is None else Source(student, teachers[0].tokenizer if is_new else tokenizer, trust)
-        if settings.hidden_weight is None:  # on by default where it was measured to help
-            from_teacher = start is None and teachers[0].task == "causal" and settings.finetune == "full"
-            settings.hidden_weight = float(from_teacher and settings.alpha > 0 and not settings.cache)
-        job = Job("distill", settings, teachers, data, eval_data, out, notes, start)
-        stages = [] if start else [taking_blocks(job, changes, settings.student_layers)]
-        training = Training(job, changes, teacher_weights=settings.teacher_weights)
-        run = job.run([*stages, training, exporting(job, changes), evaluating(job, changes)])
-    return become(student, run) if inplace else run
+    given = teacher if isinstance(teacher, list | tuple) and teacher else [teacher]
+    teachers = [Artifact.of(one, tokenizer, settings.trust_remote_code) for one in given]
+    if settings.hidden_weight is None:  # on by default where it was measured to help
+        from_teacher = student is None and teachers[0].task.continues_text and settings.finetune == "full"
+        settings.hidden_weight = float(from_teacher and settings.alpha > 0 and not settings.cache)
+    steps: list[Step] = [TakeBlocks.of(settings)] if student is None else []
+    pipeline = Pipeline([*steps, Distill.of(settings)], "distill", settings)
+    return pipeline.run(teachers, data, out, student=student, eval_data=eval_data, tokenizer=tokenizer, inplace=inplace)

@@ -5,20 +5,17 @@
 # %% auto #0
 __all__ = ['evaluate']
 
-# %% ../../nbs/api/recipes/evaluate.ipynb #68b309ca
-from dataclasses import asdict
+# %% ../../nbs/api/recipes/evaluate.ipynb #d2cb2e6d
 from typing import Any
 
-from ..console import collect_warnings
 from ..errors import ConfigError
-from ..files import jsonable
 from ..options.schema import takes
 from ..options.verbs import EvaluateOptions
-from .inputs import Source, check_comparable
-from .measuring import Yardstick, compare
-from .run import Run
+from ..pipeline.run import Run
+from ..pipeline.runner import Pipeline
+from ..steps import Evaluate
 
-# %% ../../nbs/api/recipes/evaluate.ipynb #7442c7b5
+# %% ../../nbs/api/recipes/evaluate.ipynb #4b661bd5
 @takes(EvaluateOptions)
 def evaluate(
     model: Any,  # a Hub name, a folder or a loaded model
@@ -30,21 +27,11 @@ def evaluate(
     **options: Any,
 ) -> Run:
     "Size, latency, and perplexity or accuracy; with `against`, also KL and top-1 agreement."
-    settings = EvaluateOptions.from_mapping(options)
-    data = data if eval_data is None else eval_data
-    with collect_warnings() as notes:
-        given = {"before": against, "after": model}
-        sources = {
-            key: Source(one, tokenizer, settings.trust_remote_code) for key, one in given.items() if one is not None
-        }
-        if "after" not in sources:
-            raise ConfigError("model must be a Hub name, a folder or a loaded model, not None.")
-        source, original = sources["after"], sources.get("before")
-        reader = check_comparable(*reversed(sources.values()))
-        stick = Yardstick(reader, data, settings, list(sources.values()), built_in=True)
-        folders = {key: one.folder for key, one in sources.items()}
-        found = compare(folders, stick.dataset, source, stick.window, stick.device, settings.batch_size)
-    found["protocol"] = stick.protocol | found["protocol"]
-    head = {"format_version": 1, "verb": "evaluate", "status": "complete", "source": source.name, "task": source.task}
-    head |= {"against": original.name} if original else {}
-    return Run(jsonable(head | found | {"notes": notes, "options": asdict(settings)}))
+    pipeline = Pipeline([Evaluate()], "evaluate", EvaluateOptions.from_mapping(options))
+    if model is None:
+        raise ConfigError("model must be a Hub name, a folder or a loaded model, not None.")
+    if against is None:
+        return pipeline.run(model, data, eval_data=eval_data, tokenizer=tokenizer)
+    run = pipeline.run(against, data, student=model, eval_data=eval_data, tokenizer=tokenizer)
+    run.report |= {"against": run.report["source"], "source": run.report.pop("student")}
+    return run

@@ -5,30 +5,20 @@
 # %% auto #0
 __all__ = ['Exported', 'export']
 
-# %% ../../nbs/api/recipes/export.ipynb #088d91ed
-import time
-from dataclasses import asdict
+# %% ../../nbs/api/recipes/export.ipynb #df5e3401
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ..console import collect_warnings, log
-from ..errors import ConfigError, ModelError, StorageError
-from ..evaluation.cost import weight_bytes
-from ..files import jsonable
-from ..formats.gguf_file import read_gguf, write_gguf
-from ..formats.gguf_layout import gguf_layout
-from ..formats.gguf_tokenizer import tokenizer_metadata
-from ..merging.checkpoints import adapter_config
+from ..errors import ConfigError, ModelError
+from ..formats.gguf_file import read_gguf
 from ..options.export import ExportOptions
 from ..options.schema import takes
-from .inputs import Source
-from .measuring import Yardstick
-from .run import Run
+from ..pipeline.run import Run
+from ..pipeline.runner import Pipeline
+from ..steps import Artifact, Evaluate, Export
 
-# %% ../../nbs/api/recipes/export.ipynb #af77eca6
+# %% ../../nbs/api/recipes/export.ipynb #b53cd2f4
 class Exported(Run):
     "What `export` did: its `report`, its `file`, and the `model` that the file holds."
 
@@ -41,28 +31,7 @@ class Exported(Run):
         "The weights of the file, in an fp32 transformers model."
         return read_gguf(self.file, self._config)
 
-
-def _destination(out: str | Path | None, overwrite: bool) -> Path:
-    if out is None:
-        raise ConfigError("export needs a file to write. Give one, such as --out model.gguf.")
-    if (file := Path(out).expanduser()).is_dir():
-        raise StorageError(f"{out} is a folder. Give a file for --out, such as {file / 'model.gguf'}.")
-    if file.exists() and not overwrite:
-        raise StorageError(f"{out} exists. Pass --overwrite to replace it, or give another --out.")
-    return file
-
-# %% ../../nbs/api/recipes/export.ipynb #91da726f
-def _load(source: Source, file_type: str) -> Any:
-    quantization = getattr(source.config, "quantization_config", None)
-    if not quantization:
-        return source.load()
-    if quantization.get("quant_method") != "compressed-tensors":
-        raise ModelError(f"{source.name} is quantized by {quantization.get('quant_method')}. Export its original.")
-    if file_type == "q4_0":
-        log.warning(f"{source.name} is quantized, and q4_0 rounds it again. Export its original, or use --type q8_0.")
-    return source.load(torch.float32)
-
-# %% ../../nbs/api/recipes/export.ipynb #66442d7d
+# %% ../../nbs/api/recipes/export.ipynb #27ca2da0
 @takes(ExportOptions)
 def export(
     model: Any,  # a Hub name, a folder or a loaded model
@@ -73,35 +42,13 @@ def export(
     **options: Any,
 ) -> Exported:
     "Write `model`, its tokenizer and its chat template as one file that llama.cpp runs."
-    settings, start = ExportOptions.from_mapping(options), time.monotonic()
-    file = _destination(out, settings.overwrite)
+    settings = ExportOptions.from_mapping(options)
+    if out is None:
+        raise ConfigError("export needs a file to write. Give one, such as --out model.gguf.")
     # Once a quantized model has run, it cannot be saved as it was.
     if getattr(getattr(model, "config", None), "quantization_config", None):
         raise ModelError("A quantized model is exported from its files. Give its folder, not the loaded model.")
-    with collect_warnings() as notes:
-        source = Source(model, tokenizer, settings.trust_remote_code)
-        gguf_layout(source.config)  # these two refuse what they cannot write, before any weight is loaded
-        tokenizer_metadata(source.tokenizer, source.config.vocab_size)
-        yardstick, original = Yardstick(source, data, settings), _load(source, settings.type)
-        adapter = adapter_config(beside) if (beside := source.folder / "adapter").is_dir() else None
-        if adapter and adapter.get("peft_type") == "PREFIX_TUNING":
-            log.warning(f"{source.name} was trained with a prefix, which GGUF cannot hold. The file is its base alone.")
-        details = write_gguf(original, source.tokenizer, file, settings.type)
-        restored, seconds = read_gguf(file, original.config), {"exporting": time.monotonic() - start}
-        before, after = yardstick.quality(original, restored)
-    if data is not None:
-        seconds["evaluating"] = time.monotonic() - start - seconds["exporting"]
-    report = {
-        "verb": "export",
-        "status": "complete",
-        "source": source.name,
-        "task": source.task,
-        "before": {"parameters": original.num_parameters(), "bytes": weight_bytes(source.folder), **before},
-        "after": {"parameters": restored.num_parameters(), "bytes": file.stat().st_size, **after},
-        "export": {"file": str(out), **details},
-        "protocol": yardstick.protocol,
-        "stage_seconds": seconds,
-        "notes": notes,
-        "options": asdict(settings),
-    }
-    return Exported(jsonable(report), file, original.config, source.tokenizer)
+    artifact = Artifact.of(model, tokenizer, settings.trust_remote_code)
+    steps = [Export(format=settings.format, type=settings.type, file=out), Evaluate(brief=True)]
+    report = Pipeline(steps, "export", settings).run(artifact, data).report
+    return Exported(report, Path(out).expanduser(), artifact.config, artifact.tokenizer)

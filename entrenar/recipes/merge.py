@@ -5,32 +5,27 @@
 # %% auto #0
 __all__ = ['merge']
 
-# %% ../../nbs/api/recipes/merge.ipynb #0e8bd14b
-import math
+# %% ../../nbs/api/recipes/merge.ipynb #02745f3a
 import os
-import tempfile
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..artifact import location_of
 from ..console import collect_warnings
-from ..evaluation.cost import weight_bytes
-from ..files import jsonable, writing
-from ..merging.checkpoints import Adapted
-from ..merging.streaming import Merge
-from ..models.loading import load_model, quiet_transformers
-from ..options.config import write_config
-from ..options.merging import MergeOptions, MergingOptions
+from ..files import writing
+from ..merging import streaming
+from ..models.loading import quiet_transformers
+from ..options.merging import MergeOptions
 from ..options.schema import takes
-from .inputs import Source, location_of, run_config
-from .measuring import Yardstick
-from .run import CONFIG_FILE, Run, publishing, run_folder, scratch_folder
-from ..report.page import write_report
+from ..pipeline.run import Run
+from ..pipeline.runner import Pipeline
+from ..scratch import Scratch
+from ..steps import Artifact, Export, Merge
+from ..steps.merge import EvaluateMerge
 
-# %% ../../nbs/api/recipes/merge.ipynb #e5af7afc
+# %% ../../nbs/api/recipes/merge.ipynb #ae7f7966
 def _on_disk(model: Any, scratch: Path, tokenizer: Any, trust: bool) -> tuple[str, str]:
     "The name to report for `model`, and the Hub name or folder to read it from."
     if isinstance(model, str | os.PathLike):
@@ -39,21 +34,10 @@ def _on_disk(model: Any, scratch: Path, tokenizer: Any, trust: bool) -> tuple[st
         with writing(scratch), quiet_transformers():
             model.save_pretrained(scratch)
         return f"an adapter on {model.name_or_path or 'the base'}", str(scratch)
-    source = Source(model, tokenizer, trust)
+    source = Artifact.of(model, tokenizer, trust)
     return source.name, str(source.folder.rename(scratch))
 
-
-def _compare(job: Merge, result: Any, yardstick: Yardstick, scratch: Path) -> Iterator[tuple[dict, dict]]:
-    "For each input in turn, its own figures and those of `result` against it."
-    trust = yardstick.options.trust_remote_code
-    for index, model in enumerate(job.models):
-        place: str | Path = model.name
-        if isinstance(model, Adapted):
-            place = scratch / f"folded{index}"
-            Merge([model.name], MergingOptions(base=model.base.name, dtype="float32"), 0, trust).save(place)
-        yield yardstick.quality(load_model(place, trust_remote_code=trust), result)
-
-# %% ../../nbs/api/recipes/merge.ipynb #3a82a6a5
+# %% ../../nbs/api/recipes/merge.ipynb #75e04aef
 @takes(MergeOptions)
 def merge(
     models: Sequence[Any],  # Hub names, folders or loaded models; full models or LoRA adapters
@@ -64,39 +48,14 @@ def merge(
     **options: Any,
 ) -> Run:
     "Merge `models` into one, which takes the config and the tokenizer of the first."
-    base, run, start = options.pop("base", None), Run({}), time.monotonic()
-    settings = MergeOptions.from_mapping(options)
-    models, trust = models if isinstance(models, list | tuple) else [models], settings.trust_remote_code
-    run.folder = folder = scratch_folder(run) if out is None else Path(out).expanduser()
-    with ExitStack() as stack:
-        notes = stack.enter_context(collect_warnings())
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="entrenar-")))
-        given = [_on_disk(model, scratch / f"model{n}", tokenizer, trust) for n, model in enumerate(models, 1)]
-        names, places = [name for name, _ in given], [place for _, place in given]
-        base_name, base_place = (None, None) if base is None else _on_disk(base, scratch / "base", tokenizer, trust)
-        job = Merge(places, replace(settings, base=base_place), settings.seed, trust)
-        first = job.models[0].base if isinstance(job.models[0], Adapted) else job.models[0]
-        yardstick = Yardstick(Source(first.name, job.tokenizer, trust), data, settings)
-
-        stack.enter_context(run_folder(folder, settings.overwrite, inputs=[*places, (job.base or first).name]))
-        with publishing(folder) as staging:
-            job.save(staging)
-            parameters = load_model(staging, trust_remote_code=trust).num_parameters()
-        settings = replace(settings, base=base_name)
-        write_config(folder / CONFIG_FILE, run_config("merge", names, settings, data))
-
-        seconds = {"merging": time.monotonic() - start}
-        before = {"parameters": sum(map(math.prod, first.shapes.values())), "bytes": weight_bytes(first.folder)}
-        after = {"parameters": parameters, "bytes": weight_bytes(folder)}
-        details = job.details | {"models": names} | ({"base": base_name} if base_name else {})
-        if data is not None:
-            figures = list(_compare(job, load_model(folder, trust_remote_code=trust), yardstick, scratch))
-            before, after = before | figures[0][0], after | figures[0][1]
-            details["kl_from_each"] = [merged["kl"] for _, merged in figures]
-            details |= {f"{key}_of_each": [own[key] for own, _ in figures] for key in figures[0][0]}
-            seconds["evaluating"] = time.monotonic() - start - seconds["merging"]
-        head = {"verb": "merge", "status": "complete", "source": names, "task": yardstick.source.task}
-        tail = {"protocol": yardstick.protocol, "stage_seconds": seconds, "notes": notes, "options": asdict(settings)}
-        run.report = jsonable({**head, "before": before, "after": after, "merge": details, **tail})
-        write_report(folder, run.report)
-    return run
+    base, scratch = options.pop("base", None), Scratch()
+    settings, models = MergeOptions.from_mapping(options), models if isinstance(models, list | tuple) else [models]
+    trust = settings.trust_remote_code
+    given = [_on_disk(model, scratch.path / f"model{n}", tokenizer, trust) for n, model in enumerate(models, 1)]
+    base_name, base_place = (None, None) if base is None else _on_disk(base, scratch.path / "base", tokenizer, trust)
+    with collect_warnings(echo=False):  # the step's check gives these
+        opened = streaming.Merge([place for _, place in given], replace(settings, base=base_place), 0, trust)
+    inputs = [Artifact(*at, one.config, opened.tokenizer, trust) for at, one in zip(given, opened.models, strict=True)]
+    step = Merge.of(settings, base=opened.base and opened.base.name, base_name=base_name)
+    steps = [step, Export(), EvaluateMerge(merge=step, brief=True)]
+    return Pipeline(steps, "merge", replace(settings, base=base_name)).run(inputs, data, out)

@@ -5,30 +5,26 @@
 # %% auto #0
 __all__ = ['prune']
 
-# %% ../../nbs/api/recipes/prune.ipynb #681dc8c8
+# %% ../../nbs/api/recipes/prune.ipynb #145c125c
 import copy
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..console import collect_warnings
 from ..errors import ConfigError
 from ..files import jsonable
-from ..models.loading import quiet_transformers, resolve_device
+from ..models.loading import resolve_device
 from ..options.schema import takes
 from ..options.verbs import PruneOptions
-from ..pruning.metrics import PruningMetrics, PruningStage
+from ..pipeline.run import Run
+from ..pipeline.runner import Pipeline
+from ..pruning.metrics import PruningStage
 from ..pruning.sparse import prune_sparse
-from .finishing import become, evaluating, exporting
-from .inputs import Source
-from .job import Job
-from .run import Run
-from .shrinking import Changes, calibration_batches, pruning, record_pruning
-from .stages import Stage
-from .training import Training
+from ..steps import Distill, Prune, Step
+from ..steps.prune import pruning_findings
 
-# %% ../../nbs/api/recipes/prune.ipynb #10808d46
+# %% ../../nbs/api/recipes/prune.ipynb #512165a8
 def _prune_module(module: nn.Module, data: Any, out: Any, settings: PruneOptions) -> Run:
     if settings.structured or settings.steps != 0 or out is not None:
         raise ConfigError("A plain module takes a sparse method, with no steps and no out. Save run.model yourself.")
@@ -36,14 +32,13 @@ def _prune_module(module: nn.Module, data: Any, out: Any, settings: PruneOptions
         module, data.split(64) if isinstance(data, Tensor) else data, settings, resolve_device(settings.device)
     )
     report: dict[str, Any] = {"verb": "prune", "status": "complete", "source": type(module).__name__}
-    report["pruning"] = PruningMetrics(settings.sparsity or 0.0).to_dict()
-    record_pruning(report, result)
+    report |= pruning_findings(settings.sparsity or 0.0, result)
     report["pruning"]["stage"] = PruningStage.COMPLETE
     run = Run(jsonable(report))
     run.model = module
     return run
 
-# %% ../../nbs/api/recipes/prune.ipynb #d8718d42
+# %% ../../nbs/api/recipes/prune.ipynb #ed8cad53
 @takes(PruneOptions)
 def prune(
     model: Any,  # a Hub name, a folder, a loaded model, or any module with linear layers
@@ -59,11 +54,10 @@ def prune(
     settings = PruneOptions.from_mapping(options)
     if isinstance(model, nn.Module) and not hasattr(model, "save_pretrained"):
         return _prune_module(model if inplace else copy.deepcopy(model), data, out, settings)
-    with collect_warnings() as notes, quiet_transformers():
-        source, changes = Source(model, tokenizer, settings.trust_remote_code), Changes()
-        job = Job("prune", settings, [source], data, eval_data, out, notes)
-        batches = calibration_batches(job, settings.samples, job.window, spread=False)
-        keep = 1 - (settings.sparsity or 0) * settings.structured
-        stages: list[Stage] = [pruning(job, changes, settings, batches), Training(job, changes, keep)]
-        run = job.run([*stages, exporting(job, changes), evaluating(job, changes)])
-    return become(model, run) if inplace else run
+    steps: list[Step] = [
+        Prune.of(settings, calibration_samples=settings.samples, calibration_seq_len=None, spread=False)
+    ]
+    if settings.steps != 0:
+        steps.append(Distill.of(settings))
+    pipeline = Pipeline(steps, "prune", settings)
+    return pipeline.run(model, data, out, eval_data=eval_data, tokenizer=tokenizer, inplace=inplace)

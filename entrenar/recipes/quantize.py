@@ -5,23 +5,17 @@
 # %% auto #0
 __all__ = ['quantize']
 
-# %% ../../nbs/api/recipes/quantize.ipynb #c026bd35
+# %% ../../nbs/api/recipes/quantize.ipynb #5a932f57
 from pathlib import Path
 from typing import Any
 
-from ..console import collect_warnings
-from ..models.loading import quiet_transformers
 from ..options.schema import takes
 from ..options.verbs import QuantizeOptions
-from .finishing import become, evaluating, exporting
-from .inputs import Source
-from .job import Job
-from .run import Run
-from .shrinking import Changes, calibration_batches, quantizing
-from .stages import Stage
-from .training import Training
+from ..pipeline.run import Run
+from ..pipeline.runner import Pipeline
+from ..steps import Distill, Quantize, Step
 
-# %% ../../nbs/api/recipes/quantize.ipynb #9c0b713e
+# %% ../../nbs/api/recipes/quantize.ipynb #cce65485
 @takes(QuantizeOptions)
 def quantize(
     model: Any,  # a Hub name, a folder or a loaded model
@@ -35,10 +29,10 @@ def quantize(
 ) -> Run:
     "Quantize `model` to `bits`, calibrating on the first `samples` windows of `data`."
     settings = QuantizeOptions.from_mapping(options)
-    with collect_warnings() as notes, quiet_transformers():
-        source, changes = Source(model, tokenizer, settings.trust_remote_code), Changes()
-        job = Job("quantize", settings, [source], data, eval_data, out, notes)
-        batches = calibration_batches(job, settings.samples, job.window, spread=False)
-        stages: list[Stage] = [quantizing(job, changes, settings, batches), Training(job, changes)]
-        run = job.run([*stages, exporting(job, changes), evaluating(job, changes)])
-    return become(model, run) if inplace else run
+    steps: list[Step] = [
+        Quantize.of(settings, calibration_samples=settings.samples, calibration_seq_len=None, spread=False)
+    ]
+    if settings.steps != 0:
+        steps.append(Distill.of(settings))
+    pipeline = Pipeline(steps, "quantize", settings)
+    return pipeline.run(model, data, out, eval_data=eval_data, tokenizer=tokenizer, inplace=inplace)

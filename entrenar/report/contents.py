@@ -6,7 +6,7 @@
 __all__ = ['Report', 'QUANTITIES', 'printable', 'format_count', 'is_number', 'measured_models', 'ratios', 'comparison', 'flatten',
            'Summary', 'summarize']
 
-# %% ../../nbs/api/report/contents.ipynb #5735ee82
+# %% ../../nbs/api/report/contents.ipynb #3d62e04c
 import math
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..console import format_bytes
+from ..registry import TASKS
 
 # %% ../../nbs/api/report/contents.ipynb #2fb133c7
 Report = Mapping[str, Any]
@@ -30,7 +31,7 @@ def printable(text: object) -> str:
 
     return "".join(ascii(character)[1:-1] if acts(character) else character for character in str(text))
 
-# %% ../../nbs/api/report/contents.ipynb #77f962a6
+# %% ../../nbs/api/report/contents.ipynb #985af49c
 def format_count(count: float) -> str:
     "`count` in millions or billions once it is that large."
     return f"{count / 1e9:.2f} B" if count >= 1e9 else f"{count / 1e6:.1f} M" if count >= 1e6 else f"{count:,.0f}"
@@ -53,6 +54,13 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
+def _quantities(report: Report) -> dict[str, tuple[str, Callable[[float], str]]]:
+    "The usual ones, and then any other number that was measured, under the label that its task gave it."
+    others = [key for key, value in (report.get("after") or {}).items() if key not in QUANTITIES and is_number(value)]
+    labels = report.get("metrics") or {}
+    return QUANTITIES | {key: (printable(labels.get(key, key.replace("_", " "))), "{:.4g}".format) for key in others}
+
+
 def measured_models(report: Report) -> dict[str, Report]:
     "The measurements of each model in `report`, under its column's title."
     last = "model" if report["verb"] == "evaluate" else "result"
@@ -63,7 +71,7 @@ def measured_models(report: Report) -> dict[str, Report]:
 def ratios(report: Report) -> dict[str, float]:
     "The result over the original, for each quantity that both have and that is not itself a comparison."
     before, after = report.get("before") or {}, report.get("after") or {}
-    keys = [key for key in QUANTITIES if key not in ("kl", "top1_agreement")]
+    keys = [key for key in _quantities(report) if key not in ("kl", "top1_agreement")]
     return {k: after[k] / before[k] for k in keys if is_number(after.get(k)) and is_number(before.get(k)) and before[k]}
 
 
@@ -71,7 +79,7 @@ def comparison(report: Report) -> list[list[str]]:
     "The before/after table: a header, then a row for each measured quantity. Empty if nothing was measured."
     models, changes = measured_models(report), ratios(report)
     rows = [["", *models, "ratio"]]
-    for key, (label, show) in QUANTITIES.items():
+    for key, (label, show) in _quantities(report).items():
         values = [model.get(key) for model in models.values()]
         if any(map(is_number, values)):
             ratio = f"{changes[key]:,.2f}x" if key in changes else ""
@@ -101,7 +109,7 @@ def flatten(section: Report, prefix: str = "") -> Iterator[tuple[str, str]]:
         elif key not in _SERIES and value is not None and (text := _show(value)):
             yield name, text
 
-# %% ../../nbs/api/report/contents.ipynb #76722f43
+# %% ../../nbs/api/report/contents.ipynb #8260a3ef
 def _pruning(pruning: Report) -> str:
     details = pruning.get("details") or {}
     if details.get("choice"):
@@ -112,7 +120,9 @@ def _pruning(pruning: Report) -> str:
 
 
 def _phrases(section: Report, templates: Mapping[str, str]) -> str:
-    return ", ".join(printable(text.format(section[key])) for key, text in templates.items() if section.get(key))
+    return ", ".join(
+        printable(text.format(section[key], **section)) for key, text in templates.items() if section.get(key)
+    )
 
 
 def _merge(merge: Report) -> str:
@@ -133,28 +143,35 @@ def _merge(merge: Report) -> str:
 
 def _settings(section: Report) -> str:
     single = {key: value for key, value in section.items() if not isinstance(value, Mapping)}
-    return ", ".join(f"{name} {text}" for name, text in flatten(single))
+    return ", ".join(f"{name} {text}".strip() for name, text in flatten(single))
 
 
 _TRAINING = {
     "steps": "{:,} steps",
-    "tokens": "{:,} tokens",
-    "tokens_per_second": "{:,.0f} tokens/s",
+    "tokens": "{:,} {unit}",
+    "tokens_per_second": "{:,.0f} {unit}/s",
     "skipped_steps": "{:,} steps skipped",
     "stopped_early": "stopped early",
     "kept_untrained": "not kept",
 }
-_PROTOCOL = {"tokens": "{:,} tokens", "window": "windows of {}", "device": "on {}"}
+_PROTOCOL = {"tokens": "{:,} {unit}", "window": "windows of {}", "device": "on {}", "task": "as a {} model"}
 _STEPS: dict[str, tuple[str, Callable[[Report], str]]] = {
     "pruning": ("Pruning", _pruning),
     "training": ("Training", lambda section: _phrases(section, _TRAINING)),
     "quantization": ("Quantization", _settings),
     "merge": ("Merge", _merge),
     "export": ("Export", _settings),
-    "protocol": ("Measured", lambda section: _phrases(section, _PROTOCOL)),
+    "protocol": ("Measured", lambda section: _phrases(section, _PROTOCOL) if section.get("tokens") else ""),
 }
 
-# %% ../../nbs/api/report/contents.ipynb #cb3fb319
+# %% ../../nbs/api/report/contents.ipynb #0ef31b25
+def other_findings(report: Report) -> dict[str, Report]:
+    "The steps' findings that have no wording of their own, by their key."
+    worded = {*_STEPS, "student", "files", "before", "before_training", "after"}
+    keys = [key for step in report.get("steps") or () for key in step["findings"] if key not in worded]
+    return {key: report[key] if isinstance(report[key], Mapping) else {"": report[key]} for key in keys}
+
+# %% ../../nbs/api/report/contents.ipynb #17b9e3bd
 @dataclass
 class Summary:
     "What every view of a report shows. All of it is plain text, one line to a string."
@@ -176,15 +193,17 @@ def summarize(report: Report) -> Summary:
         facts["Student"] = printable(report["student"])
     if latency := ratios(report).get("latency_ms"):
         facts["Speed"] = f"{1 / latency:.2f}x the original's"
-    facts |= {label: text for key, (label, word) in _STEPS.items() if (text := word(report.get(key) or {}))}
-    if report.get("task") == "classification":  # a classifier gives one prediction for each text
-        facts |= {
-            label: facts[label].replace("tokens", "texts") for label in ("Training", "Measured") if label in facts
-        }
+    task = report.get("task")
+    unit = {"unit": report.get("unit") or (TASKS[task].unit if task else "tokens"), "task": task}
+    parts = {**report, **{key: (report.get(key) or {}) | unit for key in ("training", "protocol")}}
+    facts |= {label: word(parts.get(key) or {}) for key, (label, word) in _STEPS.items()}
+    facts |= {
+        printable(key.replace("_", " ").capitalize()): _settings(part) for key, part in other_findings(report).items()
+    }
     return Summary(
         title=f"{printable(report['verb'])} {source}".strip(),
         table=comparison(report),
-        facts=facts,
+        facts={label: text for label, text in facts.items() if text},
         prompt=printable((report.get("protocol") or {}).get("prompt") or ""),
         samples={title: printable(m["sample"]) for title, m in measured_models(report).items() if m.get("sample")},
         notes=list(dict.fromkeys(map(printable, report.get("notes") or []))),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['figures_html', 'report_html', 'model_card', 'write_report']
 
-# %% ../../nbs/api/report/page.ipynb #6755a0fb
+# %% ../../nbs/api/report/page.ipynb #9db674de
 import base64
 import io
 import re
@@ -15,9 +15,11 @@ import yaml
 from matplotlib.figure import Figure
 
 from ..files import write_json, write_text
-from .contents import Report, flatten, summarize
+from ..registry import TASKS
+from .contents import Report, flatten, other_findings, summarize
 from .figures import PLOTS, NothingToPlot
 from .table import summary_html, summary_text, templates
+from ..tasks.base import Task
 
 # %% ../../nbs/api/report/page.ipynb #e371a807
 _FIGURES = templates.from_string("""\
@@ -41,7 +43,7 @@ def figures_html(report: Report, dpi: int = 130) -> str:
         images[description] = base64.b64encode(file.getvalue()).decode()
     return _FIGURES.render(images=images) if images else ""
 
-# %% ../../nbs/api/report/page.ipynb #aee0e756
+# %% ../../nbs/api/report/page.ipynb #3d58fc6e
 _PAGE = templates.from_string("""\
 <!doctype html>
 <html lang="en">
@@ -84,21 +86,16 @@ _SECTIONS = ("protocol", "pruning", "training", "quantization", "merge", "export
 
 def report_html(report: Report) -> str:
     "The whole report as one self-contained page."
+    sections = {name: report.get(name) or {} for name in _SECTIONS} | other_findings(report)
     return _PAGE.render(
         title=summarize(report).title,
         summary=summary_html(report, titled=False),
         compared="kl" in (report.get("after") or {}),
         figures=figures_html(report),
-        sections={name: rows for name in _SECTIONS if (rows := list(flatten(report.get(name) or {})))},
+        sections={name: rows for name, section in sections.items() if (rows := list(flatten(section)))},
     )
 
-# %% ../../nbs/api/report/page.ipynb #faada186
-_TASKS = {
-    "causal": ("text-generation", "AutoModelForCausalLM"),
-    "masked": ("fill-mask", "AutoModelForMaskedLM"),
-    "classification": ("text-classification", "AutoModelForSequenceClassification"),
-    "seq2seq": (None, "AutoModelForSeq2SeqLM"),
-}
+# %% ../../nbs/api/report/page.ipynb #82e7245b
 _TAGS = {"pruning": "pruned", "training": "distilled", "quantization": "quantized", "merge": "merge"}
 
 
@@ -109,11 +106,12 @@ def _on_hub(name: object) -> bool:
 def model_card(report: Report) -> str:
     "A Hub model card that says where the model came from and what was measured."
     origin = report.get("student") or report.get("source")
-    pipeline, auto_class = _TASKS.get(report.get("task", ""), (None, "AutoModel"))
+    task, file = TASKS.members.get(report.get("task", ""), Task), report.get("export", {}).get("file", "")
+    auto_class, from_file = task.auto_class, ', gguf_file="model.gguf"' * file.endswith("model.gguf")
     front = {
         "format_version": 1,
         "library_name": "transformers",
-        "pipeline_tag": pipeline,
+        "pipeline_tag": task.pipeline_tag,
         "base_model": list(filter(_on_hub, origin if isinstance(origin, list | tuple) else [origin])),
         "tags": ["entrenar", *(tag for key, tag in _TAGS.items() if report.get(key))],
     }
@@ -134,7 +132,7 @@ The licences of the source models still apply.
 ```python
 from transformers import {auto_class}
 
-model = {auto_class}.from_pretrained("path/to/this/folder")
+model = {auto_class}.from_pretrained("path/to/this/folder"{from_file})
 ```
 """
 
