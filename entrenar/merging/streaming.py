@@ -18,6 +18,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
+from transformers.dynamic_module_utils import custom_object_save
 
 from ..console import log, progress
 from ..errors import ConfigError, ModelError, NumericalError
@@ -48,7 +49,7 @@ def _check_alike(first: Checkpoint | Adapted, other: Checkpoint | Adapted) -> No
         if ours != theirs:
             log.warning(f"{pair} differ in {key} ({ours} and {theirs}). The merge takes the first.")
     for name in {**first.shapes, **other.shapes}:
-        ours, theirs = first.shapes.get(name, "absent"), other.shapes.get(name, "absent")
+        ours, theirs = (model.shapes.get(model.aliases.get(name, name), "absent") for model in (first, other))
         if ours != theirs:
             raise ModelError(f"{pair} cannot be merged: {name} is {ours} in one and {theirs} in the other. {advice}")
 
@@ -60,7 +61,10 @@ def _tokenizer_source(model: Checkpoint | Adapted) -> str:
 
 
 def _base_of(adapters: Iterable[dict[str, Any] | None]) -> str | None:
-    named = {settings.get("base_model_name_or_path") for settings in adapters if settings is not None}
+    given = [settings for settings in adapters if settings is not None]
+    named = {settings.get("base_model_name_or_path") for settings in given}
+    for revision in {settings.get("revision") for settings in given} - {None, "main"}:
+        log.warning(f"An adapter names revision {revision} of its base. To use that one, give its folder with --base.")
     if len(named) > 1 or not all(named):
         raise ConfigError(f"The adapters do not name one base model ({sorted(map(repr, named))}). Give it with --base.")
     return next(iter(named), None)
@@ -129,7 +133,7 @@ def _is_finite(tensor: Tensor) -> bool:
 
 # %% ../../nbs/api/merging/streaming.ipynb #92e5b014
 class Merge:
-    "Models or LoRA adapters that have been checked against each other, ready to be written as one model."
+    "Models or peft adapters that have been checked against each other, ready to be written as one model."
 
     def __init__(
         self,
@@ -147,10 +151,16 @@ class Merge:
             Adapted(model, self.base) if adapter is not None and self.base else Checkpoint(model, trust_remote_code)
             for model, adapter in zip(models, adapters, strict=True)
         ]
-        first, *others = self.models + ([self.base] if self.base else [])
+        first, *others = self.models
+        self._subtracts = options.method in ("ties", "dare") or options.scale != 1
+        # An adapter may bring tokens, blocks or a head that its base lacks. That matters only for a task vector.
+        if self.base and (self._subtracts or not isinstance(first, Adapted) or first.shapes == self.base.shapes):
+            others.append(self.base)
         for other in others:
             _check_alike(first, other)
+        self.shapes = {name: shape for model in (first, *others) for name, shape in model.shapes.items()}
         self.tokenizer = _shared_tokenizer([first, *others], trust_remote_code)
+        self.tokenizer_source = _tokenizer_source(first)
         self.dtype = (first.config.dtype or torch.float32) if options.dtype == "auto" else getattr(torch, options.dtype)
 
     def _each(self, name: str) -> Iterator[Tensor]:
@@ -165,9 +175,9 @@ class Merge:
         if not (own := self.models[0].read(name)).is_floating_point():
             return own.clone()  # a table of indices has no mean
         del own
-        base = self.base.read(name).float() if self.base else torch.zeros(())
+        base = self.base.read(name).float() if self.base and self._subtracts else torch.zeros(())
         seed = zlib.crc32(f"{self.seed} {name}".encode())
-        merged = _combine(self._each(name), base, self.weights, self.options, seed).to(self.dtype)
+        merged = _combine(self._each(name), base, self.weights, self.options, seed).to(self.dtype).contiguous()
         if not _is_finite(merged):
             raise NumericalError(
                 f"The merged {name} is not finite in {self.dtype}. Check the base, --scale and --dtype."
@@ -175,15 +185,19 @@ class Merge:
         return merged
 
     def save(self, folder: Path) -> None:
-        "Write the merged model into `folder`, with the config and the tokenizer of the first."
+        "Write the merged model into `folder`, with the config, the tokenizer and any code of the first."
         first = self.models[0]
-        sizes = {name: math.prod(shape) * self.dtype.itemsize for name, shape in first.shapes.items()}
+        sizes = {name: math.prod(shape) * self.dtype.itemsize for name, shape in self.shapes.items()}
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             _write_shards(folder, sizes, self.options.shard_mb * 1e6, self.tensor)
             config = copy.deepcopy(first.config)
             config.dtype = self.dtype
+            if first.empty.all_tied_weights_keys and first.aliases.keys() <= self.shapes.keys():
+                config.tie_word_embeddings = False  # other runtimes would believe the config, and drop the head
             config.save_pretrained(folder)
+            if first.empty.is_remote_code():
+                custom_object_save(first.empty, folder)
             self.tokenizer.save_pretrained(folder)
             generation = (first.base if isinstance(first, Adapted) else first).folder / "generation_config.json"
             if generation.exists():
