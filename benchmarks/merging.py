@@ -4,6 +4,10 @@ python -m venv mergekit-env && mergekit-env/bin/pip install mergekit
 python benchmarks/merging.py --mergekit mergekit-env/bin/mergekit-yaml
 
 mergekit is LGPL, so it is only run, as a program in an environment of its own. Both are measured as whole commands.
+
+python benchmarks/merging.py --blocks 4 12 36
+
+folds a LoRA adapter into models of those depths instead, to show what the peak memory follows.
 """
 
 import argparse
@@ -13,13 +17,19 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
 import torch
-from harness import hardware, in_own_process, print_table
+from harness import hardware, in_own_process, peak_bytes, print_table, reset_peak
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from entrenar.merging.streaming import Merge
+from entrenar.options.merging import MergingOptions
+from entrenar.testing import save_tiny
 
 DENSITY, WEIGHTS = 0.5, (0.7, 0.3)
 
@@ -70,14 +80,46 @@ def agreement(ours: Path, theirs: Path) -> list[str]:
     return [f"{distance**0.5:.0e}", str(sum(int((~a[k].isclose(b[k], rtol=1e-3, atol=1e-5)).sum()) for k in a))]
 
 
+def make_adapter(blocks: int, folder: Path) -> None:
+    "A random Llama of width 1,024 in fp32, and an adapter of rank 8 on every linear layer of its blocks."
+    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "head_dim": 256, "num_hidden_layers": blocks}
+    model = AutoModelForCausalLM.from_pretrained(save_tiny(folder / "base", **sizes))
+    config = LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    get_peft_model(model, config).save_pretrained(folder / "adapter")
+
+
+def fold(folder: Path) -> list[str]:
+    "The MB of the model and of the adapter, then the CPU seconds and the added peak MB of merging them."
+    before, start = reset_peak(), time.process_time()
+    Merge([folder / "adapter"], MergingOptions(shard_mb=50)).save(folder / "out")
+    seconds, added = time.process_time() - start, peak_bytes() - before
+    sizes = [sum(file.stat().st_size for file in (folder / name).glob("*.safetensors")) for name in ("base", "adapter")]
+    return [*(f"{size / 1e6:,.0f}" for size in sizes), f"{seconds:.1f}", f"{added / 1e6:,.0f}"]
+
+
+def adapter_memory(depths: list[int]) -> None:
+    rows = []
+    for blocks in depths:
+        with tempfile.TemporaryDirectory() as temporary:
+            in_own_process(make_adapter, blocks, Path(temporary))
+            rows.append([blocks, *in_own_process(fold, Path(temporary))])
+    print(hardware())
+    print_table(["Blocks", "Model MB", "Adapter MB", "CPU seconds", "Added peak MB"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--mergekit", type=Path, required=True, help="the mergekit-yaml program")
+    which = parser.add_mutually_exclusive_group(required=True)
+    which.add_argument("--mergekit", type=Path, help="the mergekit-yaml program")
+    which.add_argument("--blocks", type=int, nargs="+", help="depths of the models to fold an adapter into")
     parser.add_argument("--base", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--tuned", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=1, help="runs of each command; the table has their medians")
     parser.add_argument("--device", default="cpu", help="for mergekit; entrenar always merges on the CPU")
     args = parser.parse_args()
+    if args.blocks:
+        adapter_memory(args.blocks)
+        return
 
     rows = []
     with tempfile.TemporaryDirectory() as temporary:

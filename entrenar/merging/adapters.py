@@ -12,12 +12,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from .layout import stored_shapes
 from torch import nn
 from transformers import PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
 
 from ..errors import ModelError
+from .layout import stored_shapes
 from ..models.memory import empty_model
 
 # %% ../../nbs/api/merging/adapters.ipynb #bc18574e
@@ -25,7 +25,7 @@ ADAPTER_FILE = "adapter_model.safetensors"
 MERGED_TYPES = {
     *("LORA", "ADALORA", "BEFT", "BOFT", "C3A", "DEFT", "DELORA", "FOURIERFT", "GLORA", "GRALORA", "HIRA", "HRA"),
     *("IA3", "LN_TUNING", "LOHA", "LOKR", "MISS", "OFT", "PEANUT", "PVERA", "RANDLORA", "ROAD", "SHIRA"),
-    *("TINYLORA", "TRAINABLE_TOKENS", "UNILORA", "VBLORA", "VERA", "WAVEFT"),
+    *("TRAINABLE_TOKENS", "UNILORA", "VBLORA", "VERA", "WAVEFT"),
 }
 _HARMLESS_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")  # they leave the base alone
 REPEATABLE_INITS = ("pissa", "olora")  # they take from each weight a part that depends on that weight alone

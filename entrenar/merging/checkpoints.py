@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from .adapters import check_adapter, host_config, merged_config
-from .folding import Folded
-from .layout import Layout, read_json
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from ..errors import ModelError
+from .adapters import check_adapter, host_config, merged_config
+from .folding import Folded
+from .layout import Layout, read_json
 from ..models.loading import auto_class, load_config, model_folder, quiet_transformers
 from ..models.memory import empty_model
 

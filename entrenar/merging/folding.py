@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/merging/folding.ipynb #4864c8a4
+# %% ../../nbs/api/merging/folding.ipynb #95bfb31f
 import copy
-import math
 import re
 import textwrap
 import warnings
@@ -19,54 +18,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from .adapters import REPEATABLE_INITS
-from .layout import Layout
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import EntrenarError, ModelError, NumericalError
+from .adapters import REPEATABLE_INITS
+from .hollow import adapted_layers, bypassed_layers, hollow_model, is_hollow, load_adapter
+from .layout import Layout
+from ..models.loading import quiet_transformers
 
-# %% ../../nbs/api/merging/folding.ipynb #a081efcb
-_NAN = torch.full((), math.nan, dtype=torch.float32)
-
-
-def _is_hollow(tensor: Tensor) -> bool:
-    return tensor.data_ptr() == _NAN.data_ptr()
-
-
-def _make_room(module: nn.Module, incoming: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    for name, weight in module.named_parameters(recurse=False):
-        if prefix + name in incoming and _is_hollow(weight):
-            weight.data = torch.empty_like(weight)
-
-
-def _hollow_model(layout: Layout) -> tuple[PreTrainedModel, dict[Tensor, str]]:
-    "A model with the ties and the buffers of the files, and the name there of each of its weights."
-    model = copy.deepcopy(layout.empty)
-    weights: dict[str, Tensor] = {}
-    for path, module in model.named_modules():
-        prefix = f"{path}." if path else ""
-        for name, weight in list(module.named_parameters(recurse=False)):
-            own = layout.aliases.get(prefix + name, prefix + name)
-            setattr(module, name, weights.setdefault(own, nn.Parameter(_NAN.expand(weight.shape))))
-        for name, buffer in list(module.named_buffers(recurse=False)):
-            # One that is not stored, such as Gemma's embedding scale, enters only the check, on both of its sides.
-            made_up = torch.tensor(2, dtype=buffer.dtype).expand(buffer.shape)
-            setattr(module, name, layout.loaded(prefix + name).clone() if prefix + name in layout.sources else made_up)
-        module.register_load_state_dict_pre_hook(_make_room)
-    return model, {weight: name for name, weight in weights.items()}
-
-# %% ../../nbs/api/merging/folding.ipynb #b387ebe2
-def _adapted_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    "The outermost modules that peft put in, by path."
-    for name, child in module.named_children():
-        if hasattr(child, "adapter_layer_names"):
-            yield prefix + name, child
-        else:
-            yield from _adapted_layers(child, f"{prefix}{name}.")
-
-
+# %% ../../nbs/api/merging/folding.ipynb #c63668eb
 def _probe(layer: Any) -> Tensor | None:
     "A few inputs for a linear layer or an embedding."
     plain = layer.get_base_layer() if hasattr(layer, "base_layer") else layer.original_module
@@ -105,7 +67,12 @@ def _repeat_init(layer: Any, init: str) -> None:
 @contextmanager
 def _asking_peft(failure: str, advice: str) -> Iterator[None]:
     try:
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]), torch.no_grad():
+        with (
+            quiet_transformers(),
+            warnings.catch_warnings(action="ignore"),
+            torch.random.fork_rng(devices=[]),
+            torch.no_grad(),
+        ):
             yield
     except (EntrenarError, MemoryError):
         raise
@@ -113,25 +80,26 @@ def _asking_peft(failure: str, advice: str) -> Iterator[None]:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)
         raise ModelError(f"{failure}: {textwrap.shorten(cause, 400).rstrip('.')}. {advice}") from error
 
-# %% ../../nbs/api/merging/folding.ipynb #e2e2489c
+# %% ../../nbs/api/merging/folding.ipynb #7c7ec630
 class Folded:
     "The tensors of `result`, a model without storage, made on demand from a base and the adapter in `folder`."
 
     def __init__(self, name: str, folder: Path, base: Layout, result: PreTrainedModel) -> None:
-        import peft  # slow to import, and full models do without it
-
         self.name, self.base = name, base
-        self._model, self._origins = _hollow_model(base)
+        self._model, self._origins = hollow_model(base)
         with _asking_peft(f"{name} does not fit {base.name}", "Give the model that it was trained on with --base."):
-            config = peft.PeftConfig.from_pretrained(str(folder))
-            self._init = str(getattr(config, "init_lora_weights", "")).lower()
-            if self._init in (*REPEATABLE_INITS, "mica"):  # these would read the hollow weights
-                config.init_lora_weights = True
-            peft.PeftModel.from_pretrained(
-                self._model, str(folder), config=config, torch_device="cpu", strict_adapter_check="error"
+            self._init = load_adapter(self._model, folder)
+            self._layers = dict(adapted_layers(self._model))
+            bypassed = bypassed_layers(self._model, self._layers)
+        if bypassed:
+            raise ModelError(
+                f"{name} adapts {bypassed[0]}, whose weight the model reads without calling the layer. peft ignores "
+                "that part of the adapter, and a merge would not. Leave the layer out of target_modules."
             )
-        self._layers = dict(_adapted_layers(self._model))
-        self._uses = Counter(self._model.state_dict(keep_vars=True).values())
+        if self._init in REPEATABLE_INITS:
+            uses = Counter(self._model.state_dict(keep_vars=True).values())
+            if any(uses[layer.weight] > 1 for layer in self._layers.values() if hasattr(layer, "lora_A")):
+                raise ModelError(f"{name} has {self._init} alter a weight that other layers share. Use it with peft.")
         self._latest: dict[str, Tensor] = {}
 
         unstored = dict(base.empty.named_buffers()).keys() - base.sources.keys()
@@ -173,7 +141,7 @@ class Folded:
 
     def _filled(self, tensor: Tensor) -> Tensor:
         "The base's values in place of a hollow tensor. Rows that it does not have stay NaN."
-        if not _is_hollow(tensor) or self._origins.get(tensor) not in self.base.sources:
+        if not is_hollow(tensor) or self._origins.get(tensor) not in self.base.sources:
             return tensor.detach()
         stored = self.base.loaded(self._origins[tensor])
         if stored.shape == tensor.shape:
@@ -185,15 +153,10 @@ class Folded:
     def _fold(self, path: str) -> dict[str, Tensor]:
         hollow = self._layers[path]
         with _asking_peft(f"{self.name} cannot be merged at {path}", "Use it with peft, unmerged."):
-            weights = {
-                id(w): self._filled(w).to(torch.float32, copy=True) for w in hollow.parameters() if _is_hollow(w)
-            }
+            weights = {id(w): self._filled(w).to(torch.float32, copy=True) for w in hollow.parameters() if is_hollow(w)}
             layer = copy.deepcopy(hollow, {key: nn.Parameter(weight) for key, weight in weights.items()})
-            if self._init in REPEATABLE_INITS and hasattr(hollow, "lora_A"):
-                if self._uses[hollow.weight] > 1:
-                    raise ValueError(f"init_lora_weights={self._init!r} alters a weight that other layers share")
-                if _is_hollow(hollow.weight):  # or else the adapter holds what was left
-                    _repeat_init(layer, self._init)
+            if self._init in REPEATABLE_INITS and hasattr(hollow, "lora_A") and is_hollow(hollow.weight):
+                _repeat_init(layer, self._init)
             folded = _merge_layer(layer).state_dict(prefix=f"{path}.")
             wanted = {key: shape for key, shape in self.shapes.items() if key.startswith(f"{path}.")}
             if odd := wanted.items() ^ {key: tuple(tensor.shape) for key, tensor in folded.items()}.items():
@@ -202,7 +165,7 @@ class Folded:
 
     def changes(self, name: str) -> bool:
         "Whether this tensor may differ from the base's."
-        return bool(self._layer_of(name)) or self._is_new(name) or not _is_hollow(attrgetter(name)(self._model))
+        return bool(self._layer_of(name)) or self._is_new(name) or not is_hollow(attrgetter(name)(self._model))
 
     def tensor(self, name: str) -> Tensor:
         "One tensor of the adapted model, by the model's name for it."
