@@ -61,6 +61,7 @@ _EVAL_DATA = Argument("eval_data", "PATH ...", "The data to measure on. By defau
 _YARDSTICK = _DATA._replace(help="With data, the report says how far the result is from its input.")
 _STUDENT = Argument("student", "MODEL", "The student. By default, it is made from the teacher's blocks.")
 _AGAINST = Argument("against", "MODEL", "The original, to compare with.")
+_READER = Argument("model", "MODEL", "Show the first records as this model reads them, and what it learns of them.")
 _OUT = Argument("out", "DIR", "The folder for the model and its report. Required.")
 _RUN = [_DATA, _EVAL_DATA, _OUT]
 
@@ -81,7 +82,9 @@ VERBS = {
         [_AGAINST, _DATA, _EVAL_DATA._replace(help="The same as --data, under the name that other verbs use.")],
     ),
     "estimate": Verb("Estimate a distillation's memory from configs.", verbs.EstimateOptions, [_STUDENT], "TEACHER"),
-    "data": Verb("Show how a data file is read.", DataOptions, [], "FILE", several=True, function="describe_data"),
+    "data": Verb(
+        "Show how a data file is read.", DataOptions, [_READER], "FILE", several=True, function="describe_data"
+    ),
 }
 
 # %% ../nbs/api/cli.ipynb #a1f64a01
@@ -93,7 +96,7 @@ def verb_parser(name: str) -> argparse.ArgumentParser:
         usage=f"%(prog)s {verb.subject}{'...' * verb.several} [flags]",
         description=verb.summary,
     )
-    parser.add_argument("model", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument("subjects", nargs="*", help=argparse.SUPPRESS)
     inputs = parser.add_argument_group("Inputs and outputs")
     for argument in verb.arguments:
         add_flag(inputs, *argument)
@@ -138,8 +141,8 @@ def _flags(name: str, words: Sequence[str]) -> dict[str, Any]:
             hint = hint if hint.endswith("?") else f"See: {parser.prog} --help"  # a list of every flag helps nobody
             raise ConfigError(f"{name} has no flag {typed}. {hint}")
     flags = vars(namespace)
-    subjects = flags.pop("model", []) + left
-    return flags | {"model": subjects} if subjects else flags
+    subjects = flags.pop("subjects", []) + left
+    return flags | {"subjects": subjects} if subjects else flags
 
 
 def _listed(value: str | list[str] | None) -> list[str]:
@@ -159,12 +162,12 @@ def parse(words: Sequence[str]) -> Command:
         if (written_for := read_config(path).get("verb") or name) != name:
             raise ConfigError(f"{path} is a config for {written_for}, not for {name}. Change or delete its verb line.")
         settings = read_config(path, ["verb", "model", *(argument.name for argument in verb.arguments), *names])
-    settings |= flags
+    settings = {"subjects": settings.pop("model", None)} | settings | flags  # a config calls the subject `model`
 
     given = {key: settings[key] for key in names if key in settings}
     options = verb.options.from_mapping(given)
     keywords = {key: getattr(options, key) for key in given}
-    subjects = _listed(settings.get("model"))
+    subjects = _listed(settings["subjects"])
     if not subjects:
         raise ConfigError(f"{name} needs a {verb.subject}, straight after the verb: entrenar {name} {verb.subject} ...")
     if len(subjects) > 1 and not verb.several:

@@ -10,19 +10,18 @@ import json
 import numbers
 import unicodedata
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from .columns import plain
+from .columns import BESIDE_IDS, plain
 from .display import quoted
-from .examples import Example, as_ids
+from .examples import IGNORE, Example, as_ids
 from ..errors import DataError
 from ..registry import as_task
 
 if TYPE_CHECKING:
     from entrenar.tasks.base import Task
 
-# %% ../../nbs/api/data/cells.ipynb #489cd586
+# %% ../../nbs/api/data/cells.ipynb #764f86ce
 def as_text(value: Any, name: Any) -> str:
     "The text in the column `name`. A number is spelt out, and a missing value is empty."
     if value is None or (isinstance(value, float) and value != value):
@@ -48,50 +47,112 @@ def as_list(value: Any, name: Any) -> list[Any]:
         raise DataError(f"{name!r} must be a list, not {quoted(value)}.")
     return list(value)
 
+# %% ../../nbs/api/data/cells.ipynb #5e286ad0
+def as_objects(value: Any, name: Any) -> list[dict[str, Any]]:
+    "Objects such as tools or calls: one or a list of them, as they are or in JSON."
+
+    def parsed(one: Any) -> Any:
+        try:
+            return json.loads(one.strip() or "[]") if isinstance(one, str) else one
+        except (ValueError, RecursionError):
+            raise DataError(f"{name!r} must hold objects in JSON, not {quoted(one)}.") from None
+
+    found = [value] if isinstance(value := parsed(value), Mapping) else list(map(parsed, as_list(value, name)))
+    if not all(isinstance(one, Mapping) for one in found):
+        raise DataError(f"{name!r} must hold objects, not {quoted(value)}.")
+    return list(map(dict, found))
+
 # %% ../../nbs/api/data/cells.ipynb #59b2c77e
 _ALIASES = {
     "system": ("developer",),
     "user": ("human", "prompter"),
-    "assistant": ("gpt", "chatgpt", "bot", "model", "ai"),
-    "tool": ("observation", "function"),
+    "assistant": ("gpt", "chatgpt", "bot", "model", "ai", "functioncall"),
+    "tool": ("observation", "function", "ipython"),
 }
 _ROLES = {name: role for role, aliases in _ALIASES.items() for name in (role, *aliases)}
+_CONTENTS, _WEIGHTS = ("content", "value", "text", "refusal"), ("weight", "train", "training")
+_DETAILS = ("traindetail", "trainingdetail")
+
+
+def _weight(fields: Mapping[str, Any]) -> int | None:
+    "Whether a message is to be learnt, if it says."
+    for key, value in fields.items():
+        if plain(key) in _DETAILS and value:
+            raise DataError(
+                f"a message has `{key}`, but a turn is learnt whole or not at all. Give `segments` instead."
+            )
+        if plain(key) in _WEIGHTS and value not in (None, 0, 1):
+            raise DataError(f"a message has the `{key}` {quoted(value)}. Use 1 for a turn to learn, and 0 for context.")
+    said = [int(value) for key, value in fields.items() if plain(key) in _WEIGHTS and value is not None]
+    return min(said, default=None)
+
+
+def _content(content: Any, role: str) -> str:
+    parts = content if isinstance(content, list) else []
+    typed = parts and all(isinstance(part, Mapping) and (part.keys() == {"text"} or "type" in part) for part in parts)
+    if role == "tool" and isinstance(content, Mapping | list) and not typed:  # a result that is data
+        return as_text(json.dumps(content, ensure_ascii=False, default=str), "content")
+    for part in parts:
+        if not (isinstance(part, Mapping) and isinstance(part.get("text"), str)):
+            raise DataError(f"a message has a part that is not text: {quoted(part)}. Only text is supported.")
+        if _weight(part) == 0 and role == "assistant":
+            raise DataError("a part of a message has `train` or `weight` off. Give `segments` to learn a turn in part.")
+    return as_text("".join(part["text"] for part in parts) if isinstance(content, list) else content, "content")
 
 
 def _message(given: Any) -> dict[str, Any]:
     fields = {plain(key): value for key, value in given.items()} if isinstance(given, Mapping) else {}
-    role = fields.get("role") or fields.get("from")
-    if role is None or not fields.keys() & {"content", "value", "text", "toolcalls"}:
+    spelt = fields.get("role") or fields.get("from")
+    if spelt is None or not fields.keys() & {*_CONTENTS, "toolcalls", "functioncall"}:
         raise DataError(f"a message needs `role` and `content` (or `from` and `value`), unlike {quoted(given)}.")
-    if plain(role) not in _ROLES:
-        raise DataError(f"a message has the role {quoted(role, 40)}. Use system, user, assistant or tool.")
-    content = next((fields[key] for key in ("content", "value", "text") if fields.get(key) is not None), "")
-    if isinstance(content, list):
-        if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content):
-            raise DataError("a message has a part that is not text. Only text is supported.")
-        content = "".join(part["text"] for part in content)
-    extras = {key: given[key] for key in ("name", "tool_calls", "tool_call_id", "reasoning_content") if given.get(key)}
-    return {"role": _ROLES[plain(role)], "content": as_text(content, "content"), **extras}
+    if not (role := _ROLES.get(plain(spelt))):
+        raise DataError(f"a message has the role {quoted(spelt, 40)}. Use system, user, assistant or tool.")
+    source = next((key for key in _CONTENTS if fields.get(key) is not None), "content")
+    content, functions = fields.get(source), fields.get("functioncall")
+    if plain(spelt) == "functioncall":  # ShareGPT's spelling of a call
+        content, functions = None, content
+    read = {"role", "from", source, "toolcalls", "functioncall", *_WEIGHTS, *_DETAILS}
+    extras = {key: value for key, value in given.items() if plain(key) not in read and value not in (None, "", [])}
+    message = {"role": role, "content": _content(content, role), **extras}
+    old_calls = [{"type": "function", "function": function} for function in as_objects(functions, "function_call")]
+    if calls := as_objects(fields.get("toolcalls"), "tool_calls") + old_calls:
+        message["tool_calls"] = calls
+    if (weight := _weight(given)) is not None and weight != (role == "assistant"):
+        message["weight"] = weight
+    return message
 
 
 def as_messages(value: Any, name: Any, role: str) -> list[dict[str, Any]]:
     "A list of messages, or a text as one message from `role`. An empty text is no message."
     if isinstance(value, list):
         return list(map(_message, value))
+    if isinstance(value, Mapping) and {"role", "from"} & set(map(plain, value)):
+        return [_message(value)]
     return [{"role": role, "content": text}] if (text := as_text(value, name)).strip() else []
 
 # %% ../../nbs/api/data/cells.ipynb #d298dafb
 def as_example(cell: Mapping[str, Any], task: "str | Task") -> Example:
-    "The example in the cells that have the roles `ids`, `mask`, `labels` and `targets`."
-    lists = {
-        role: as_list(cell[role], role) for role in ("ids", "mask", "labels", "targets") if cell.get(role) is not None
-    }
-    ids = lists.get("ids", [])
+    "The example in the cell that has the role `ids`, and in those that go with it."
+    lists = {role: as_list(cell[role], role) for role in ("ids", *BESIDE_IDS) if cell.get(role) is not None}
+    ids, positions = lists.get("ids", []), lists.get("positions")
     labels, targets = as_task(task).id_columns(lists.get("labels"), lists.get("targets"))
-    example = Example(ids, labels, target_ids=targets)
+    if "lengths" in lists:
+        if sum(lengths := as_ids(lists["lengths"], "seq_lengths")) != len(ids):
+            raise DataError(f"seq_lengths adds up to {sum(lengths)}, and there are {len(ids)} input_ids.")
+        positions = [position for length in lengths for position in range(length)]
+    example = Example(ids, labels, target_ids=targets, position_ids=positions)
+
+    def mask(role: str) -> list[int]:
+        name = BESIDE_IDS[role][0]
+        found = as_ids([int(on) if isinstance(on, bool) else on for on in lists[role]], name)
+        if len(found) != len(ids):
+            raise DataError(f"{name} has {len(found)} entries for {len(ids)} input_ids.")
+        return found
+
+    for role in lists.keys() & {"completion_mask", "assistant_mask"}:
+        example.labels = [label if on else IGNORE for label, on in zip(example.labels or ids, mask(role), strict=True)]
     if "mask" in lists:
-        if len(mask := as_ids(lists["mask"], "attention_mask")) != len(ids):
-            raise DataError(f"attention_mask has {len(mask)} entries for {len(ids)} input_ids.")
-        kept = [i for i, real in enumerate(mask) if real]
-        example = replace(example, input_ids=[ids[i] for i in kept], labels=labels and [labels[i] for i in kept])
+        kept = [i for i, real in enumerate(mask("mask")) if real]
+        for name in ("input_ids", "labels", "position_ids"):
+            setattr(example, name, (values := getattr(example, name)) and [values[i] for i in kept])
     return example

@@ -5,20 +5,84 @@
 # %% auto #0
 __all__ = ['ChatEncoder']
 
-# %% ../../nbs/api/data/chat.ipynb #54ae339d
+# %% ../../nbs/api/data/chat.ipynb #b481baae
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from operator import itemgetter
-from os.path import commonprefix
 from typing import Any
 
 from .examples import IGNORE
-from ..errors import DataError
+from entrenar.data.templates import (
+    ANSWER,
+    MARKED,
+    PLACEHOLDER,
+    Message,
+    Template,
+    agreed,
+    check_keywords,
+    marker_pattern,
+    shared,
+    unused_fields,
+    with_arguments,
+)
 
-# %% ../../nbs/api/data/chat.ipynb #102fa5f1
-_PLACEHOLDER = "\ue000\ue001"  # from Unicode's private use area
+# %% ../../nbs/api/data/chat.ipynb #a1e52bb0
+def _swapped(messages: Sequence[Message], turn: int, **fields: Any) -> list[Message]:
+    return [*messages[:turn], messages[turn] | fields, *messages[turn + 1 :]]
 
+
+def _before(text: str, rest: str) -> int:
+    "The place in `text` at which `rest` remains."
+    return len(text) - shared(text[::-1], rest[::-1]) if not text.endswith(rest) else len(text) - len(rest)
+
+
+def _start(template: Template, text: str, messages: Sequence[Message], turn: int) -> int | None:
+    prompt = template.prompt(messages[:turn])
+    if prompt and len(prompt) - (start := agreed(text, prompt)) <= len(template.generation_prompt):
+        return start  # an old turn may lack the end of the generation prompt, such as `<think>`
+    if turn:
+        swapped = _swapped(messages, turn - 1, content=PLACEHOLDER)
+        _, found, header = template.prompt(swapped[:turn]).rpartition(PLACEHOLDER)
+        if found and (rest := template.after(swapped)):
+            return _before(text, rest[agreed(rest, header) :])
+    return None
+
+# %% ../../nbs/api/data/chat.ipynb #9e7bb294
+def _stretch(
+    template: Template, text: str, swapped: Sequence[Message], closing: str
+) -> tuple[int, int] | None:  # None if the template leaves it out
+    "From the first character that the placeholder replaced to the end of its closing."
+    rendered = template.attempt(swapped)
+    if PLACEHOLDER not in rendered:
+        return None
+    rest = rendered.rpartition(PLACEHOLDER)[2]
+    closed = len(rest[: agreed(rest, closing)].rstrip())
+    if (closed < len(closing) or not template.end) and (marker := template.marker.match(rest, closed)):
+        closed = marker.end()
+    return shared(text, rendered.partition(PLACEHOLDER)[0]), _before(text, rest[closed:])
+
+
+def _marked(arguments: Any) -> Any:
+    return PLACEHOLDER if isinstance(arguments, str) else MARKED
+
+
+def _written(template: Template, text: str, messages: Sequence[Message], turn: int) -> list[tuple[int, int]]:
+    "The stretches of `text` that the model writes in one turn."
+    words = called = None
+    if calls := [with_arguments(call, _marked) for call in messages[turn].get("tool_calls", ())]:
+        closing = template.closing({**ANSWER, "content": "", "tool_calls": calls})
+        called = _stretch(template, text, _swapped(messages, turn, tool_calls=calls), closing)
+    if messages[turn].get("content") or not calls:
+        words = _stretch(template, text, _swapped(messages, turn, content=PLACEHOLDER), template.end)
+    if not (first := called or words):
+        return []
+    start = _start(template, text, messages, turn)
+    start = min(first, words or first)[0] if start is None else start
+    return [(start, first[1]), words] if called and words and words[0] >= called[1] else [(start, first[1])]
+
+# %% ../../nbs/api/data/chat.ipynb #a94650ba
 _PLAIN_TEMPLATE = (
     "{{ opening }}{% for m in messages %}"
     "{% if bare %}{{ m.content }}{% else %}{{ m.role | capitalize }}: {{ m.content }}{% endif %}"
@@ -26,62 +90,75 @@ _PLAIN_TEMPLATE = (
     "{% if not (bare or loop.last) %}{{ '\\n\\n' }}{% endif %}{% endfor %}"
 )
 
+# %% ../../nbs/api/data/chat.ipynb #f2e57b54
+def answers(messages: Sequence[Message], first_answer: int = 0) -> list[int]:
+    "The turns that are there to be learnt."
+    turns = range(first_answer, len(messages))
+    return [turn for turn in turns if messages[turn]["role"] == "assistant" and messages[turn].get("weight", 1)]
 
-def _shared(text: str, other: str) -> int:
-    return len(other) if text.startswith(other) else len(commonprefix([text, other]))
-
-# %% ../../nbs/api/data/chat.ipynb #a21478f6
+# %% ../../nbs/api/data/chat.ipynb #e3173835
 class ChatEncoder:
-    "Turns messages into token ids, with labels on the assistant's turns and their end markers."
+    "Turns messages into token ids, with labels on what the assistant writes. `unused` counts the fields left out."
 
     def __init__(self, tokenizer: Any, use_template: bool = True) -> None:
         self.tokenizer, self.templated = tokenizer, bool(use_template and tokenizer.chat_template)
+        self.unused = Counter[str]()
         adds_bos = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
-        self._opening = tokenizer.bos_token if adds_bos else ""
-        added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
-        self._end_marker = re.compile(r"\s*(?:" + ("|".join(map(re.escape, added)) or "(?!)") + ")")
+        self._opening, marker = tokenizer.bos_token if adds_bos else "", marker_pattern(tokenizer)
+        self._own = Template(tokenizer, marker, {})
+        plain = {"chat_template": _PLAIN_TEMPLATE, "opening": self._opening}
+        self._plain = [Template(tokenizer, marker, plain | {"bare": bare}) for bare in (False, True)]
 
-    def render(self, messages: Sequence[dict[str, Any]], bare: bool = False) -> str:
+    def _template(self, bare: bool, keywords: Mapping[str, Any] | None) -> Template:
+        if self.templated and keywords:
+            check_keywords(self.tokenizer, keywords)
+            return Template(self.tokenizer, self._own.marker, keywords)
+        return self._own if self.templated else self._plain[bare]
+
+    def render(self, messages: Sequence[Message], bare: bool = False, keywords: Mapping[str, Any] | None = None) -> str:
         "The chat as one string. With no template, turns are named by their role unless `bare`."
-        plain = {"chat_template": _PLAIN_TEMPLATE, "opening": self._opening, "bare": bare}
-        try:
-            return self.tokenizer.apply_chat_template(
-                list(messages), tokenize=False, **({} if self.templated else plain)
-            )
-        except Exception as error:  # a template is a program, and may fail in any way
-            raise DataError(f"the tokenizer's chat template refuses this chat ({error}). Mend it.") from error
-
-    def _answer(self, text: str, messages: Sequence[dict[str, Any]], turn: int, bare: bool) -> tuple[int, int]:
-        swapped = [*messages[:turn], {"role": "assistant", "content": _PLACEHOLDER}, *messages[turn + 1 :]]
-        before, found, after = self.render(swapped, bare).partition(_PLACEHOLDER)
-        if not found:  # the template leaves this turn out
-            return 0, 0
-        start = _shared(text, before)
-        end = len(text) - _shared(text[start:][::-1], after[::-1])
-        if marker := self._end_marker.match(text, end):
-            return start, marker.end()
-        closing = self.render(swapped[: turn + 1], bare).partition(_PLACEHOLDER)[2].rstrip()  # a marker in plain text
-        return start, end + _shared(text[end:], closing)
+        template = self._template(bare, keywords)
+        return template.render(template.adapted(messages))
 
     def __call__(
         self,
-        messages: Sequence[dict[str, Any]],
+        messages: Sequence[Message],
         first_answer: int = 0,  # assistant turns before this one are context, and get no labels
         bare: bool = False,  # a prompt and its completion, which with no template are simply joined
+        keywords: Mapping[str, Any] | None = None,  # for the template, such as `tools`
     ) -> tuple[list[int], list[int]]:
         "The ids of a chat, and their labels."
-        if bare and not self.templated:
-            prompt, completion = messages
-            spaced = prompt["content"][-1:].isspace() or completion["content"][:1].isspace()
-            messages = [{**prompt, "content": prompt["content"] + ("" if spaced else "\n")}, completion]
-        text = self.render(messages, bare)
-        turns = [turn for turn in range(first_answer, len(messages)) if messages[turn]["role"] == "assistant"]
-        encoded = self._encode(text)  # with no special tokens added: the template has written the BOS
+        template, turns = self._template(bare, keywords), answers(messages, first_answer)
+        if bare:
+            prompt, completion = (message["content"] for message in messages)
+            if (header := self._own.header) and re.search(re.escape(header) + r"(\s|</?\w+>)*\Z", prompt[-500:]):
+                return self._laid_out(prompt, completion)
+            spaced = self.templated or prompt[-1:].isspace() or completion[:1].isspace()
+            contents = prompt + ("" if spaced else "\n"), completion.removesuffix(self.ending(completion))
+            messages = [message | {"content": text} for message, text in zip(messages, contents, strict=True)]
+        messages = template.adapted(messages)
+        text = template.render(messages)
+        self.unused.update(dict.fromkeys(unused_fields(template, messages, text, list(keywords or ())), 1))
+        return self.labelled(text, [part for turn in turns for part in _written(template, text, messages, turn)])
+
+    def labelled(self, text: str, stretches: Sequence[tuple[int, int]]) -> tuple[list[int], list[int]]:
+        "The ids of `text`, with labels on these stretches of its characters. No special token is added."
+        encoded = self._encode(text)
         ids, labels = encoded.input_ids, [IGNORE] * len(encoded.input_ids)
-        for turn in turns:
-            first, stop = self._tokens_between(text, encoded, *self._answer(text, messages, turn, bare))
+        for start, end in stretches:
+            first, stop = self._tokens_between(text, encoded, start, end)
             labels[first:stop] = ids[first:stop]
         return ids, labels
+
+    def ending(self, text: str) -> str:
+        "The end marker with which `text` ends already, and any white space after it."
+        body, ends = text.rstrip(), filter(None, [*self._own.ends, self.tokenizer.eos_token])
+        return next((text[len(body) - len(end) :] for end in ends if body.endswith(end)), "")
+
+    def _laid_out(self, prompt: str, completion: str) -> tuple[list[int], list[int]]:
+        "A prompt that has been through the template already, and its completion."
+        text = prompt + completion + ("" if self.ending(completion) else self._own.end)
+        return self.labelled(text, [(len(prompt), len(text.rstrip()))])
 
     def _encode(self, text: str) -> Any:
         offsets = self.tokenizer.is_fast

@@ -19,12 +19,14 @@ from ..registry import as_task
 if TYPE_CHECKING:
     from entrenar.tasks.base import Task
 
-# %% ../../nbs/api/data/columns.ipynb #b3c437e4
+# %% ../../nbs/api/data/columns.ipynb #144f0715
 NAMES = {
     "ids": ("input_ids", "token_ids"),
     "messages": ("messages", "conversations", "conversation", "chat", "dialogue", "dialog"),
+    "segments": ("segments",),
     "prompt": ("prompt", "instruction", "question", "query", "problem", "input", "source", "src", "article"),
     "completion": ("completion", "response", "output", "answer", "solution", "target", "tgt", "summary", "highlights"),
+    "chosen": ("chosen", "chosen_response", "preferred_output", "preferred_completion"),
     "context": ("input", "context"),
     "system": ("system", "system_prompt"),
     "text": ("text", "sentence", "content", "document", "body", "review", "tweet", "comment", "passage"),
@@ -34,6 +36,17 @@ PAIRS = (
     ("text", "text_pair"), ("text1", "text2"), ("text_a", "text_b"), ("sentence1", "sentence2"),
     ("premise", "hypothesis"), ("question1", "question2"), ("question", "sentence"),
 )  # fmt: skip
+
+# %% ../../nbs/api/data/columns.ipynb #d3db552c
+BESIDE_IDS = {
+    "mask": ("attention_mask",), "labels": ("labels",), "targets": ("target_ids",),
+    "completion_mask": ("completion_mask",), "assistant_mask": ("assistant_masks", "assistant_mask"),
+    "positions": ("position_ids",), "lengths": ("seq_lengths",),
+}  # fmt: skip
+BESIDE_CHATS = {
+    "system": NAMES["system"], "tools": ("tools",), "functions": ("functions",),
+    "keywords": ("chat_template_kwargs",), "verdict": ("kto_tag", "label"),
+}  # fmt: skip
 
 # %% ../../nbs/api/data/columns.ipynb #103cb67d
 def plain(name: Any) -> str:
@@ -89,6 +102,9 @@ class _Sample:
     def holds_words(self, key: Any) -> bool:
         return any(isinstance(value, str) and not is_number(value) for value in self.values[key])
 
+    def holds_answers(self, key: Any) -> bool:
+        return self.holds_words(key) or any(isinstance(value, list | Mapping) for value in self.values[key])
+
     def holds_phrases(self, key: Any) -> bool:
         texts = [value for value in self.values[key] if isinstance(value, str)]
         return 2 * sum(" " in text or len(text) > 40 or not text.isascii() for text in texts) > len(texts)
@@ -100,6 +116,9 @@ class _Sample:
 
     def candidates(self, role: str) -> list[Any]:
         return [self.roles[role]] if role in self.roles else [key for name in NAMES[role] for key in self.named(name)]
+
+    def chosen(self) -> list[Any]:
+        return list(filter(self.holds_answers, self.candidates("chosen")))
 
     def take(self, role: str, keys: list[Any]) -> bool:
         "Give `role` to the one column among `keys` that deserves it."
@@ -124,6 +143,7 @@ def _find_prompts(sample: _Sample, task: "Task") -> bool:
         ]
         if sample.named("text"):  # beside a `text`, these are notes about it
             prompts = [key for key in prompts if plain(key) not in ("source", "src", "query")]
+    completions = completions or sample.chosen()
     if not (prompts and completions):
         for role, other in (("prompt", "completion"), ("completion", "prompt")):
             if role in sample.roles:
@@ -131,10 +151,6 @@ def _find_prompts(sample: _Sample, task: "Task") -> bool:
         return False
     sample.take("prompt", [key for key in prompts if plain(key) not in ("input", "source")] or prompts)
     sample.take("completion", completions)
-    for role in ("context", "system"):
-        sample.take(
-            role, [key for key in sample.candidates(role) if sample.holds_words(key) or not sample.values[key]][:1]
-        )
     return True
 
 # %% ../../nbs/api/data/columns.ipynb #fd5ec619
@@ -157,7 +173,64 @@ def _find_text(sample: _Sample) -> None:
         if not str(prose[0]).isdigit():
             log.warning(f"{sample.name}: took {prose[0]!r} as the text. To choose another, pass --text-column.")
 
-# %% ../../nbs/api/data/columns.ipynb #991b61be
+# %% ../../nbs/api/data/columns.ipynb #000f2cce
+def _find_lists(sample: _Sample) -> bool:
+    chats = list(filter(sample.holds_lists, sample.candidates("messages")))
+    return sample.take("ids", sample.candidates("ids")) or sample.take("messages", chats)
+
+
+def _find_unprompted(sample: _Sample) -> bool:
+    "The shapes that lack a column of prompts or one of completions, unless there is a text to read."
+    segments = [key for key in sample.named("segments") if any("label" in str(value) for value in sample.values[key])]
+    if sample.candidates("text"):
+        return False
+    if sample.named("completions") and sample.named("labels"):
+        raise DataError(
+            f"{sample.name} holds stepwise supervision (`completions` with `labels`), which is for a reward model. "
+            "Join the good steps into one `completion`."
+        )
+    if sample.take("segments", segments) or sample.take("chosen", sample.chosen()):
+        return True
+    if any(map(sample.holds_lists, sample.named("prompt"))):
+        raise DataError(
+            f"{sample.name} is prompt-only: `prompt` has no answers beside it, among {sample.listing}. "
+            "Add a `completion`, or name it with --completion-column."
+        )
+    return False
+
+# %% ../../nbs/api/data/columns.ipynb #a279c879
+def _suits(sample: _Sample, role: str, key: Any, task: "Task") -> bool:
+    "Whether a column holds what its name suggests. One that is empty so far mostly does."
+    values = [str(value).strip().lower() for value in sample.values[key]]
+    if role == "verdict":
+        return not task.reads_labels and (plain(key) != "label" or set(values) <= {"true", "false"})
+    if role == "labels":
+        return sample.holds_lists(key) or not (values or task.reads_labels)
+    if role in ("tools", "functions", "history"):
+        return not values or any(value.startswith(("[", "{")) for value in values)
+    if role == "context" or (role == "system" and "messages" not in sample.roles):
+        return not values or sample.holds_words(key)
+    return role != "chosen" or sample.holds_answers(key)
+
+
+def _find_companions(sample: _Sample, task: "Task") -> None:
+    companions: dict[str, Mapping[str, Sequence[str]]] = {
+        "ids": BESIDE_IDS,
+        "prompt": {"context": NAMES["context"], "history": ("history",), **BESIDE_CHATS},
+        "messages": {"chosen": NAMES["chosen"], **BESIDE_CHATS},
+        "chosen": BESIDE_CHATS,
+    }
+    for role, names in next((companions[kind] for kind in companions if kind in sample.roles), {}).items():
+        keys = [key for name in names for key in sample.named(name) if _suits(sample, role, key, task)]
+        if keys and role not in sample.roles:
+            sample.roles[role] = keys[0]
+    if {"text", "ids"} & sample.roles.keys():
+        labels = sample.candidates("label")
+        if not labels and list(sample.values) == ["1", "2"]:  # two columns and no header
+            labels = [key for key in sample.values if key not in sample.roles.values() and not sample.holds_prose(key)]
+        sample.take("label", labels if task.reads_labels else labels[:1])
+
+# %% ../../nbs/api/data/columns.ipynb #91c2cc65
 def find_columns(
     name: str,  # of the source, for messages
     rows: Sequence[Mapping[Any, Any]],  # its first rows
@@ -169,19 +242,19 @@ def find_columns(
     if sample.named("role") and sample.named("content") and not sample.roles:
         raise DataError(f'{name} holds the messages of one chat. Make each chat a record: {{"messages": [...]}}.')
     free = not sample.roles.keys() - {"label"}
-    if "ids" in sample.roles or (free and sample.take("ids", sample.candidates("ids"))):
-        extras = {"mask": sample.named("attention_mask"), "targets": sample.named("target_ids")}
-        extras["labels"] = list(filter(sample.holds_lists, sample.named("labels")))
-        sample.roles |= {role: keys[0] for role, keys in extras.items() if keys}
-    elif "messages" in sample.roles or (
-        free and sample.take("messages", list(filter(sample.holds_lists, sample.candidates("messages"))))
-    ):
-        sample.take("system", sample.candidates("system")[:1])
-    elif {"text", "pair"} & sample.roles.keys() or (free and task.whole_texts) or not _find_prompts(sample, task):
+    found = bool({"ids", "messages"} & sample.roles.keys()) or (free and _find_lists(sample))
+    if not (found or {"text", "pair"} & sample.roles.keys() or (free and task.whole_texts)):
+        found = _find_prompts(sample, task) or _find_unprompted(sample)
+    if not found:
         _find_text(sample)
-    if {"text", "ids"} & sample.roles.keys():
-        labels = sample.candidates("label")
-        if not labels and list(sample.values) == ["1", "2"]:  # two columns and no header
-            labels = [key for key in sample.values if key not in sample.roles.values() and not sample.holds_prose(key)]
-        sample.take("label", labels if task.reads_labels else labels[:1])
+    _find_companions(sample, task)
+    return sample.roles
+
+# %% ../../nbs/api/data/columns.ipynb #6ed63b9c
+def later_columns(where: str, columns: Mapping[str, Any], row: Mapping[Any, Any], task: "Task") -> dict[str, Any]:
+    "`columns`, and the companions that turn up in `row`."
+    used = set(map(plain, columns.values()))
+    sample = _Sample(where, [{key: value for key, value in row.items() if plain(key) not in used}], DataOptions())
+    sample.roles = dict(columns)
+    _find_companions(sample, task)
     return sample.roles

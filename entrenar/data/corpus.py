@@ -16,13 +16,15 @@ import numpy as np
 
 from ..console import log
 from .batching import pack_examples
+from .chat import ChatEncoder
 from .collator import whole_number
-from .display import html_table
+from .display import html_table, quoted
 from .documents import DocumentEncoder
 from .examples import Dataset, Example, LazyExamples
 from .fitting import Fitter
-from .records import RecordReader
+from .records import Record, RecordReader
 from .store import TokenStore
+from .templates import shared
 from ..errors import ConfigError, DataError
 from ..options.data import DataOptions
 
@@ -56,7 +58,9 @@ def _window(fitter: Fitter, spans: np.ndarray, ends: np.ndarray, starts: np.ndar
         start = stop - (ends[span] - at - len(ids))
         ids += fitter.store.read(document, start, min(stop, start + size - len(ids)))
         span += 1
-    frame = fitter.frames.text
+    frame, opening = fitter.frames.text, fitter.opening
+    if ids[: len(opening)] != opening:
+        ids = (opening + ids)[:size]
     return Example(frame.prefix + ids + frame.suffix)
 
 # %% ../../nbs/api/data/corpus.ipynb #d27693ac
@@ -68,6 +72,7 @@ class Corpus:
     fitter: Fitter  # the store, and how its documents become examples for the task
     spans: np.ndarray  # (count, 3): document, start, stop
     reading: dict[str, Any]  # how the data was read
+    chats: Sequence[Record] = ()  # the first of each shape, on which to try another template
 
     @cached_property
     def _ends(self) -> np.ndarray:
@@ -147,7 +152,7 @@ def load_corpus(
     label_names: Sequence[str] | None = None,  # a classifier's, in the order of its outputs; by default, the task's
 ) -> Corpus:
     "Read and tokenise `source`, in bounded memory. None is the Python language reference."
-    reader = RecordReader(source, options, task)
+    reader = source if isinstance(source, RecordReader) else RecordReader(source, options, task)
     encoder = DocumentEncoder(reader, tokenizer, label_names)
     store = TokenStore(encoder)
     lengths = store.index["length"]
@@ -157,10 +162,30 @@ def load_corpus(
     reading = reader.summary
     dropped = {"without_answer": encoder.counts["without_answer"], "without_tokens": len(store) - len(kept)}
     reading["dropped"] |= {cause: count for cause, count in dropped.items() if count}
+    if unused := reader.unused + encoder.chat.unused:
+        reading["unused_fields"] = dict(unused.most_common(50))
     if reader.model_task.reads_labels:
         reading["labelled"] = encoder.counts["labelled"]
     spans = np.stack([kept, np.zeros_like(kept), lengths[kept]], axis=1)
-    return Corpus(reader.name, Fitter(store, tokenizer, reader.model_task), spans, reading)
+    return Corpus(reader.name, Fitter(store, tokenizer, reader.model_task), spans, reading, [*encoder.chats.values()])
+
+# %% ../../nbs/api/data/corpus.ipynb #03a94f1f
+def template_difference(corpus: Corpus, first: Any, second: Any) -> str | None:
+    "Where two tokenizers lay out a chat of `corpus` differently, and how. None if they agree."
+
+    def laid_out(encoder: ChatEncoder, record: Record) -> str:
+        try:
+            return encoder.render(record.messages, record.kind == "prompt", record.keywords)
+        except DataError as error:
+            return str(error)
+
+    encoders = [ChatEncoder(tokenizer) for tokenizer in (first, second) if corpus.chats]
+    for record in corpus.chats:
+        ours, theirs = (laid_out(encoder, record) for encoder in encoders)
+        if ours != theirs:
+            start = max(shared(ours, theirs) - 15, 0)
+            return f"{record.where} has {quoted(ours[start:])} in one and {quoted(theirs[start:])} in the other"
+    return None
 
 # %% ../../nbs/api/data/corpus.ipynb #ab24ffdc
 TASKS = ("causal", "masked", "classification", "seq2seq")

@@ -6,7 +6,7 @@
 __all__ = ['class_index', 'DocumentEncoder']
 
 # %% ../../nbs/api/data/documents.ipynb #18628f0c
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
@@ -18,6 +18,7 @@ from .decoding import BLOCK, TextFile, too_large
 from .display import quoted
 from .examples import IGNORE, Example
 from .records import Record, RecordReader
+from .shapes import is_bookkeeping
 from .store import Document
 from .tokenizing import MAX_UNCUT, Frame, encode, encode_stream
 from ..errors import DataError
@@ -46,11 +47,16 @@ def class_index(
     raise DataError(f"the label {quoted(label)} is not one of the model's. Use {choices}; or see --label-column.")
 
 # %% ../../nbs/api/data/documents.ipynb #f844368a
+def _size(record: Record) -> int:
+    "The characters in a chat, with its calls and its tools."
+    return sum(len(str(value)) for part in (*record.messages, record.keywords) for value in part.values())
+
+
 def _groups(records: Iterable[Record]) -> Iterator[list[Record]]:
     group, size = [], 0
     for record in records:
         group.append(record)
-        size += len(record.pair or "") + sum(len(message["content"]) for message in record.messages)
+        size += len(record.pair or "") + _size(record)
         size += len(record.example or ()) + (len(record.text) if isinstance(record.text, str) else 0)
         if len(group) == 256 or size > 8 * BLOCK:
             yield group
@@ -60,6 +66,10 @@ def _groups(records: Iterable[Record]) -> Iterator[list[Record]]:
 
 def _is_short(record: Record) -> bool:
     return record.kind == "text" and isinstance(record.text, str) and len(record.text) <= BLOCK
+
+
+def _tail(text: str | TextFile) -> str:
+    return "".join(deque(text.blocks(), 2) if isinstance(text, TextFile) else [text])[-200:]
 
 
 def _stream(tokenizer: Any, record: Record) -> Iterator[list[int]]:
@@ -95,6 +105,7 @@ class DocumentEncoder:
         self.opening, self.vocabulary = Frame.of(tokenizer).prefix, len(tokenizer)
         self.closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self.counts, self.labels = Counter[str](), Counter[str]()
+        self.chats: dict[Any, Record] = {}  # the first of each shape
 
     def _document(self, record: Record, ids: list[int] | None, lone: bool) -> Document | None:
         task = self.reader.model_task
@@ -102,21 +113,31 @@ class DocumentEncoder:
             _check_ids(record.example, self.vocabulary)
             document = task.from_ids(record.example)
         elif record.messages:
+            self._note(record)
             return task.from_messages(record, self.chat)
         else:
             stretches: Iterable[list[int]] = _stream(self.tokenizer, record) if ids is None else [ids]
             pair = encode(self.tokenizer, [record.pair])[0] if record.pair is not None else None
-            document = Document(stretches if lone else task.delimit(stretches, self.opening, self.closing), pair)
+            closing = [] if lone or self.chat.ending(_tail(record.text)) else self.closing
+            document = Document(stretches if lone else task.delimit(stretches, self.opening, closing), pair)
         if task.reads_labels:
             document.class_label = task.read_label(record, self.label_names)
             self.counts["unlabelled" if document.class_label == IGNORE else "labelled"] += 1
             self.labels[str(record.label).strip().removesuffix(".0")] += 1
         return document
 
+    def _note(self, record: Record) -> None:
+        fields = {(message["role"], str(key)) for message in record.messages for key in message}
+        if not self.reader.model_task.continues_text:  # it reads the contents alone
+            extras = sorted(f"{role}.{key}" for role, key in fields if key not in ("role", "content", "weight"))
+            self.chat.unused.update([*extras, *record.keywords])
+        elif record.kind != "segments" and len(self.chats) < 32:
+            self.chats.setdefault((frozenset(fields), *record.keywords, min(len(record.messages), 4)), record)
+
     def _checked(self, record: Record) -> Record:
         if record.pair is not None and not self.reader.model_task.whole_texts:
             record.text, record.pair = f"{record.text}\n{record.pair}", None
-        if len(record.pair or "") + len(joined(record.messages)) > MAX_UNCUT:
+        if len(record.pair or "") + _size(record) > MAX_UNCUT:
             raise too_large(record.where, MAX_UNCUT)
         return record
 
@@ -146,6 +167,11 @@ class DocumentEncoder:
         elif counts["unlabelled"] and self.reader.sources[0].get("unused_columns"):
             log.warning(f"{name}: found no labels. If it has them, name their column with --label-column.")
         if counts["without_answer"]:
-            log.warning(f"{name}: left out {counts['without_answer']:,} chat(s) in which the assistant says nothing.")
+            log.warning(
+                f"{name}: left out {counts['without_answer']:,} chat(s) in which the assistant says nothing to learn."
+            )
+        if fields := [f"{quoted(key)} in {n:,}" for key, n in self.chat.unused.items() if not is_bookkeeping(key)]:
+            cause = "the chat template leaves out" if self.chat.templated else "this model's input has no place for"
+            log.warning(f"{name}: {cause} some or all of {', '.join(fields[:20])} record(s).")
         if self.reader.model_task.continues_text and self.reader.kinds["chat"] and not self.chat.templated:
             log.warning(f"{name}: with no chat template, turns are laid out as 'User: ...' and 'Assistant: ...'.")

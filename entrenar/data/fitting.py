@@ -65,6 +65,19 @@ class Fitter:
     def __init__(self, store: TokenStore, tokenizer: Any, task: "str | Task") -> None:
         self.store, self.model_task = store, as_task(task)
         self.task, self.frames = self.model_task.name, self.model_task.frames(store, tokenizer)
+        self.opening = self.model_task.opening(tokenizer)
+
+    def _opens(self, documents: np.ndarray, places: np.ndarray | int) -> np.ndarray:
+        firsts = self.store.ids[self.store.index["start"][documents] + places]
+        return firsts == self.opening[0] if self.opening else np.zeros(len(documents), dtype=bool)
+
+    def _wants_opening(self, documents: np.ndarray) -> np.ndarray:
+        "Ids that came without it are left as they came."
+        return self.can_cut(documents) & ((self.store.index["bare"][documents] == 1) | self._opens(documents, 0))
+
+    def lacks_opening(self, spans: np.ndarray) -> np.ndarray:
+        "Whether each span is a window that has yet to get the task's `opening`."
+        return self._wants_opening(spans[:, 0]) & ~self._opens(spans[:, 0], spans[:, 1])
 
     def can_cut(self, documents: Any) -> Any:
         "Whether each of these documents is plain text, which may be cut anywhere."
@@ -77,10 +90,12 @@ class Fitter:
 
     def fit(self, name: str, spans: np.ndarray, seq_len: int) -> Dataset:
         "The examples in `spans`, each of at most `seq_len` tokens."
-        if seq_len <= (added := max(frame.size for frame in self.frames)):
+        if seq_len <= (added := max(len(self.opening), *(frame.size for frame in self.frames))):
             raise ConfigError(f"seq_len must be above {added}, to leave room beside the tokenizer's special tokens.")
         task, plain = self.model_task, self.can_cut(spans[:, 0])
-        spans = cut_spans(spans, np.where(plain, seq_len - self.frames.text.size, spans[:, 2] - spans[:, 1]))
+        taken = len(self.opening) * self._wants_opening(spans[:, 0])  # every window gets it back
+        spans = spans + np.outer(taken * self._opens(spans[:, 0], spans[:, 1]), [0, 1, 0])
+        spans = cut_spans(spans, np.where(plain, seq_len - self.frames.text.size - taken, spans[:, 2] - spans[:, 1]))
         useful = task.useful(self, name, spans, seq_len)
         spans, useless = spans[useful], int((~useful).sum())
         if not len(spans):

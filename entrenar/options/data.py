@@ -39,6 +39,11 @@ class DataOptions(Options):
     use_chat_template: bool = option(
         True, "Lay out prompts and chats with the tokenizer's chat template, if it has one."
     )
+    chat_template: str | None = option(
+        None,
+        "Whose chat template every model reads, where they differ. The result is saved with it.",
+        choices=("teacher", "student"),
+    )
     max_records: int | None = option(None, "Read only this many records. A Hub data set is then streamed.", at_least=1)
 
     def __post_init__(self) -> None:

@@ -6,14 +6,20 @@
 __all__ = ['DataDescription', 'describe_data']
 
 # %% ../../nbs/api/recipes/describe.ipynb #69e8dfcd
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass
+from html import escape
+from itertools import groupby
+from operator import itemgetter
+from os.path import commonprefix
+from pathlib import Path
 from typing import Any
 
 from ..console import collect_warnings
 from ..data.decoding import TextFile
 from ..data.display import html_table, shorten
-from ..data.records import Reader, Record
+from ..data.records import Record, RecordReader
 from ..options.data import DataOptions
 from ..options.schema import takes
 from ..report.contents import printable
@@ -45,19 +51,39 @@ class DataDescription:
             ("records", f"{report['records']:,}" + " (stopped at --max-records)" * report["stopped_at_max_records"]),
             ("characters", f"{report['characters']:,}" if report["characters"] else ""),
             ("labels", ", ".join(f"{label!r}: {count:,}" for label, count in report["labels"].items())),
+            (
+                "not used",
+                ", ".join(f"{key!r} in {n:,} record(s)" for key, n in report.get("unused_fields", {}).items()),
+            ),
+            ("tokens", f"{report['tokens']:,} for {report['model']}" if "model" in report else ""),
             ("left out", listing(report["dropped"], "{}: {:,}") or "nothing"),
         ]
         for number, record in enumerate(report["first_records"], 1):
             facts += [(f"record {number}" * (i == 0), f"{part}: {text!r}") for i, (part, text) in enumerate(record)]
         return [(name, printable(value)) for name, value in facts if value]
 
+    def _views(self) -> Iterator[tuple[str, list[tuple[str, bool]]]]:
+        "The title of each record that the model reads, and its stretches of text, each learnt or not."
+        for number, stretches in enumerate(self.report.get("model_reads", []), 1):
+            lines = [("\n".join(map(printable, text.split("\n"))), learnt) for text, learnt in stretches]
+            yield f"Example {number}, as the model reads it", lines
+
     def __repr__(self) -> str:
-        return "\n".join(f"{name:<13}{value}" for name, value in self._facts())
+        parts = ["\n".join(f"{name:<13}{value}" for name, value in self._facts())]
+        for title, stretches in self._views():
+            marked = "".join(f"⟦{text}⟧" if learnt else text for text, learnt in stretches)
+            parts.append(f"{title}. It learns what is in ⟦brackets⟧.\n{marked.rstrip()}")
+        return "\n\n".join(parts)
 
     def _repr_html_(self) -> str:
-        return html_table(printable(self.report["name"]), (), self._facts())
+        page = html_table(printable(self.report["name"]), (), self._facts())
+        for title, stretches in self._views():
+            marked = "".join(f"<mark>{escape(text)}</mark>" if learnt else escape(text) for text, learnt in stretches)
+            opening = '<pre class="tex2jax_ignore mathjax_ignore" style="white-space:pre-wrap">'
+            page += f"<p>{title}. It learns what is <mark>marked</mark>.</p>{opening}{marked}</pre>"
+        return page
 
-# %% ../../nbs/api/recipes/describe.ipynb #9be900cc
+# %% ../../nbs/api/recipes/describe.ipynb #389c2d25
 def _parts(record: Record) -> list[list[str]]:
     "The opening of each part of a record, after the part's name."
     parts = [(message["role"], message["content"]) for message in record.messages[:6]]
@@ -74,18 +100,55 @@ def _characters(record: Record) -> int:
     return sum(map(len, text)) + sum(len(message["content"]) for message in record.messages)
 
 
-@takes(DataOptions)
-def describe_data(source: Any = None, **options: Any) -> DataDescription:
-    "Read `source` through, and say what was understood: format, columns, counts and the first records."
-    reader = Reader(source, DataOptions.from_mapping(options))
-    first, labels, characters = list[Any](), Counter[str](), 0
-    with collect_warnings() as notes:
-        for record in reader:
+class _Tally(RecordReader):
+    "A reader that takes notes as the records go by, since a generator can be read only once."
+
+    def __iter__(self) -> Iterator[Record]:
+        first, labels, characters = list[Any](), Counter[str](), 0
+        for record in super().__iter__():
             characters += _characters(record)
             if len(first) < 3:
                 first.append(_parts(record))
             if record.label is not None:
                 label = shorten(record.label, 40)
                 labels[label if label in labels or len(labels) < 20 else "(others)"] += 1
-    found = {"characters": characters, "labels": dict(labels.most_common()), "first_records": first, "notes": notes}
-    return DataDescription({"verb": "data", **reader.summary, **found})
+            yield record
+        self.found = {"characters": characters, "labels": dict(labels.most_common()), "first_records": first}
+
+# %% ../../nbs/api/recipes/describe.ipynb #13d1e1d8
+def _read_for(model: str | Path, source: Any, options: DataOptions) -> dict[str, Any]:
+    from entrenar.data.corpus import load_corpus  # these import torch
+    from entrenar.models.loading import load_config, load_tokenizer
+    from entrenar.tasks.base import task_for
+
+    task = task_for(load_config(model), tokenizer := load_tokenizer(model))
+    corpus, views = load_corpus(reader := _Tally(source, options, task), tokenizer), []
+    for span in corpus.spans[:3]:
+        example = task.example(corpus.fitter, span, 256 if corpus.fitter.can_cut(span[0]) else 4096)
+        learnt = [task.continues_text and i > 0 and target for i, target in enumerate(example.is_target)]
+        tokens = [*zip(example.input_ids, learnt, strict=True), *((token, True) for token in example.target_ids or [])]
+        ids, before, view = list[int](), "", []
+        for on, run in groupby(tokens, itemgetter(1)):  # decoded from the start, or a word would lose its space
+            ids += [token for token, _ in run]
+            text = str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+            view.append([text[len(commonprefix([before, text])) :], on])
+            before = text
+        views.append(view)
+    return {**corpus.summary, **reader.found, "model": str(model), "model_reads": views}
+
+
+@takes(DataOptions)
+def describe_data(
+    source: Any = None,
+    model: str | Path | None = None,  # a Hub name or a folder: also show the first records as it reads them
+    **options: Any,
+) -> DataDescription:
+    "Read `source` through, and say what was understood: format, columns, counts, unused fields and the first records."
+    chosen = DataOptions.from_mapping(options)
+    with collect_warnings() as notes:
+        if model is None:
+            deque(reader := _Tally(source, chosen), 0)
+            found = reader.summary | reader.found
+        else:
+            found = _read_for(model, source, chosen)
+    return DataDescription({"verb": "data", **found, "notes": notes})

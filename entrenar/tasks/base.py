@@ -7,7 +7,7 @@ __all__ = ['Item', 'Prediction', 'Task', 'task_for']
 
 # %% ../../nbs/api/tasks/base.ipynb #747053a7
 import inspect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,84 +19,14 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from ..data.batching import plan_batches
-from ..data.chat import ChatEncoder
 from ..data.collator import Batch, DistillationCollator
 from ..data.corpus import Corpus
-from ..data.documents import class_index, joined
-from ..data.examples import IGNORE, Dataset, Example
-from ..data.fitting import NO_FRAME, Fitter, Frames
-from ..data.records import Record
-from ..data.store import Document, TokenStore
-from ..data.tokenizing import Frame, encode
+from ..data.examples import IGNORE
 from ..errors import DataError, ModelError
 from ..losses.divergences import Distribution, distribution, divergence_terms
 from ..models.loading import base_of, context_length, pad_id, task_of
 from ..registry import TASKS
-
-# %% ../../nbs/api/tasks/base.ipynb #96516a8b
-class _Documents:
-    reads_labels: ClassVar[bool] = False  # whether a text may have a label, in a column beside it
-    reads_completions: ClassVar[bool] = False  # whether the data should be prompts with completions
-
-    def id_columns(
-        self, labels: list[int] | None, targets: list[int] | None
-    ) -> tuple[list[int] | None, list[int] | None]:
-        "The labels and the decoder's target of a row of ids, from its columns `labels` and `target_ids`."
-        return labels, targets
-
-    def from_ids(self, example: Example) -> Document:
-        "What is stored of a record that was tokenised already."
-        return Document([example.input_ids], bare=False)
-
-    def from_messages(self, record: Record, chat: ChatEncoder) -> Document | None:
-        "What is stored of a chat, or of a prompt with its completion. None if it lacks an answer that the task needs."
-        return Document(encode(chat.tokenizer, [joined(record.messages)]))
-
-    def delimit(self, stretches: Iterable[list[int]], opening: list[int], closing: list[int]) -> Iterable[list[int]]:
-        "The ids of one text among several, given those with which the tokenizer opens and closes a document."
-        return stretches
-
-    def read_label(self, record: Record, names: Sequence[str] | None) -> int:
-        "The label of a record as a whole number from 0, or `IGNORE` if it has none."
-        return class_index(record.label, names, record.class_names)
-
-# %% ../../nbs/api/tasks/base.ipynb #1bfb24a4
-class _Examples:
-    unit: ClassVar[str] = "tokens"  # or "texts"
-
-    @property
-    def whole_texts(self) -> bool:
-        "Whether each text is one example. A line of a text file is then a text."
-        return self.unit == "texts"
-
-    def frames(self, store: TokenStore, tokenizer: Any) -> Frames:
-        "The special tokens that go around each part of an example."
-        text = Frame.of(tokenizer) if store.index["bare"].any() else NO_FRAME
-        return Frames(text, Frame.of(tokenizer, pair=True) if self.whole_texts else NO_FRAME, NO_FRAME)
-
-    def can_cut(self, rows: np.ndarray) -> np.ndarray:
-        "For each of these rows of the store's index, whether its document may be cut anywhere."
-        return (rows["second_length"] < 0) & (rows["bare"] == 1) & (not self.whole_texts)
-
-    def useful(self, fitter: Fitter, name: str, spans: np.ndarray, seq_len: int) -> np.ndarray:
-        "Whether each span of the data called `name` has something to predict in its first `seq_len` tokens."
-        return np.ones(len(spans), dtype=bool)
-
-    def lengths(self, fitter: Fitter, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        "The framed length of each span's input, and of its decoder's target, before any truncation."
-        rows, lengths = fitter.store.index[spans[:, 0]], spans[:, 2] - spans[:, 1]
-        text, pair, _ = (rows["bare"] * frame.size for frame in fitter.frames)
-        return lengths + np.where(rows["second_length"] < 0, text, rows["second_length"] + pair), np.zeros_like(lengths)
-
-    def example(self, fitter: Fitter, span: np.ndarray, seq_len: int) -> Example:
-        "The example of at most `seq_len` tokens for one span: document, start, stop."
-        ids, second, frames = fitter.read(span)
-        ids, types = (frames.text if second is None else frames.pair).around(ids, second or [], seq_len)
-        label = fitter.store.index["class_label"][span[0]]
-        return Example(ids, class_label=None if label == IGNORE else label, token_type_ids=types)
-
-    def check_examples(self, dataset: Dataset) -> None:
-        "Refuse examples that could teach nothing."
+from .reading import DocumentRules, ExampleRules
 
 # %% ../../nbs/api/tasks/base.ipynb #671201fe
 @dataclass
@@ -199,9 +129,9 @@ class _Measures:
             return {"perplexity": torch.tensor(means.pop("cross_entropy"), dtype=torch.float64).exp().item(), **means}
         return means
 
-# %% ../../nbs/api/tasks/base.ipynb #8bffcfaa
+# %% ../../nbs/api/tasks/base.ipynb #2924c391
 @dataclass
-class Task(_Documents, _Examples, _Measures):
+class Task(DocumentRules, ExampleRules, _Measures):
     "One kind of model. A subclass that has a `name` of its own is registered as it is defined."
 
     config: Any = None  # the model's

@@ -7,17 +7,19 @@ __all__ = ['CausalLM']
 
 # %% ../../nbs/api/tasks/causal.ipynb #55a15179
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
 from transformers import PretrainedConfig
 
-from ..data.chat import ChatEncoder
+from ..data.chat import ChatEncoder, answers
 from ..data.examples import IGNORE, Dataset, Example
 from ..data.fitting import NO_FRAME, Fitter, Frames
 from ..data.records import Record
 from ..data.store import Document, TokenStore
+from ..data.tokenizing import Frame
 from .base import Item, Task, unpack
 
 # %% ../../nbs/api/tasks/causal.ipynb #e88b3823
@@ -37,10 +39,15 @@ class CausalLM(Task):
         return Document([example.input_ids], labels, bare=False)
 
     def from_messages(self, record: Record, chat: ChatEncoder) -> Document | None:
-        if not any(message["role"] == "assistant" for message in record.messages[record.first_answer :]):
+        if not (turns := answers(record.messages, record.first_answer)):
             return None
-        ids, labels = chat(record.messages, record.first_answer, bare=record.kind == "prompt")
-        return Document([ids], labels, bare=False)
+        if record.kind == "segments":
+            texts = [message["content"] for message in record.messages]
+            edges = [0, *accumulate(map(len, texts))]
+            ids, labels = chat.labelled("".join(texts), [(edges[turn], edges[turn + 1]) for turn in turns])
+        else:
+            ids, labels = chat(record.messages, record.first_answer, record.kind == "prompt", record.keywords)
+        return Document([ids], labels, bare=False) if any(label != IGNORE for label in labels) else None
 
     def delimit(self, stretches: Iterable[list[int]], opening: list[int], closing: list[int]) -> Iterator[list[int]]:
         "Open and close a document, unless its text does so itself."
@@ -54,6 +61,9 @@ class CausalLM(Task):
     def frames(self, store: TokenStore, tokenizer: Any) -> Frames:
         return Frames(NO_FRAME, NO_FRAME, NO_FRAME)
 
+    def opening(self, tokenizer: Any) -> list[int]:
+        return Frame.of(tokenizer).prefix
+
     def can_cut(self, rows: np.ndarray) -> np.ndarray:
         return rows["second_length"] < 0
 
@@ -66,11 +76,12 @@ class CausalLM(Task):
         return found
 
     def lengths(self, fitter: Fitter, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return spans[:, 2] - spans[:, 1], np.zeros_like(spans[:, 0])
+        return spans[:, 2] - spans[:, 1] + len(fitter.opening) * fitter.lacks_opening(spans), np.zeros_like(spans[:, 0])
 
     def example(self, fitter: Fitter, span: np.ndarray, seq_len: int) -> Example:
         store, (document, start, stop) = fitter.store, span
-        ids = store.read(document, start, min(stop, start + seq_len))
+        opening = fitter.opening if fitter.lacks_opening(span[None])[0] else []
+        ids = opening + store.read(document, start, min(stop, start + seq_len - len(opening)))
         # In a batch with labels, a row without them would teach nothing.
         return Example(ids, store.read_second(document, seq_len) or (ids if len(store.seconds) else None))
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import PretrainedConfig
 
 from ..console import log
-from ..data.chat import ChatEncoder
+from ..data.chat import ChatEncoder, answers
 from ..data.documents import joined
 from ..data.examples import IGNORE, Example
 from ..data.fitting import Fitter, Frames
@@ -47,7 +47,7 @@ class Seq2Seq(Task):
 
     def from_messages(self, record: Record, chat: ChatEncoder) -> Document | None:
         messages = record.messages
-        last = max((i for i, message in enumerate(messages) if message["role"] == "assistant"), default=0)
+        last = max(answers(messages), default=0)
         source, target = encode(chat.tokenizer, [joined(messages[:last]), messages[last]["content"]])
         return Document([source], target) if last else None
 
