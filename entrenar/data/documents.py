@@ -170,8 +170,10 @@ class DocumentEncoder:
             log.warning(
                 f"{name}: left out {counts['without_answer']:,} chat(s) in which the assistant says nothing to learn."
             )
-        if fields := [f"{quoted(key)} in {n:,}" for key, n in self.chat.unused.items() if not is_bookkeeping(key)]:
+        if fields := [
+            f"{quoted(key)} in {n:,} record(s)" for key, n in self.chat.unused.items() if not is_bookkeeping(key)
+        ]:
             cause = "the chat template leaves out" if self.chat.templated else "this model's input has no place for"
-            log.warning(f"{name}: {cause} some or all of {', '.join(fields[:20])} record(s).")
+            log.warning(f"{name}: {cause} some or all of {', '.join(fields[:20])}.")
         if self.reader.model_task.continues_text and self.reader.kinds["chat"] and not self.chat.templated:
             log.warning(f"{name}: with no chat template, turns are laid out as 'User: ...' and 'Assistant: ...'.")
