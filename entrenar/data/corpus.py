@@ -16,15 +16,13 @@ import numpy as np
 
 from ..console import log
 from .batching import pack_examples
-from .chat import ChatEncoder
 from .collator import whole_number
-from .display import html_table, quoted
+from .display import html_table
 from .documents import DocumentEncoder
 from .examples import Dataset, Example, LazyExamples
 from .fitting import Fitter
 from .records import Record, RecordReader
 from .store import TokenStore
-from .templates import shared
 from ..errors import ConfigError, DataError
 from ..options.data import DataOptions
 
@@ -168,24 +166,6 @@ def load_corpus(
         reading["labelled"] = encoder.counts["labelled"]
     spans = np.stack([kept, np.zeros_like(kept), lengths[kept]], axis=1)
     return Corpus(reader.name, Fitter(store, tokenizer, reader.model_task), spans, reading, [*encoder.chats.values()])
-
-# %% ../../nbs/api/data/corpus.ipynb #03a94f1f
-def template_difference(corpus: Corpus, first: Any, second: Any) -> str | None:
-    "Where two tokenizers lay out a chat of `corpus` differently, and how. None if they agree."
-
-    def laid_out(encoder: ChatEncoder, record: Record) -> str:
-        try:
-            return encoder.render(record.messages, record.kind == "prompt", record.keywords)
-        except DataError as error:
-            return str(error)
-
-    encoders = [ChatEncoder(tokenizer) for tokenizer in (first, second) if corpus.chats]
-    for record in corpus.chats:
-        ours, theirs = (laid_out(encoder, record) for encoder in encoders)
-        if ours != theirs:
-            start = max(shared(ours, theirs) - 15, 0)
-            return f"{record.where} has {quoted(ours[start:])} in one and {quoted(theirs[start:])} in the other"
-    return None
 
 # %% ../../nbs/api/data/corpus.ipynb #ab24ffdc
 TASKS = ("causal", "masked", "classification", "seq2seq")
