@@ -7,7 +7,7 @@ __all__ = ['Context']
 
 # %% ../../nbs/api/steps/context.ipynb #9ed07f7b
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from ..artifact import Artifact
 from ..console import log
 from ..data.corpus import Corpus, load_corpus
 from ..data.examples import Dataset
+from ..data.shared_template import check_templates, template_owner, with_template
 from ..errors import ConfigError, DataError
 from ..models.loading import check_same_tokens, context_length, resolve_device
 from ..options.data import DataOptions
@@ -79,6 +80,7 @@ class Splits:
     held_out: Corpus  # for the report
     valid: Corpus | None = None  # for training to choose its best weights on
     is_builtin: bool = False
+    new_template: bool = False  # whether the student reads its chats in a template that it did not come with
 
     @classmethod
     def read(cls, reader: Artifact, data: Any, eval_data: Any, options: PipelineOptions, learns: bool) -> "Splits":
@@ -132,3 +134,15 @@ class Context:
         "Until every process has come this far."
         if self.processes > 1:
             dist.barrier()
+
+# %% ../../nbs/api/steps/context.ipynb #efe88bc7
+def with_splits(context: Context, reader: Artifact, data: Any, eval_data: Any, learns: bool) -> Context:
+    "The context with its data, laid out in the chat template that its models share."
+    options, student = context.options, context.student
+    owner = template_owner(student, context.originals, options)
+    reader = replace(reader, tokenizer=with_template(reader.tokenizer, owner.tokenizer))
+    splits = Splits.read(reader, data, eval_data, options, learns)
+    chats = replace(splits.whole, chats=[*splits.whole.chats, *splits.held_out.chats])
+    if check_templates(chats, owner, context.models, options) and student and student is not owner:
+        student = replace(student, tokenizer=with_template(student.tokenizer, owner.tokenizer))
+    return replace(context, student=student, splits=replace(splits, new_template=student is not context.student))
