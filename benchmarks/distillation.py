@@ -1,4 +1,4 @@
-"""What a student gains from each kind of lesson, at equal tokens, and what a teacher cache costs it.
+"""What a student gains from each kind of target, at equal tokens, and what a teacher cache costs it.
 
 The student is blocks 0, 2, 4, 7, 9 and 11 of GPT-2. Every row sees the same batches in the same order.
 """
@@ -58,7 +58,7 @@ def main() -> None:
         table.append([name, *figures, f"{mass:.1%}" if mass else ""])
         print(*table[-1], flush=True)
     print(f"The teacher's perplexity is {found['against']['perplexity']:.1f}.")
-    print_table(["Lesson", "KL", "Top-1 agreement", "Perplexity", "Mass kept"], table)
+    print_table(["Target", "KL", "Top-1 agreement", "Perplexity", "Mass kept"], table)
 
 
 if __name__ == "__main__":

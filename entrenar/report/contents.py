@@ -31,7 +31,7 @@ def printable(text: object) -> str:
 
     return "".join(ascii(character)[1:-1] if acts(character) else character for character in str(text))
 
-# %% ../../nbs/api/report/contents.ipynb #985af49c
+# %% ../../nbs/api/report/contents.ipynb #4e8894d9
 def format_count(count: float) -> str:
     "`count` in millions or billions once it is that large."
     return f"{count / 1e9:.2f} B" if count >= 1e9 else f"{count / 1e6:.1f} M" if count >= 1e6 else f"{count:,.0f}"
@@ -53,14 +53,14 @@ def is_number(value: Any) -> bool:
     "Whether `value` is a finite number. Anything else is null in JSON."
     return isinstance(value, int | float) and math.isfinite(value)
 
-
-def _quantities(report: Report) -> dict[str, tuple[str, Callable[[float], str]]]:
+# %% ../../nbs/api/report/contents.ipynb #af79121f
+def quantities(report: Report) -> dict[str, tuple[str, Callable[[float], str]]]:
     "The usual ones, and then any other number that was measured, under the label that its task gave it."
     others = [key for key, value in (report.get("after") or {}).items() if key not in QUANTITIES and is_number(value)]
     labels = report.get("metrics") or {}
     return QUANTITIES | {key: (printable(labels.get(key, key.replace("_", " "))), "{:.4g}".format) for key in others}
 
-
+# %% ../../nbs/api/report/contents.ipynb #4724a79d
 def measured_models(report: Report) -> dict[str, Report]:
     "The measurements of each model in `report`, under its column's title."
     last = "model" if report["verb"] == "evaluate" else "result"
@@ -71,7 +71,7 @@ def measured_models(report: Report) -> dict[str, Report]:
 def ratios(report: Report) -> dict[str, float]:
     "The result over the original, for each quantity that both have and that is not itself a comparison."
     before, after = report.get("before") or {}, report.get("after") or {}
-    keys = [key for key in _quantities(report) if key not in ("kl", "top1_agreement")]
+    keys = [key for key in quantities(report) if key not in ("kl", "top1_agreement")]
     return {k: after[k] / before[k] for k in keys if is_number(after.get(k)) and is_number(before.get(k)) and before[k]}
 
 
@@ -79,7 +79,7 @@ def comparison(report: Report) -> list[list[str]]:
     "The before/after table: a header, then a row for each measured quantity. Empty if nothing was measured."
     models, changes = measured_models(report), ratios(report)
     rows = [["", *models, "ratio"]]
-    for key, (label, show) in _quantities(report).items():
+    for key, (label, show) in quantities(report).items():
         values = [model.get(key) for model in models.values()]
         if any(map(is_number, values)):
             ratio = f"{changes[key]:,.2f}x" if key in changes else ""

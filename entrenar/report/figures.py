@@ -6,7 +6,7 @@
 __all__ = ['PLOTS', 'NothingToPlot', 'plot_before_after', 'plot_sparsity', 'plot_layer_errors', 'plot_outliers', 'plot_loss',
            'plot_stage_times', 'plot_sweep']
 
-# %% ../../nbs/api/report/figures.ipynb #89a04b0e
+# %% ../../nbs/api/report/figures.ipynb #a2d77243
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter
 
 from ..errors import ConfigError, did_you_mean
-from .contents import QUANTITIES, Report, is_number, printable, ratios
+from .contents import QUANTITIES, Report, is_number, printable, quantities, ratios
 
 # %% ../../nbs/api/report/figures.ipynb #6ba39bd1
 class NothingToPlot(ConfigError):
@@ -63,10 +63,10 @@ def _logarithmic(ax: Axes) -> None:
     ax.yaxis.set_major_formatter("{x:g}")
     ax.yaxis.set_minor_formatter(LogFormatter(minor_thresholds=(2, 0.5)))
 
-# %% ../../nbs/api/report/figures.ipynb #15c52839
+# %% ../../nbs/api/report/figures.ipynb #eca43be2
 def plot_before_after(report: Report, ax: Axes | None = None) -> Axes:
     "Each measured quantity of the result, as a multiple of the original's."
-    changes = {QUANTITIES[key][0]: ratio for key, ratio in ratios(report).items()}
+    changes = {quantities(report)[key][0]: ratio for key, ratio in ratios(report).items()}
     if not changes:
         raise NothingToPlot("This report does not compare two models.")
     ax = _axes(ax, "Result against original", "multiple of the original")
