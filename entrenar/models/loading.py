@@ -7,25 +7,26 @@ __all__ = ['AUTO_CLASSES', 'quiet_transformers', 'load_config', 'load_tokenizer'
            'context_length', 'resolve_device', 'load_model', 'check_same_tokens']
 
 # %% ../../nbs/api/models/loading.ipynb #532a5c8b
+import copy
 import io
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stderr
+from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..console import log
 from ..errors import ConfigError, EntrenarError, ModelError, require
+from .weight_files import NO_SAFETENSORS, check_weights, fetch_model, stored_apart
 from ..registry import TASKS
 
-# %% ../../nbs/api/models/loading.ipynb #fb026d65
+# %% ../../nbs/api/models/loading.ipynb #7d7ba971
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
     "Hide the advice and progress bars of transformers, which would bury our own output."
@@ -42,7 +43,7 @@ def quiet_transformers() -> Iterator[None]:
         if bars:
             transformers.logging.enable_progress_bar()
 
-
+# %% ../../nbs/api/models/loading.ipynb #664024c4
 def _cause(name: str, error: Exception) -> str:
     text = str(error)
     if "trust_remote_code" in text:
@@ -50,7 +51,7 @@ def _cause(name: str, error: Exception) -> str:
     if "gated repo" in text and "private or gated" not in text:  # the Hub says the latter of any unknown name
         return "it is gated. Accept its terms on huggingface.co, then run `hf auth login`."
     if "model.safetensors" in text and ("no file named" in text or "does not appear" in text):
-        return "it has no safetensors weights, and entrenar loads no pickle. Convert it to safetensors first."
+        return NO_SAFETENSORS
     if Path(name).is_dir() and not (Path(name) / "config.json").exists():
         return "the folder has no config.json."
     if Path(name).is_file():
@@ -61,7 +62,7 @@ def _cause(name: str, error: Exception) -> str:
 
 
 @contextmanager
-def _explained(name: str | Path) -> Iterator[None]:
+def explained(name: str | Path) -> Iterator[None]:
     try:
         with quiet_transformers():
             yield
@@ -71,28 +72,38 @@ def _explained(name: str | Path) -> Iterator[None]:
         raise ModelError(f"Cannot load {name}: {_cause(str(name), error)}") from error
 
 # %% ../../nbs/api/models/loading.ipynb #dba4c3ec
-def load_config(name: str | Path, trust_remote_code: bool = False) -> PretrainedConfig:
-    "The config of a model, without its weights."
-    with _explained(name):
+def _stated_config(name: str | Path, trust_remote_code: bool) -> PretrainedConfig:
+    with explained(name):
         return AutoConfig.from_pretrained(str(name), trust_remote_code=trust_remote_code)
+
+
+def load_config(name: str | Path, trust_remote_code: bool = False) -> PretrainedConfig:
+    "The config of a model, without its weights. It calls the head tied only if the files agree."
+    config = _stated_config(name, trust_remote_code)
+    # A config may come with no weights, no task or no connection. Then it is taken at its word.
+    with suppress(Exception), quiet_transformers():
+        if _says_tied(config):
+            head, embeddings, _ = _ties(config, trust_remote_code)
+            if embeddings and stored_apart(name, [head], embeddings):
+                _separate_head(config, trust_remote_code)
+    return config
 
 
 def load_tokenizer(name: str | Path, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
     "The tokenizer of a model."
-    with _explained(name):
+    with explained(name):
         tokenizer = AutoTokenizer.from_pretrained(str(name), trust_remote_code=trust_remote_code)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds when the files are missing
         raise ModelError(f"Cannot load {name}: it has no tokenizer files. Save the tokenizer beside the model.")
     return tokenizer
 
 
-def model_folder(name: str | Path) -> Path:
-    "A local folder with the model's own files, fetched from the Hub if `name` is not a folder."
+def model_folder(name: str | Path, trust_remote_code: bool = False) -> Path:
+    "A local folder with the model's own files, fetched from the Hub if `name` is not a folder: its code only if trusted."
     if Path(name).is_dir():
         return Path(name)
-    with _explained(name):
-        wanted = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
-        return Path(snapshot_download(str(name), allow_patterns=wanted, ignore_patterns=["*/*"]))
+    with explained(name):
+        return fetch_model(str(name), with_code=trust_remote_code)
 
 # %% ../../nbs/api/models/loading.ipynb #292743bc
 def task_of(source: PretrainedConfig | PreTrainedModel) -> str:
@@ -146,7 +157,49 @@ def resolve_device(name: str | torch.device = "auto") -> torch.device:
             raise ConfigError(f"device is {name!r}, but torch sees {torch.cuda.device_count()} GPUs. Use --device cpu.")
     return device
 
-# %% ../../nbs/api/models/loading.ipynb #07acdc65
+# %% ../../nbs/api/models/loading.ipynb #7c6a51a1
+def build_model(config: PretrainedConfig, **arguments: Any) -> Any:
+    "A new model of this config, tied as the loaded one is. `arguments` go to `from_config`."
+    if not getattr(config, "separate_head", False):
+        return auto_class(config).from_config(config, **arguments)
+    model = auto_class(config).from_config(_flagged(copy.deepcopy(config), True), **arguments)
+    head = model.get_output_embeddings()
+    head.weight = nn.Parameter(head.weight.detach().clone())
+    _flagged(model.config, _says_tied(config))
+    return model
+
+
+def _says_tied(config: PretrainedConfig) -> bool:
+    return any(getattr(part, "tie_word_embeddings", False) for part in (config, config.get_text_config()))
+
+
+def _flagged(config: PretrainedConfig, tied: bool) -> PretrainedConfig:
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = tied
+    return config
+
+
+def _ties(config: PretrainedConfig, trust: bool) -> tuple[str, list[str], set[str]]:
+    "In a stock model: the head's key, the keys that its tensor may also be stored under, and the other tied keys."
+    with torch.device("meta"):
+        model = auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust)
+    named, layer = dict(model.named_parameters(remove_duplicate=False)), model.get_output_embeddings()
+    head = next((f"{name}.weight" for name, module in model.named_modules() if module is layer), "")
+    same = [key for key, tensor in named.items() if tensor is named.get(head) and key != head]
+    bare = [key.removeprefix(f"{model.base_model_prefix}.") for key in same]
+    return head, same + bare, named.keys() - dict(model.named_parameters()).keys() - {head}
+
+
+def _separate_head(config: PretrainedConfig, trust: bool) -> None:
+    _, embeddings, others = _ties(config, trust)
+    if embeddings and others:
+        config.separate_head = True
+    reloaded = type(config).from_dict(
+        _flagged(copy.deepcopy(config), False).to_dict(), name_or_path=config.name_or_path
+    )
+    if embeddings and _ties(reloaded, trust)[2] == others:
+        _flagged(config, False)
+
+# %% ../../nbs/api/models/loading.ipynb #99cbc29b
 def load_model(
     name: str | Path,
     dtype: torch.dtype | str = "auto",  # `auto` keeps the type that the weights were saved in
@@ -154,12 +207,13 @@ def load_model(
     trust_remote_code: bool = False,
 ) -> PreTrainedModel:
     "Load a model for its task, in eval mode. Packed integer weights are expanded."
-    config, extra = load_config(name, trust_remote_code), {}
+    config, extra = _stated_config(name, trust_remote_code), {}
+    check_weights(name)
     if "compressed-tensors" in str(getattr(config, "quantization_config", "")):
         require("compressed_tensors", "quantize")
         extra["quantization_config"] = transformers.CompressedTensorsConfig(dequantize=True)
     # compressed-tensors draws progress bars that have no switch.
-    with _explained(name), redirect_stderr(io.StringIO()) if extra else nullcontext():
+    with explained(name), redirect_stderr(io.StringIO()) if extra else nullcontext():
         model, info = auto_class(config).from_pretrained(
             str(name),
             dtype=dtype,
@@ -173,6 +227,11 @@ def load_model(
         raise ModelError(
             f"Cannot load {name}: {len(missing)} tensors are missing from its files, such as {missing[0]}."
         )
+    vars(model.config).pop("separate_head", None)
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    if _says_tied(model.config) and sum(p is head for _, p in model.named_parameters(remove_duplicate=False)) == 1:
+        with quiet_transformers():
+            _separate_head(model.config, trust_remote_code)
     return model.to(device).eval()
 
 # %% ../../nbs/api/models/loading.ipynb #fb379f74
