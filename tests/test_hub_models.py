@@ -4,12 +4,18 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import hf_hub_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import entrenar
+from entrenar.formats.gguf_tokenizer import splitting_rule
+from entrenar.models.loading import load_config, load_model, load_tokenizer
+from entrenar.models.memory import empty_model
+from entrenar.models.tokenizer_files import copy_tokenizer
 from entrenar.testing import sample_text
 
 NAME = "distilbert/distilgpt2"
@@ -37,3 +43,21 @@ def test_a_model_that_cannot_be_reached_gets_one_message(tmp_path):
     done = offline("compress", "distilbert/not-in-the-cache", "--out", str(tmp_path / "out"))
     assert done.returncode == 2 and done.stdout == "" and not (tmp_path / "out").exists()
     assert len(done.stderr.splitlines()) == 1 and "Cannot load distilbert/not-in-the-cache" in done.stderr
+
+
+def test_flan_t5_is_counted_with_its_own_head():
+    name = "google/flan-t5-small"
+    assert empty_model(load_config(name)).num_parameters() == 76_961_152
+    model = load_model(name)
+    assert model.num_parameters() == empty_model(model.config).num_parameters() == 76_961_152
+    assert not model.config.scale_decoder_outputs
+
+
+def test_smollm_keeps_its_rule_for_digits(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    copy_tokenizer(name, tmp_path)
+    files = ["merges.txt", "special_tokens_map.json", "tokenizer.json", "tokenizer_config.json", "vocab.json"]
+    assert sorted(file.name for file in tmp_path.iterdir()) == files
+    assert all((tmp_path / file).read_bytes() == Path(hf_hub_download(name, file)).read_bytes() for file in files)
+    load_config(name).save_pretrained(tmp_path)
+    assert splitting_rule(load_tokenizer(name)) == splitting_rule(load_tokenizer(tmp_path)) == "smollm"

@@ -1,29 +1,34 @@
 """GGUF files, run by the real llama.cpp. Skipped if it is not on PATH, unless ENTRENAR_REQUIRE_LLAMA_CPP=1."""
 
+import ast
 import json
 import os
+import re
 import shutil
 import string
 import sys
 from pathlib import Path
 
+import gguf
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
+from entrenar.console import collect_warnings
 from entrenar.formats import gguf_layout
 from entrenar.formats.gguf_file import read_gguf, write_gguf
-from entrenar.formats.gguf_tokenizer import _splitting_rules
+from entrenar.formats.gguf_ids import llama_cpp_encoder
+from entrenar.formats.gguf_tokenizer import splitting_rules, tokenizer_metadata
 from entrenar.testing import sample_text, tiny_model, tiny_tokenizer
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
-from llama_cpp import AWKWARD_TEXT, PROGRAMS, stock_perplexity, their_ids, their_perplexity
+from llama_cpp import AWKWARD_TEXT, PROGRAMS, run, stock_perplexity, their_ids, their_perplexity
 
 
 @pytest.fixture(autouse=True)
 def llama_cpp_is_installed():
-    if missing := [program for program in PROGRAMS if not shutil.which(program)]:
+    if missing := [program for program in (*PROGRAMS, "llama-completion") if not shutil.which(program)]:
         give_up = pytest.fail if os.environ.get("ENTRENAR_REQUIRE_LLAMA_CPP") == "1" else pytest.skip
         give_up(f"{missing[0]} is not on PATH. conda-forge's llama.cpp package has it.")
 
@@ -109,10 +114,11 @@ def test_llama_cpp_and_our_reader_decode_quantized_blocks_alike(family, file_typ
 
 def assert_same_ids(tokenizer, file, text):
     write_gguf(tiny_model(vocab_size=len(tokenizer), num_hidden_layers=1), tokenizer, file)
-    assert their_ids(file, text) == tokenizer(text).input_ids
+    imitated = llama_cpp_encoder(tokenizer_metadata(tokenizer, len(tokenizer)))
+    assert their_ids(file, text) == tokenizer(text).input_ids == imitated(text)
 
 
-@pytest.mark.parametrize("rule", _splitting_rules())
+@pytest.mark.parametrize("rule", splitting_rules())
 def test_each_splitting_rule_gives_the_same_ids(rule, file):
     # Learnt without any cuts, the merges straddle them, so the wrong rule gives other ids.
     core = Tokenizer(models.BPE(ignore_merges=rule == "llama-bpe"))
@@ -122,7 +128,7 @@ def test_each_splitting_rule_gives_the_same_ids(rule, file):
         vocab_size=700, initial_alphabet=alphabet, special_tokens=["<s>", "</s>"], max_token_length=6
     )
     core.train_from_iterator([AWKWARD_TEXT] * 20 + [sample_text()], trainer)
-    core.pre_tokenizer = _splitting_rules()[rule]
+    core.pre_tokenizer = splitting_rules()[rule]
     if rule == "llama-bpe":
         core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
@@ -130,7 +136,7 @@ def test_each_splitting_rule_gives_the_same_ids(rule, file):
     assert_same_ids(tokenizer, file, f"{AWKWARD_TEXT}</s><think>{sample_text(1000)}")
 
 
-def test_a_sentencepiece_vocabulary_gives_the_same_ids(file):
+def sentencepiece():
     core = Tokenizer(models.BPE())
     core.pre_tokenizer = pre_tokenizers.Metaspace()
     core.train_from_iterator(sample_text().split("\n"), trainers.BpeTrainer(vocab_size=400))
@@ -141,7 +147,74 @@ def test_a_sentencepiece_vocabulary_gives_the_same_ids(file):
     merges = [
         (p[:cut], p[cut:]) for p in learnt["vocab"] for cut in range(len(p)) if {p[:cut], p[cut:]} <= vocab.keys()
     ]
-    assert_same_ids(LlamaTokenizer(vocab, merges, add_bos_token=True), file, AWKWARD_TEXT + sample_text(2000))
+    return LlamaTokenizer(vocab, merges, add_bos_token=True)
+
+
+def test_a_sentencepiece_vocabulary_gives_the_same_ids(file):
+    assert_same_ids(sentencepiece(), file, AWKWARD_TEXT + sample_text(2000))
+
+
+def changed(tokenizer, normalizer=None, frame=None, added=None, **markers):
+    backend = tokenizer.backend_tokenizer
+    backend.normalizer = normalizer or backend.normalizer
+    if frame:
+        backend.post_processor = processors.TemplateProcessing(frame, special_tokens=[("<s>", 1), ("<mask>", 3)])
+    if added:
+        tokenizer.add_tokens([AddedToken("<sep>", **{added: True})])
+    for name, token in markers.items():
+        setattr(tokenizer, name, token)
+    return tokenizer
+
+
+@pytest.mark.parametrize("frame", [None, "<s> $A", "<mask> $A"])
+def test_a_tokenizer_that_declares_no_first_token_gives_the_same_ids(frame, file):
+    with collect_warnings(echo=False) as notes:
+        assert_same_ids(changed(tiny_tokenizer(), frame=frame, bos_token=None), file, AWKWARD_TEXT)
+    assert not notes
+
+
+@pytest.mark.parametrize(
+    ("make", "change", "text"),
+    [
+        (tiny_tokenizer, {"normalizer": normalizers.NFC()}, "e\u0301"),
+        (tiny_tokenizer, {"added": "lstrip"}, "a <sep> b"),
+        (tiny_tokenizer, {"added": "rstrip"}, "a <sep> b"),
+        (tiny_tokenizer, {"added": "single_word"}, "a<sep>b"),
+        (tiny_tokenizer, {"frame": "<s> <mask> $A"}, "Hello world"),
+        (sentencepiece, {}, " a"),
+        (sentencepiece, {"normalizer": normalizers.NFKC()}, "e\u0301"),
+        (sentencepiece, {"normalizer": normalizers.Lowercase()}, "Hello world"),
+    ],
+)
+def test_a_warning_shows_texts_on_which_llama_cpp_really_differs(make, change, text, file):
+    tokenizer = changed(make(), **change)
+    with collect_warnings(echo=False) as notes:
+        write_gguf(tiny_model(vocab_size=len(tokenizer), num_hidden_layers=1), tokenizer, file)
+    (note,) = notes
+    assert f"{text!a} is {their_ids(file, text)} there and {tokenizer(text).input_ids} here" in note
+    for other in map(ast.literal_eval, re.findall("'[^']*'", note)[-2:]):
+        assert their_ids(file, other) != tokenizer(other).input_ids
+
+
+def test_the_name_of_the_file_does_not_change_its_tokenizer(tmp_path):
+    assert_same_ids(tiny_tokenizer(), tmp_path / "Phi-3-student.gguf", "a</s> b")
+
+
+def test_llama_cpp_stops_at_each_stop_token_or_the_user_is_told(file):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["<|im_end|>", *(f"<stop{n}>" for n in range(6))], special_tokens=True)
+    model = tiny_model(vocab_size=len(tokenizer), num_hidden_layers=1, eos_token_id=261)
+    model.generation_config.eos_token_id = [260, 262, 263, 264, 265, 266]
+    with collect_warnings(echo=False) as notes:
+        write_gguf(model, tokenizer, file)
+
+    def stops_at(index):
+        forced = ["--logit-bias", f"{index}+100", "--special", "-n", 3, "--temp", 0, "-t", 1, "--no-warmup", "-no-cnv"]
+        written = run("llama-completion", "-m", file, "-p", "a", *forced).stdout
+        return {1: True, 3: False}[written.count(tokenizer.convert_ids_to_tokens(index))]
+
+    assert [index for index in (2, *range(260, 267)) if not stops_at(index)] == [261]
+    assert notes == ["llama.cpp will not stop at '<stop0>' (id 261). Give it each as a stop string."]
 
 
 def test_a_real_chat_model(file):
@@ -150,7 +223,10 @@ def test_a_real_chat_model(file):
         AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
         AutoTokenizer.from_pretrained(name),
     )
-    write_gguf(model, tokenizer, file, "q8_0")
+    with collect_warnings(echo=False) as notes:
+        write_gguf(model, tokenizer, file, "q8_0")
+    assert not notes and gguf.GGUFReader(file).fields["tokenizer.ggml.pre"].contents() == "smollm"
+    tokenizer.backend_tokenizer.pre_tokenizer = Tokenizer.from_pretrained(name).pre_tokenizer
     chat = tokenizer.apply_chat_template([{"role": "user", "content": AWKWARD_TEXT}], tokenize=False)
     assert their_ids(file, chat) == tokenizer(chat).input_ids
     stock = stock_perplexity(model, tokenizer, text, 128, 3)

@@ -8,11 +8,12 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from entrenar.errors import ModelError
+from entrenar.errors import ConfigError, ModelError
 from entrenar.models.anatomy import block_parameters, find_blocks
-from entrenar.models.surgery import reconfigure, skeleton
+from entrenar.models.surgery import can_keep, keep_blocks, reconfigure, skeleton
 from entrenar.options.pruning import AXIS_NAMES, BudgetOptions
 from entrenar.pruning.axes.base import AXES, Axis, Fit
+from entrenar.pruning.checks import check_prunable
 from entrenar.pruning.structured import prune_structured
 from entrenar.testing import tiny_model
 
@@ -119,3 +120,46 @@ def test_an_axis_from_outside_is_planned_measured_and_cut(tmp_path, outside_axis
     plans = prune_structured(original, [IDS], BudgetOptions(keep=0.6, shrink=("blocks", outside_axis))).details["plans"]
     assert len({plan["kl"] for plan in plans if "experts" in plan["plan"]}) == 2 and all(p["kl"] > 0 for p in plans)
     assert prune_structured(tiny_model(), [IDS]).pruned  # a model without the axis is pruned as before
+
+
+MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 8}
+DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+SHARED = {"num_key_value_heads": 4, "head_dim": 16, "mamba_d_state": 8}
+HYBRIDS = {
+    "lfm2": {"full_attn_idxs": [2, 4]},
+    "qwen3_5_text": DELTA,
+    "jamba": {"attn_layer_period": 3, "attn_layer_offset": 1, "num_experts": 2},
+    "bamba": {**MAMBA, "attn_layer_indices": [1, 4]},
+    "granitemoehybrid": {**MAMBA, "layer_types": ["mamba", "mamba", "attention"] * 2, "num_local_experts": 0},
+    "nemotron_h": {"hybrid_override_pattern": "M-M*-M", "mamba_num_heads": 8, "mamba_head_dim": 8, "chunk_size": 8},
+    "recurrent_gemma": {"lru_width": 32, "attention_window_size": 32},
+    "zamba2": {**SHARED, "layers_block_type": ["mamba", "mamba", "hybrid"] * 2, "n_mamba_heads": 2, "chunk_size": 8},
+}
+
+
+def hybrid(family):
+    return tiny_model(family, num_hidden_layers=6, **HYBRIDS[family])
+
+
+def test_hybrids_lose_blocks_and_still_generate(tmp_path):
+    for family in HYBRIDS:
+        keep = 0.97 if family == "zamba2" else 0.55  # most of its weights are in one block that it runs twice
+        result = prune_and_save(hybrid(family), BudgetOptions(keep=keep, shrink="blocks"), tmp_path / family)
+        assert len(result.kept_blocks) < 6
+    assert reloaded(tmp_path) == sorted(HYBRIDS)
+
+
+@pytest.mark.parametrize("family", ["bamba", "recurrent_gemma", "zamba2"])
+def test_a_config_that_names_its_attention_blocks_is_renumbered(family):
+    model = hybrid(family)
+    skip = lambda _, args, output: (args[0], *output[1:]) if isinstance(output, tuple) else args[0]  # noqa: E731
+    find_blocks(model)[0].register_forward_hook(skip)
+    expected = model(IDS, use_cache=False).logits
+    keep_blocks(model, range(1, 6))
+    torch.testing.assert_close(model(IDS).logits, expected)
+
+
+def test_what_a_hybrid_cannot_spare_is_refused_before_the_work():
+    assert not can_keep(hybrid("nemotron_h"), [1, 2, 3]) and not can_keep(hybrid("jamba"), [1, 2, 3])
+    with pytest.raises(ConfigError, match="must stay"):
+        check_prunable(hybrid("lfm2"), BudgetOptions(keep=0.2, shrink="blocks"))

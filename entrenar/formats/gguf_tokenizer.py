@@ -5,24 +5,23 @@
 # %% auto #0
 __all__ = ['splitting_rule', 'tokenizer_metadata']
 
-# %% ../../nbs/api/formats/gguf_tokenizer.ipynb #17f5db74
+# %% ../../nbs/api/formats/gguf_tokenizer.ipynb #ecbac3d9
 import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from tokenizers import Regex, pre_tokenizers
+from tokenizers import Regex, Tokenizer, pre_tokenizers
 from transformers import PreTrainedTokenizerBase
 
 from ..errors import ModelError, require
+from ..models.tokenizer_files import as_published
 
-# %% ../../nbs/api/formats/gguf_tokenizer.ipynb #64a2a7c0
-_PROBE = (
-    "He'S sure it's 1234567.89, isn't it?\n\n  déjà vu:   42 fooBar_baz(x)\r\n\t中文 Ωμέγα ½ 🦙🙂!!\n e\u0301 a/b  "
-)
+# %% ../../nbs/api/formats/gguf_tokenizer.ipynb #7e410a1b
+PROBE = "He'S sure it's 1234567.89, isn't it?\n\n  déjà vu:   42 fooBar_baz(x)\r\n\t中文 Ωμέγα ½ 🦙🙂!!\n e\u0301 a/b  "
 
 
-def _splitting_rules() -> dict[str, Any]:
+def splitting_rules() -> dict[str, Any]:
     "llama.cpp's name for each rule that we know, with a pre-tokenizer that follows it."
 
     def words_and(numbers: str) -> Any:
@@ -40,15 +39,19 @@ def _splitting_rules() -> dict[str, Any]:
     }
 
 
-def splitting_rule(tokenizer: PreTrainedTokenizerBase) -> str | None:
-    "llama.cpp's name for the way that a byte-level `tokenizer` cuts text, or None if we know of none."
-    own = tokenizer.backend_tokenizer.pre_tokenizer
-    for name, rule in _splitting_rules().items():
-        if own and [p for p, _ in own.pre_tokenize_str(_PROBE)] == [p for p, _ in rule.pre_tokenize_str(_PROBE)]:
+def _rule_of(backend: Tokenizer) -> str | None:
+    own = backend.pre_tokenizer
+    for name, rule in splitting_rules().items():
+        if own and [p for p, _ in own.pre_tokenize_str(PROBE)] == [p for p, _ in rule.pre_tokenize_str(PROBE)]:
             return name
     return None
 
-# %% ../../nbs/api/formats/gguf_tokenizer.ipynb #52bf7ead
+# %% ../../nbs/api/formats/gguf_tokenizer.ipynb #3494d566
+def splitting_rule(tokenizer: PreTrainedTokenizerBase) -> str | None:
+    "llama.cpp's name for the way that a byte-level `tokenizer` cuts text, or None if we know of none."
+    return _rule_of(as_published(tokenizer)) or _rule_of(tokenizer.backend_tokenizer)
+
+# %% ../../nbs/api/formats/gguf_tokenizer.ipynb #312b0b3a
 def _bpe_fields(tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> dict[str, Any]:
     backend = getattr(tokenizer, "backend_tokenizer", None)
     spec = json.loads(backend.to_str()) if backend else {"model": {"type": type(tokenizer).__name__}}
@@ -59,16 +62,42 @@ def _bpe_fields(tokenizer: PreTrainedTokenizerBase, tokens: list[str]) -> dict[s
     if spec["model"].get("byte_fallback"):
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
         scores = [-float(ranks.get(token, len(merges))) for token in tokens]
-        prefixed = tokenizer.tokenize("a")[0].startswith("▁")
+        prefixed = as_published(tokenizer).encode("a", add_special_tokens=False).tokens[0].startswith("▁")
         return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": prefixed}
     if (normalizer := (spec["normalizer"] or {}).get("type")) not in (None, "NFC"):
         raise ModelError(f"This tokenizer normalises its text ({normalizer}). {advice}")
     if (rule := splitting_rule(tokenizer)) is None:
-        raise ModelError(f"This tokenizer cuts text by none of the rules {', '.join(_splitting_rules())}. {advice}")
+        raise ModelError(f"This tokenizer cuts text by none of the rules {', '.join(splitting_rules())}. {advice}")
     # GGUF cannot hold an empty list, so a tokenizer without merges gets one that never applies.
     return {"model": "gpt2", "pre": rule, "merges": [" ".join(merge) for merge in merges] or ["<none> <none>"]}
 
-# %% ../../nbs/api/formats/gguf_tokenizer.ipynb #e1099b93
+# %% ../../nbs/api/formats/gguf_tokenizer.ipynb #47cd468f
+STOP_KEYS = [f"{kind}_token_id" for kind in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")]
+KNOWN_STOPS = {f"<|{name}|>" for name in ("eot_id", "eom_id", "im_end", "end", "endoftext", "end_of_text")}
+KNOWN_STOPS |= {"<end_of_turn>", "<EOT>"}
+
+
+def stop_tokens(tokenizer: PreTrainedTokenizerBase, rows: int, stop_ids: Sequence[int]) -> list[int]:
+    "The ids that end generation, the tokenizer's own first."
+    return [index for index in dict.fromkeys([tokenizer.eos_token_id, *stop_ids]) if index in range(rows)]
+
+
+def _marker_fields(tokenizer: PreTrainedTokenizerBase, tokens: list[str], stop_ids: Sequence[int]) -> dict[str, Any]:
+    stops = stop_tokens(tokenizer, len(tokens), stop_ids)
+    if len(stops) > 3:
+        stops[1:] = [index for index in stops[1:] if tokens[index] not in KNOWN_STOPS]
+    bare, framed = (tokenizer("a", add_special_tokens=special).input_ids for special in (False, True))
+    opens, closes = framed[: len(bare)] != bare, framed[-len(bare) :] != bare
+    # With no end token at all, the least harmful one to stop at is a special one, or else the last.
+    stops = stops or [framed[-1] if closes else (tokenizer.all_special_ids or [len(tokens) - 1])[0]]
+    first = framed[0] if opens else tokenizer.bos_token_id
+    return dict(zip(STOP_KEYS, stops, strict=False)) | {
+        "bos_token_id": stops[0] if first is None else first,
+        "add_bos_token": opens,
+        "add_eos_token": closes,
+    }
+
+# %% ../../nbs/api/formats/gguf_tokenizer.ipynb #e1e3c5c4
 def tokenizer_metadata(
     tokenizer: PreTrainedTokenizerBase,
     rows: int,  # of the model's embedding
@@ -90,21 +119,17 @@ def tokenizer_metadata(
             return types.BYTE
         return types.NORMAL if index in known else types.UNUSED
 
-    bare, framed = (tokenizer("a", add_special_tokens=special).input_ids for special in (False, True))
-    fields |= {
+    fields |= _marker_fields(tokenizer, tokens, stop_ids) | {
         "tokens": tokens,
         "token_type": [int(type_of(index)) for index in range(rows)],
-        "bos_token_id": tokenizer.bos_token_id,
-        "eos_token_id": tokenizer.eos_token_id,
-        "eot_token_id": next((index for index in stop_ids if index != tokenizer.eos_token_id and index < rows), None),
         "unknown_token_id": tokenizer.unk_token_id,
         "padding_token_id": tokenizer.pad_token_id,
-        "add_bos_token": framed[: len(bare)] != bare,
-        "add_eos_token": framed[-len(bare) :] != bare,
     }
     metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items() if value is not None}
     templates = tokenizer.chat_template
     for name, template in (templates if isinstance(templates, dict) else {"default": templates}).items():
         if template:
-            metadata["tokenizer.chat_template" + ("" if name == "default" else f".{name}")] = template
+            # llama.cpp gives a template the file's first token as `bos_token`, even if the tokenizer has none.
+            blank = '{% set bos_token = "" %}' * (tokenizer.bos_token is None and "bos_token" in template)
+            metadata["tokenizer.chat_template" + ("" if name == "default" else f".{name}")] = blank + template
     return metadata

@@ -7,12 +7,13 @@ __all__ = ['skeleton', 'shapes', 'reconfigure', 'check_keep_blocks', 'keep_block
 
 # %% ../../nbs/api/models/surgery.ipynb #abe68398
 import copy
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 
 from ..errors import ConfigError, ModelError
 from .anatomy import block_stacks, find_blocks
@@ -37,35 +38,54 @@ def shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
     return {name: tuple(parameter.shape) for name, parameter in module.named_parameters(remove_duplicate=False)}
 
 
-def _settings(module: nn.Module) -> dict[tuple[str, str], Any]:
-    "The plain attributes that a constructor derives from the config, by (submodule, attribute)."
+def _is_plain(value: Any, tables: bool) -> bool:
+    if tables and isinstance(value, list | dict):
+        return all(_is_plain(item, tables) for item in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float | str | None)
+
+
+def _settings(module: nn.Module, tables: bool = False) -> dict[tuple[str, str], Any]:
+    "The plain attributes that a constructor derives from the config, by (submodule, attribute); lists too with `tables`."
     return {
         (name, key): value
         for name, part in module.named_modules()
         for key, value in vars(part).items()
-        if isinstance(value, int | float | str | None)
-        and not key.startswith("_")
+        if _is_plain(value, tables)
+        and (not key.startswith("_") or key == "_tied_weights_keys")  # blocks that share weights are listed there
         and key not in ("training", "gradient_checkpointing", "name_or_path")
     }
 
 
 def reconfigure(model: PreTrainedModel, changes: Mapping[str, Any], before: PreTrainedModel) -> None:
     "After its tensors were cut, bring the config and the modules' settings into line. `before` is its old skeleton."
-    old, modules = _settings(before), dict(model.named_modules())
-    for (name, key), value in _settings(skeleton(model, changes)).items():
+    old, modules = _settings(before, tables=True), dict(model.named_modules())
+    for (name, key), value in _settings(skeleton(model, changes), tables=True).items():
         if name in modules and old.get((name, key)) != value:
             setattr(modules[name], key, value)
     model.config.update(dict(changes))
 
-# %% ../../nbs/api/models/surgery.ipynb #8f972bfd
+# %% ../../nbs/api/models/surgery.ipynb #42cddc91
 def _depth_changes(model: PreTrainedModel, indices: Sequence[int]) -> dict[str, Any]:
-    count = len(find_blocks(model))
-    per_layer = {
-        key: [value[index] for index in indices]
-        for key, value in model.config.to_dict().items()
-        if isinstance(value, list | tuple) and len(value) == count and "layer" in key
-    }
-    return {"num_hidden_layers": len(indices), **per_layer}
+    count, changes = len(find_blocks(model)), dict[str, Any](num_hidden_layers=len(indices))
+    for key, value in model.config.to_dict().items():
+        if not value or not isinstance(value, list | tuple):
+            continue
+        if re.search("(layer|attn)_(ids|idxs|indices)$|only_layers$", key):  # it names some blocks
+            changes[key] = [new for new, old in enumerate(indices) if old in value]
+        elif (len(value) == count and "layer" in key) or key == "block_types":  # the latter may repeat
+            changes[key] = [value[index % len(value)] for index in indices]
+    return changes
+
+
+def _cache_works(model: PreTrainedModel) -> bool:
+    "Whether the cache that `generate` makes can tell how many tokens it has seen."
+    try:
+        cache = DynamicCache(config=model.config)
+        cache.get_seq_length()
+        cache.get_mask_sizes(1, 0)
+    except Exception:  # each kind of cache layer fails in its own way
+        return False
+    return True
 
 
 def _scales_by_place(model: PreTrainedModel) -> bool:
@@ -81,7 +101,8 @@ def check_keep_blocks(model: PreTrainedModel, indices: Sequence[int]) -> None:
         raise ModelError(f"{kind} has no config that counts its {count} blocks, so none can be removed.")
     if not indices or list(indices) != sorted(set(indices)) or indices[0] < 0 or indices[-1] >= count:
         raise ConfigError(f"The blocks to keep must be rising indices from 0 to {count - 1}, not {list(indices)}.")
-    before, after = (find_blocks(skeleton(model, changes)) for changes in ({}, _depth_changes(model, indices)))
+    whole, cut = skeleton(model, {}), skeleton(model, _depth_changes(model, indices))
+    before, after = find_blocks(whole), find_blocks(cut)
     for new, old in enumerate(indices):
         was, now = _settings(before[old]), _settings(after[new])
         expected = [(old, new), (count, len(indices))]
@@ -93,6 +114,15 @@ def check_keep_blocks(model: PreTrainedModel, indices: Sequence[int]) -> None:
         if shapes(before[old]) != shapes(after[new]) or (changed and not _scales_by_place(model)):
             what = changed[0] if changed else "parameters"
             raise ModelError(f"Block {old} of {kind} cannot move to place {new}: its place decides its {what}.")
+    (stack,) = block_stacks(whole)
+    rest = [{key: shape for key, shape in shapes(one).items() if not key.startswith(stack)} for one in (whole, cut)]
+    if resized := [key for key, shape in rest[0].items() if rest[1].get(key) != shape]:
+        raise ModelError(f"The depth of {kind} decides the shape of {resized[0]}, so no block can be removed.")
+    if model.can_generate() and _cache_works(whole) and not _cache_works(cut):
+        raise ModelError(
+            f"{kind} could not generate with only the blocks {list(indices)}: its cache needs an attention block, "
+            "and a first block that has a state. Keep others, or more."
+        )
 
 
 def keep_blocks(model: PreTrainedModel, indices: Sequence[int]) -> None:
@@ -108,3 +138,25 @@ def keep_blocks(model: PreTrainedModel, indices: Sequence[int]) -> None:
             for parameter in block.get_submodule("attn.c_attn").parameters():
                 parameter.data[..., : model.config.hidden_size] *= (new + 1) / (old + 1)
     reconfigure(model, changes, before)
+
+# %% ../../nbs/api/models/surgery.ipynb #b5380589
+def can_keep(model: PreTrainedModel, indices: Sequence[int]) -> bool:
+    "Whether `keep_blocks` would accept `indices`."
+    try:
+        check_keep_blocks(model, indices)
+    except ModelError:
+        return False
+    return True
+
+
+def fewest_blocks(model: PreTrainedModel) -> list[int]:
+    "What is left once every block but the first that can go has gone, starting from the last."
+    kept = list(range(len(find_blocks(model))))
+    if can_keep(model, [0]):
+        return [0]
+    for index in kept[:0:-1]:
+        if can_keep(model, fewer := [other for other in kept if other != index]):
+            kept = fewer
+    if len(kept) == len(find_blocks(model)):
+        check_keep_blocks(model, [0])  # for its reason
+    return kept

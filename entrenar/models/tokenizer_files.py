@@ -19,13 +19,13 @@ from transformers.dynamic_module_utils import get_relative_imports
 from ..files import writing
 from .loading import explained, quiet_transformers
 
-# %% ../../nbs/api/models/tokenizer_files.ipynb #b2205e3b
-TOKENIZER_FILES = (
+# %% ../../nbs/api/models/tokenizer_files.ipynb #e062fe3d
+_NAMES = (
     "tokenizer*.json special_tokens_map.json added_tokens.json *vocab*.json vocab.txt merges.txt bpe.codes dict.txt "
     "tekken.json normalizer.json emoji.json byte_maps.json word_shape.json word_pronunciation.json *.model "
-    "tokenizer.model.v* *.spm *.tiktoken *.tokenizer chat_template.jinja chat_template.json "
-    "additional_chat_templates/*.jinja"
-).split()
+    "tokenizer.model.v* *.spm *.tiktoken *.tokenizer chat_template.jinja chat_template.json"
+)
+TOKENIZER_FILES = [*_NAMES.split(), "additional_chat_templates/*.jinja"]
 
 
 def _files(source: str | Path, patterns: list[str]) -> dict[Path, Path]:

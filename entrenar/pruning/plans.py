@@ -86,7 +86,9 @@ def shape_of(model: PreTrainedModel) -> Shape:
     for kind in sorted(AXES.members.values(), key=lambda kind: kind.order):
         with suppress(ModelError):
             axes[kind.name] = kind.of(model)
-    return Shape(len(blocks), [sum(p.numel() for p in block.parameters()) for block in blocks], axes=axes)
+    owners = {p: block for block in reversed(blocks) for p in block.parameters()}  # a shared weight is counted once
+    sizes = [sum(p.numel() for p in block.parameters() if owners[p] is block) for block in blocks]
+    return Shape(len(blocks), sizes, axes=axes)
 
 # %% ../../nbs/api/pruning/plans.ipynb #b9ad6f7b
 def as_budget(options: BudgetOptions | PruningOptions) -> BudgetOptions:

@@ -6,7 +6,7 @@
 __all__ = ['split_calls', 'Probe', 'rank_blocks', 'sizes_of', 'measure_plans']
 
 # %% ../../nbs/api/pruning/search.ipynb #3c65e10f
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from ..calibration.inputs import Call, real_rows
 from ..calibration.recording import Recording, working_on
 from ..console import progress
+from ..errors import ModelError
 from .axes.base import Axis
 from .axes.standard import Neurons
 from .plans import Plan
@@ -86,15 +87,25 @@ def _skipping(probe: Probe, gone: Sequence[int], trials: Sequence[int]) -> dict[
     return dict(zip(branches, probe.divergences(list(branches.values())), strict=True))
 
 
-def rank_blocks(probe: Probe, count: int, candidates: Sequence[int]) -> list[int]:
+def rank_blocks(
+    probe: Probe,
+    count: int,
+    candidates: Sequence[int],
+    may_go: Callable[[list[int]], bool] = lambda gone: True,  # whether the model can do without all of these
+) -> list[int]:
     "The `count` blocks among `candidates` that are missed least, in the order that they should go."
     gone: list[int] = []
     costs = dict.fromkeys(candidates, 0.0)  # what each added to the divergence when it was last tried
     so_far = 0.0
     for _ in progress(range(count), "Ranking blocks"):
-        measured = _skipping(probe, gone, sorted(costs, key=costs.__getitem__)[: 3 if gone else None])
-        costs |= {index: divergence - so_far for index, divergence in measured.items()}
-        gone.append(min(measured, key=measured.__getitem__))
+        waiting, best = sorted(costs, key=costs.__getitem__), None
+        while best is None:
+            if not (trials := waiting[: 3 if gone else None]):
+                raise ModelError(f"No block can be removed after {gone}, and {count} must go. Remove less.")
+            measured, waiting = _skipping(probe, gone, trials), waiting[len(trials) :]
+            costs |= {index: divergence - so_far for index, divergence in measured.items()}
+            best = next((index for index in sorted(measured, key=measured.__getitem__) if may_go([*gone, index])), None)
+        gone.append(best)
         so_far = measured[gone[-1]]
         del costs[gone[-1]]
     return gone

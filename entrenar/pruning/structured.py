@@ -21,7 +21,7 @@ from ..calibration.recording import Recording, record, working_on
 from ..console import log, progress
 from ..errors import ModelError
 from ..models.anatomy import block_parameters, block_stacks
-from ..models.surgery import check_keep_blocks
+from ..models.surgery import can_keep, check_keep_blocks
 from ..options.pruning import BudgetOptions, PruningOptions
 from .axes.base import Axis
 from .metrics import PruningResult, PruningStage, Stopwatch
@@ -45,11 +45,7 @@ def recorded(model: PreTrainedModel, calls: Sequence[Call]) -> Recording:
 
 def _removable(model: PreTrainedModel, depth: int) -> range:
     "The blocks that may go: all of them, or all but a first block that is built differently."
-    try:
-        check_keep_blocks(model, range(1, depth))
-    except ModelError:
-        return range(1, depth)
-    return range(depth)
+    return range(0 if can_keep(model, range(1, depth)) else 1, depth)
 
 
 def _choose(
@@ -64,7 +60,12 @@ def _choose(
     best, ranking, estimates = plans[0], [], {}
     if plans[-1].depth < depth:
         probe = Probe(recorded(model, split_calls(recording.calls, few, 0)[0]), device)
-        ranking = rank_blocks(probe, depth - plans[-1].depth, _removable(model, depth))
+        ranking = rank_blocks(
+            probe,
+            depth - plans[-1].depth,
+            _removable(model, depth),
+            lambda gone: can_keep(model, [index for index in range(depth) if index not in gone]),
+        )
     if len(plans) > 1:
         probe_calls, fit_calls = split_calls(recording.calls, min(max(tokens // 8, few), 4096), 32768)
         probe, sample = Probe(recorded(model, probe_calls), device), recorded(model, fit_calls)

@@ -6,8 +6,7 @@
 __all__ = ['gptq', 'Quantization', 'check_quantizable', 'quantize_model']
 
 # %% ../../nbs/api/quantization/solvers.ipynb #0eafb85a
-import copy
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -22,6 +21,7 @@ from ..errors import ModelError, NumericalError
 from ..models.anatomy import LinearView, expert_modules, linear_layers
 from ..options.quantization import QuantizationOptions
 from .grid import Grid, fitting_group_size, search_grid, span_grid
+from .loadable import packing_fault, whole_groups
 
 # %% ../../nbs/api/quantization/solvers.ipynb #217cde7c
 def gptq(
@@ -67,21 +67,7 @@ class Quantization:
         grids = {name: Grid(details["bits"], state[f"{name}/scale"], state[f"{name}/zero_point"]) for name in names}
         return cls(dict(details), grids, {name: state[f"{name}/pruned"] for name in names if f"{name}/pruned" in state})
 
-# %% ../../nbs/api/quantization/solvers.ipynb #cd9498a3
-def _loads_without_weights(model: PreTrainedModel, names: Collection[str]) -> bool:
-    with torch.device("meta"):
-        empty = type(model)(copy.deepcopy(model.config))
-    for name in names:
-        del empty.get_submodule(name).weight
-    try:
-        for name, module in empty.named_modules():
-            if name not in names:
-                empty._init_weights(module)
-    except AttributeError:
-        return False
-    return True
-
-
+# %% ../../nbs/api/quantization/solvers.ipynb #9281b483
 def check_quantizable(model: nn.Module, options: QuantizationOptions) -> dict[str, LinearView]:
     "The layers that `options` choose, or an error if the result could not be saved and loaded again."
     if experts := expert_modules(model):
@@ -89,7 +75,7 @@ def check_quantizable(model: nn.Module, options: QuantizationOptions) -> dict[st
             f"{type(model).__name__} is a mixture of experts ({experts[0]}). entrenar does not quantize experts, and "
             "transformers cannot load a packed model that leaves them out. Keep it in safetensors."
         )
-    layers = linear_layers(model, options.include, options.exclude)
+    layers = whole_groups(model, options)
     for name, layer in layers.items():
         if not isinstance(layer.module, nn.Linear):
             raise ModelError(
@@ -99,11 +85,11 @@ def check_quantizable(model: nn.Module, options: QuantizationOptions) -> dict[st
             )
         if not layer.weight.is_meta and not all(bound.isfinite() for bound in layer.weight.aminmax()):
             raise NumericalError(f"The weights of {name} hold NaN or infinity. Start from an undamaged model.")
-    if isinstance(model, PreTrainedModel) and not _loads_without_weights(model, layers):
+    if isinstance(model, PreTrainedModel) and (fault := packing_fault(model, layers)):
         raise ModelError(
             f"transformers cannot load {type(model).__name__} from packed compressed-tensors. Keep it in safetensors, "
             f"and quantize it as it loads, with BitsAndBytesConfig(load_in_{options.bits}bit=True)."
-        )
+        ) from fault
     return layers
 
 # %% ../../nbs/api/quantization/solvers.ipynb #0f2306e5
@@ -124,6 +110,10 @@ def quantize_model(
 ) -> Quantization:
     "Move the chosen weights of `model` onto their grids, in place."
     layers, bits = check_quantizable(model, options), options.bits
+    asked = linear_layers(model, options.include, options.exclude).keys()
+    for verb, names in {"quantized too": layers.keys() - asked, "left out too": asked - layers.keys()}.items():
+        if kinds := ", ".join(sorted({name.rpartition(".")[2] for name in names})):
+            log.warning(f"Runtimes such as vLLM fuse layers that share an input, so {len(names)} are {verb}: {kinds}.")
     size = _group_size(layers.values(), options.group_size)
     count = sum(layer.weight.numel() for layer in layers.values())
     result = Quantization(

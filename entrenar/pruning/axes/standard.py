@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from ...calibration.recording import Recording
 from ...console import log
 from ...models.anatomy import find_blocks
-from ...models.surgery import check_keep_blocks, keep_blocks
+from ...models.surgery import fewest_blocks, keep_blocks
 from ...models.units import Units, find_heads, find_neurons, head_layouts, keep_heads, keep_neurons
 from ...options.pruning import BudgetOptions
 from .base import Axis, Fit
@@ -39,8 +39,7 @@ class Blocks(Axis):
         return cls(len(find_blocks(model)))
 
     def sizes(self, model: PreTrainedModel, budget: BudgetOptions) -> range:
-        check_keep_blocks(model, [0])
-        return range(self.count - 1, 0, -1)
+        return range(self.count - 1, len(fewest_blocks(model)) - 1, -1)
 
     def remaining(self, counts: list[int], size: int) -> list[int]:
         return sorted(counts)[-size:]
