@@ -131,7 +131,14 @@ HYBRIDS = {
     "jamba": {"attn_layer_period": 3, "attn_layer_offset": 1, "num_experts": 2},
     "bamba": {**MAMBA, "attn_layer_indices": [1, 4]},
     "granitemoehybrid": {**MAMBA, "layer_types": ["mamba", "mamba", "attention"] * 2, "num_local_experts": 0},
-    "nemotron_h": {"hybrid_override_pattern": "M-M*-M", "mamba_num_heads": 8, "mamba_head_dim": 8, "chunk_size": 8},
+    "nemotron_h": {
+        "hybrid_override_pattern": "M-M*-M",
+        "mamba_num_heads": 8,
+        "mamba_head_dim": 8,
+        "chunk_size": 8,
+        "n_groups": 1,
+        "ssm_state_size": 8,
+    },
     "recurrent_gemma": {"lru_width": 32, "attention_window_size": 32},
     "zamba2": {**SHARED, "layers_block_type": ["mamba", "mamba", "hybrid"] * 2, "n_mamba_heads": 2, "chunk_size": 8},
 }
