@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['storage_type', 'write_gguf', 'read_gguf']
 
-# %% ../../nbs/api/formats/gguf_file.ipynb #75eca1c7
+# %% ../../nbs/api/formats/gguf_file.ipynb #bcbad27c
 import copy
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from ..console import log, progress
 from ..errors import ConfigError, ModelError, NumericalError, did_you_mean, require
 from ..files import atomic
 from .base import Format
+from .gguf_ids import tokenizer_caveats
 from .gguf_layout import gguf_layout
 from .gguf_tokenizer import tokenizer_metadata
 from ..merging.checkpoints import adapter_config
@@ -58,7 +60,7 @@ def _encode(name: str, tensor: Tensor, kind: str) -> Any:
         raise NumericalError(f"{name} holds {largest:g}, which {kind} cannot store. Check the model's weights.")
     return gguf.quantize(tensor.numpy(), gguf.GGMLQuantizationType[kind.upper()])
 
-# %% ../../nbs/api/formats/gguf_file.ipynb #56b94e25
+# %% ../../nbs/api/formats/gguf_file.ipynb #0ffa567b
 def write_gguf(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
@@ -69,10 +71,11 @@ def write_gguf(
     gguf = require("gguf", "gguf")
     if file_type not in (known := ("f16", "q8_0", "q4_0")):
         raise ConfigError(f"type cannot be {file_type!r}. {did_you_mean(file_type, known)}")
-    layout, stops = gguf_layout(model.config), model.generation_config.eos_token_id
-    stop_ids = [stops] if isinstance(stops, int) else stops or []
+    layout, stated = gguf_layout(model.config), (model.generation_config.eos_token_id, model.config.eos_token_id)
+    stop_ids = [index for stops in stated for index in ([stops] if isinstance(stops, int) else stops or [])]
     metadata = {
-        "general.name": Path(path).stem,
+        # A name with "phi3" in it would make llama.cpp change the tokenizer.
+        "general.name": re.sub("(?i)(phi)-?3", r"\1 3", Path(path).stem),
         "general.file_type": int(gguf.LlamaFileType[f"MOSTLY_{file_type.upper()}"]),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         **{f"{layout.architecture}.{key}": value for key, value in layout.settings.items()},
@@ -87,8 +90,8 @@ def write_gguf(
             f"{len(unblocked)} tensors stay in f16, because {file_type} needs rows that are a multiple of 32 long: "
             f"those of {unblocked[0]} are {shapes[unblocked[0]][-1]}."
         )
-    if layout.caveat:
-        log.warning(layout.caveat)
+    for caveat in filter(None, [layout.caveat, *tokenizer_caveats(tokenizer, metadata, stop_ids)]):
+        log.warning(caveat)
     with atomic(path) as temporary:
         writer = gguf.GGUFWriter(temporary, layout.architecture)
         try:
@@ -111,7 +114,7 @@ def write_gguf(
         "chat_template": "tokenizer.chat_template" in metadata,
     }
 
-# %% ../../nbs/api/formats/gguf_file.ipynb #1e15e6a1
+# %% ../../nbs/api/formats/gguf_file.ipynb #840e06b5
 def read_gguf(path: str | Path, config: PretrainedConfig) -> PreTrainedModel:
     "An fp32 model of this `config` with the weights that the file holds."
     gguf, layout = require("gguf", "gguf"), gguf_layout(config)
@@ -119,8 +122,10 @@ def read_gguf(path: str | Path, config: PretrainedConfig) -> PreTrainedModel:
         stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     except (OSError, ValueError, IndexError) as error:
         raise ModelError(f"Cannot read {path} as GGUF: {error}") from error
+    config = copy.deepcopy(config)
+    config.tie_word_embeddings &= "output.weight" not in stored  # as in llama.cpp, a stored head wins
     with no_init_weights():
-        model = auto_class(config).from_config(copy.deepcopy(config), dtype=torch.float32)
+        model = auto_class(config).from_config(config, dtype=torch.float32)
     model.tie_weights()
     for key, parameter in model.named_parameters():
         entry = stored.get(name := layout.name(key))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MemoryEstimate', 'empty_model', 'ModelShape', 'inference_memory', 'training_memory', 'available_memory']
 
-# %% ../../nbs/api/models/memory.ipynb #a4e4b72d
+# %% ../../nbs/api/models/memory.ipynb #925c1327
 from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from ..errors import ConfigError
 from .adapters import Full, LoRA, Method, QLoRA
 from .anatomy import block_stacks
-from .loading import auto_class, quiet_transformers
+from .loading import build_model, quiet_transformers
 
 # %% ../../nbs/api/models/memory.ipynb #e6a65b00
 @dataclass
@@ -39,11 +39,11 @@ class MemoryEstimate:
         "Whether the total is within `available` bytes."
         return self.total() <= available
 
-# %% ../../nbs/api/models/memory.ipynb #d66481b4
+# %% ../../nbs/api/models/memory.ipynb #a6e72b0a
 def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
     "The model of a config, without storage."
     with torch.device("meta"), quiet_transformers():
-        return auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
+        return build_model(config, trust_remote_code=trust_remote_code)
 
 
 @dataclass
