@@ -17,7 +17,7 @@ from ..console import log
 from ..errors import ConfigError, ModelError
 from ..options.verbs import PipelineOptions
 from ..steps.base import Step
-from ..steps.context import Context, Splits, check_comparable, evaluation_set, window_length
+from ..steps.context import Context, Splits, check_comparable, evaluation_set, window_length, with_splits
 from ..steps.evaluate import Evaluate
 
 # %% ../../nbs/api/pipeline/opening.ipynb #eb93f29a
@@ -64,7 +64,10 @@ def with_data(context: Context, steps: Sequence[Step], data: Any, eval_data: Any
         check_trainable(context)
     reader = check_comparable(*context.models) if needs_data else context.original
     window = window_length(options.seq_len, *context.models)
-    context = replace(context, window=window, splits=Splits.read(reader, data, eval_data, options, learns))
+    if needs_data:
+        context = with_splits(replace(context, window=window), reader, data, eval_data, learns)
+    else:
+        context = replace(context, window=window, splits=Splits.read(reader, data, eval_data, options, learns))
     for step in steps:
         context = step.adjust(context)
     return replace(context, evaluation=evaluation_set(context.data.held_out, context.window, options.max_windows))

@@ -15,6 +15,7 @@ import torch
 from ..artifact import Artifact
 from ..console import collect_warnings, format_bytes, log
 from ..data.examples import Dataset
+from ..data.shared_template import add_stop_token
 from ..distillation.cache import CachedTeacher
 from ..distillation.callbacks import KeepUntrained
 from ..distillation.config import FineTuneConfig, TrainerConfig
@@ -206,6 +207,8 @@ class Distill(Step, TrainerOptions):
                 schedule.masks,
             )
         model, drift = plain_model(trainer.student, dtype, self.finetune, artifact, context)
+        if context.data.new_template:
+            add_stop_token(model.generation_config, artifact.tokenizer)
         return artifact.changed(model, masks=masks), findings | {"training": findings["training"] | drift}
 
     def identity(self, context: Context) -> dict[str, Any]:
