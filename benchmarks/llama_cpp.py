@@ -77,6 +77,7 @@ def speeds(files: list[Path], rounds: int, gpu_layers: int) -> list[tuple[float,
 
 
 def main() -> None:
+    from entrenar.models.tokenizer_files import as_published
     from entrenar.recipes.export import export
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -100,7 +101,7 @@ def main() -> None:
             for kind in args.types:
                 files.append(file := Path(folder) / f"{len(files)}.gguf")
                 export(name, out=file, type=kind)
-                same = their_ids(file, AWKWARD_TEXT + text) == original(AWKWARD_TEXT + text, verbose=False).input_ids
+                same = their_ids(file, AWKWARD_TEXT + text) == as_published(original).encode(AWKWARD_TEXT + text).ids
                 theirs = their_perplexity(file, text, 512, args.windows, gpu_layers)
                 quality = ["yes" if same else "NO", f"{stock:.2f}", f"{theirs:.2f} ({theirs / stock - 1:+.1%})"]
                 rows.append([Path(name).name, kind, f"{file.stat().st_size / 1e6:.1f}", *quality])

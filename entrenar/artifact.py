@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Artifact']
 
-# %% ../nbs/api/artifact.ipynb #8f538bcb
+# %% ../nbs/api/artifact.ipynb #4ab84e47
 import hashlib
 import json
 import os
@@ -24,6 +24,8 @@ from .evaluation.outputs import keeps_documents_apart
 from .files import writing
 from .models.loading import load_config, load_model, load_tokenizer, model_folder, quiet_transformers
 from .models.memory import empty_model
+from .models.tokenizer_files import save_tokenizer
+from .models.weight_files import check_weights
 from .quantization.solvers import Quantization
 from .scratch import Scratch
 from .tasks.base import Task, task_for
@@ -31,23 +33,30 @@ from .tasks.base import Task, task_for
 if TYPE_CHECKING:
     from entrenar.steps.base import Step
 
-# %% ../nbs/api/artifact.ipynb #791f3f6e
+# %% ../nbs/api/artifact.ipynb #1ebe1e08
 def location_of(name: str | os.PathLike) -> str:
     "A Hub name as it is, or a folder with its `~` expanded."
     return os.path.expanduser(name)  # noqa: PTH111 (a Path would mangle a Hub name)
 
 
-def _saved(model: Any, tokenizer: PreTrainedTokenizerBase) -> Scratch:
+def unwrapped(model: Any, tokenizer: Any = None) -> tuple[Any, Any]:
+    "The model and the tokenizer of a `transformers.pipeline`. Anything else passes as it is."
+    if isinstance(model, torch.nn.Module) or not (hasattr(model, "model") and hasattr(model, "tokenizer")):
+        return model, tokenizer
+    return model.model, model.tokenizer if tokenizer is None else tokenizer
+
+
+def _saved(model: Any, tokenizer: PreTrainedTokenizerBase, trust: bool) -> Scratch:
     with writing((scratch := Scratch()).path), quiet_transformers():
         model.should_save_on_this_rank = lambda *_: True  # each process has a temporary folder of its own
         try:
             model.save_pretrained(scratch.path)
         finally:
             del model.should_save_on_this_rank
-        tokenizer.save_pretrained(scratch.path)
+        save_tokenizer(tokenizer, scratch.path, trust)
     return scratch
 
-# %% ../nbs/api/artifact.ipynb #b2a96da6
+# %% ../nbs/api/artifact.ipynb #902e93a3
 @dataclass(frozen=True, eq=False, repr=False)
 class Artifact:
     "A model, and what is known about it. Make one with `Artifact.of`."
@@ -63,6 +72,7 @@ class Artifact:
     quantization: Quantization | None = None  # the grids that its weights lie on
     kept_blocks: list[int] | None = None  # which of the original's blocks it has
     kept_share: float = 1.0  # of its blocks' parameters, by steps that have been checked but have not run yet
+    answers: Tensor | None = None  # its logits on a few tokens, taken while it was in memory
     parent: "Artifact | None" = None
     made_by: "Step | None" = None
     findings: Mapping[str, Any] = field(default_factory=dict)  # of that step
@@ -74,6 +84,7 @@ class Artifact:
         "From a Hub name, a folder or a loaded model. It reads the config and the tokenizer, and no weights."
         if isinstance(model, cls):
             return model
+        model, tokenizer = unwrapped(model, tokenizer)
         trust, is_name = trust_remote_code, isinstance(model, str | os.PathLike)
         if not is_name and (not hasattr(model, "save_pretrained") or hasattr(model, "peft_config")):
             raise ModelError(
@@ -87,8 +98,9 @@ class Artifact:
         if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
             tokenizer = load_tokenizer(location_of(tokenizer or name), trust)
         if is_name:
+            check_weights(location_of(name))
             return cls(name, location_of(name), config, tokenizer, trust)
-        scratch = _saved(model, tokenizer)
+        scratch = _saved(model, tokenizer, trust)
         return cls(name, str(scratch.path), load_config(scratch.path, trust), tokenizer, trust, _scratch=scratch)
 
     def load(self, dtype: torch.dtype | str = "auto", device: torch.device | str = "cpu") -> PreTrainedModel:
@@ -120,7 +132,9 @@ class Artifact:
     def changed(self, model: PreTrainedModel, **known: Any) -> "Artifact":
         "The next artifact: `model`, with what was known of this one unless `known` says otherwise."
         held = {model.dtype: model.eval()}
-        return self.planned(location=None, config=model.config, dtype=str(model.dtype), _models=held, **known)
+        return self.planned(
+            location=None, config=model.config, dtype=str(model.dtype), _models=held, answers=None, **known
+        )
 
     def planned(self, **known: Any) -> "Artifact":
         "The next artifact, as far as it is known without new weights."
@@ -143,7 +157,7 @@ class Artifact:
     @cached_property
     def folder(self) -> Path:
         "Where its files are. Those of the Hub are fetched."
-        return model_folder(str(self.location))
+        return model_folder(str(self.location), self.trust)
 
     @cached_property
     def fingerprint(self) -> str:

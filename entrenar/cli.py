@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VERBS', 'Argument', 'Verb', 'verb_parser', 'overview', 'Command', 'parse', 'main']
 
-# %% ../nbs/api/cli.ipynb #f588aab3
+# %% ../nbs/api/cli.ipynb #b41645ab
 import argparse
 import dataclasses
 import io
@@ -31,6 +31,7 @@ from .options.export import ExportOptions
 from .options.flags import FlagParser, add_flag, flag
 from .options.merging import MergeOptions
 from .options.schema import Options
+from .options.wording import keywords_of, speaking_of
 from .report.contents import printable
 
 # %% ../nbs/api/cli.ipynb #6cc3685f
@@ -184,7 +185,7 @@ def parse(words: Sequence[str]) -> Command:
             keywords[key] = values if len(values) > 1 else values[0]
     return Command(verb.function or name, subjects if len(subjects) > 1 else subjects[0], keywords, "json" in flags)
 
-# %% ../nbs/api/cli.ipynb #4b2750a1
+# %% ../nbs/api/cli.ipynb #82fcdf4b
 @contextmanager
 def _only_results_on_stdout() -> Iterator[None]:
     sys.stdout.flush()
@@ -229,7 +230,9 @@ def main(words: Sequence[str] | None = None) -> int:
     first_rank, verbose = os.environ.get("RANK", "0") == "0", "--verbose" in words
     try:
         command = parse(words)
-        with _only_results_on_stdout(), _quiet_libraries(verbose):
+        verb = VERBS[words[0]]
+        flags = keywords_of(verb.options, arguments=[argument.name for argument in verb.arguments])
+        with _only_results_on_stdout(), _quiet_libraries(verbose), speaking_of(flags, in_python=False):
             result = getattr(entrenar, command.function)(command.subject, **command.keywords)
         if first_rank:
             print(json.dumps(jsonable(result.report), allow_nan=False) if command.json else result, flush=True)

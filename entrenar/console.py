@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['log', 'Item', 'collect_warnings', 'Progress', 'progress', 'format_bytes']
 
-# %% ../nbs/api/console.ipynb #bb80d023
+# %% ../nbs/api/console.ipynb #6aa11402
 import logging
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TextIO, TypeVar
 
 from tqdm import tqdm
@@ -44,12 +45,16 @@ _logger.handlers = [*(other for other in _logger.handlers if other.name != _hand
 _logger.setLevel(_logger.level or logging.INFO)
 _logger.propagate = False
 
-# %% ../nbs/api/console.ipynb #7dcb4f22
+# %% ../nbs/api/console.ipynb #004394c1
 _collectors: list[tuple[list[str], bool]] = []  # the messages and the `echo` of each open block, outermost first
 
+# %% ../nbs/api/console.ipynb #2cbbc449
+wording: ContextVar[Callable[[str], str]] = ContextVar("wording", default=str)  # the entry point may reword messages
 
+# %% ../nbs/api/console.ipynb #b79aa02c
 class _Log(logging.LoggerAdapter):
     def log(self, level: int, msg: Any, *args: Any, **kwargs: Any) -> None:
+        msg = wording.get()(str(msg))
         for messages, echo in reversed(_collectors):
             if level >= logging.WARNING:
                 messages.append(str(msg) % args if args else str(msg))

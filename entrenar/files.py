@@ -23,7 +23,7 @@ from safetensors import SafetensorError
 
 from .errors import EntrenarError, NewerFormatError, StorageError
 
-# %% ../nbs/api/files.ipynb #33abbce7
+# %% ../nbs/api/files.ipynb #210f78cd
 def remove(path: Path) -> None:
     "Delete a file or a folder, if it is there."
     if path.is_dir() and not path.is_symlink():
@@ -32,10 +32,12 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _flush(path: Path) -> None:
+def _flush(path: Path, mode: int) -> None:
     for file in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
         with file.open("rb+") as handle:
             os.fsync(handle.fileno())
+        if file.stat().st_mode & 0o777 == 0o600 != mode:  # safetensors ignores the umask
+            file.chmod(mode)
 
 
 @contextmanager
@@ -59,9 +61,12 @@ def atomic(path: str | Path) -> Iterator[Path]:
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         remove(temporary)
+        temporary.touch()
+        mode = temporary.stat().st_mode & 0o777  # what the umask gives a new file
+        temporary.unlink()
         try:
             yield temporary
-            _flush(temporary)
+            _flush(temporary, mode)
             if path.is_dir():  # a rename cannot replace a folder that has files in it
                 remove(replaced)
                 path.rename(replaced)

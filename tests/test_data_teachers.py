@@ -25,7 +25,7 @@ def test_two_templates_are_refused_until_one_is_chosen(tmp_path):
     teacher, student = saved(tmp_path / "teacher", THEIRS), saved(tmp_path / "student", OURS)
     with pytest.raises(ModelError, match="student and .*teacher have different chat templates"):
         entrenar.distill(teacher, student=student, data=CHATS, steps=1)
-    with pytest.raises(ModelError, match="--chat-template"):
+    with pytest.raises(ModelError, match="chat_template="):
         entrenar.evaluate(student, CHATS, against=teacher)
 
 

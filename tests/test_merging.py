@@ -295,7 +295,7 @@ def test_added_tokens(settings, rows, overrides):
     with collect_warnings(echo=False) as notes:
         result = agrees(lambda: resized(rows), torch.tensor([[1, 260, 5, 261, 9]]))
     assert result.config.vocab_size == rows and not notes
-    assert load_tokenizer("out").convert_tokens_to_ids("<done>") == 261 and start().tokenizer_source == "adapter"
+    assert load_tokenizer("out").convert_tokens_to_ids("<done>") == 261
     assert result.config.tie_word_embeddings == (result.lm_head.weight is result.model.embed_tokens.weight)
     with pytest.raises(ModelError, match=rf"embed_tokens.weight is \({rows}, 32\) in one and \(260, 32\)"):
         start(method="ties")
@@ -304,7 +304,7 @@ def test_added_tokens(settings, rows, overrides):
 def test_padding_rows_that_were_cut_off():
     save_tiny("base", vocab_size=320)
     train(resized(262), peft.LoraConfig())
-    assert agrees(lambda: resized(262)).config.vocab_size == 262 and start().tokenizer_source == "base"
+    assert agrees(lambda: resized(262)).config.vocab_size == 262
 
 
 def test_added_tokens_without_the_embeddings():

@@ -20,13 +20,14 @@ from ..registry import Registry
 # %% ../../nbs/api/formats/base.ipynb #4ef4146a
 FORMATS: Registry["Format"] = Registry("format", "entrenar.formats")
 
-# %% ../../nbs/api/formats/base.ipynb #08bd78d3
+# %% ../../nbs/api/formats/base.ipynb #d741141d
 class Format(ABC):
     "One way to store a model."
 
     name: ClassVar[str]
     file_name: ClassVar[str] = ""  # of its one file within a run's folder; empty if it fills a folder itself
     types: ClassVar[tuple[str, ...]] = ("auto",)  # how it can store weights, the default first
+    block_sizes: ClassVar[tuple[int, ...]] = ()  # of which it would like widths to be a multiple, the best first
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -48,6 +49,9 @@ class Format(ABC):
     @abstractmethod
     def load(self, artifact: Artifact, dtype: torch.dtype | str = "auto") -> nn.Module:
         "What was written at the artifact's location, as a module that is called like the original."
+
+    def verify(self, meant: Artifact, written: nn.Module, difference: float | None) -> None:  # noqa: B027
+        "Refuse what `load` gave if it is not the model that was meant. `difference` is that of their logits, if known."
 
     def stored_size(self, artifact: Artifact) -> int:
         "The bytes that it really takes there."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/formats/folder.ipynb #b8b13677
+# %% ../../nbs/api/formats/folder.ipynb #3df2deab
 import os
 import shutil
 from pathlib import Path
@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from ..artifact import Artifact
+from ..errors import ModelError
 from ..evaluation.cost import weight_bytes
 from .base import Format
 from .packed import save_packed
@@ -29,7 +30,7 @@ def _link(source: str, target: str) -> None:
     except OSError:  # a file system without hard links
         shutil.copyfile(source, target)
 
-# %% ../../nbs/api/formats/folder.ipynb #0341f673
+# %% ../../nbs/api/formats/folder.ipynb #70010efd
 class TransformersFolder(Format):
     "Safetensors and a config, packed as compressed-tensors where the model is quantized."
 
@@ -57,6 +58,14 @@ class TransformersFolder(Format):
 
     def load(self, artifact: Artifact, dtype: torch.dtype | str = "auto") -> nn.Module:
         return load_prefix(artifact.read(dtype), artifact.folder / "adapter")
+
+    def verify(self, meant: Artifact, written: nn.Module, difference: float | None) -> None:
+        limit = 5e-3 if next(written.parameters()).itemsize > 2 else 0.1  # rounding alone stays well under these
+        if difference is not None and not difference <= limit:
+            raise ModelError(
+                f"The model that was written is not the one that was made: loaded again, its logits differ by {difference:.1%}. "
+                "Its config and its files do not describe it, so it is not kept."
+            )
 
     def stored_size(self, artifact: Artifact) -> int:
         return weight_bytes(artifact.folder) + bool(artifact.prefix_length) * weight_bytes(artifact.folder / "adapter")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['storage_type', 'write_gguf', 'read_gguf']
 
-# %% ../../nbs/api/formats/gguf_file.ipynb #bcbad27c
+# %% ../../nbs/api/formats/gguf_file.ipynb #2880c9c5
 import copy
 import re
 from collections import Counter
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.initialization import no_init_weights
 
@@ -135,11 +135,12 @@ def read_gguf(path: str | Path, config: PretrainedConfig) -> PreTrainedModel:
         parameter.data.copy_(layout.arrange(name, values, undo=True))
     return model.eval()
 
-# %% ../../nbs/api/formats/gguf_file.ipynb #281abc06
+# %% ../../nbs/api/formats/gguf_file.ipynb #62fa17d5
 class GGUF(Format):
     "One file for llama.cpp, with the tokenizer and the chat template in it."
 
     name, file_name, types = "gguf", "model.gguf", ("q8_0", "f16", "q4_0")
+    block_sizes = (256,)
 
     def check(self, artifact: Artifact, type: str) -> None:
         super().check(artifact, type)
@@ -166,8 +167,19 @@ class GGUF(Format):
             log.warning(
                 f"{artifact.name} was trained with a prefix, which GGUF cannot hold. The file is its base alone."
             )
-        is_packed = getattr(artifact.config, "quantization_config", None)
-        return write_gguf(artifact.read(torch.float32 if is_packed else None), artifact.tokenizer, place, type)
+        return write_gguf(self._source(artifact), artifact.tokenizer, place, type)
 
     def load(self, artifact: Artifact, dtype: torch.dtype | str = "auto") -> PreTrainedModel:
         return read_gguf(str(artifact.location), artifact.config)
+
+    def verify(self, meant: Artifact, written: nn.Module, difference: float | None) -> None:
+        # Four bits can move the logits as far as a fault would, but they move a tensor by only about a tenth.
+        for name, weight in self._source(meant).named_parameters(remove_duplicate=False):
+            error = float(
+                (written.get_parameter(name).data - weight.data).norm() / weight.data.float().norm().clamp(min=1e-4)
+            )
+            if not error < 0.3:
+                raise ModelError(f"The file is not the one that was made: read back, {name} differs by {error:.0%}.")
+
+    def _source(self, artifact: Artifact) -> PreTrainedModel:
+        return artifact.read(torch.float32 if getattr(artifact.config, "quantization_config", None) else None)

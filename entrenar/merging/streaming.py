@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Merge']
 
-# %% ../../nbs/api/merging/streaming.ipynb #d966c188
+# %% ../../nbs/api/merging/streaming.ipynb #d3d207d0
 import copy
 import json
 import math
@@ -26,6 +26,7 @@ from ..files import write_text, writing
 from .checkpoints import Adapted, Checkpoint, adapter_config
 from .methods import dare, linear, slerp, ties
 from ..models.loading import check_same_tokens, load_tokenizer
+from ..models.tokenizer_files import save_tokenizer
 from ..options.merging import MergingOptions
 
 # %% ../../nbs/api/merging/streaming.ipynb #5ab59a11
@@ -131,7 +132,7 @@ def _combine(
 def _is_finite(tensor: Tensor) -> bool:
     return all(bound.isfinite() for bound in tensor.aminmax())
 
-# %% ../../nbs/api/merging/streaming.ipynb #92e5b014
+# %% ../../nbs/api/merging/streaming.ipynb #c8449d41
 class Merge:
     "Models or peft adapters that have been checked against each other, ready to be written as one model."
 
@@ -142,7 +143,7 @@ class Merge:
         seed: int = 0,
         trust_remote_code: bool = False,
     ) -> None:
-        self.options, self.seed = options, seed
+        self.options, self.seed, self._trust = options, seed, trust_remote_code
         adapters = [adapter_config(model) for model in models]
         base = options.base or _base_of(adapters)
         self.weights = options.weights_for(len(models), has_base=base is not None)
@@ -160,7 +161,6 @@ class Merge:
             _check_alike(first, other)
         self.shapes = {name: shape for model in (first, *others) for name, shape in model.shapes.items()}
         self.tokenizer = _shared_tokenizer([first, *others], trust_remote_code)
-        self.tokenizer_source = _tokenizer_source(first)
         self.dtype = (first.config.dtype or torch.float32) if options.dtype == "auto" else getattr(torch, options.dtype)
 
     def _each(self, name: str) -> Iterator[Tensor]:
@@ -198,7 +198,7 @@ class Merge:
             config.save_pretrained(folder)
             if first.empty.is_remote_code():
                 custom_object_save(first.empty, folder)
-            self.tokenizer.save_pretrained(folder)
+            save_tokenizer(self.tokenizer, folder, self._trust)
             generation = (first.base if isinstance(first, Adapted) else first).folder / "generation_config.json"
             if generation.exists():
                 (folder / generation.name).write_bytes(generation.read_bytes())

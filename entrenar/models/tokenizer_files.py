@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/models/tokenizer_files.ipynb #e92251ab
+# %% ../../nbs/api/models/tokenizer_files.ipynb #dbe3c3de
 import json
 import shutil
 from contextlib import suppress
@@ -16,8 +16,9 @@ from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import get_relative_imports
 
+from ..errors import ModelError
 from ..files import writing
-from .loading import explained, quiet_transformers
+from .loading import explained, load_tokenizer, quiet_transformers
 
 # %% ../../nbs/api/models/tokenizer_files.ipynb #e062fe3d
 _NAMES = (
@@ -77,3 +78,20 @@ def as_published(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
             if rule(type(tokenizer).from_pretrained(name).backend_tokenizer) == rule(backend):
                 backend.pre_tokenizer, backend.normalizer = published.pre_tokenizer, published.normalizer
     return backend
+
+# %% ../../nbs/api/models/tokenizer_files.ipynb #2f1b8ab6
+def _state(tokenizer: PreTrainedTokenizerBase) -> tuple:
+    names = ("chat_template", "special_tokens_map", "padding_side", "truncation_side", "model_max_length")
+    core = as_published(tokenizer).to_str() if tokenizer.is_fast else tokenizer.get_vocab()
+    return core, *(getattr(tokenizer, name) for name in names)
+
+
+def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path, trust_remote_code: bool = False) -> None:
+    "Put `tokenizer` in `folder`, as its own files if it has not changed since it was loaded."
+    with suppress(ModelError):  # its files are gone
+        if (name := tokenizer.name_or_path) and _state(load_tokenizer(name, trust_remote_code)) == _state(tokenizer):
+            copy_tokenizer(name, folder)
+            return
+    tokenizer.save_pretrained(folder)
+    if tokenizer.is_fast:
+        as_published(tokenizer).save(str(folder / "tokenizer.json"))

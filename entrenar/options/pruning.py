@@ -87,14 +87,18 @@ AXIS_NAMES = ["blocks", "neurons", "heads"]
 _modules = pkgutil.iter_modules([str(files("entrenar") / "pruning" / "axes")])
 AXIS_NAMES += [module.name for module in _modules if module.name not in ("base", "standard")]
 
-# %% ../../nbs/api/options/pruning.ipynb #4f0a738d
+# %% ../../nbs/api/options/pruning.ipynb #0d75088b
 @dataclass(kw_only=True)
 class BudgetOptions(Options):
     "How much of a model to keep."
 
     keep: float = option(0.7, "The share of the blocks' parameters that stays.", above=0, at_most=1)
     shrink: tuple[str, ...] = option(("blocks", "neurons", "heads"), "What may be removed.", choices=AXIS_NAMES)
-    width_multiple: int = option(32, "MLP widths are a multiple of this.", at_least=1)
+    width_multiple: int = option(
+        32,
+        "MLP widths are a multiple of this, and from 128 on the heads' too. --bits raises the default for a wide model.",
+        at_least=1,
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

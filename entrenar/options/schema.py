@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Function', 'option', 'value_type', 'Options', 'like', 'takes']
 
-# %% ../../nbs/api/options/schema.ipynb #fd7586bd
+# %% ../../nbs/api/options/schema.ipynb #85d0fede
 import dataclasses
+import functools
 import inspect
 import math
 import numbers
@@ -15,9 +16,10 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import NoneType, UnionType
-from typing import Any, Self, TypeVar, get_args, get_origin
+from typing import Any, Self, TypeVar, cast, get_args, get_origin
 
 from ..errors import ConfigError, did_you_mean
+from .wording import keywords_of, speaking_of
 
 # %% ../../nbs/api/options/schema.ipynb #0911a197
 def option(
@@ -113,12 +115,12 @@ def like(group: type, name: str, default: Any = dataclasses.MISSING) -> Any:
     default = field.default if default is dataclasses.MISSING else default
     return dataclasses.field(default=default, metadata={"like": name, **field.metadata})
 
-# %% ../../nbs/api/options/schema.ipynb #39ced672
+# %% ../../nbs/api/options/schema.ipynb #ba28514f
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def takes(group: type[Options]) -> Callable[[Function], Function]:
-    "Show the fields of `group` in place of a function's `**options`."
+    "Show the fields of `group` in place of a function's `**options`, and name them in its messages."
 
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)
@@ -128,7 +130,16 @@ def takes(group: type[Options]) -> Callable[[Function], Function]:
             for field in dataclasses.fields(group)
             if field.name not in signature.parameters
         ]
-        function.__dict__["__signature__"] = signature.replace(parameters=own + added)
-        return function
+        names = [parameter.name for parameter in own + added]
+
+        @functools.wraps(function)
+        def verb(*args: Any, **keywords: Any) -> Any:
+            with speaking_of(keywords_of(group, arguments=names)):
+                for name in [name for name in keywords if name.replace("-", "_") not in names]:
+                    raise ConfigError(f"There is no option {name!r}. {did_you_mean(name, names)}")
+                return function(*args, **keywords)
+
+        verb.__dict__["__signature__"] = signature.replace(parameters=own + added)
+        return cast(Function, verb)
 
     return decorate

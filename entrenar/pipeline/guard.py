@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/pipeline/guard.ipynb #eff8aad0
+# %% ../../nbs/api/pipeline/guard.ipynb #3fd3b2c3
 import glob
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,6 +18,7 @@ from ..data.sources import are_paths
 from ..errors import StorageError
 from ..files import locked, remove, writing
 from ..formats.base import FORMATS
+from ..models.tokenizer_files import TOKENIZER_FILES
 from ..steps.base import Step
 from ..steps.context import Context
 from ..steps.distill import Distill
@@ -50,7 +51,7 @@ def _first_harmed(inputs: Iterable[str | Path], outputs: Iterable[Path]) -> Path
             return file
     return None
 
-# %% ../../nbs/api/pipeline/guard.ipynb #dcd8a1ec
+# %% ../../nbs/api/pipeline/guard.ipynb #66cfeb5c
 CONFIG_FILE = "run_config.yaml"
 _STEP, _KEY = "step-" + "[0-9]" * 8, "[0-9a-f]" * 16
 WORK_FILES = ("progress.json", "training.json", _STEP, f"damaged-{_STEP}", f"*-{_KEY}")
@@ -76,7 +77,9 @@ def check_folder(out: Path, overwrite: bool = False, resume: bool = False, input
     if out.exists() and any(os.path.exists(source) and out.samefile(source) for source in inputs):  # noqa: PTH110
         raise StorageError(f"{out} is the model that this run reads. Give another folder for --out.")
     single = [stored.file_name for stored in FORMATS.members.values() if stored.file_name]
-    if harmed := _first_harmed(inputs, _matching(out, [*_STATE, *MODEL_FILES, *single, "README.md", ".model"])):
+    if harmed := _first_harmed(
+        inputs, _matching(out, [*_STATE, *MODEL_FILES, *TOKENIZER_FILES, *single, "README.md", ".model"])
+    ):
         raise StorageError(
             f"{harmed}, which this run reads, is part of the run in {out}, or has the name of a file that a run "
             "writes there. Give another --out."
@@ -84,13 +87,9 @@ def check_folder(out: Path, overwrite: bool = False, resume: bool = False, input
     held = [path for path in out.glob("*") if path.name not in (".lock", f".{CONFIG_FILE}.partial")]
     is_run = (out / CONFIG_FILE).exists()
     if held and not overwrite and not (resume and is_run):
-        choices = (
-            "--resume to carry it on, --overwrite to replace it" if is_run else "--overwrite to write there anyway"
-        )
-        raise StorageError(
-            f"{out} {'holds another run' if is_run else 'is not empty'}. Pass {choices}, or give another --out. "
-            "In Python, a flag such as --overwrite is overwrite=True."
-        )
+        problem = "holds another run. Pass --resume to carry it on" if is_run else "is not empty"
+        fix = "replace it" if is_run else "write there anyway"
+        raise StorageError(f"{out} {problem}. Pass --overwrite to {fix}, or give another --out.")
 
 
 @contextmanager

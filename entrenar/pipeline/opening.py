@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/pipeline/opening.ipynb #58ad855b
+# %% ../../nbs/api/pipeline/opening.ipynb #8cfef25a
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -44,7 +44,7 @@ def with_folder(context: Context, out: str | Path | None, scratch: Path, shared:
     )
     return replace(context, folder=folder, processes=processes, is_main=is_main)
 
-# %% ../../nbs/api/pipeline/opening.ipynb #895e14d2
+# %% ../../nbs/api/pipeline/opening.ipynb #aa091d28
 def check_trainable(context: Context) -> None:
     "Refuse a model that no step can learn with."
     start = context.models[0]
@@ -52,6 +52,24 @@ def check_trainable(context: Context) -> None:
         raise ModelError(f"{start.name} is already quantized. Start from the model in floating point.")
     for name in dict.fromkeys(one.name for one in context.models if one.prefix_length):
         log.warning(f"{name} has a trained prefix, which this run does not train with or keep.")
+
+
+def check_embeddings(context: Context) -> None:
+    "Refuse data with a token that a model has no embedding for. Some published tokenizers have such tokens, unused."
+    splits = context.data
+    special = [token for frame in splits.whole.fitter.frames for token in frame.prefix + frame.middle + frame.suffix]
+    stores = [corpus.fitter.store for corpus in (splits.whole, splits.held_out)]
+    largest = max([*special, *(int(ids.max(initial=0)) for store in stores for ids in (store.ids, store.seconds))])
+    for one in context.models:
+        if len(one.tokenizer) > (
+            rows := getattr(one.config.get_text_config(), "vocab_size", None) or len(one.tokenizer)
+        ):
+            problem = f"The tokenizer of {one.name} has {len(one.tokenizer):,} tokens, and its embedding {rows:,} rows"
+            if max(largest, one.tokenizer.mask_token_id or 0) >= rows:
+                raise ModelError(
+                    f"{problem}. Use the tokenizer that it was trained with, or call resize_token_embeddings."
+                )
+            log.warning(f"{problem}. The data has none of the tokens beyond them.")
 
 
 def with_data(context: Context, steps: Sequence[Step], data: Any, eval_data: Any) -> Context:
@@ -68,6 +86,7 @@ def with_data(context: Context, steps: Sequence[Step], data: Any, eval_data: Any
         context = with_splits(replace(context, window=window), reader, data, eval_data, learns)
     else:
         context = replace(context, window=window, splits=Splits.read(reader, data, eval_data, options, learns))
+    check_embeddings(context)
     for step in steps:
         context = step.adjust(context)
     return replace(context, evaluation=evaluation_set(context.data.held_out, context.window, options.max_windows))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/pipeline/results.ipynb #633b17a6
+# %% ../../nbs/api/pipeline/results.ipynb #5ced2e63
 import hashlib
 import json
 import time
@@ -28,6 +28,8 @@ from ..quantization.solvers import Quantization
 from ..steps.base import Step
 from ..steps.context import Context
 from ..steps.export import file_sizes
+from ..steps.prune import Prune
+from ..steps.verification import failing_as, probe_logits, probe_tokens
 
 # %% ../../nbs/api/pipeline/results.ipynb #a040512d
 def as_json(value: Any) -> Any:
@@ -44,7 +46,7 @@ def workspaces(steps: Sequence[Step], context: Context, inputs: Mapping[str, Any
         found.append(context.folder / "checkpoints" / f"{''.join(filter(str.isalnum, step.name))}-{key}")
     return found
 
-# %% ../../nbs/api/pipeline/results.ipynb #d4608004
+# %% ../../nbs/api/pipeline/results.ipynb #1d55d3b2
 @dataclass(frozen=True)
 class Result:
     "What a step made, with the warnings that it gave."
@@ -67,6 +69,10 @@ def save_result(result: Result, context: Context) -> Result:
     "Write `result` into its step's workspace. Its model stays in memory, for the next step."
     artifact, place = result.artifact, context.workspace
     if artifact.location != str(place / "model"):
+        with failing_as(f"The model that {place.name.rpartition('-')[0]} made does not run"):
+            artifact = replace(
+                artifact, answers=probe_logits(artifact.read(), artifact.task, probe_tokens(artifact, context))
+            )
         with atomic(place / "model") as new:
             artifact.read().save_pretrained(new)
             if (place / "adapter").exists():
@@ -75,6 +81,7 @@ def save_result(result: Result, context: Context) -> Result:
     tensors = {
         f"{kind}/{name}": t for kind, own in (("masks", artifact.masks), ("grids", grids)) for name, t in own.items()
     }
+    tensors |= {} if artifact.answers is None else {"answers": artifact.answers}
     with atomic(place / "tensors.safetensors") as new:
         save_file(tensors, new, {"format_version": "1"})
     content = {"findings": result.findings, "seconds": result.seconds, "notes": result.notes}
@@ -82,7 +89,7 @@ def save_result(result: Result, context: Context) -> Result:
         "kept_blocks": artifact.kept_blocks,
         "quantization": artifact.quantization and artifact.quantization.details,
     }
-    content |= {"learnt_from": context.splits and context.splits.train.fingerprint}
+    content |= {"learnt_from": context.splits and context.splits.train.fingerprint, "widths": context.width_multiple}
     write_json(place / "result.json", content | {"files": file_sizes(place / "model")})
     return replace(result, artifact=replace(artifact, location=str(place / "model")))
 
@@ -102,6 +109,7 @@ def load_result(step: Step, parent: Artifact, context: Context) -> Result | None
     masks, grids = ({k[6:]: t for k, t in tensors.items() if k.startswith(kind)} for kind in ("masks/", "grids/"))
     quantization = content["quantization"] and Quantization.from_state_dict(grids, content["quantization"])
     known = {"masks": masks, "quantization": quantization, "kept_blocks": content["kept_blocks"], "dtype": "auto"}
+    known["answers"] = tensors.get("answers")
     artifact = replace(parent.planned(config=config, **known), made_by=step, findings=content["findings"])
     notes = content["notes"]
     if (
@@ -114,6 +122,8 @@ def load_result(step: Step, parent: Artifact, context: Context) -> Result | None
             *notes,
             f"The {step.name} was reused from a run that did not validate, so it may have seen the validation text.",
         ]
+    if isinstance(step, Prune) and step.keep and content["widths"] < context.width_multiple:
+        notes = [*notes, "The pruning was reused, so its widths were not chosen to suit this quantization or format."]
     return Result(artifact.stored(place / "model"), content["findings"], content["seconds"], notes, reused=True)
 
 # %% ../../nbs/api/pipeline/results.ipynb #35716fad

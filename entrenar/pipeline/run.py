@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../../nbs/api/pipeline/run.ipynb #0b9f122f
+# %% ../../nbs/api/pipeline/run.ipynb #46e604c2
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from ..artifact import Artifact
+from ..artifact import Artifact, unwrapped
 from ..errors import StorageError
 from ..evaluation.outputs import base_of, device_of
 from ..files import read_json
@@ -64,9 +64,10 @@ class Run:
     def _repr_html_(self) -> str:
         return summary_html(self.report) + figures_html(self.report, dpi=80)
 
-# %% ../../nbs/api/pipeline/run.ipynb #c718a742
+# %% ../../nbs/api/pipeline/run.ipynb #5e4d1176
 def become(model: Any, run: Run) -> Run:
     "Turn a loaded `model` into the result of `run`, on its own device. A name or a folder is left alone."
+    model, _ = unwrapped(model)
     if isinstance(model, torch.nn.Module) and base_of(run.model) is run.model:
         vars(model).update(vars(run.model.to(device_of(model))))
         run.model = model

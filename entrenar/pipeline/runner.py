@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pipeline']
 
-# %% ../../nbs/api/pipeline/runner.ipynb #13fae509
+# %% ../../nbs/api/pipeline/runner.ipynb #20606a64
 import atexit
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -24,6 +24,7 @@ from ..files import jsonable
 from ..models.loading import quiet_transformers
 from ..options.schema import Options
 from ..options.verbs import PipelineOptions
+from ..options.wording import keywords_of, speaking_of
 from .guard import check_outputs, run_file, run_folder
 from .opening import with_data, with_folder, with_models
 from .record import assemble, hashes, opening, repeatable, run_config
@@ -31,8 +32,9 @@ from .results import Result, as_json, clear_work, load_result, result_of, worksp
 from .resume import begin, failure, is_finished, record_failure
 from .run import Run, become
 from ..report.page import write_report
+from ..report.provenance import provenance
 from ..scratch import scratch_folder
-from ..steps import Context, Cost, Distill, Evaluate, Export, Prune, Step
+from ..steps import Context, Cost, Distill, Evaluate, Export, Merge, Prune, Step
 
 # %% ../../nbs/api/pipeline/runner.ipynb #b9eb8a3b
 def _completed(steps: list[Step]) -> list[Step]:
@@ -81,7 +83,7 @@ def _work(steps: Sequence[Step], contexts: Sequence[Context], head: dict[str, An
         raise
     return assemble(head | {"status": "complete"}, steps, results, notes) if first.is_main else {}
 
-# %% ../../nbs/api/pipeline/runner.ipynb #08b6762c
+# %% ../../nbs/api/pipeline/runner.ipynb #d084e943
 @atexit.register
 def _leave() -> None:
     if dist.is_available() and dist.is_initialized():
@@ -112,13 +114,19 @@ def _finish(report: dict[str, Any], steps: Sequence[Step], contexts: Sequence[Co
         )
 
 
+def _sources(steps: Sequence[Step], context: Context) -> list[str]:
+    "The models that the result is made from, the one whose weights it starts with first."
+    bases = [step.base_name or step.base for step in steps if isinstance(step, Merge)]
+    return [*(one.name for one in context.models), *filter(None, bases)]
+
+
 def _step_options(steps: Sequence[Step]) -> dict[str, Any]:
     "Flat, as a verb's are, and numbered by their step."
     named = {f"{type(step).__name__}{number}": step.options for number, step in enumerate(steps, 1)}
     options = {f"{step}.{name}": value for step, own in named.items() for name, value in own.items()}
     return as_json({"pipeline": list(named), **options})
 
-# %% ../../nbs/api/pipeline/runner.ipynb #6eb388eb
+# %% ../../nbs/api/pipeline/runner.ipynb #9b612678
 class Pipeline:
     "Steps to run on a model, in order."
 
@@ -147,7 +155,8 @@ class Pipeline:
         exports = [step for step in steps if isinstance(step, Export)]
         files = [Path(step.file).expanduser() for step in exports if step.file]
         has_folder = out is not None or len(files) < len(exports)
-        with collect_warnings() as notes, quiet_transformers():
+        keywords = keywords_of(PipelineOptions, *map(type, steps), arguments=["data", "out", "eval_data"])
+        with speaking_of(keywords), collect_warnings() as notes, quiet_transformers():
             context = with_models(model, student, tokenizer, PipelineOptions.of(settings))
             context = with_folder(context, out, scratch_folder(run), shared=has_folder)
             check_outputs(context, steps, files, [data, eval_data, tokenizer])
@@ -155,6 +164,8 @@ class Pipeline:
 
             recorded = repeatable(settings) | ({} if self.options else _step_options(steps))
             head = opening(self.verb, recorded, context, resumable=hasattr(settings, "resume"))
+            if has_folder:
+                head["provenance"] = provenance(_sources(steps, context))
             contexts = [replace(context, workspace=place) for place in workspaces(steps, context, hashes(head))]
             _check(steps, contexts)
 

@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['Estimate', 'estimate', 'advice', 'memory_for_each_process', 'memory_parts', 'method_of']
 
-# %% ../../nbs/api/recipes/estimate.ipynb #229f4364
+# %% ../../nbs/api/recipes/estimate.ipynb #61b7e5ba
 import os
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from ..artifact import location_of
-from ..console import collect_warnings, format_bytes
+from ..artifact import location_of, unwrapped
+from ..console import collect_warnings, format_bytes, wording
 from ..data.display import html_table
 from ..errors import ConfigError
 from ..models.loading import load_config
+from ..models.weight_files import check_weights
 from ..options.schema import takes
 from ..options.verbs import EstimateOptions, PipelineOptions
 from ..pipeline.opening import check_trainable
@@ -50,9 +51,11 @@ class Estimate:
     def _repr_html_(self) -> str:
         return html_table(self._verdict(), ["", "memory"], self._rows())
 
-# %% ../../nbs/api/recipes/estimate.ipynb #c35f8e69
+# %% ../../nbs/api/recipes/estimate.ipynb #4e2409d5
 def _without_weights(model: Any, trust: bool) -> Artifact:
+    model, _ = unwrapped(model)
     if isinstance(model, str | os.PathLike):
+        check_weights(location_of(model))
         return Artifact(str(model), None, load_config(location_of(model), trust), None, trust)
     config = getattr(model, "config", model)
     return Artifact(config.name_or_path or f"this {config.model_type} model", None, config, None, trust)
@@ -89,7 +92,7 @@ def estimate(
         "device": str(context.device),
         "available_bytes": available,
         "fits": total <= available,
-        "advice": None if total <= available else step.advice(small, context, available),
+        "advice": None if total <= available else wording.get()(step.advice(small, context, available)),
         "options": asdict(settings),
     }
     return Estimate(report)

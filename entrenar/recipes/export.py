@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Exported', 'export']
 
-# %% ../../nbs/api/recipes/export.ipynb #df5e3401
+# %% ../../nbs/api/recipes/export.ipynb #eca14ec9
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ..artifact import unwrapped
 from ..errors import ConfigError, ModelError
 from ..formats.gguf_file import read_gguf
 from ..options.export import ExportOptions
@@ -31,7 +32,7 @@ class Exported(Run):
         "The weights of the file, in an fp32 transformers model."
         return read_gguf(self.file, self._config)
 
-# %% ../../nbs/api/recipes/export.ipynb #27ca2da0
+# %% ../../nbs/api/recipes/export.ipynb #b19c0652
 @takes(ExportOptions)
 def export(
     model: Any,  # a Hub name, a folder or a loaded model
@@ -45,6 +46,7 @@ def export(
     settings = ExportOptions.from_mapping(options)
     if out is None:
         raise ConfigError("export needs a file to write. Give one, such as --out model.gguf.")
+    model, tokenizer = unwrapped(model, tokenizer)
     # Once a quantized model has run, it cannot be saved as it was.
     if getattr(getattr(model, "config", None), "quantization_config", None):
         raise ModelError("A quantized model is exported from its files. Give its folder, not the loaded model.")

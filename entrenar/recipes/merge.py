@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['merge']
 
-# %% ../../nbs/api/recipes/merge.ipynb #02745f3a
+# %% ../../nbs/api/recipes/merge.ipynb #bc87347b
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..artifact import location_of
+from ..artifact import location_of, unwrapped
 from ..console import collect_warnings
 from ..files import writing
 from ..merging import streaming
@@ -25,9 +25,10 @@ from ..scratch import Scratch
 from ..steps import Artifact, Export, Merge
 from ..steps.merge import EvaluateMerge
 
-# %% ../../nbs/api/recipes/merge.ipynb #ae7f7966
+# %% ../../nbs/api/recipes/merge.ipynb #1755165b
 def _on_disk(model: Any, scratch: Path, tokenizer: Any, trust: bool) -> tuple[str, str]:
     "The name to report for `model`, and the Hub name or folder to read it from."
+    model, tokenizer = unwrapped(model, tokenizer)
     if isinstance(model, str | os.PathLike):
         return str(model), location_of(model)
     if hasattr(model, "peft_config"):

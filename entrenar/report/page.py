@@ -95,7 +95,7 @@ def report_html(report: Report) -> str:
         sections={name: rows for name, section in sections.items() if (rows := list(flatten(section)))},
     )
 
-# %% ../../nbs/api/report/page.ipynb #82e7245b
+# %% ../../nbs/api/report/page.ipynb #76815738
 _TAGS = {"pruning": "pruned", "training": "distilled", "quantization": "quantized", "merge": "merge"}
 
 
@@ -113,6 +113,7 @@ def model_card(report: Report) -> str:
         "library_name": "transformers",
         "pipeline_tag": task.pipeline_tag,
         "base_model": list(filter(_on_hub, origin if isinstance(origin, list | tuple) else [origin])),
+        **report.get("provenance", {}),
         "tags": ["entrenar", *(tag for key, tag in _TAGS.items() if report.get(key))],
     }
     summary = summary_text(report)

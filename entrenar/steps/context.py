@@ -92,7 +92,7 @@ class Splits:
             train, held_out = whole, read_corpus(reader, eval_data, options) if learns else whole
         return cls(reader.tokenizer, whole, train, held_out, is_builtin=data is None)
 
-# %% ../../nbs/api/steps/context.ipynb #556d7c23
+# %% ../../nbs/api/steps/context.ipynb #277dcb3d
 @dataclass(frozen=True)
 class Context:
     "The surroundings of a step."
@@ -105,6 +105,7 @@ class Context:
     folder: Path = Path()  # the run's
     workspace: Path = Path()  # the step's own folder, which a resumed run finds again; it may not exist yet
     student: Artifact | None = None  # the model to start from, if not the original
+    width_multiple: int = 1  # of which pruned widths should be, for the sake of a later step
     processes: int = 1
     is_main: bool = True  # whether this is the first of them, which alone writes
 
@@ -129,6 +130,13 @@ class Context:
         if self.splits is None:
             raise DataError("This step needs data. Give some, or set `learns = True` on it for the built-in text.")
         return self.splits
+
+    def for_blocks_of(self, *sizes: int) -> "Context":
+        "With widths that are a multiple of the first of `sizes` that the model's own are, if it is wide enough to spare that."
+        config = self.models[0].config.get_text_config()
+        hidden = getattr(config, "hidden_size", 0)
+        fitting = [size for size in sizes if size and hidden >= 2 * size and hidden % size == 0]
+        return replace(self, width_multiple=max([self.width_multiple, *fitting[:1]]))
 
     def wait(self) -> None:
         "Until every process has come this far."

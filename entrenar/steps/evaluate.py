@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Evaluate']
 
-# %% ../../nbs/api/steps/evaluate.ipynb #1d08d964
+# %% ../../nbs/api/steps/evaluate.ipynb #c3e48d6d
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,6 +28,7 @@ from ..models.memory import available_memory, empty_model
 from .base import Cost, Step, pass_flops, shape_of
 from .context import Context
 from .distill import Distill
+from .verification import try_model
 
 # %% ../../nbs/api/steps/evaluate.ipynb #f9c040b0
 def sizes(artifact: Artifact) -> dict[str, int]:
@@ -89,13 +90,17 @@ def compare(artifacts: Mapping[str, Artifact], context: Context, timed: bool = T
             found[key]["latency_ms"] = milliseconds
     return found | {"protocol": protocol}
 
-# %% ../../nbs/api/steps/evaluate.ipynb #8cc4624d
+# %% ../../nbs/api/steps/evaluate.ipynb #92dda2a3
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Evaluate(Step):
     "Measure the model against the original."
 
     name, learns = "evaluating", False
     brief: bool = False  # no latency or samples, and with no data, sizes alone
+
+    def check(self, artifact: Artifact, context: Context) -> None:
+        if not self.brief:
+            try_model(artifact, context)
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
         shapes, tokens = (

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Export']
 
-# %% ../../nbs/api/steps/export.ipynb #d47e8272
+# %% ../../nbs/api/steps/export.ipynb #c1ee37f3
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,17 @@ from ..artifact import Artifact
 from ..errors import StorageError
 from ..files import atomic, remove, writing
 from ..formats.base import FORMATS, Format
+from ..models.tokenizer_files import save_tokenizer
 from .base import Step
 from .context import Context
+from .verification import probe_logits, probe_tokens, verify
 
-# %% ../../nbs/api/steps/export.ipynb #f1b5aa09
+# %% ../../nbs/api/steps/export.ipynb #6b4f58e1
 _MODEL_FILES = (
     "config.json generation_config.json model.safetensors model.safetensors.index.json model-?????-of-?????.safetensors "
     "tokenizer.json tokenizer.model tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json vocab.txt "
-    "merges.txt chat_template.jinja adapter/adapter_config.json adapter/adapter_model.safetensors report.json report.html"
+    "merges.txt chat_template.jinja adapter/adapter_config.json adapter/adapter_model.safetensors report.json report.html "
+    "chat_template.json additional_chat_templates/*.jinja"
 )
 MODEL_FILES = _MODEL_FILES.split()
 
@@ -50,7 +53,20 @@ def publishing(folder: Path) -> Iterator[Path]:
             new.replace(target)
         remove(ready)
 
-# %% ../../nbs/api/steps/export.ipynb #8677bee8
+
+@contextmanager
+def _replacing(file: Path) -> Iterator[Path]:
+    "The same for one file, which is made under its own name since a format may record that."
+    with atomic(file) as new:
+        remove(staging := new.with_suffix(".folder"))
+        staging.mkdir()
+        try:
+            yield staging
+            (staging / file.name).replace(new)
+        finally:
+            remove(staging)
+
+# %% ../../nbs/api/steps/export.ipynb #338d1266
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Export(Step):
     "Write the model into the run's folder, or as the one `file`."
@@ -73,23 +89,33 @@ class Export(Step):
     def is_final(self) -> bool:
         return True
 
+    def adjust(self, context: Context) -> Context:
+        return context.for_blocks_of(*self.target.block_sizes)
+
     def check(self, artifact: Artifact, context: Context) -> None:
         self.target.check(artifact, self.type or self.target.types[0])
 
+    def _write(self, artifact: Artifact, place: Path, context: Context) -> tuple[Artifact, dict[str, Any]]:
+        if artifact.parent is None and not self.target.file_name:  # no step has taken its answers
+            artifact = replace(
+                artifact, answers=probe_logits(artifact.read(), artifact.task, probe_tokens(artifact, context))
+            )
+        found = self.target.write(artifact, place, self.type or self.target.types[0])
+        verify(artifact, written := artifact.planned().stored(place, self.format), context)
+        return written, found
+
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
-        target, kind, findings = self.target, self.type or self.target.types[0], dict[str, Any]()
-        if self.file:
-            found = target.write(artifact, place := Path(self.file).expanduser(), kind)
-        else:
-            with publishing(context.folder) as staging:
-                found = target.write(artifact, staging / target.file_name, kind)
-                artifact.tokenizer.save_pretrained(staging)
-                if target.file_name:
-                    artifact.config.save_pretrained(staging)
+        name, findings = self.target.file_name, dict[str, Any]()
+        place = Path(self.file).expanduser() if self.file else context.folder / name
+        with _replacing(place) if self.file else publishing(context.folder) as staging:
+            if not self.file and name:
+                artifact.config.save_pretrained(staging)
+            written, found = self._write(artifact, staging / (place.name if name else ""), context)
+            if not self.file:
+                save_tokenizer(artifact.tokenizer, staging, artifact.trust)
                 findings["files"] = file_sizes(staging)
-            place = context.folder / target.file_name
+        if name:
+            findings["export"] = {"file": str(self.file or place), "format": self.format, **found}
         if artifact is not context.original:
             artifact.release()
-        if target.file_name:
-            findings["export"] = {"file": str(self.file or place), "format": self.format, **found}
-        return artifact.planned().stored(place, self.format), findings
+        return replace(written, location=str(place), parent=artifact), findings

@@ -5,26 +5,29 @@
 # %% auto #0
 __all__ = ['Merge']
 
-# %% ../../nbs/api/steps/merge.ipynb #6260a7ed
+# %% ../../nbs/api/steps/merge.ipynb #ea0a749e
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from ..artifact import Artifact
 from ..console import collect_warnings
 from ..evaluation.cost import weight_bytes
 from ..files import atomic
 from ..merging import streaming
-from ..merging.checkpoints import Adapted
+from ..merging.checkpoints import Adapted, reference_model
 from ..models.loading import load_config, load_model, model_folder
 from ..options.merging import MergingOptions
 from ..scratch import Scratch
 from .base import Step
 from .context import Context
 from .evaluate import Evaluate, side_by_side, sizes
+from .verification import probe_logits, probe_tokens
 
-# %% ../../nbs/api/steps/merge.ipynb #f385b25d
+# %% ../../nbs/api/steps/merge.ipynb #b2f13672
 @dataclass(kw_only=True, repr=False)
 class Merge(Step, MergingOptions):
     "Merge the models that the run was given. The result takes the config and the tokenizer of the first."
@@ -49,10 +52,15 @@ class Merge(Step, MergingOptions):
         merger, place = self.merger(context), context.workspace / "model"
         with atomic(place) as new:
             merger.save(new)
-            load_model(new, trust_remote_code=artifact.trust)  # before it can replace anything
         details = merger.details | {"models": [one.name for one in context.originals]}
         details |= {"base": self.base_name} if self.base_name else {}
-        return artifact.planned(config=load_config(place, artifact.trust)).stored(place), {"merge": details}
+        made = artifact.planned(config=load_config(place, artifact.trust)).stored(place)
+        first, *others = merger.models
+        folds = not others and self.scale == 1 and self.method == "linear"
+        if folds and isinstance(first, Adapted) and weight_bytes(first.base.folder) <= self.shard_mb * 1e6:
+            peft_model = reference_model(first, torch.float32)
+            made = replace(made, answers=probe_logits(peft_model, made.task, probe_tokens(made, context)))
+        return made, {"merge": details}
 
 # %% ../../nbs/api/steps/merge.ipynb #ee681039
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -51,7 +51,7 @@ def _with_blocks(artifact: Artifact, kept: list[int]) -> dict[str, Any]:
     "What is known once shapes have changed: which of the original's blocks are left, and no masks."
     return {"kept_blocks": [artifact.kept_blocks[i] for i in kept] if artifact.kept_blocks else kept, "masks": {}}
 
-# %% ../../nbs/api/steps/prune.ipynb #fc862885
+# %% ../../nbs/api/steps/prune.ipynb #ce581a15
 @dataclass(kw_only=True, repr=False)
 class Prune(Calibrated, BudgetOptions, PruningOptions):
     "Keep the share `keep` of the blocks' parameters; or prune by `method`, to a `sparsity`."
@@ -69,10 +69,11 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
                     f"{unused.name} is for pruning {'without' if self.keep else 'with'} keep. Leave it out."
                 )
 
-    @property
-    def settings(self) -> BudgetOptions | PruningOptions:
-        "The options that apply."
-        return BudgetOptions.of(self) if self.keep else PruningOptions.of(self)
+    def settings(self, context: Context) -> BudgetOptions | PruningOptions:
+        "The options that apply. Unless they say otherwise, widths suit the steps that follow."
+        is_default = self.width_multiple == BudgetOptions.width_multiple
+        multiple = max(self.width_multiple, context.width_multiple * is_default)
+        return BudgetOptions.of(self, width_multiple=multiple) if self.keep else PruningOptions.of(self)
 
     @property
     def target(self) -> float:
@@ -90,14 +91,14 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         if artifact.quantization:
             raise ConfigError("Pruning would move the weights off their grids. Put Prune before Quantize.")
-        check_prunable(artifact.read(), self.settings)
+        check_prunable(artifact.read(), self.settings(context))
         left = 1 - self.target if self.keep or self.structured else 1
         return artifact.planned(kept_share=artifact.kept_share * left)
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         if self.schedule != "one-shot":
             return artifact.planned(), {}
-        model, settings, batches = artifact.take(), self.settings, self.batches(artifact, context)
+        model, settings, batches = artifact.take(), self.settings(context), self.batches(artifact, context)
         if isinstance(settings, PruningOptions) and not settings.structured:
             result = prune_sparse(model, batches, settings, context.device)
             known = {"masks": {**artifact.masks, **result.masks}}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Quantize']
 
-# %% ../../nbs/api/steps/quantize.ipynb #6792e51a
+# %% ../../nbs/api/steps/quantize.ipynb #03c2a4b5
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +15,15 @@ from ..quantization.solvers import Quantization, check_quantizable, quantize_mod
 from .calibrated import Calibrated
 from .context import Context
 
-# %% ../../nbs/api/steps/quantize.ipynb #b49ad161
+# %% ../../nbs/api/steps/quantize.ipynb #6a9fd6eb
 @dataclass(kw_only=True, repr=False)
 class Quantize(Calibrated, QuantizationOptions):
     "Store each weight of the blocks in `bits` bits."
 
     name = "quantizing"
+
+    def adjust(self, context: Context) -> Context:
+        return context.for_blocks_of(256, 128) if self.group_size >= 128 else context
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         check_quantizable(artifact.read(), self)

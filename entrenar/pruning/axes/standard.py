@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/pruning/axes/standard.ipynb #517a0add
+# %% ../../../nbs/api/pruning/axes/standard.ipynb #dab9f87a
 import copy
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -99,7 +100,7 @@ class UnitAxis(Axis):
 
         return fit
 
-# %% ../../../nbs/api/pruning/axes/standard.ipynb #afc729b5
+# %% ../../../nbs/api/pruning/axes/standard.ipynb #31fe38bd
 class Heads(UnitAxis):
     "Attention heads. A size is (query heads, KV heads)."
 
@@ -110,7 +111,9 @@ class Heads(UnitAxis):
         return cls.weighed(model, find_heads(model))
 
     def sizes(self, model: PreTrainedModel, budget: BudgetOptions) -> list[tuple[int, int]]:
-        return head_layouts(model)[1:]
+        wide = budget.width_multiple if budget.width_multiple >= 128 else 1  # for quantization's groups
+        multiple = math.gcd(wide, self.units.count * self.units.size)
+        return [layout for layout in head_layouts(model)[1:] if layout[0] * self.units.size % multiple == 0]
 
     def describe(self, size: tuple[int, int]) -> str:
         return f"{size[0]} of {self.units.count} heads over {size[1]} KV head{'s' * (size[1] > 1)}"
