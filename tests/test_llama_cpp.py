@@ -15,9 +15,11 @@ import torch
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
+from entrenar import export
+from entrenar.artifact import Artifact
 from entrenar.console import collect_warnings
 from entrenar.formats import gguf_layout
-from entrenar.formats.gguf_file import read_gguf, write_gguf
+from entrenar.formats.gguf_file import GGUF, read_gguf, write_gguf
 from entrenar.formats.gguf_ids import llama_cpp_encoder
 from entrenar.formats.gguf_tokenizer import splitting_rules, tokenizer_metadata
 from entrenar.testing import sample_text, tiny_model, tiny_tokenizer
@@ -45,6 +47,8 @@ def opinionated(family, **overrides):
     for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter.data += 0.3 * torch.randn(parameter.shape, generator=generator)
+    if "gemma" in family:  # or its tied head repeats one letter, whatever attention does
+        model.model.norm.weight.data[::2] -= 2
     return model
 
 
@@ -74,6 +78,23 @@ def rope(kind, **settings):
 LLAMA3 = rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
 YARN = rope("yarn", original_max_position_embeddings=32)
 FEWER_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
+GEMMA = {"query_pre_attn_scalar": 8, "sliding_window": 8}
+CAPS = {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 6.0}
+SLIDING, FULL = "sliding_attention", "full_attention"
+TWO_ROPES = {SLIDING: {"rope_type": "default", "rope_theta": 50.0}, FULL: rope("linear")["rope_parameters"]}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2, "logits_scaling": 0.6}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
+
+
+def longrope(original, share):
+    "With windows of 64 tokens, both sides take the long factors if `original` is 32, and the short ones if it is 256."
+    factors = {"long_factor": [1.5, 3.0, 5.0, 8.0], "short_factor": [1.2, 1.4, 2.0, 2.5]}
+    stated = {key: values[: int(4 * share)] for key, values in factors.items()}
+    lengths = {"original_max_position_embeddings": original, "max_position_embeddings": 1024}
+    return rope("longrope", partial_rotary_factor=share, **stated) | lengths
+
+
 MODELS = {
     "llama": ("llama", {}),
     "llama, tied, with spare rows": ("llama", {"tie_word_embeddings": True, "vocab_size": 288}),
@@ -89,6 +110,19 @@ MODELS = {
     "qwen3, pruned": ("qwen3", FEWER_HEADS),
     "gpt2": ("gpt2", {}),
     "gpt2, pruned and untied": ("gpt2", {"n_inner": 40, "n_layer": 3, "tie_word_embeddings": False}),
+    "gemma2": ("gemma2", GEMMA | CAPS),
+    "gemma2, uneven": ("gemma2", GEMMA | FEWER_HEADS | {"sliding_window": 64, "layer_types": [FULL] + [SLIDING] * 3}),
+    "gemma2, all full": ("gemma2", GEMMA | {"layer_types": [FULL] * 4}),
+    "gemma3": ("gemma3_text", GEMMA | {"rope_parameters": TWO_ROPES, "layer_types": [SLIDING, SLIDING, FULL, SLIDING]}),
+    "gemma3, all sliding": ("gemma3_text", GEMMA | CAPS | {"sliding_window": 64, "layer_types": [SLIDING] * 4}),
+    "gemma3, all full": ("gemma3_text", GEMMA | FEWER_HEADS | {"layer_types": [FULL] * 4}),
+    "phi3": ("phi3", {"sliding_window": 64}),
+    "phi3, long factors": ("phi3", longrope(32, 1.0)),
+    "phi3, short factors on part of a head": ("phi3", longrope(256, 0.75)),
+    "granite": ("granite", GRANITE | FEWER_HEADS | {"attention_bias": True, "mlp_bias": True} | LLAMA3),
+    "granite mixture": ("granitemoe", GRANITE | EXPERTS),
+    "mixtral": ("mixtral", {"sliding_window": None}),
+    "qwen3 mixture": ("qwen3_moe", QWEN_EXPERTS | FEWER_HEADS | YARN),
 }
 
 
@@ -97,6 +131,17 @@ def test_llama_cpp_computes_the_same_model(case, file):
     family, overrides = MODELS[case]
     theirs, stock = perplexities(opinionated(family, **overrides), file)
     assert theirs == pytest.approx(stock, rel=0.005)
+
+
+@pytest.mark.parametrize("case", ["gemma2", "gemma3", "phi3, long factors", "granite mixture", "qwen3 mixture"])
+def test_an_export_is_read_back_and_has_the_predicted_size(case, file):
+    family, overrides = MODELS[case]
+    artifact = Artifact.of(model := opinionated(family, **overrides), tiny_tokenizer())
+    run = export(artifact, out=file, type="q8_0")
+    torch.testing.assert_close(run.model.state_dict(), model.state_dict(), atol=0.01, rtol=0)
+    stored = gguf.GGUFReader(file).tensors
+    assert GGUF().size(artifact, "q8_0") == sum(tensor.n_bytes for tensor in stored)
+    assert all(tensor.tensor_type.name == "F32" for tensor in stored if "ffn_gate_inp" in tensor.name)
 
 
 def test_the_comparison_notices_rows_in_the_wrong_order(file, monkeypatch):

@@ -32,7 +32,7 @@ from ..models.memory import empty_model
 # %% ../../nbs/api/formats/gguf_file.ipynb #9461702d
 def storage_type(name: str, shape: torch.Size, wanted: str) -> str:
     "The type in which the tensor that GGUF calls `name` is stored, in a file of the type `wanted`."
-    if len(shape) == 1 or name == "position_embd.weight":
+    if len(shape) == 1 or name.endswith(("position_embd.weight", "ffn_gate_inp.weight")):
         return "f32"
     if shape[-1] % 32:
         return "f16"
@@ -82,7 +82,7 @@ def write_gguf(
         **tokenizer_metadata(tokenizer, model.config.vocab_size, stop_ids),
     }
     # A tied head is listed once, as the embedding, and llama.cpp ties it again.
-    tensors = {layout.name(key): tensor for key, tensor in model.named_parameters()} | layout.extra_tensors
+    tensors = layout.tensors(model) | layout.extra_tensors
     shapes = {name: layout.arrange(name, tensor.detach()).shape for name, tensor in tensors.items()}
     kinds = {name: storage_type(name, shape, file_type) for name, shape in shapes.items()}
     if file_type != "f16" and (unblocked := [name for name, kind in kinds.items() if kind == "f16"]):
@@ -127,8 +127,8 @@ def read_gguf(path: str | Path, config: PretrainedConfig) -> PreTrainedModel:
     with no_init_weights():
         model = auto_class(config).from_config(config, dtype=torch.float32)
     model.tie_weights()
-    for key, parameter in model.named_parameters():
-        entry = stored.get(name := layout.name(key))
+    for name, parameter in layout.tensors(model).items():
+        entry = stored.get(name)
         values = None if entry is None else torch.tensor(gguf.dequantize(entry.data, entry.tensor_type))
         if values is None or values.shape != layout.arrange(name, parameter.data).shape:
             raise ModelError(f"{path} has no {name} of the shape that this config needs. Give the config that made it.")
@@ -156,8 +156,8 @@ class GGUF(Format):
 
     def size(self, artifact: Artifact, type: str) -> int:
         layout, total = gguf_layout(artifact.config), 0
-        for key, tensor in empty_model(artifact.config).named_parameters():
-            shape = layout.arrange(name := layout.name(key), tensor).shape
+        for name, tensor in (layout.tensors(empty_model(artifact.config)) | layout.extra_tensors).items():
+            shape = layout.arrange(name, tensor).shape
             total += _stored_as(shape, storage_type(name, shape, type))[1]
         return total
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PretrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -40,15 +40,30 @@ class Layout:
 
     def name(self, parameter: str) -> str:
         "The name in the file of one of the model's parameters."
-        if (name := self._names.get_name(parameter, try_suffixes=(".weight", ".bias"))) is None:
+        usual = parameter.replace("block_sparse_moe.router.", "mlp.gate.").replace("block_sparse_moe.", "mlp.")
+        usual += ".weight" * usual.endswith("_proj")  # stacked experts are bare parameters
+        if (name := self._names.get_name(usual, try_suffixes=(".weight", ".bias"))) is None:
             raise ModelError(f"llama.cpp's {self.architecture} has no place for {parameter}. Merge any adapter first.")
         return name
+
+    def tensors(self, model: nn.Module) -> dict[str, Tensor]:
+        "Views of the model's parameters, under their names in the file and not yet arranged. A tied head is left out."
+        found = {}
+        for key, parameter in model.named_parameters():
+            if key.endswith("experts.gate_up_proj"):
+                for half, view in zip(("gate", "up"), parameter.data.chunk(2, dim=1), strict=True):
+                    found[self.name(key.replace("gate_up", half))] = view
+            else:
+                found[self.name(key)] = parameter.data
+        return found
 
     def arrange(self, name: str, tensor: Tensor, undo: bool = False) -> Tensor:
         "The tensor that the file calls `name`, in the file's order; or with `undo`, back in the model's."
         if self.architecture == "gpt2" and name.startswith("blk.") and tensor.ndim == 2:
             return tensor.T
-        if self.architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
+        if self.architecture.startswith("gemma") and name.endswith("norm.weight"):
+            return tensor.float() + (-1 if undo else 1)
+        if self.architecture in ("llama", "granite", "granitemoe") and name.split(".")[-2] in ("attn_q", "attn_k"):
             order = interleave(torch.arange(len(tensor), device=tensor.device), self.settings["attention.key_length"])
             return tensor[order.argsort() if undo else order]
         return tensor
@@ -78,60 +93,149 @@ def _gpt2(config: PretrainedConfig) -> Layout:
     }
     return Layout("gpt2", settings)
 
-# %% ../../nbs/api/formats/gguf_layout.ipynb #f1fb1507
-def _rope(config: PretrainedConfig, head_dim: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    "The settings and tensors that describe the rotary embedding."
-    rope = {key: value for key, value in config.rope_parameters.items() if value is not None}
+# %% ../../nbs/api/formats/gguf_layout.ipynb #3deb02c1
+def _head_dim(config: PretrainedConfig) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def _rope(
+    config: PretrainedConfig, kinds: tuple[str, ...], layer_type: str | None = None
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    "The settings and tensors that describe the rotary embedding, which must be plain or of one of these `kinds`."
+    stated = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    rope = {key: value for key, value in stated.items() if value is not None}
     kind, theta = rope.get("rope_type", "default"), float(rope["rope_theta"])
-    settings: dict[str, Any] = {"rope.dimension_count": head_dim, "rope.freq_base": theta}
     usual = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "truncate": True}
-    unusual = [key for key in (*usual, "attention_factor", "mscale") if key in rope and rope[key] != usual.get(key)]
-    if (
-        unusual
-        or kind not in ("default", "linear", "yarn", "llama3")
-        or (kind, config.model_type) == ("llama3", "qwen3")
-    ):
+    free = ("partial_rotary_factor", "attention_factor") if "longrope" in kinds else ()
+    fixed = [key for key in (*usual, "attention_factor", "mscale") if key in rope and key not in free]
+    if kind not in ("default", *kinds) or any(rope[key] != usual.get(key) for key in fixed):
         raise ModelError(f"GGUF export cannot express this rotary embedding: {rope}. Keep the model in safetensors.")
+    turned = int(_head_dim(config) * rope.get("partial_rotary_factor", 1))
+    settings: dict[str, Any] = {"rope.dimension_count": turned, "rope.freq_base": theta}
     if kind == "llama3":
-        plain = theta ** -(torch.arange(0, head_dim, 2) / head_dim)
+        plain = theta ** -(torch.arange(0, turned, 2) / turned)
         return settings, {"rope_freqs.weight": plain / ROPE_INIT_FUNCTIONS[kind](config)[0]}
+    if kind in ("yarn", "longrope"):
+        settings["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
+    if kind == "longrope":
+        settings["rope.scaling.attn_factor"] = float(ROPE_INIT_FUNCTIONS[kind](config)[1])
+        return settings, {f"rope_factors_{n}.weight": torch.tensor(rope[f"{n}_factor"]) for n in ("long", "short")}
     if kind != "default":
         settings |= {"rope.scaling.type": kind, "rope.scaling.factor": float(rope["factor"])}
-    if kind == "yarn":
-        settings["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
     return settings, {}
 
 
-def _llama(config: PretrainedConfig) -> Layout:
+def _decoder(
+    architecture: str,
+    config: PretrainedConfig,
+    rope: tuple[dict[str, Any], dict[str, Tensor]],
+    own: dict[str, Any],  # the settings that are particular to the family
+    lost_window: int | None = None,  # a sliding window that the graph does not apply
+) -> Layout:
     _insist(config, hidden_act=("silu", "swish"))
-    heads, context = config.num_attention_heads, config.max_position_embeddings
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    rope, tensors = _rope(config, head_dim)
-    architecture, caveat = "llama", None
-    if config.model_type == "qwen3":
-        _insist(config, attention_bias=(False,))
-        architecture = "qwen3"
-    elif config.model_type == "qwen2" and heads * head_dim == config.hidden_size and not tensors:
-        architecture = "qwen2"
-    slides = config.model_type == "mistral" or "sliding_attention" in (getattr(config, "layer_types", None) or ())
-    if slides and (window := config.sliding_window) and window < context:
-        caveat = f"llama.cpp runs this model without its sliding window, so the file's context is {window} tokens."
-        context = window
+    context, caveat = config.max_position_embeddings, None
+    if lost_window and lost_window < context:
+        context = lost_window
+        caveat = f"llama.cpp runs this model without its sliding window, so the file's context is {context} tokens."
     settings = {
         "block_count": config.num_hidden_layers,
         "context_length": context,
         "embedding_length": config.hidden_size,
         "feed_forward_length": config.intermediate_size,
-        "attention.head_count": heads,
+        "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": head_dim,
-        "attention.value_length": head_dim,
+        "attention.key_length": _head_dim(config),
+        "attention.value_length": _head_dim(config),
         "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
     }
-    return Layout(architecture, settings | rope, tensors, caveat)
+    return Layout(architecture, settings | rope[0] | own, rope[1], caveat)
 
-# %% ../../nbs/api/formats/gguf_layout.ipynb #9d95acf4
+
+def _llama(config: PretrainedConfig) -> Layout:
+    architecture, kinds = "llama", ("linear", "yarn", "llama3")
+    if config.model_type == "qwen3":
+        _insist(config, attention_bias=(False,))
+        architecture = "qwen3"
+    rope = _rope(config, kinds[:2] if architecture == "qwen3" else kinds)
+    is_square = config.num_attention_heads * _head_dim(config) == config.hidden_size
+    if config.model_type == "qwen2" and is_square and not rope[1]:
+        architecture = "qwen2"
+    slides = config.model_type == "mistral" or "sliding_attention" in (getattr(config, "layer_types", None) or ())
+    return _decoder(architecture, config, rope, {}, config.sliding_window if slides else None)
+
+# %% ../../nbs/api/formats/gguf_layout.ipynb #4e45e23a
+def _experts(config: PretrainedConfig, count: int) -> dict[str, Any]:
+    return {"expert_count": count, "expert_used_count": config.num_experts_per_tok}
+
+
+def _mixtral(config: PretrainedConfig) -> Layout:
+    rope = _rope(config, ("linear", "yarn", "llama3"))
+    return _decoder("llama", config, rope, _experts(config, config.num_local_experts), config.sliding_window)
+
+
+def _qwen3_moe(config: PretrainedConfig) -> Layout:
+    _insist(config, attention_bias=(False,), norm_topk_prob=(True,), decoder_sparse_step=(1,), mlp_only_layers=([],))
+    own = _experts(config, config.num_experts) | {"expert_feed_forward_length": config.moe_intermediate_size}
+    return _decoder("qwen3moe", config, _rope(config, ("linear", "yarn")), own, config.sliding_window)
+
+
+def _granite(config: PretrainedConfig) -> Layout:
+    multipliers = {
+        "embedding_scale": "embedding_multiplier",
+        "residual_scale": "residual_multiplier",
+        "attention.scale": "attention_multiplier",
+        "logit_scale": "logits_scaling",
+    }
+    own = {key: float(getattr(config, name)) for key, name in multipliers.items()}
+    _insist(config, **{multipliers[key]: (1.0,) for key, value in own.items() if not value})
+    experts = _experts(config, config.num_local_experts) if config.model_type == "granitemoe" else {}
+    return _decoder(config.model_type, config, _rope(config, ("linear", "yarn", "llama3")), own | experts)
+
+# %% ../../nbs/api/formats/gguf_layout.ipynb #6827b64b
+def _phi3(config: PretrainedConfig) -> Layout:
+    _insist(config, head_dim=(config.hidden_size / config.num_attention_heads,))
+    rope = _rope(config, ("longrope",))
+    layout = _decoder("phi3", config, rope, {"attention.sliding_window": 0}, config.sliding_window)
+    if 0 < (short := rope[0].get("rope.scaling.original_context_length", 0)) < layout.settings["context_length"]:
+        advice = f"With a context above {short} tokens llama.cpp uses the long rotary factors even for short texts."
+        layout.caveat = f"{layout.caveat or ''} {advice} For those, run it with -c {short}.".strip()
+    return layout
+
+# %% ../../nbs/api/formats/gguf_layout.ipynb #7c86fc9f
+def _gemma(config: PretrainedConfig) -> Layout:
+    is_second, kinds = config.model_type == "gemma2", config.layer_types
+    is_27b = len(kinds) == (46 if is_second else 62)
+    _insist(
+        config,
+        hidden_activation=("gelu_pytorch_tanh", "gelu_new"),
+        attention_bias=(False,),
+        use_bidirectional_attention=(False, None),
+        query_pre_attn_scalar=(config.hidden_size // config.num_attention_heads if is_27b else config.head_dim,),
+    )
+    full = [place for place, kind in enumerate(kinds, 1) if kind == "full_attention"]
+    period = next((n for n in full[:1] if n > 1 and full == list(range(n, len(kinds) + 1, n))), None)
+    if not period and (len(kinds) == 1 if is_second else len(set(kinds)) > 1):
+        raise ModelError(
+            f"llama.cpp needs sliding blocks with full ones at even intervals, and this Gemma has layer_types={kinds}. "
+            "Prune its width in place of its depth, or keep it in safetensors."
+        )
+    caps = ("final_logit_softcapping", "attn_logit_softcapping")[: 2 if is_second else 1]
+    own: dict[str, Any] = {cap: float(getattr(config, cap)) for cap in caps if getattr(config, cap)}
+    window = config.sliding_window if len(full) < len(kinds) else config.max_position_embeddings
+    if period or is_second:
+        own |= {"attention.sliding_window": window, "attention.sliding_window_pattern": period or 2}
+    if is_second:  # its graph always caps, and has no head of its own
+        _insist(config, tie_word_embeddings=(True,), **{cap: (1.0,) for cap in caps if cap not in own})
+        return _decoder("gemma2", config, _rope(config, ()), own, None if period else window)
+    if period:
+        own["rope.freq_base_swa"] = _rope(config, (), "sliding_attention")[0]["rope.freq_base"]
+    rope = _rope(config, ("linear",), "full_attention" if full else "sliding_attention")
+    return _decoder("gemma3", config, rope, own, None if period else window)
+
+# %% ../../nbs/api/formats/gguf_layout.ipynb #b9e8eb38
 _FAMILIES = {"llama": _llama, "mistral": _llama, "qwen2": _llama, "qwen3": _llama, "gpt2": _gpt2}
+_FAMILIES |= {"gemma2": _gemma, "gemma3_text": _gemma, "phi3": _phi3, "granite": _granite}
+_FAMILIES |= {"mixtral": _mixtral, "qwen3_moe": _qwen3_moe, "granitemoe": _granite}
 
 
 def gguf_layout(config: PretrainedConfig) -> Layout:
