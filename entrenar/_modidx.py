@@ -2592,6 +2592,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                         'entrenar/steps/verification.py'),
                                              'entrenar.steps.verification.check_finite': ( 'api/steps/verification.html#check_finite',
                                                                                            'entrenar/steps/verification.py'),
+                                             'entrenar.steps.verification.check_layers_run': ( 'api/steps/verification.html#check_layers_run',
+                                                                                               'entrenar/steps/verification.py'),
                                              'entrenar.steps.verification.difference': ( 'api/steps/verification.html#difference',
                                                                                          'entrenar/steps/verification.py'),
                                              'entrenar.steps.verification.failing_as': ( 'api/steps/verification.html#failing_as',

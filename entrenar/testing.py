@@ -18,7 +18,7 @@ from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from .registry import TASKS
 
-# %% ../nbs/api/testing.ipynb #240ee0d8
+# %% ../nbs/api/testing.ipynb #e42c69ec
 _DECODER = {
     "hidden_size": 32,
     "intermediate_size": 64,
@@ -30,6 +30,7 @@ _GROUPED = {**_DECODER, "num_key_value_heads": 2, "head_dim": 8}
 _SIZES: dict[str, dict[str, Any]] = {
     "gpt2": {"n_embd": 32, "n_layer": 4, "n_head": 4, "n_positions": 128},
     "gpt_neox": _DECODER,
+    "falcon": _DECODER,
     "bert": _DECODER,
     "opt": {**_DECODER, "ffn_dim": 64, "word_embed_proj_dim": 32},
     "distilbert": {"dim": 32, "hidden_dim": 64, "n_layers": 4, "n_heads": 4, "max_position_embeddings": 128},

@@ -6,11 +6,12 @@
 __all__ = ['AUTO_CLASSES', 'quiet_transformers', 'load_config', 'load_tokenizer', 'model_folder', 'task_of', 'auto_class',
            'context_length', 'resolve_device', 'load_model', 'check_same_tokens']
 
-# %% ../../nbs/api/models/loading.ipynb #532a5c8b
+# %% ../../nbs/api/models/loading.ipynb #b0a1fd92
 import copy
 import io
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
 from pathlib import Path
@@ -43,11 +44,13 @@ def quiet_transformers() -> Iterator[None]:
         if bars:
             transformers.logging.enable_progress_bar()
 
-# %% ../../nbs/api/models/loading.ipynb #664024c4
+# %% ../../nbs/api/models/loading.ipynb #937ede0e
 def _cause(name: str, error: Exception) -> str:
     text = str(error)
     if "trust_remote_code" in text:
         return "it brings its own Python code. If you trust that code, pass --trust-remote-code."
+    if found := re.match(r"Unrecognized configuration class .*\.(\w+)Config'> for this kind of AutoModel: (\w+)", text):
+        return f"it is a {found[1]} model, which {found[2]} does not load. The verbs take models of text alone."
     if "gated repo" in text and "private or gated" not in text:  # the Hub says the latter of any unknown name
         return "it is gated. Accept its terms on huggingface.co, then run `hf auth login`."
     if "model.safetensors" in text and ("no file named" in text or "does not appear" in text):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MemoryEstimate', 'empty_model', 'ModelShape', 'inference_memory', 'training_memory', 'available_memory']
 
-# %% ../../nbs/api/models/memory.ipynb #925c1327
+# %% ../../nbs/api/models/memory.ipynb #be3235a7
 from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 from ..errors import ConfigError
 from .adapters import Full, LoRA, Method, QLoRA
 from .anatomy import block_stacks
-from .loading import build_model, quiet_transformers
+from .loading import build_model, explained
 
 # %% ../../nbs/api/models/memory.ipynb #e6a65b00
 @dataclass
@@ -39,10 +39,10 @@ class MemoryEstimate:
         "Whether the total is within `available` bytes."
         return self.total() <= available
 
-# %% ../../nbs/api/models/memory.ipynb #a6e72b0a
+# %% ../../nbs/api/models/memory.ipynb #b26d7f8d
 def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
     "The model of a config, without storage."
-    with torch.device("meta"), quiet_transformers():
+    with torch.device("meta"), explained(config.name_or_path or config.model_type):
         return build_model(config, trust_remote_code=trust_remote_code)
 
 

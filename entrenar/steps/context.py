@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Context']
 
-# %% ../../nbs/api/steps/context.ipynb #9ed07f7b
+# %% ../../nbs/api/steps/context.ipynb #ce4329de
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,14 +23,16 @@ from ..data.examples import Dataset
 from ..data.shared_template import check_templates, template_owner, with_template
 from ..errors import ConfigError, DataError
 from ..models.loading import check_same_tokens, context_length, resolve_device
+from ..models.memory import empty_model
 from ..options.data import DataOptions
 from ..options.verbs import PipelineOptions
 
-# %% ../../nbs/api/steps/context.ipynb #08f655dd
+# %% ../../nbs/api/steps/context.ipynb #762bc829
 def check_comparable(first: Artifact, *others: Artifact) -> Artifact:
     "Refuse models whose outputs do not line up. Returns the one to read the data with."
     for one in (first, *others):
         one.task.check(one.name)
+        empty_model(one.config, one.trust)
     for other in others:
         first.task.check_comparable(other.task, (first.name, other.name))
     if first.tokenizer is None:  # `estimate` has only configs

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Prune', 'TakeBlocks']
 
-# %% ../../nbs/api/steps/prune.ipynb #a99d2d1f
+# %% ../../nbs/api/steps/prune.ipynb #a62c97e4
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -21,11 +21,12 @@ from ..options.schema import like
 from ..options.verbs import StudentOptions
 from ..pruning.checks import check_prunable
 from ..pruning.metrics import PruningMetrics, PruningResult, PruningStage
-from ..pruning.sparse import prune_sparse
+from ..pruning.sparse import prune_sparse, sparse_layers
 from ..pruning.structured import prune_structured
 from .base import Step
 from .calibrated import Calibrated
 from .context import Context
+from .verification import check_layers_run
 
 # %% ../../nbs/api/steps/prune.ipynb #ce9002fd
 def pruning_findings(target: float, result: PruningResult) -> dict[str, Any]:
@@ -51,7 +52,7 @@ def _with_blocks(artifact: Artifact, kept: list[int]) -> dict[str, Any]:
     "What is known once shapes have changed: which of the original's blocks are left, and no masks."
     return {"kept_blocks": [artifact.kept_blocks[i] for i in kept] if artifact.kept_blocks else kept, "masks": {}}
 
-# %% ../../nbs/api/steps/prune.ipynb #ce581a15
+# %% ../../nbs/api/steps/prune.ipynb #0b340182
 @dataclass(kw_only=True, repr=False)
 class Prune(Calibrated, BudgetOptions, PruningOptions):
     "Keep the share `keep` of the blocks' parameters; or prune by `method`, to a `sparsity`."
@@ -92,6 +93,8 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
         if artifact.quantization:
             raise ConfigError("Pruning would move the weights off their grids. Put Prune before Quantize.")
         check_prunable(artifact.read(), self.settings(context))
+        if not (self.keep or self.structured):
+            check_layers_run(sparse_layers(artifact.read(), self), artifact, context)
         left = 1 - self.target if self.keep or self.structured else 1
         return artifact.planned(kept_share=artifact.kept_share * left)
 

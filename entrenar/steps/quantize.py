@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Quantize']
 
-# %% ../../nbs/api/steps/quantize.ipynb #03c2a4b5
+# %% ../../nbs/api/steps/quantize.ipynb #66def047
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,9 @@ from ..options.quantization import QuantizationOptions
 from ..quantization.solvers import Quantization, check_quantizable, quantize_model
 from .calibrated import Calibrated
 from .context import Context
+from .verification import check_layers_run
 
-# %% ../../nbs/api/steps/quantize.ipynb #6a9fd6eb
+# %% ../../nbs/api/steps/quantize.ipynb #73bea4a6
 @dataclass(kw_only=True, repr=False)
 class Quantize(Calibrated, QuantizationOptions):
     "Store each weight of the blocks in `bits` bits."
@@ -26,7 +27,8 @@ class Quantize(Calibrated, QuantizationOptions):
         return context.for_blocks_of(256, 128) if self.group_size >= 128 else context
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
-        check_quantizable(artifact.read(), self)
+        layers = check_quantizable(artifact.read(), self)
+        check_layers_run(layers if self.method == "gptq" else (), artifact, context)
         return artifact.planned(quantization=Quantization({"bits": self.bits}))
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:

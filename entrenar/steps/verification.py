@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/steps/verification.ipynb #05834b74
+# %% ../../nbs/api/steps/verification.ipynb #33588cc2
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -108,7 +108,7 @@ def most_extreme(model: nn.Module, task: Task, examples: Dataset) -> Tensor:
             probe_logits(model, task, torch.tensor([example.input_ids]))
     return torch.tensor([examples[peaks.index(max(peaks))].input_ids])
 
-# %% ../../nbs/api/steps/verification.ipynb #6eef7983
+# %% ../../nbs/api/steps/verification.ipynb #e4815788
 def _generate(model: nn.Module, task: Task, tokens: Tensor) -> None:
     if task.continues_text:
         continue_prompts(model, tokens[:, :-2].tolist() if tokens.shape[1] > 2 else tokens[:, :1].tolist(), 2, 0)
@@ -124,6 +124,16 @@ def try_model(artifact: Artifact, context: Context) -> None:
             probe_logits(model, artifact.task, tokens).isfinite().all()
         ):  # or the step that meets the NaN says where it is
             _generate(model, artifact.task, tokens)
+
+
+def check_layers_run(layers: Collection[str], artifact: Artifact, context: Context) -> None:
+    "Refuse to calibrate a layer that is never called, such as one whose weight its parent reads for itself."
+    model, called = artifact.read(), set[str]()
+    with failing_as(f"{artifact.name} does not run"), _watching(model, lambda name, _: called.add(name)):
+        probe_logits(model, artifact.task, probe_tokens(artifact, context))
+    if idle := [name for name in layers if name not in called]:
+        kinds = " and ".join(dict.fromkeys(name.rpartition(".")[2] for name in idle))
+        raise ModelError(f"{idle[0]} is never called, so it cannot be calibrated. Give --exclude the names {kinds}.")
 
 
 def _drop_weights(block: nn.Module, *_: object) -> None:
