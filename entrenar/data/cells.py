@@ -156,12 +156,3 @@ def as_example(cell: Mapping[str, Any], task: "str | Task") -> Example:
         for name in ("input_ids", "labels", "position_ids"):
             setattr(example, name, (values := getattr(example, name)) and [values[i] for i in kept])
     return example
-
-# %% ../../nbs/api/data/cells.ipynb #10695836
-class RunningText:
-    "What reading asks of the causal task."
-
-    name, reads_labels, reads_completions, whole_texts = "causal", False, False, False
-
-    def id_columns(self, labels: list[int] | None, targets: list[int] | None) -> tuple[list[int] | None, ...]:
-        return labels, targets

@@ -5,16 +5,15 @@
 # %% auto #0
 __all__ = ['MAX_MESSAGES', 'Reader', 'Record', 'to_records', 'RecordReader']
 
-# %% ../../nbs/api/data/records.ipynb #3964a666
+# %% ../../nbs/api/data/records.ipynb #23bea345
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import chain, islice, pairwise
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from ..console import log
-from .cells import RunningText, as_example, as_text
+from .cells import as_example, as_text
 from .columns import find_columns, later_columns, plain
 from .decoding import MAX_RECORD, TextFile, too_large
 from .display import quoted
@@ -173,14 +172,13 @@ def _source_records(source: DataSource, options: DataOptions, task: "Task", entr
             record.class_names = source.class_names
             yield record
 
-# %% ../../nbs/api/data/records.ipynb #380c1eed
+# %% ../../nbs/api/data/records.ipynb #aeac568f
 class RecordReader:
     "The records in `data`. When they have all gone by, `summary` says what was read and what was not."
 
     def __init__(self, data: Any, options: DataOptions | None = None, task: "str | Task" = "causal") -> None:
-        self.data, self.options, self._given = data, options or DataOptions(), task
-        self._rules = cast("Task", RunningText()) if task == "causal" else self.model_task
-        self.task = self._rules.name
+        self.data, self.options, self.model_task = data, options or DataOptions(), as_task(task)
+        self.task = self.model_task.name
         self.sources: list[dict[str, Any]] = []
         self.kinds, self.dropped, self.stopped_early = Counter[str](), Counter[str](), False
         self.unused = Counter[str]()  # how many records have each field that is in a column, and is not read
@@ -195,7 +193,7 @@ class RecordReader:
                 "records": 0,
             }
             self.sources.append(entry)
-            for record in _source_records(source, self.options, self._rules, entry):
+            for record in _source_records(source, self.options, self.model_task, entry):
                 if self.kinds.total() == self.options.max_records:
                     self.stopped_early = True
                     break
@@ -226,11 +224,6 @@ class RecordReader:
         unused = (name for source in self.sources for name in source.get("unused_columns", ()) if is_telling(name))
         if names := ", ".join(map(quoted, dict.fromkeys([*unused, *self.unused]))):
             log.warning(f"{self.name}: nothing is learnt from {names}, which went unused.")
-
-    @cached_property
-    def model_task(self) -> "Task":
-        "The task that the records are for."
-        return as_task(self._given)
 
     @property
     def name(self) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DataDescription', 'describe_data']
 
-# %% ../../nbs/api/recipes/describe.ipynb #69e8dfcd
+# %% ../../nbs/api/recipes/describe.ipynb #aa6dae54
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from itertools import groupby
 from operator import itemgetter
 from os.path import commonprefix
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from ..console import collect_warnings
 from ..data.decoding import TextFile
@@ -23,6 +23,9 @@ from ..data.records import Record, RecordReader
 from ..options.data import DataOptions
 from ..options.schema import takes
 from ..report.contents import printable
+
+if TYPE_CHECKING:
+    from entrenar.tasks.base import Task
 
 # %% ../../nbs/api/recipes/describe.ipynb #bfec2263
 @dataclass(repr=False)
@@ -83,7 +86,7 @@ class DataDescription:
             page += f"<p>{title}. It learns what is <mark>marked</mark>.</p>{opening}{marked}</pre>"
         return page
 
-# %% ../../nbs/api/recipes/describe.ipynb #389c2d25
+# %% ../../nbs/api/recipes/describe.ipynb #1c83b97c
 def _parts(record: Record) -> list[list[str]]:
     "The opening of each part of a record, after the part's name."
     parts = [(message["role"], message["content"]) for message in record.messages[:6]]
@@ -98,6 +101,15 @@ def _parts(record: Record) -> list[list[str]]:
 def _characters(record: Record) -> int:
     text = record.text.blocks() if isinstance(record.text, TextFile) else [record.text, record.pair or ""]
     return sum(map(len, text)) + sum(len(message["content"]) for message in record.messages)
+
+
+class _NoModel:
+    "What reading asks of a task, when there is no model to have one. A real task would import torch, which takes seconds."
+
+    name, reads_labels, reads_completions, whole_texts = "", False, False, False
+
+    def id_columns(self, labels: list[int] | None, targets: list[int] | None) -> tuple[list[int] | None, ...]:
+        return labels, targets
 
 
 class _Tally(RecordReader):
@@ -115,7 +127,7 @@ class _Tally(RecordReader):
             yield record
         self.found = {"characters": characters, "labels": dict(labels.most_common()), "first_records": first}
 
-# %% ../../nbs/api/recipes/describe.ipynb #13d1e1d8
+# %% ../../nbs/api/recipes/describe.ipynb #2501b0ac
 def _read_for(model: str | Path, source: Any, options: DataOptions) -> dict[str, Any]:
     from entrenar.data.corpus import load_corpus  # these import torch
     from entrenar.models.loading import load_config, load_tokenizer
@@ -147,7 +159,7 @@ def describe_data(
     chosen = DataOptions.from_mapping(options)
     with collect_warnings() as notes:
         if model is None:
-            deque(reader := _Tally(source, chosen), 0)
+            deque(reader := _Tally(source, chosen, cast("Task", _NoModel())), 0)
             found = reader.summary | reader.found
         else:
             found = _read_for(model, source, chosen)
