@@ -7,6 +7,7 @@ __all__ = ['Format']
 
 # %% ../../nbs/api/formats/base.ipynb #eee46214
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,6 +15,7 @@ import torch
 from torch import nn
 
 from ..artifact import Artifact
+from ..data.examples import Dataset
 from ..errors import ConfigError, did_you_mean
 from ..registry import Registry
 
@@ -52,6 +54,12 @@ class Format(ABC):
 
     def verify(self, meant: Artifact, written: nn.Module, difference: float | None) -> None:  # noqa: B027
         "Refuse what `load` gave if it is not the model that was meant. `difference` is that of their logits, if known."
+
+    def measure(
+        self, artifacts: Mapping[str, Artifact], dataset: Dataset, window: int, device: torch.device
+    ) -> dict[str, dict[str, Any]]:
+        "Figures from the format's own runtime, which replace torch's: by each artifact's key, and under `protocol`."
+        return {}
 
     def stored_size(self, artifact: Artifact) -> int:
         "The bytes that it really takes there."

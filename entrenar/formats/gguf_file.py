@@ -9,6 +9,7 @@ __all__ = ['storage_type', 'write_gguf', 'read_gguf']
 import copy
 import re
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,13 @@ from transformers.initialization import no_init_weights
 
 from ..artifact import Artifact
 from ..console import log, progress
+from ..data.examples import Dataset
 from ..errors import ConfigError, ModelError, NumericalError, did_you_mean, require
 from ..files import atomic
 from .base import Format
 from .gguf_ids import tokenizer_caveats
 from .gguf_layout import gguf_layout
+from .gguf_runtime import measure_in_llama_cpp
 from .gguf_tokenizer import tokenizer_metadata
 from ..merging.checkpoints import adapter_config
 from ..models.loading import auto_class
@@ -180,6 +183,11 @@ class GGUF(Format):
             )
             if not error < 0.3:
                 raise ModelError(f"The file is not the one that was made: read back, {name} differs by {error:.0%}.")
+
+    def measure(
+        self, artifacts: Mapping[str, Artifact], dataset: Dataset, window: int, device: torch.device
+    ) -> dict[str, dict[str, Any]]:
+        return measure_in_llama_cpp(artifacts, dataset, window, device, lambda one, file: self.write(one, file, "f16"))
 
     def _source(self, artifact: Artifact) -> PreTrainedModel:
         return artifact.read(torch.float32 if getattr(artifact.config, "quantization_config", None) else None)

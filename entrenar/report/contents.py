@@ -42,6 +42,7 @@ QUANTITIES: dict[str, tuple[str, Callable[[float], str]]] = {
     "block_parameters": ("block parameters", format_count),
     "bytes": ("size", format_bytes),
     "latency_ms": ("latency", "{:,.1f} ms".format),
+    "tokens_per_second": ("tokens a second", "{:,.1f}".format),
     "perplexity": ("perplexity", lambda value: f"{value:,.2f}" if value < 1e6 else f"{value:.2e}"),
     "accuracy": ("accuracy", "{:.1%}".format),
     "kl": ("KL from original", "{:.4f}".format),
@@ -155,6 +156,10 @@ _TRAINING = {
     "kept_untrained": "not kept",
 }
 _PROTOCOL = {"tokens": "{:,} {unit}", "window": "windows of {}", "device": "on {}", "task": "as a {} model"}
+_RUNTIME = (
+    "{name} gave the speed, and the KL and agreement on {tokens:,} tokens, with the original in {original}; "
+    "the rest is simulated in torch"
+)
 _STEPS: dict[str, tuple[str, Callable[[Report], str]]] = {
     "pruning": ("Pruning", _pruning),
     "training": ("Training", lambda section: _phrases(section, _TRAINING)),
@@ -197,6 +202,10 @@ def summarize(report: Report) -> Summary:
     unit = {"unit": report.get("unit") or (TASKS[task].unit if task else "tokens"), "task": task}
     parts = {**report, **{key: (report.get(key) or {}) | unit for key in ("training", "protocol")}}
     facts |= {label: word(parts.get(key) or {}) for key, (label, word) in _STEPS.items()}
+    if runtime := parts["protocol"].get("runtime"):
+        facts["Runtime"] = printable(_RUNTIME.format(**runtime))
+    elif reason := parts["protocol"].get("simulated"):
+        facts["Runtime"] = f"the figures are simulated in torch: {printable(reason)}"
     facts |= {
         printable(key.replace("_", " ").capitalize()): _settings(part) for key, part in other_findings(report).items()
     }

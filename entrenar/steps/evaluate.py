@@ -67,6 +67,7 @@ def compare(artifacts: Mapping[str, Artifact], context: Context, timed: bool = T
     if device.type == "cuda" and 1.2 * sum(one["bytes"] for one in found.values()) > available_memory(device):
         log.warning(f"The models do not fit on {device} together, so they are measured on the CPU.")
         device = torch.device("cpu")
+    shipped = FORMATS[last.format].measure(artifacts, dataset, context.window, device) if "before" in found else {}
     dtype = "float32" if device.type == "cpu" else "auto"
     models = {key: FORMATS[one.format].load(one, dtype).to(device) for key, one in artifacts.items()}
     protocol: dict[str, Any] = {"device": str(device)}
@@ -88,7 +89,7 @@ def compare(artifacts: Mapping[str, Artifact], context: Context, timed: bool = T
         protocol["latency_input"] = f"one forward pass over 1 x {tokens} tokens"
         for key, milliseconds in zip(models, measure_latency(list(models.values()), tokens), strict=True):
             found[key]["latency_ms"] = milliseconds
-    return found | {"protocol": protocol}
+    return {key: figures | shipped.get(key, {}) for key, figures in (found | {"protocol": protocol}).items()}
 
 # %% ../../nbs/api/steps/evaluate.ipynb #92dda2a3
 @dataclass(frozen=True, kw_only=True, repr=False)
