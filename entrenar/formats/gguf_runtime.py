@@ -43,7 +43,7 @@ def _plain_text(dataset: Dataset, tokenizer: PreTrainedTokenizerBase, window: in
 def _window_count(tokens: int, window: int, vocabulary: int) -> int:
     if tokens < 1024 or window < 16:
         raise DataError(f"llama.cpp needs 1,024 tokens in windows of 16 or more, not {tokens:,} in windows of {window}")
-    return max(1, min(tokens, 16_384, 10**9 // vocabulary) // window)
+    return max(1, min(tokens, 8192, 10**9 // vocabulary) // window)
 
 # %% ../../nbs/api/formats/gguf_runtime.ipynb #78c45df9
 _PROGRAMS = ("llama-tokenize", "llama-perplexity", "llama-bench")
