@@ -16,7 +16,13 @@ import entrenar
 from entrenar import Run
 from entrenar.testing import sample_text, save_tiny
 
-RATES = {"harmed": 0.1, "helped": 3e-4}
+RUNS = {
+    "harmed": {"lr": 0.1, "eval_every": 2},
+    "helped": {"lr": 3e-4, "eval_every": 2},
+    "short-harmed": {"lr": 0.1},
+    "short-cached-harmed": {"lr": 0.1},
+    "short-helped": {"lr": 3e-4},
+}
 
 
 def work(root):
@@ -24,9 +30,10 @@ def work(root):
     sizes = {"method": "wanda", "samples": 4, "seq_len": 32, "max_windows": 2, "device": "cpu"}
     entrenar.prune(model, text, root / "untrained", **sizes)
     for strategy in ("ddp", "fsdp"):
-        for name, lr in RATES.items():
+        for name, options in RUNS.items():
             out = root / f"{strategy}-{name}"
-            entrenar.prune(model, text, out, steps=4, eval_every=2, lr=lr, fsdp=strategy == "fsdp", **sizes)
+            cache = {"cache": root / f"{strategy}-cache"} if "cached" in name else {}
+            entrenar.prune(model, text, out, steps=4, fsdp=strategy == "fsdp", **options, **cache, **sizes)
 
 
 @pytest.fixture(scope="module")
@@ -46,9 +53,9 @@ def root(tmp_path_factory):
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-@pytest.mark.parametrize("name", RATES)
+@pytest.mark.parametrize("name", RUNS)
 def test_the_untrained_student_is_saved_only_if_it_is_the_best(root, strategy, name):
-    out, harmed = root / f"{strategy}-{name}", name == "harmed"
+    out, harmed = root / f"{strategy}-{name}", name.endswith("harmed")
     saved, untrained = (load_file(folder / "model.safetensors") for folder in (out, root / "untrained"))
     report = Run.open(out).report
     assert all(saved[key].equal(untrained[key]) for key in untrained) == harmed

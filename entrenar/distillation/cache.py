@@ -68,7 +68,7 @@ def _mark_folder(folder: Path, identity: Mapping[str, Any]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):
             if not (folder / "cache.json").exists():
-                write_json(folder / "cache.json", {"identity": identity})
+                write_json(folder / "cache.json", {"identity": identity, "spare_rows": True})
 
 # %% ../../nbs/api/distillation/cache.ipynb #d2cacd92
 class CachedTeacher:
@@ -126,6 +126,11 @@ class CachedTeacher:
         if not item.count:
             return TopK(item.rows.new_empty(0, self.k), item.rows.new_empty(0, self.k + 1).float())
         return TopK(self.store.read(item, "indices").long(), self.store.read(item))
+
+    @property
+    def has_spare_rows(self) -> bool:
+        "Whether runs also store in it the few rows that they are judged on and do not train on."
+        return not (path := self.folder / "cache.json").exists() or "spare_rows" in read_json(path)
 
     def param_count(self) -> int:
         "That of the real teacher, which is loaded to count it."

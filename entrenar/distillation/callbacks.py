@@ -7,19 +7,24 @@ __all__ = ['Callback', 'StopOnNonFinite', 'Validation', 'KeepUntrained', 'Progre
 
 # %% ../../nbs/api/distillation/callbacks.ipynb #415fd517
 import json
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from ..console import Progress, log
 from .engine import get_weights, set_weights
 from .loop import validation_loss
 from .state import TrainingState
+from .teachers import members
 from ..errors import NumericalError
 from ..files import jsonable, write_text, writing
+from ..tasks.base import Item
 
 if TYPE_CHECKING:
     from entrenar.distillation.trainer import DistillationTrainer
@@ -102,32 +107,92 @@ class Validation(Callback):
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self.best = _copy(state)
 
-# %% ../../nbs/api/distillation/callbacks.ipynb #26007909
+# %% ../../nbs/api/distillation/callbacks.ipynb #1ac4e3c3
 class KeepUntrained:
     "A trainer callback that ends on the starting weights if no validation matched them. It goes last among the callbacks."
 
+    measure, measured = staticmethod(validation_loss), "the validation loss"
+
     def on_fit_start(self, trainer: "DistillationTrainer") -> None:
         "Measure the student, and copy what training will change."
-        self.loss, self.kept = validation_loss(trainer), False
+        self.loss, self.kept, self.state = self.measure(trainer), False, trainer.state
         self.weights = _copy(get_weights(trainer.engine))
         trainer.state.start_time = trainer.state.clock()  # or this pause would skew the speed and the time left
 
+    def best_trained(self) -> float:
+        "The loss to compare with."
+        return self.state.best_val_loss
+
     def on_step(self, trainer: "DistillationTrainer") -> None:
         "Let the copy go once it cannot win."
-        if trainer.state.best_val_loss <= self.loss:
+        if self.best_trained() <= self.loss:
             self.weights = {}
 
     def on_fit_end(self, trainer: "DistillationTrainer") -> None:
         "Put the copy back if it has won. The trainer has restored its own best weights by now."
-        self.kept = self.loss < trainer.state.best_val_loss
+        self.kept = self.loss < self.best_trained()
         if self.kept:
             set_weights(trainer.engine, self.weights)
             log.warning(
-                f"Training did not help: the validation loss was {self.loss:.4g} before it, and "
-                f"{trainer.state.best_val_loss:.4g} at best. The weights from before training are the ones saved. "
+                f"Training did not help: {self.measured} was {self.loss:.4g} before it, and "
+                f"{self.best_trained():.4g} at best. The weights from before training are the ones saved. "
                 "Lower --lr, or raise --batch-size."
             )
+            if trainer.valid:
+                self.state.best_val_loss = self.loss
         self.weights = {}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        "The first loss, and the copy while it can win."
+        can_win = self.loss < self.best_trained()
+        return {"loss": torch.tensor(self.loss, dtype=torch.float64)} | (self.weights if can_win else {})
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        "Take them back."
+        self.weights = _copy(state)
+        self.loss = self.weights.pop("loss").item()
+
+# %% ../../nbs/api/distillation/callbacks.ipynb #ca1b0738
+class KeepUntrainedBySample(KeepUntrained):
+    "`KeepUntrained` for a run on a `Dataset` that does not validate."
+
+    measured = "the loss on a sample of the data"
+
+    def on_fit_start(self, trainer: "DistillationTrainer") -> None:
+        self.last = math.inf
+        super().on_fit_start(trainer)
+
+    def sample_items(self, trainer: "DistillationTrainer") -> list[Item]:
+        "This process's share of the sample."
+        train, taken = trainer.train, trainer.total_steps
+        steps = range(train.steps_per_pass)
+        count = min(math.ceil(4096 * len(steps) / sum(train.data.lengths)), max(taken, 4))
+        has_spare = all(getattr(one, "has_spare_rows", True) for _, one in members(trainer.teacher))
+        chosen = steps[taken:][::-1] if taken < len(steps) and has_spare else steps[:taken]
+        return [item for step in chosen[:count] for item in train.items(step)]
+
+    def measure(self, trainer: "DistillationTrainer") -> float:  # type: ignore[override]
+        began = trainer.state.clock()
+        trainer.student.eval()
+        loss = trainer.engine.mean_loss(
+            self.sample_items(trainer), partial(trainer.engine.learner.ask, trainer.teacher)
+        )
+        trainer.student.train(trainer.config.fine_tune.dropout)
+        trainer.state.start_time += trainer.state.clock() - began
+        return loss
+
+    def best_trained(self) -> float:
+        return self.last
+
+    def on_step(self, trainer: "DistillationTrainer") -> None:
+        if trainer.state.global_step == trainer.total_steps:  # before the last checkpoint, which then needs no copy
+            self.last = min(math.inf, self.measure(trainer))  # NaN loses
+
+    def on_fit_end(self, trainer: "DistillationTrainer") -> None:
+        if self.last == math.inf:  # it stopped early, or was resumed from its last step
+            self.last = min(math.inf, self.measure(trainer))
+        self.loss = self.loss if self.weights else math.inf
+        super().on_fit_end(trainer)
 
 # %% ../../nbs/api/distillation/callbacks.ipynb #337a26d5
 def _speed(state: TrainingState) -> float:

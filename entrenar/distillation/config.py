@@ -98,5 +98,8 @@ class TrainerConfig(Options):
         found = {name: getattr(self, name) for name in names}
         found |= {item.name: getattr(tune, item.name) for item in fields(tune)} | {"method": repr(tune.method)}
         found |= asdict(loss) if is_dataclass(loss) and not isinstance(loss, type) else {}
-        found |= {"hidden_weight": getattr(self.progressive, "hidden_weight", None)}
-        return found | {"attention_weight": getattr(self.attention_transfer, "weight", None)}
+        found |= {
+            name: getattr(self.progressive, name, None) for name in ("hidden_weight", "layer_mapping", "normalize")
+        }
+        attention = {name: getattr(self.attention_transfer, name, None) for name in ("weight", "layer_mapping")}
+        return found | {f"attention_{name}": value for name, value in attention.items()}

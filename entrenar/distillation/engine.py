@@ -75,6 +75,7 @@ class Engine:
             {"params": [p for p in self.trained.values() if p.ndim <= 1], "weight_decay": 0.0},
         ]
         self.optimizer = torch.optim.AdamW(groups, fused=not self.sharded)
+        self.optimizer.zero_grad()  # the student may come with gradients, such as those of a run that was cut off
 
     def total(self, *values: Tensor | float) -> list[float]:
         "Each value, summed over the processes."
@@ -117,7 +118,7 @@ class Engine:
         "The mean loss over all the targets of `items`, without training."
         parts = [(self._loss(item, teach) * item.count, item.count) for item in items]
         summed, count = self.total(sum(loss for loss, _ in parts), sum(count for _, count in parts))
-        return summed / count
+        return summed / count if count else torch.nan
 
 # %% ../../nbs/api/distillation/engine.ipynb #e95d531e
 def _changing(engine: Engine) -> dict[str, Tensor]:

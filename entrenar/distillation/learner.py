@@ -9,7 +9,6 @@ __all__ = ['logit_loss', 'layer_pairs', 'Learner']
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import TypeVar
 
 import torch
@@ -19,11 +18,11 @@ from ..console import log
 from ..data.examples import IGNORE
 from .config import TrainerConfig
 from .teachers import Teacher, TeacherOutput, teacher_outputs
-from ..errors import ConfigError, ModelError
+from ..errors import ConfigError, DataError, ModelError
 from ..evaluation.outputs import OutputReader, Outputs
 from ..losses.features import AttentionTransfer, ProgressiveDistillation, even_mapping
 from ..losses.fused import head_loss
-from ..losses.logits import DistillationLoss
+from ..losses.logits import DistillationLoss, label_loss
 from ..losses.rows import TopK
 from ..tasks.base import Item
 
@@ -34,6 +33,7 @@ def logit_loss(
     targets: Tensor,  # (N,)
     loss: Callable[[Tensor, Tensor, Tensor], Tensor],
     vocab_size: int | None = None,
+    problem_type: str | None = None,  # of a classifier, as transformers names it
 ) -> Tensor:
     "The mean loss over the counted rows."
     if type(loss) is DistillationLoss and ours.head is not None:
@@ -49,12 +49,21 @@ def logit_loss(
     teacher = student.detach() if theirs is None else theirs.logits()[:, :vocab_size]
     if not len(targets):
         return student.sum()
+    if isinstance(loss, DistillationLoss) and problem_type == "regression":
+        student, teacher, targets = student.reshape(-1, 1), teacher.reshape(-1, 1), _for_each(targets.float(), student)
+    elif isinstance(loss, DistillationLoss) and problem_type == "multi_label_classification":
+        targets = _for_each(targets.long() if (targets % 1 == 0).all() else targets, student)
+        student, teacher = (nn.functional.pad(logits.reshape(-1, 1), (1, 0)) for logits in (student, teacher))
     if not isinstance(loss, DistillationLoss) or (targets != IGNORE).all():
         return loss(student, teacher, targets)
     if loss.alpha == 0 and (targets == IGNORE).all():
         raise ConfigError("alpha is 0, so only labels count, and this batch has none. Raise --alpha.")
-    hard = nn.functional.cross_entropy(student, targets, reduction="sum") / len(targets)
+    hard = label_loss(student, targets) / len(targets)
     return loss.alpha * loss.soft_loss(student, teacher) + (1 - loss.alpha) * hard
+
+
+def _for_each(targets: Tensor, logits: Tensor) -> Tensor:
+    return targets.repeat_interleave(logits.shape[1])
 
 # %% ../../nbs/api/distillation/learner.ipynb #c4d800d8
 def layer_pairs(
@@ -65,7 +74,7 @@ def layer_pairs(
     states = [(ours + 1, theirs + 1) for ours, theirs in blocks[:-1]]
     return {"hidden": [*states, (student_layers, teacher_layers)], "attention": blocks}
 
-# %% ../../nbs/api/distillation/learner.ipynb #b34b54cb
+# %% ../../nbs/api/distillation/learner.ipynb #ce5d8fbb
 class Learner(nn.Module):
     "Maps an item and the teachers' outputs to the mean loss."
 
@@ -75,8 +84,10 @@ class Learner(nn.Module):
         config: TrainerConfig,
         vocab_size: int | None = None,
         kept_blocks: Sequence[int] | None = None,  # the teacher's blocks that the student's came from
+        problem_type: str | None = None,
     ) -> None:
         super().__init__()
+        self.problem_type = problem_type
         self.student, self.config, self.vocab_size, self.kept_blocks = student, config, vocab_size, kept_blocks
         self.progressive, self.reader = config.progressive, OutputReader(student)
         self.features = (config.progressive is not None, config.attention_transfer is not None)
@@ -87,6 +98,12 @@ class Learner(nn.Module):
 
     def ask(self, teacher: Teacher, item: Item) -> list[TeacherOutput]:
         "What this loss needs of the teacher. That is nothing, when only the labels count."
+        is_wide = self.problem_type and len(self.reader.model_task.label_names or ()) > 1
+        if is_wide and isinstance(self.config.distillation_loss, DistillationLoss) and (item.targets != IGNORE).any():
+            raise DataError(
+                f"A {self.problem_type} head with several outputs learns from its teacher alone. "
+                "Leave the labels out of the data."
+            )
         labels_alone = getattr(self.config.distillation_loss, "alpha", 1) == 0 and not any(self.features)
         return [] if labels_alone and not item.sampled else teacher_outputs(teacher, item, *self.features)
 
@@ -94,8 +111,11 @@ class Learner(nn.Module):
         ours, loss = self.reader.read(item, *self.features), self.config.distillation_loss
         if item.sampled and type(loss) is DistillationLoss:
             loss = replace(loss, alpha=1.0)
-        against = partial(logit_loss, ours, targets=item.row_targets, loss=loss, vocab_size=self.vocab_size)
-        terms = [weight * against(theirs) for weight, theirs in lessons] or [against(None)]
+        taught: Sequence[tuple[float, Outputs | TopK | None]] = lessons or [(1.0, None)]
+        terms = [
+            weight * logit_loss(ours, theirs, item.row_targets, loss, self.vocab_size, self.problem_type)
+            for weight, theirs in taught
+        ]
         if self.progressive is not None:
             terms.append(self.hidden_term(self.progressive, ours, lessons[0][1], item))
         if self.config.attention_transfer is not None:
@@ -110,7 +130,11 @@ class Learner(nn.Module):
 
     def attention_term(self, term: AttentionTransfer, ours: Outputs, theirs: Outputs | TopK, item: Item) -> Tensor:
         assert isinstance(theirs, Outputs)  # a cache refuses to give attention maps
-        pairs = layer_pairs(len(ours.attentions), len(theirs.attentions), self.kept_blocks)
+        if not ours.attentions or not theirs.attentions:
+            raise ModelError("Attention transfer needs models that return their attention maps.")
+        kept = self.kept_blocks or ()  # in a hybrid only some blocks have a map, so the numbers of blocks are no guide
+        fits = len(kept) == len(ours.attentions) and max(kept) < len(theirs.attentions)
+        pairs = layer_pairs(len(ours.attentions), len(theirs.attentions), kept if fits else None)
         return _mapped(term, pairs["attention"]).loss(ours.attentions, theirs.attentions, item.real)
 
 

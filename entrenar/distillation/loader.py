@@ -61,9 +61,15 @@ class StepLoader:
         self._stream: Iterator[Any] = iter(())
         self.first = self._first_with_targets()
 
+    def _prepare(self, batch: Any, seed: int = 0) -> Item:
+        item = self.task.prepare(batch, seed)
+        if item.targets.is_floating_point() and item.targets.shape[1:] == (1,):  # scores, shaped like the output
+            return replace(item, targets=item.targets[:, 0], counted=torch.ones_like(item.counted[:, 0]))
+        return item
+
     def _first_with_targets(self) -> Item:
         "Targets are counted as the model will get them: for its task, and after long examples are cut."
-        for item in map(self.task.prepare, self._in_order()):
+        for item in map(self._prepare, self._in_order()):
             if item.count:
                 return item
         name = getattr(self.data, "name", "The data")
@@ -93,7 +99,7 @@ class StepLoader:
         return list(islice(self._stream, self.per_step))
 
     def _own(self, batches: list[Any], seed: int) -> list[Item]:
-        items = [self.task.prepare(batch, seed) for batch in batches[self.rank :: self.processes]]
+        items = [self._prepare(batch, seed) for batch in batches[self.rank :: self.processes]]
         return items + [_filler(self.first)] * (math.ceil(len(batches) / self.processes) - len(items))
 
     def items(self, step: int) -> list[Item]:

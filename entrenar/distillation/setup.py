@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['start_run']
 
-# %% ../../nbs/api/distillation/setup.ipynb #6d2c8188
+# %% ../../nbs/api/distillation/setup.ipynb #1965eb99
 import copy
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
@@ -20,10 +20,17 @@ from torch import nn
 from ..console import log
 from ..data.examples import Dataset
 from .cache import CachedTeacher
-from .callbacks import MetricsLog, ProgressBar, StopOnNonFinite, Validation
+from entrenar.distillation.callbacks import (
+    KeepUntrained,
+    MetricsLog,
+    ProgressBar,
+    StopOnNonFinite,
+    Validation,
+)
 from .checkpoints import Checkpoints
 from .config import TrainerConfig
 from .engine import Engine, get_weights, make_accelerator, shard_blocks
+from .identity import run_settings, weights_checksum
 from .learner import Learner
 from .loader import StepLoader
 from .loop import validation_loss
@@ -35,12 +42,13 @@ from ..evaluation.outputs import device_of, keeps_documents_apart
 from ..models.adapters import Full, Method, QLoRA, attach
 from ..models.loading import base_of, check_same_tokens, context_length, load_tokenizer
 from ..models.modes import fused_activations, recomputing, returning_attention
+from ..models.quantized import dequantizing
 from ..tasks.base import Item, Task, task_for
 
 if TYPE_CHECKING:
     from entrenar.distillation.trainer import DistillationTrainer
 
-# %% ../../nbs/api/distillation/setup.ipynb #91ef1cc4
+# %% ../../nbs/api/distillation/setup.ipynb #0b1f67c4
 def start_run(
     trainer: "DistillationTrainer", train: Iterable, valid: Iterable | None = None, resume: bool = False
 ) -> None:
@@ -62,7 +70,7 @@ def start_run(
 
     trainer.checkpoints = None
     if config.output_dir:
-        settings = config.settings() | trainer.train.identity() | {"on_policy": repr(on_policy)}
+        settings = run_settings(trainer)
         trainer.checkpoints = Checkpoints(Path(config.output_dir) / "checkpoints", settings)
         trainer.checkpoints.claim(trainer, resume)
     elif resume:
@@ -72,8 +80,9 @@ def start_run(
         if isinstance(one, CachedTeacher):
             _check_cache(one, config, task, bool(on_policy), first=number == 0)
             steps = chain.from_iterable(map(trainer.train.items, range(trainer.total_steps)))
+            samples = [own.sample_items(trainer) for own in trainer.callbacks if hasattr(own, "sample_items")]
             autocast = worker.autocast if worker.device.type == "cuda" else nullcontext
-            one.fill(chain(steps, trainer.valid or ()), worker.device, trainer.vocab_size, autocast=autocast)
+            one.fill(chain(steps, trainer.valid or (), *samples), worker.device, trainer.vocab_size, autocast=autocast)
     sharded, loaders = config.fsdp and worker.num_processes > 1, list(filter(None, (trainer.train, trainer.valid)))
     for model in _models_of(teacher):
         if sharded:
@@ -81,23 +90,36 @@ def start_run(
         _check_data(model.to(worker.device), loaders)
 
     student = trainer.student = _trainable(trainer.student, config.fine_tune.method, worker)
+    if trainer.checkpoints:  # which hold only the weights that are trained
+        settings["frozen_student_weights"] = weights_checksum(student, frozen_only=True)
     cleanup.callback(student.train, student.training)
     trainer.student = copy.deepcopy(student) if sharded else student.to(worker.device)
     _check_data(trainer.student.eval(), loaders)
-    learner = Learner(trainer.student, config, trainer.vocab_size, trainer.kept_blocks)
-    _enter_modes(learner, teacher, trainer.train.first.to(worker.device), cleanup)
+    problem_type = _problem_type([*_models_of(teacher), student])
+    learner = Learner(trainer.student, config, trainer.vocab_size, trainer.kept_blocks, problem_type)
+    enter_modes(learner, teacher, trainer.train.first.to(worker.device), cleanup)
     engine = trainer.engine = Engine(learner, config, worker)
     if sharded:
         cleanup.push(lambda failed, *_: None if failed else setattr(trainer, "student", _write_back(engine, student)))
 
     validation = trainer.valid and Validation(validation_loss)
-    built_in = [StopOnNonFinite(), validation, ProgressBar(), MetricsLog(), trainer.checkpoints]
+    is_candidate = all(getattr(own, "finished", True) and not hasattr(own, "best_trained") for own in trainer.callbacks)
+    untrained = trainer.valid and trainer.total_steps and is_candidate and KeepUntrained()
+    built_in = [untrained, StopOnNonFinite(), validation, ProgressBar(), MetricsLog(), trainer.checkpoints]
     trainer.active_callbacks = [*trainer.callbacks, *filter(None, built_in)]
     trainer.state = TrainingState(trainer.state.clock)
 
 # %% ../../nbs/api/distillation/setup.ipynb #0d0d77aa
 def _models_of(teacher: Teacher) -> list[nn.Module]:
     return [one.model for _, one in members(teacher) if isinstance(one, ModuleTeacher)]
+
+
+def _problem_type(models: Sequence[nn.Module]) -> str | None:
+    "What the outputs of these classifiers are, unless they are classes to pick one from."
+    configs = [task.config for task in map(task_for, models) if task.label_names]
+    named = [config.problem_type for config in configs if config.problem_type]
+    kind = named[0] if named else "regression" if configs and configs[0].num_labels == 1 else None
+    return None if kind == "single_label_classification" else kind
 
 
 def _shared_tokenizer(names: Iterable[str]) -> Any:
@@ -150,7 +172,7 @@ def _start_worker(config: TrainerConfig, cleanup: ExitStack) -> Worker:
     torch.manual_seed(config.seed)
     return worker
 
-# %% ../../nbs/api/distillation/setup.ipynb #f81a3958
+# %% ../../nbs/api/distillation/setup.ipynb #d5397952
 def _check_data(model: nn.Module, loaders: Sequence[StepLoader]) -> None:
     for loader in loaders:
         limit = context_length(base_of(model).config) if loader.task.config is not None else None
@@ -159,11 +181,7 @@ def _check_data(model: nn.Module, loaders: Sequence[StepLoader]) -> None:
             raise ConfigError(
                 f"Examples have up to {longest} tokens, and a model has room for {limit}. Lower max_seq_length."
             )
-        packed = loader.first.inputs.get("attention_mask", 1) is None
-        if packed and not keeps_documents_apart(model.eval()):
-            raise ModelError(
-                f"{type(model).__name__} would let packed documents attend to each other. Leave packing off."
-            )
+        check_packing(model, loader.first)
 
 
 def _check_cache(cache: CachedTeacher, config: TrainerConfig, task: Task, on_policy: bool, first: bool) -> None:
@@ -175,7 +193,16 @@ def _check_cache(cache: CachedTeacher, config: TrainerConfig, task: Task, on_pol
     if cache.kind == "topk" and cache.temperature != wanted:
         raise ConfigError(f"The topk cache is for temperature {cache.temperature}, and the loss has {wanted}.")
 
-# %% ../../nbs/api/distillation/setup.ipynb #e03d592d
+# %% ../../nbs/api/distillation/setup.ipynb #66e4e0d5
+def check_packing(model: nn.Module, item: Item) -> None:
+    "Refuse a packed item, if `model` would let its documents attend to each other."
+    with dequantizing(model):  # an int8 layer rounds each token by what the others hold, which would look like a leak
+        if item.inputs.get("attention_mask", 1) is None and not keeps_documents_apart(model.eval()):
+            raise ModelError(
+                f"{type(model).__name__} would let packed documents attend to each other. Leave packing off."
+            )
+
+# %% ../../nbs/api/distillation/setup.ipynb #04de0818
 def _trainable(student: nn.Module, method: Method, worker: Worker) -> nn.Module:
     if not hasattr(student, "peft_config"):
         if isinstance(method, Full) and not any(parameter.requires_grad for parameter in student.parameters()):
@@ -192,8 +219,8 @@ def _write_back(engine: Engine, student: nn.Module) -> nn.Module:
     student.load_state_dict(weights, strict=False)
     return student
 
-
-def _enter_modes(learner: Learner, teacher: Teacher, item: Item, cleanup: ExitStack) -> None:
+# %% ../../nbs/api/distillation/setup.ipynb #bce242c3
+def enter_modes(learner: Learner, teacher: Teacher, item: Item, cleanup: ExitStack) -> None:
     "Put the models in their modes for the run. One pass on `item` makes the projections, which the optimizer needs."
     config, student, (_, first) = learner.config, learner.student, members(teacher)[0]
     for model in (*_models_of(teacher), student):

@@ -64,8 +64,8 @@ class DistillationTrainer:
         self.on_policy, self.kept_blocks = on_policy, kept_blocks
 
     def fit(self, train: Iterable, valid: Iterable | None = None, resume: bool = False) -> TrainingState:
-        "Train on a `Dataset` or a `DataLoader`. With `valid`, the student ends with its best weights."
-        with ExitStack() as self.cleanup, torch.enable_grad():
+        "Train on a `Dataset` or a `DataLoader`. With `valid`, the student ends with its best weights, even its first."
+        with ExitStack() as self.cleanup, torch.inference_mode(False), torch.enable_grad():
             start_run(self, train, valid, resume)
             run_loop(self, resume)
         return self.state

@@ -58,8 +58,10 @@ class DistillationLoss:
         vars(self).update(vars(ObjectiveOptions.of(self)))
 
     def soft_loss(self, student_logits: Any, teacher_logits: Any) -> Tensor:
-        "The mean of `T^2` times the divergence, over rows of logits (..., V)."
+        "The mean of `T^2` times the divergence, over rows of logits (..., V). Of one score, the mean squared error."
         student, teacher = _paired(student_logits, teacher_logits)
+        if student.shape[-1] == 1:
+            return (student - teacher).square().sum() / max(student.numel(), 1)
         p, q = (distribution(logits, self.temperature) for logits in (teacher, student))
         rows, _ = divergence_terms(p, q, self.divergence, self.beta)
         return self.temperature**2 * _not_negative(rows).sum() / max(rows.numel(), 1)
@@ -67,18 +69,18 @@ class DistillationLoss:
     def parts(self, student_logits: Any, teacher_logits: Any, targets: Any) -> LossParts:
         "The loss with its soft and hard terms."
         student, teacher = _paired(student_logits, teacher_logits)
-        targets = checked_targets(targets, student.shape[:-1], student.shape[-1]).to(student.device)
+        targets = _as_labels(targets, student)
         counted = targets != IGNORE
         student, teacher, targets = student[counted], teacher[counted], targets[counted]
         soft = self.soft_loss(student, teacher)
-        hard = F.cross_entropy(student, targets, reduction="sum") / max(len(targets), 1)
+        hard = label_loss(student, targets) / max(len(targets), 1)
         total = soft if self.alpha == 1 else self.alpha * soft + (1 - self.alpha) * hard
         return LossParts(total, soft.detach(), hard.detach())
 
     def __call__(self, student_logits: Any, teacher_logits: Any, targets: Any) -> Tensor:
         return self.parts(student_logits, teacher_logits, targets).total
 
-# %% ../../nbs/api/losses/logits.ipynb #0e4e7b30
+# %% ../../nbs/api/losses/logits.ipynb #654a4183
 def _paired(student_logits: Any, teacher_logits: Any) -> tuple[Tensor, Tensor]:
     student, teacher = as_tensor(student_logits, "student_logits"), as_tensor(teacher_logits, "teacher_logits")
     if student.shape != teacher.shape or student.ndim == 0:
@@ -87,6 +89,22 @@ def _paired(student_logits: Any, teacher_logits: Any) -> tuple[Tensor, Tensor]:
     return widened(student), widened(teacher.detach()).to(student.device)
 
 
+def _as_labels(targets: Any, logits: Tensor) -> Tensor:
+    rows, classes, targets = logits.shape[:-1], logits.shape[-1], as_tensor(targets, "targets").to(logits.device)
+    if classes == 1 and targets.is_floating_point() and targets.shape == rows:
+        return targets
+    return checked_targets(targets, rows, max(classes, 2))
+
+
 def _not_negative(rows: Tensor) -> Tensor:
     "Rounding can leave a divergence just under 0. Mend the value, and keep the gradient."
     return rows - rows.detach().clamp(max=0)
+
+# %% ../../nbs/api/losses/logits.ipynb #b10147ef
+def label_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    "The hard term, summed over the rows (N, V) that have a target."
+    if logits.shape[-1] > 1:
+        return F.cross_entropy(logits, targets, reduction="sum")
+    kept = _as_labels(targets, logits) != IGNORE
+    error = F.mse_loss if targets.is_floating_point() else F.binary_cross_entropy_with_logits
+    return error(logits[kept, 0], targets[kept].to(logits), reduction="sum")

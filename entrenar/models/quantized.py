@@ -8,6 +8,8 @@ __all__ = ['freeze_quantized', 'is_quantized', 'restore_plain']
 # %% ../../nbs/api/models/quantized.ipynb #d1d6e7f7
 import copy
 import logging
+from contextlib import AbstractContextManager
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -18,6 +20,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..errors import ModelError, require
 from .anatomy import LinearView, expert_modules, linear_layers
+from .modes import forwarding
 
 # %% ../../nbs/api/models/quantized.ipynb #f76dae11
 def _from_nf4(layer: Any, dtype: torch.dtype | None = None) -> Tensor:
@@ -38,7 +41,17 @@ class _NF4Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
         return None, grad.to(ctx.dtype) @ _from_nf4(ctx.layer).to(ctx.dtype)
 
-# %% ../../nbs/api/models/quantized.ipynb #048fe57a
+# %% ../../nbs/api/models/quantized.ipynb #9457a021
+def _is_news(record: logging.LogRecord) -> bool:
+    "bitsandbytes announces a cast at every int8 product, and for every 4-bit layer that gets fp16."
+    return not any(words in str(record.msg) for words in ("inputs will be cast", "Input type into Linear4bit"))
+
+
+def _needs_precision(model: nn.Module, view: LinearView) -> bool:
+    lists = (getattr(model, name, None) or () for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"))
+    return any(fnmatchcase(f".{view.parameter_name}.", f"*.{pattern}.*") for own in lists for pattern in own)
+
+
 def freeze_quantized(model: nn.Module, bits: int, device: torch.device | str = "cpu") -> None:
     "Store the linear layers of the blocks in `bits` bits on `device`, in place."
     if experts := expert_modules(model):
@@ -47,8 +60,11 @@ def freeze_quantized(model: nn.Module, bits: int, device: torch.device | str = "
             "Use lora in place of qlora, and keep a teacher in floating point."
         )
     bnb = require("bitsandbytes", "bitsandbytes")
-    logging.getLogger("bitsandbytes.autograd").setLevel(logging.ERROR)  # it announces a cast at every int8 product
+    for kind in (bnb.MatmulLtState, bnb.nn.Linear4bit):
+        logging.getLogger(kind.__module__).addFilter(_is_news)
     for name, view in linear_layers(model).items():
+        if _needs_precision(model, view):
+            continue
         outputs, inputs = view.weight.shape
         weight = view.weight.to("cpu", copy=True, memory_format=torch.contiguous_format)
         with torch.device("meta"):
@@ -69,7 +85,7 @@ def is_quantized(layer: nn.Module) -> bool:
     "Whether `freeze_quantized` made this layer."
     return hasattr(layer, "replaces")
 
-# %% ../../nbs/api/models/quantized.ipynb #3b893fe3
+# %% ../../nbs/api/models/quantized.ipynb #38287ecb
 def _dequantized(layer: Any) -> Tensor:
     if hasattr(layer.weight, "quant_state"):
         return _from_nf4(layer).float()
@@ -87,3 +103,12 @@ def restore_plain(model: nn.Module) -> None:
         weight = LinearView(name, plain).stored(_dequantized(layer)).contiguous()
         plain.weight, plain.bias = nn.Parameter(weight, requires_grad=False), layer.bias
         model.set_submodule(name, plain.train(layer.training))
+
+# %% ../../nbs/api/models/quantized.ipynb #77e34c3b
+def dequantizing(model: nn.Module) -> AbstractContextManager[None]:
+    "A context in which quantized layers expand their weights and do not round their inputs."
+
+    def exact(layer: Any, x: Tensor) -> Tensor:
+        return F.linear(x, _dequantized(layer).to(x), None if layer.bias is None else layer.bias.to(x))
+
+    return forwarding({layer: partial(exact, layer) for layer in model.modules() if is_quantized(layer)})

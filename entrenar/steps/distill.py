@@ -5,39 +5,44 @@
 # %% auto #0
 __all__ = ['Distill']
 
-# %% ../../nbs/api/steps/distill.ipynb #50392978
+# %% ../../nbs/api/steps/distill.ipynb #41bb04a0
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from ..artifact import Artifact
 from ..console import collect_warnings, format_bytes, log
 from ..data.examples import Dataset
 from ..data.shared_template import add_stop_token
 from ..distillation.cache import CachedTeacher
-from ..distillation.callbacks import KeepUntrained
+from ..distillation.callbacks import KeepUntrained, KeepUntrainedBySample
 from ..distillation.config import FineTuneConfig, TrainerConfig
-from ..distillation.engine import precision_for
 from ..distillation.sampling import OnPolicy
 from ..distillation.teachers import Ensemble
 from ..distillation.trainer import DistillationTrainer
-from ..errors import ConfigError, require
+from ..errors import ConfigError
 from ..losses.features import AttentionTransfer, ProgressiveDistillation
 from ..losses.logits import DistillationLoss
-from ..models.adapters import LoRA, attach, lora_targets
+from ..models.adapters import attach
 from ..options.schema import like
 from ..options.verbs import FREE_TO_CHANGE, DistillOptions, RunOptions, TrainerOptions
 from ..pruning.schedules import HoldMasks, ScheduledPruning
+from ..pruning.zeros import find_masks
 from ..quantization.training import QuantizationAware
 from .base import Cost, Step, pass_flops, shape_of
 from .checkpoints import claim_checkpoints
 from .context import Context, window_length
 from .memory import advice, memory_for_each_process, memory_parts, method_of
+from .precision import Fidelity
 from .prune import Prune, pruning_findings
-from .teacher import load_teacher, open_cache, written_by_teacher
+from .teacher import checked_teacher, compare_base, open_cache, written_by_teacher
 from .trained import plain_model
+from .trial import check_options, try_training
 
 # %% ../../nbs/api/steps/distill.ipynb #993f0416
 def trainer_config(options: RunOptions, window: int, folder: Path | None) -> TrainerConfig:
@@ -54,35 +59,7 @@ def trainer_config(options: RunOptions, window: int, folder: Path | None) -> Tra
         epochs=options.epochs or 0,
     )
 
-# %% ../../nbs/api/steps/distill.ipynb #fb1c682f
-def check_options(step: "Distill", artifact: Artifact, context: Context) -> None:
-    "Refuse training options that this model, these teachers or this machine cannot use."
-    task, teachers = artifact.task, len(context.originals)
-    precision_for(context.device, step.mixed_precision)
-    if step.finetune == "qlora" or step.teacher_precision.startswith("int"):
-        require("bitsandbytes", "bitsandbytes")
-    if step.tracker:
-        require(step.tracker, step.tracker)
-    if artifact.quantization:
-        step.needs_full_training("Training a quantized model")
-    if step.teacher_weights and len(step.teacher_weights) != teachers:
-        raise ConfigError(f"teacher_weights has {len(step.teacher_weights)} numbers for {teachers} teachers.")
-    if step.cache and teachers > 1:
-        raise ConfigError("cache holds one teacher. Leave it out when there are several.")
-    for name in ("on_policy", "generate", "pack"):
-        if getattr(step, name) and not task.continues_text:
-            raise ConfigError(f"{name} is for causal models, and {artifact.name} is a {task.name} one.")
-    if (step.cache or step.finetune == "prefix") and not task.generates:
-        what = "cache" if step.cache else "finetune prefix"
-        raise ConfigError(f"{what} needs a model that generates, and {artifact.name} is a {task.name} one.")
-    if isinstance(method := method_of(step), LoRA):
-        lora_targets(artifact.read(), method)
-        if artifact.parent:
-            log.warning(
-                "The adapter belongs on the pruned model from before training, which is not kept. Use the merged model."
-            )
-
-# %% ../../nbs/api/steps/distill.ipynb #defd5260
+# %% ../../nbs/api/steps/distill.ipynb #fe5ef30e
 @dataclass(kw_only=True, repr=False)
 class Distill(Step, TrainerOptions):
     "Train for `steps` or `epochs`, with the run's originals as teachers."
@@ -116,15 +93,16 @@ class Distill(Step, TrainerOptions):
         rows = context.options.batch_size * self.accumulate * context.processes
         return self.steps or (self.epochs or 0) * examples / rows
 
+    def packs(self, context: Context) -> bool:
+        "Whether packing was asked for, and is safe."
+        return self.pack and self.finetune != "prefix" and all(one.can_pack for one in context.models)
+
     def datasets(self, context: Context) -> tuple[Dataset, Dataset | None]:
         "The examples to train on, and those to validate on if the run validates."
-        pack, data = self.pack, context.data
-        if pack and (self.finetune == "prefix" or not all(one.can_pack for one in context.models)):
+        pack, train, valid = self.packs(context), context.data.train, context.data.valid
+        if self.pack and not pack:
             log.warning("This model would let packed documents attend to each other, so they are not packed.")
-            pack = False
-        return data.train.examples(context.window, pack), data.valid.examples(
-            context.window, pack
-        ) if data.valid else None
+        return train.examples(context.window, pack), valid.examples(context.window, pack) if valid else None
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         if self.steps == 0:
@@ -133,11 +111,12 @@ class Distill(Step, TrainerOptions):
         check_options(self, artifact, context)
         if self.alpha == 0:
             artifact.task.check_labels(context.data.train)
+        train, _ = self.datasets(context)
         if self.cache:
-            open_cache(self, context)
-        longest = max(self.datasets(context)[0].lengths)
+            open_cache(self, context, Fidelity(context.models, train))
         if self.memory_check:
-            self.check_memory(artifact, replace(context, window=longest))
+            self.check_memory(artifact, replace(context, window=max(train.lengths)))
+        try_training(self, trainer_config(self.settings(context), context.window, None), artifact, context, train)
         return artifact.planned()
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
@@ -167,18 +146,24 @@ class Distill(Step, TrainerOptions):
             return []
         return [ScheduledPruning(artifact.read(), earlier.batches(artifact, context), earlier, context.device)]
 
-    def trainer(self, artifact: Artifact, context: Context, validates: bool) -> DistillationTrainer:
+    def trainer(self, artifact: Artifact, context: Context, validates: bool, fidelity: Fidelity) -> DistillationTrainer:
         "The trainer, with its student, its teacher and its callbacks."
         schedules, model, device = self.schedules(artifact, context), artifact.take(), context.device
+        masks = {} if self.finetune == "prefix" else _masks(model, artifact, schedules)
         callbacks: list[object] = [*schedules]
-        callbacks += [HoldMasks(artifact.masks)] if artifact.masks and self.finetune == "full" else []
+        callbacks += [HoldMasks(masks)] if masks and self.finetune == "full" else []
         callbacks += [QuantizationAware(artifact.quantization)] if artifact.quantization else []
-        callbacks += [KeepUntrained()] if validates and not schedules else []  # a schedule's start is too dense
-        teachers = (load_teacher(one, self.teacher_precision, device, not self.fsdp) for one in context.originals)
-        teacher = open_cache(self, context) if self.cache else Ensemble(list(teachers), self.teacher_weights)
+        if self.finetune == "qlora":
+            compare = partial(compare_base, fidelity, fidelity.logits(model), bits=self.qlora_bits)
+            callbacks.append(SimpleNamespace(on_fit_start=lambda trainer: compare(trainer.student)))
+        if not validates and all(one.finished for one in schedules):  # the start of a schedule is too dense
+            callbacks.append(KeepUntrainedBySample())
+        precision = self.teacher_precision
+        teachers = (checked_teacher(one, precision, device, fidelity, not self.fsdp) for one in context.originals)
+        teacher = open_cache(self, context, fidelity) if self.cache else Ensemble(list(teachers), self.teacher_weights)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(context.options.seed)
-            student = attach(model, method_of(self), artifact.masks, device)
+            student = attach(model, method_of(self), masks, device)
         return DistillationTrainer(
             trainer_config(self.settings(context), context.window, context.folder),
             teacher,
@@ -194,11 +179,12 @@ class Distill(Step, TrainerOptions):
             return artifact, {}
         with collect_warnings(echo=False):  # `check` has given these
             train, valid = self.datasets(context)
+        fidelity = Fidelity(context.models, train)
         train = written_by_teacher(self, context, train) if self.generate else train
         if context.is_main:
             claim_checkpoints(context.workspace)
         context.wait()
-        dtype, trainer = artifact.read().dtype, self.trainer(artifact, context, valid is not None)
+        dtype, trainer = artifact.read().dtype, self.trainer(artifact, context, valid is not None, fidelity)
         trainer.fit(train, valid, resume=context.options.resume)
         findings, masks = _findings(trainer, train), artifact.masks
         if isinstance(schedule := next(iter(trainer.callbacks), None), ScheduledPruning):
@@ -209,7 +195,9 @@ class Distill(Step, TrainerOptions):
         model, drift = plain_model(trainer.student, dtype, self.finetune, artifact, context)
         if context.data.new_template:
             add_stop_token(model.generation_config, artifact.tokenizer)
-        return artifact.changed(model, masks=masks), findings | {"training": findings["training"] | drift}
+        return artifact.changed(model, masks=masks), findings | {
+            "training": findings["training"] | drift | fidelity.findings
+        }
 
     def identity(self, context: Context) -> dict[str, Any]:
         options = {name: value for name, value in self.options.items() if name not in FREE_TO_CHANGE}
@@ -226,13 +214,23 @@ class Distill(Step, TrainerOptions):
     def is_final(self) -> bool:
         return self.finetune == "prefix"  # which cannot be merged, and fits no other weights
 
-# %% ../../nbs/api/steps/distill.ipynb #bb4ea6b4
+# %% ../../nbs/api/steps/distill.ipynb #2d2caac2
+def _masks(model: nn.Module, artifact: Artifact, schedules: list[ScheduledPruning]) -> dict[str, Tensor]:
+    "Those that earlier steps made, and those of any pruning from before this run."
+    on_grids = {f"{name}.weight" for name in artifact.quantization.grids} if artifact.quantization else set()
+    known = schedules[0].masks if schedules else artifact.masks
+    found = {name: mask for name, mask in find_masks(model, known).items() if name not in on_grids}
+    if found:
+        log.info(f"{len(found)} matrices of the model are sparse already, and training keeps their zeros.")
+    return {**artifact.masks, **found}
+
+
 def _findings(trainer: DistillationTrainer, train: Dataset) -> dict[str, Any]:
     state, names = trainer.state, ("tokens", "skipped_steps", "stopped_early", "loss_history", "val_loss_history")
     found: dict[str, Any] = {"steps": state.global_step} | {name: getattr(state, name) for name in names}
     found |= {"tokens_per_second": state.tokens / state.elapsed().total_seconds(), "data": train.summary}
     if isinstance(trainer.teacher, CachedTeacher):
         found["cache"] = trainer.teacher.summary
-    if any(isinstance(callback, KeepUntrained) and callback.kept for callback in trainer.callbacks):
+    if any(isinstance(callback, KeepUntrained) and callback.kept for callback in trainer.active_callbacks):
         found["kept_untrained"] = True
     return {"training": found}

@@ -126,9 +126,12 @@ class Evaluate(Step):
             _warn_if_harmed(trained, found)
         return artifact, found
 
-# %% ../../nbs/api/steps/evaluate.ipynb #4050005d
+# %% ../../nbs/api/steps/evaluate.ipynb #a257a54e
 def _warn_if_harmed(trained: Artifact, found: Mapping[str, Any]) -> None:
     step, kept_untrained = trained.made_by, "kept_untrained" in trained.findings["training"]
     meant_to_recover = isinstance(step, Distill) and step.alpha == 1 and not kept_untrained
     if meant_to_recover and found["after"].get("kl", 0) > found["before_training"].get("kl", 0):
-        log.warning("Training left the model further from the original than it was. Lower --lr, or raise --batch-size.")
+        log.warning(
+            "Training lowered its own loss, but on the held-out data it left the model further from the original than "
+            "it was. Give more data, or lower --lr."
+        )

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..artifact import Artifact
+from ..console import log
 from ..errors import ConfigError
 from ..models.anatomy import find_blocks
 from ..models.surgery import check_keep_blocks, keep_blocks
@@ -23,6 +24,7 @@ from ..pruning.checks import check_prunable
 from ..pruning.metrics import PruningMetrics, PruningResult, PruningStage
 from ..pruning.sparse import prune_sparse, sparse_layers
 from ..pruning.structured import prune_structured
+from ..pruning.zeros import find_masks
 from .base import Step
 from .calibrated import Calibrated
 from .context import Context
@@ -96,6 +98,11 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
         if not (self.keep or self.structured):
             check_layers_run(sparse_layers(artifact.read(), self), artifact, context)
         left = 1 - self.target if self.keep or self.structured else 1
+        if left < 1 and find_masks(artifact.read()):
+            log.warning(
+                f"{artifact.name} is sparse, and shrinking it refits each block's output projections, which fills their "
+                "zeros. The other layers keep theirs. To have them all, run `entrenar prune` on the result."
+            )
         return artifact.planned(kept_share=artifact.kept_share * left)
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:

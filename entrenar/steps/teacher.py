@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/steps/teacher.ipynb #e6e97565
+# %% ../../nbs/api/steps/teacher.ipynb #61bcf563
 import hashlib
 from functools import partial
 
 import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..artifact import Artifact
@@ -20,8 +21,9 @@ from ..files import read_json, write_json
 from ..models.quantized import freeze_quantized
 from ..options.verbs import TrainerOptions
 from .context import Context
+from .precision import Fidelity
 
-# %% ../../nbs/api/steps/teacher.ipynb #23014fed
+# %% ../../nbs/api/steps/teacher.ipynb #b1cdd91a
 def load_teacher(source: Artifact, precision: str, device: torch.device, shared: bool = False) -> PreTrainedModel:
     "A teacher in the precision that was asked for. Its quantized layers are on `device`."
     if precision.startswith("int"):
@@ -30,8 +32,33 @@ def load_teacher(source: Artifact, precision: str, device: torch.device, shared:
     dtype = {"fp32": "float32", "bf16": "bfloat16"}.get(precision, "float32" if device.type == "cpu" else "auto")
     return source.read(dtype) if shared else source.take(dtype)
 
-# %% ../../nbs/api/steps/teacher.ipynb #bdbb88cb
-def open_cache(options: TrainerOptions, context: Context) -> CachedTeacher:
+
+def compare_teacher(fidelity: Fidelity, before: Tensor, model: nn.Module, name: str, precision: str) -> None:
+    "Report how far a teacher in `precision` is from the logits that it gave `before`."
+    better = {"int4": "int8 or bf16", "int8": "bf16"}.get(precision, "fp32")
+    what = f"The teacher {name} in {precision}"
+    fidelity.compare("teacher_precision_kl", before, model, what, f"Use --teacher-precision {better}.")
+
+
+def compare_base(fidelity: Fidelity, before: Tensor, student: nn.Module, bits: int) -> None:
+    "The same for a student under QLoRA, whose adapter adds nothing yet."
+    remedy = f"Use {'--qlora-bits 8, or ' * (bits == 4)}--finetune lora."
+    fidelity.compare("qlora_base_kl", before, student, f"The student in {bits} bits, under qlora,", remedy)
+
+
+def checked_teacher(
+    source: Artifact, precision: str, device: torch.device, fidelity: Fidelity, shared: bool = False
+) -> PreTrainedModel:
+    "`load_teacher`, and if that may take bits away, a comparison with the teacher as it is stored."
+    if precision in ("auto", "fp32"):
+        return load_teacher(source, precision, device, shared)
+    before = fidelity.logits(source.read("auto"))
+    model = load_teacher(source, precision, device, shared)
+    compare_teacher(fidelity, before, model if precision == "bf16" else model.to(device), source.name, precision)  # type: ignore[arg-type]
+    return model
+
+# %% ../../nbs/api/steps/teacher.ipynb #f2dfc1ed
+def open_cache(options: TrainerOptions, context: Context, fidelity: Fidelity) -> CachedTeacher:
     "The cache that `options` names, or an error if it was made for another run."
     identity = {
         "teacher": context.original.fingerprint,
@@ -40,7 +67,7 @@ def open_cache(options: TrainerOptions, context: Context) -> CachedTeacher:
         "data": context.data.whole.fingerprint,
         "window": str(context.window),
     }
-    load = partial(load_teacher, context.original, options.teacher_precision, context.device)
+    load = partial(checked_teacher, context.original, options.teacher_precision, context.device, fidelity)
     return CachedTeacher(str(options.cache), load, identity, options.cache_kind, options.top_k, options.temperature)
 
 # %% ../../nbs/api/steps/teacher.ipynb #863b8eac
