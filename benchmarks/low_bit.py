@@ -85,7 +85,9 @@ def main() -> None:
         files.append((f"llama.cpp {name}", file, {key: shared[key] + own[key] for key in own}))
     for size in args.sizes:
         file, options = work / f"{size}.gguf", {"eval_data": work / "spare.txt", "overwrite": True}
-        files.append((f"entrenar {size}", file, made(file, partial(export, args.model, text, file, size=size, **options))))
+        files.append(
+            (f"entrenar {size}", file, made(file, partial(export, args.model, text, file, size=size, **options)))
+        )
 
     rows = [
         [name, f"{file.stat().st_size / 1e6:.2f}", divergence(file, logits, flags), *map(round, seconds.values())]

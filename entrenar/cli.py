@@ -75,7 +75,11 @@ VERBS = {
     "export": Verb(
         "Write a GGUF file for llama.cpp.",
         ExportOptions,
-        [_YARDSTICK, Argument("out", "FILE", "The file to write. Required.")],
+        [
+            _DATA._replace(help="Text to calibrate on, for a better file."),
+            _EVAL_DATA,
+            Argument("out", "FILE", "The file to write. Required."),
+        ],
     ),
     "evaluate": Verb(
         "Measure a model, alone or against another.",

@@ -161,7 +161,7 @@ def test_llama_cpp_and_our_reader_decode_quantized_blocks_alike(family, file_typ
 def test_the_report_has_the_kl_and_speed_of_llama_cpp(tmp_path, monkeypatch):
     model, tokenizer = tiny_model(initializer_range=0.1), tiny_tokenizer()
     text = "\\n $(é) " + sample_text(2000)
-    run = export(model, [text], tmp_path / "a, b; c.gguf", type="q4_0", tokenizer=tokenizer)
+    run = export(model, [text], tmp_path / "a, b; c.gguf", type="q4_0", method="rtn", tokenizer=tokenizer)
     rows = torch.tensor(tokenizer(text).input_ids[: 15 * 128]).view(15, 128)
     with torch.no_grad():
         p, q = (one(rows).logits[:, 64:-1].log_softmax(-1) for one in (model, run.model))
@@ -172,7 +172,7 @@ def test_the_report_has_the_kl_and_speed_of_llama_cpp(tmp_path, monkeypatch):
     assert before["tokens_per_second"] > 0 and after["tokens_per_second"] > 0 and not run.report["notes"]
 
     monkeypatch.setenv("PATH", "")
-    without = export(model, [text], tmp_path / "without.gguf", type="q4_0", tokenizer=tokenizer)
+    without = export(model, [text], tmp_path / "without.gguf", type="q4_0", method="rtn", tokenizer=tokenizer)
     simulated = without.report["after"]
     assert "simulated in torch" in str(without) and "not on PATH" in without.report["protocol"]["simulated"]
     assert simulated["perplexity"] == after["perplexity"] and simulated["kl"] != after["kl"]
@@ -190,7 +190,9 @@ def test_a_distilled_file_is_measured_against_its_original():
 
 def test_text_that_llama_cpp_reads_differently_keeps_the_simulated_figures(file):
     tokenizer = changed(tiny_tokenizer(), added="single_word")
-    report = export(tiny_model(vocab_size=261), ["a<sep>b" + sample_text(2000)], file, tokenizer=tokenizer).report
+    report = export(
+        tiny_model(vocab_size=261), ["a<sep>b" + sample_text(2000)], file, method="rtn", tokenizer=tokenizer
+    ).report
     assert "other token ids" in report["protocol"]["simulated"] and report["after"]["kl"] > 0
 
 

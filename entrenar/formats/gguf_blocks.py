@@ -47,7 +47,7 @@ def _parts(
 
 def pack_blocks(weight: Tensor, grid: BlockGrid) -> Tensor:
     "The values of `grid` that are nearest to `weight` (out, in), as a row of bytes for each of its rows."
-    levels = grid.levels(weight).cpu().reshape(-1, grid.kind.block)
+    levels = grid.levels(weight).cpu().contiguous().view(-1, grid.kind.block)
     codes = torch.bucketize(levels, torch.tensor(grid.kind.levels).float(), out_int32=True).to(torch.uint8)
     numbers = [
         tensor.cpu().flatten(0, 1).contiguous().view(torch.uint8)

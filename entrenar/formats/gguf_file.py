@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['storage_type', 'write_gguf', 'read_gguf']
 
-# %% ../../nbs/api/formats/gguf_file.ipynb #2880c9c5
+# %% ../../nbs/api/formats/gguf_file.ipynb #e0481609
 import copy
 import re
+import tempfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +26,17 @@ from ..data.examples import Dataset
 from ..errors import ConfigError, ModelError, NumericalError, did_you_mean, require
 from ..files import atomic
 from .base import Format
+from .gguf_blocks import pack_blocks
 from .gguf_ids import tokenizer_caveats
 from .gguf_layout import gguf_layout
+from .gguf_mixes import usual_type
 from .gguf_runtime import measure_in_llama_cpp
 from .gguf_tokenizer import tokenizer_metadata
 from ..merging.checkpoints import adapter_config
 from ..models.loading import auto_class
 from ..models.memory import empty_model
+from ..options.quantization import GGUF_TYPES
+from ..quantization.blocks import BLOCK_TYPES, fit_grid
 
 # %% ../../nbs/api/formats/gguf_file.ipynb #9461702d
 def storage_type(name: str, shape: torch.Size, wanted: str) -> str:
@@ -41,7 +47,10 @@ def storage_type(name: str, shape: torch.Size, wanted: str) -> str:
         return "f16"
     return "q8_0" if wanted == "q4_0" and not name.startswith("blk.") else wanted
 
-# %% ../../nbs/api/formats/gguf_file.ipynb #d947b18d
+# %% ../../nbs/api/formats/gguf_file.ipynb #48510302
+_SIMPLE = ("f16", "q8_0", "q4_0")  # the `gguf` package writes them, with llama.cpp's plainest scales
+
+
 def _add_metadata(writer: Any, metadata: dict[str, Any]) -> None:
     adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
     for key, value in metadata.items():
@@ -55,60 +64,125 @@ def _stored_as(shape: torch.Size, kind: str) -> tuple[Any, int]:
     return code, shape.numel() // block * size
 
 
-def _encode(name: str, tensor: Tensor, kind: str) -> Any:
-    gguf = require("gguf", "gguf")
-    tensor = tensor.detach().to("cpu", torch.float32).contiguous()
+def check_storable(name: str, tensor: Tensor, kind: str) -> None:
+    "Refuse NaN, and numbers beyond the range of a type."
     largest = float(tensor.abs().max())
     if not largest <= torch.finfo(torch.float32 if kind == "f32" else torch.float16).max:
         raise NumericalError(f"{name} holds {largest:g}, which {kind} cannot store. Check the model's weights.")
-    return gguf.quantize(tensor.numpy(), gguf.GGMLQuantizationType[kind.upper()])
 
-# %% ../../nbs/api/formats/gguf_file.ipynb #0ffa567b
-def write_gguf(
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
-    path: str | Path,
-    file_type: str = "q8_0",  # f16, q8_0 or q4_0
-) -> dict[str, Any]:
-    "Write `model` and `tokenizer` to `path`, atomically, and say what was written."
+
+def _encode(name: str, tensor: Tensor, kind: str) -> Any:
     gguf = require("gguf", "gguf")
-    if file_type not in (known := ("f16", "q8_0", "q4_0")):
-        raise ConfigError(f"type cannot be {file_type!r}. {did_you_mean(file_type, known)}")
-    layout, stated = gguf_layout(model.config), (model.generation_config.eos_token_id, model.config.eos_token_id)
-    stop_ids = [index for stops in stated for index in ([stops] if isinstance(stops, int) else stops or [])]
-    metadata = {
+    check_storable(name, tensor := tensor.detach().to("cpu", torch.float32).contiguous(), kind)
+    if kind == "f32" or kind in _SIMPLE:
+        return gguf.quantize(tensor.numpy(), gguf.GGMLQuantizationType[kind.upper()])
+    return pack_blocks(rows := tensor.flatten(0, -2), fit_grid(rows, BLOCK_TYPES[kind])).numpy()
+
+# %% ../../nbs/api/formats/gguf_file.ipynb #f3718b58
+def file_shapes(model: PreTrainedModel) -> dict[str, torch.Size]:
+    "The shape of each tensor of the file, by name."
+    layout = gguf_layout(model.config)
+    tensors = layout.tensors(model) | layout.extra_tensors
+    return {name: layout.arrange(name, tensor.to("meta")).shape for name, tensor in tensors.items()}
+
+
+def usual_types(model: PreTrainedModel, file_type: str) -> dict[str, str]:
+    "The type of each tensor, in a file of `file_type`."
+    shapes, blocks = file_shapes(model), model.config.num_hidden_layers
+    types = {name: storage_type(name, shape, file_type) for name, shape in shapes.items()}
+    head = "output.weight" if "output.weight" in shapes else "token_embd.weight"
+    free = [name for name, kind in types.items() if kind not in ("f32", *_SIMPLE)]
+    return types | {name: usual_type(name, shapes[name][-1], file_type, blocks, name == head) for name in free}
+
+
+def padded_size(shape: torch.Size, kind: str) -> int:
+    "The bytes of the file that a tensor takes up."
+    return -(-_stored_as(shape, kind)[1] // 32) * 32
+
+
+def warn_of_zeros(model: PreTrainedModel, types: Mapping[str, str]) -> None:
+    "Say so if pruned weights are going into a type that cannot hold them."
+    lacking = [kind.name for kind in BLOCK_TYPES.values() if not kind.holds_zero]
+    tensors = gguf_layout(model.config).tensors(model).items()
+    if lost := [name for name, t in tensors if types[name] in lacking and t.count_nonzero() < 0.95 * t.numel()]:
+        log.warning(
+            f"The pruned weights of {len(lost)} tensors become small numbers, since a type such as {types[lost[0]]} has "
+            "no zero. To keep them zero, use --type q4_0, q5_0, q6_k or q8_0."
+        )
+
+
+def _stop_ids(model: PreTrainedModel) -> list[int]:
+    stated = (model.generation_config.eos_token_id, model.config.eos_token_id)
+    return [index for stops in stated for index in ([stops] if isinstance(stops, int) else stops or [])]
+
+
+def _metadata(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path: str | Path, file_type: str
+) -> dict[str, Any]:
+    gguf, layout = require("gguf", "gguf"), gguf_layout(model.config)
+    return {
         # A name with "phi3" in it would make llama.cpp change the tokenizer.
         "general.name": re.sub("(?i)(phi)-?3", r"\1 3", Path(path).stem),
         "general.file_type": int(gguf.LlamaFileType[f"MOSTLY_{file_type.upper()}"]),
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         **{f"{layout.architecture}.{key}": value for key, value in layout.settings.items()},
-        **tokenizer_metadata(tokenizer, model.config.vocab_size, stop_ids),
+        **tokenizer_metadata(tokenizer, model.config.vocab_size, _stop_ids(model)),
     }
+
+
+@contextmanager
+def _after_header(
+    path: Path, model: PreTrainedModel, metadata: dict[str, Any], types: Mapping[str, str]
+) -> Iterator[Any]:
+    "Yield a writer that has written all but the tensors."
+    with closing(require("gguf", "gguf").GGUFWriter(path, gguf_layout(model.config).architecture)) as writer:
+        _add_metadata(writer, metadata)
+        for name, shape in file_shapes(model).items():
+            code, size = _stored_as(shape, types[name])
+            writer.add_tensor_info(name, tuple(shape), float, size, raw_dtype=code)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        yield writer
+
+
+def header_size(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, file_name: str) -> int:
+    "The bytes before the tensors, whatever their types, in a file of this name."
+    metadata, types = _metadata(model, tokenizer, file_name, "f16"), usual_types(model, "f16")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _after_header(path := Path(folder) / "header", model, metadata, types),
+    ):
+        return -(-path.stat().st_size // 32) * 32
+
+# %% ../../nbs/api/formats/gguf_file.ipynb #b80ccbca
+def write_gguf(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    path: str | Path,
+    file_type: str = "q8_0",  # one of llama.cpp's names, such as f16, q4_0 or q4_k_m
+    types: Mapping[str, str] | None = None,  # of every tensor, if not the usual ones
+    packed: Mapping[str, Tensor] | None = None,  # the bytes of tensors that are rounded already
+) -> dict[str, Any]:
+    "Write `model` and `tokenizer` to `path`, atomically, and say what was written."
+    if file_type not in GGUF_TYPES:
+        raise ConfigError(f"type cannot be {file_type!r}. {did_you_mean(file_type, GGUF_TYPES)}")
+    layout, metadata = gguf_layout(model.config), _metadata(model, tokenizer, path, file_type)
     # A tied head is listed once, as the embedding, and llama.cpp ties it again.
-    tensors = layout.tensors(model) | layout.extra_tensors
-    shapes = {name: layout.arrange(name, tensor.detach()).shape for name, tensor in tensors.items()}
-    kinds = {name: storage_type(name, shape, file_type) for name, shape in shapes.items()}
+    tensors, shapes, packed = layout.tensors(model) | layout.extra_tensors, file_shapes(model), packed or {}
+    if (kinds := types) is None:
+        warn_of_zeros(model, kinds := usual_types(model, file_type))
     if file_type != "f16" and (unblocked := [name for name, kind in kinds.items() if kind == "f16"]):
         log.warning(
             f"{len(unblocked)} tensors stay in f16, because {file_type} needs rows that are a multiple of 32 long: "
             f"those of {unblocked[0]} are {shapes[unblocked[0]][-1]}."
         )
-    for caveat in filter(None, [layout.caveat, *tokenizer_caveats(tokenizer, metadata, stop_ids)]):
+    for caveat in filter(None, [layout.caveat, *tokenizer_caveats(tokenizer, metadata, _stop_ids(model))]):
         log.warning(caveat)
-    with atomic(path) as temporary:
-        writer = gguf.GGUFWriter(temporary, layout.architecture)
-        try:
-            _add_metadata(writer, metadata)
-            for name, shape in shapes.items():
-                code, size = _stored_as(shape, kinds[name])
-                writer.add_tensor_info(name, tuple(shape), float, size, raw_dtype=code)
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-            for name, tensor in progress(tensors.items(), "Writing GGUF"):
-                writer.write_tensor_data(_encode(name, layout.arrange(name, tensor.detach()), kinds[name]))
-        finally:
-            writer.close()
+    with atomic(path) as temporary, _after_header(temporary, model, metadata, kinds) as writer:
+        for name, tensor in progress(tensors.items(), "Writing GGUF"):
+            data = packed[name].numpy() if name in packed else _encode(name, layout.arrange(name, tensor), kinds[name])
+            writer.write_tensor_data(data)
     return {
         "format": "gguf",
         "type": file_type,
@@ -138,11 +212,11 @@ def read_gguf(path: str | Path, config: PretrainedConfig) -> PreTrainedModel:
         parameter.data.copy_(layout.arrange(name, values, undo=True))
     return model.eval()
 
-# %% ../../nbs/api/formats/gguf_file.ipynb #62fa17d5
+# %% ../../nbs/api/formats/gguf_file.ipynb #1d3c170c
 class GGUF(Format):
     "One file for llama.cpp, with the tokenizer and the chat template in it."
 
-    name, file_name, types = "gguf", "model.gguf", ("q8_0", "f16", "q4_0")
+    name, file_name, types = "gguf", "model.gguf", GGUF_TYPES
     block_sizes = (256,)
 
     def check(self, artifact: Artifact, type: str) -> None:
@@ -152,36 +226,40 @@ class GGUF(Format):
         packed = getattr(artifact.config, "quantization_config", None)
         if packed and packed.get("quant_method") != "compressed-tensors":
             raise ModelError(f"{artifact.name} is quantized by {packed.get('quant_method')}. Export its original.")
-        if (packed or artifact.quantization) and type == "q4_0":
+        if (packed or artifact.quantization) and type not in ("f16", "q8_0"):
             log.warning(
-                f"{artifact.name} is quantized, and q4_0 rounds it again. Export its original, or use --type q8_0."
+                f"{artifact.name} is quantized, and {type} rounds it again. Export its original, or use --type q8_0."
             )
 
     def size(self, artifact: Artifact, type: str) -> int:
-        layout, total = gguf_layout(artifact.config), 0
-        for name, tensor in (layout.tensors(empty_model(artifact.config)) | layout.extra_tensors).items():
-            shape = layout.arrange(name, tensor).shape
-            total += _stored_as(shape, storage_type(name, shape, type))[1]
-        return total
+        shapes = file_shapes(model := empty_model(artifact.config))
+        return sum(_stored_as(shapes[name], kind)[1] for name, kind in usual_types(model, type).items())
 
-    def write(self, artifact: Artifact, place: Path, type: str) -> dict[str, Any]:
+    def write(
+        self,
+        artifact: Artifact,
+        place: Path,
+        type: str,
+        types: Mapping[str, str] | None = None,
+        packed: Mapping[str, Tensor] | None = None,
+    ) -> dict[str, Any]:
         adapter = adapter_config(beside) if (beside := Path(str(artifact.location)) / "adapter").is_dir() else None
         if adapter and adapter.get("peft_type") == "PREFIX_TUNING":
             log.warning(
                 f"{artifact.name} was trained with a prefix, which GGUF cannot hold. The file is its base alone."
             )
-        return write_gguf(self._source(artifact), artifact.tokenizer, place, type)
+        return write_gguf(self.source(artifact), artifact.tokenizer, place, type, types, packed)
 
     def load(self, artifact: Artifact, dtype: torch.dtype | str = "auto") -> PreTrainedModel:
         return read_gguf(str(artifact.location), artifact.config)
 
     def verify(self, meant: Artifact, written: nn.Module, difference: float | None) -> None:
-        # Four bits can move the logits as far as a fault would, but they move a tensor by only about a tenth.
-        for name, weight in self._source(meant).named_parameters(remove_duplicate=False):
+        # Few bits can move the logits as far as a fault would, but even two move a tensor by only about a third.
+        for name, weight in self.source(meant).named_parameters(remove_duplicate=False):
             error = float(
                 (written.get_parameter(name).data - weight.data).norm() / weight.data.float().norm().clamp(min=1e-4)
             )
-            if not error < 0.3:
+            if not error < 0.5:
                 raise ModelError(f"The file is not the one that was made: read back, {name} differs by {error:.0%}.")
 
     def measure(
@@ -189,5 +267,6 @@ class GGUF(Format):
     ) -> dict[str, dict[str, Any]]:
         return measure_in_llama_cpp(artifacts, dataset, window, device, lambda one, file: self.write(one, file, "f16"))
 
-    def _source(self, artifact: Artifact) -> PreTrainedModel:
+    def source(self, artifact: Artifact) -> PreTrainedModel:
+        "The model to write, unpacked if it was packed."
         return artifact.read(torch.float32 if getattr(artifact.config, "quantization_config", None) else None)

@@ -5,22 +5,28 @@
 # %% auto #0
 __all__ = ['FormatOptions', 'ExportOptions']
 
-# %% ../../nbs/api/options/export.ipynb #fd0dfb92
+# %% ../../nbs/api/options/export.ipynb #4d19a07c
 from dataclasses import dataclass
 
 from .common import CommonOptions, OutputOptions
 from .data import DataOptions
-from .schema import Options, option
+from .quantization import FileOptions
+from .schema import option
+from .verbs import CalibrationOptions
 
-# %% ../../nbs/api/options/export.ipynb #ed429bee
+# %% ../../nbs/api/options/export.ipynb #20c33b62
 @dataclass(kw_only=True)
-class FormatOptions(Options):
+class FormatOptions(FileOptions):
     "Format"
 
     format: str = option("gguf", "The kind of file: gguf is for llama.cpp.", choices=("gguf",))
-    type: str = option("q8_0", "How weights are stored: in 16, 8.5 or 4.5 bits.", choices=("f16", "q8_0", "q4_0"))
+    method: str | None = option(
+        None,
+        "rtn rounds each weight alone; gptq calibrates, and makes up for each error. By default gptq with --data or --size.",
+        choices=("rtn", "gptq"),
+    )
 
 
 @dataclass(kw_only=True)
-class ExportOptions(DataOptions, CommonOptions, OutputOptions, FormatOptions):
+class ExportOptions(DataOptions, CommonOptions, OutputOptions, CalibrationOptions, FormatOptions):
     "The options of `export`."

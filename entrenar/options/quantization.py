@@ -5,11 +5,14 @@
 # %% auto #0
 __all__ = ['QuantizationOptions']
 
-# %% ../../nbs/api/options/quantization.ipynb #1429a1d8
+# %% ../../nbs/api/options/quantization.ipynb #f73c7dc5
+import re
 from dataclasses import dataclass
+from decimal import Decimal
 
+from ..errors import ConfigError
 from .pruning import LayerChoice
-from .schema import option
+from .schema import Options, option
 
 # %% ../../nbs/api/options/quantization.ipynb #2281892e
 @dataclass(kw_only=True)
@@ -21,3 +24,32 @@ class QuantizationOptions(LayerChoice):
     group_size: int = option(
         128, "Weights that share a scale; it shrinks to fit the model's widths. 0 means a whole row.", at_least=0
     )
+
+# %% ../../nbs/api/options/quantization.ipynb #7f2e3ae0
+MIXES = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m")
+GGUF_TYPES = ("q8_0", "f16", "q4_0", "q5_0", "iq4_nl", "iq4_xs", "q6_k", *MIXES)
+
+
+def bytes_of(size: str) -> int:
+    "The bytes in a size such as 85MB, 1.5 GB or 4GiB."
+    if not (found := re.fullmatch(r"(\d*\.?\d+) ?(?:([kmgt])(i?))?b?", size.strip().lower())):
+        raise ConfigError(f"size must be a number and a unit, such as 85MB or 1.5GB, not {size!r}.")
+    return int(Decimal(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+
+
+@dataclass(kw_only=True)
+class FileOptions(Options):
+    "GGUF file"
+
+    type: str = option("q8_0", "How weights are stored, by llama.cpp's name for it.", choices=GGUF_TYPES)
+    size: str | None = option(
+        None, "The most that the file may take, such as 85MB. Each tensor's type is chosen to suit."
+    )
+
+    def __post_init__(self) -> None:
+        self.type = self.type.lower() if isinstance(self.type, str) else self.type  # llama.cpp writes Q4_K_M
+        super().__post_init__()
+        if self.size is not None:
+            bytes_of(self.size)
+            if self.type != FileOptions.type:
+                raise ConfigError("type and size cannot be used together. Drop one of them.")

@@ -13,7 +13,7 @@ from ..errors import ConfigError
 from .common import DTYPES, CommonOptions, OutputOptions
 from .data import DataOptions
 from .pruning import BudgetOptions, PruningOptions
-from .quantization import QuantizationOptions
+from .quantization import FileOptions, QuantizationOptions
 from .schema import Options, option
 from .training import MemoryOptions, ObjectiveOptions, TrainingOptions, TransferOptions
 
@@ -81,7 +81,7 @@ class CalibrationOptions(Options):
 
 
 @dataclass(kw_only=True)
-class CompressOptions(RunOptions, BudgetOptions):
+class CompressOptions(RunOptions, BudgetOptions, FileOptions):
     "Calibration and quantization"
 
     calibration_samples: int = option(128, "Windows to calibrate on, drawn from all over the data.", at_least=1)
@@ -90,10 +90,19 @@ class CompressOptions(RunOptions, BudgetOptions):
         None, "Also quantize, with GPTQ. Training then works on the quantized weights.", choices=(4, 8)
     )
     group_size: int = option(128, "Weights that share a scale, with --bits. 0 means a whole row.", at_least=0)
+    format: str = option(
+        "transformers",
+        "gguf writes a calibrated model.gguf, of a --type or a --size.",
+        choices=("transformers", "gguf"),
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.default_steps(200)
+        if self.format != "gguf" and (self.size or self.type != FileOptions.type):
+            raise ConfigError(f"{'size' if self.size else 'type'} is for a GGUF file. Pass --format gguf too.")
+        if self.format == "gguf" and self.bits:
+            raise ConfigError("bits is not for a GGUF file, which has its own types. Give --type or --size instead.")
         if self.bits:
             self.needs_full_training("Training with --bits")
 

@@ -13,7 +13,7 @@ from ..options.schema import takes
 from ..options.verbs import CompressOptions
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
-from ..steps import Distill, Prune, Quantize, Step
+from ..steps import Distill, ExportGGUF, Prune, Quantize, Step
 
 # %% ../../nbs/api/recipes/compress.ipynb #c23d5d1a
 @takes(CompressOptions)
@@ -29,10 +29,16 @@ def compress(
 ) -> Run:
     "Make `model` smaller and faster, keeping the share `keep` of its blocks' parameters."
     settings = CompressOptions.from_mapping(options)
-    steps: list[Step] = [Prune.of(settings)]
+    if settings.size and "keep" not in options:  # fewer bits cost less than fewer weights
+        settings.keep = 1.0
+    prunes = settings.keep < 1 or settings.format != "gguf"
+    steps: list[Step] = [Prune.of(settings)] if prunes else []
     if settings.bits:
         steps.append(Quantize.of(settings))
-    if settings.steps != 0:
+    if prunes and settings.steps != 0:
         steps.append(Distill.of(settings))
+    if settings.format == "gguf":
+        calibration = {name: getattr(settings, name) for name in ("calibration_samples", "calibration_seq_len")}
+        steps.append(ExportGGUF(type=settings.type, size=settings.size, **calibration))
     pipeline = Pipeline(steps, "compress", settings)
     return pipeline.run(model, data, out, eval_data=eval_data, tokenizer=tokenizer, inplace=inplace)

@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['Exported', 'export']
 
-# %% ../../nbs/api/recipes/export.ipynb #eca14ec9
+# %% ../../nbs/api/recipes/export.ipynb #0fb4c22d
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..artifact import unwrapped
+from ..console import log
 from ..errors import ConfigError, ModelError
 from ..formats.gguf_file import read_gguf
 from ..options.export import ExportOptions
 from ..options.schema import takes
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
-from ..steps import Artifact, Evaluate, Export
+from ..steps import Artifact, Evaluate, ExportGGUF
 
 # %% ../../nbs/api/recipes/export.ipynb #b53cd2f4
 class Exported(Run):
@@ -32,13 +33,14 @@ class Exported(Run):
         "The weights of the file, in an fp32 transformers model."
         return read_gguf(self.file, self._config)
 
-# %% ../../nbs/api/recipes/export.ipynb #b19c0652
+# %% ../../nbs/api/recipes/export.ipynb #0b13d393
 @takes(ExportOptions)
 def export(
     model: Any,  # a Hub name, a folder or a loaded model
-    data: Any = None,  # with it, the report has the file's divergence from the model
+    data: Any = None,  # to calibrate on; with it, the report has the file's divergence from the model
     out: str | Path | None = None,  # the file to write
     *,
+    eval_data: Any = None,  # to measure on; by default, a part of `data` that calibration does not see
     tokenizer: Any = None,  # for a model that was built in memory
     **options: Any,
 ) -> Exported:
@@ -51,6 +53,12 @@ def export(
     if getattr(getattr(model, "config", None), "quantization_config", None):
         raise ModelError("A quantized model is exported from its files. Give its folder, not the loaded model.")
     artifact = Artifact.of(model, tokenizer, settings.trust_remote_code)
-    steps = [Export(format=settings.format, type=settings.type, file=out), Evaluate(brief=True)]
-    report = Pipeline(steps, "export", settings).run(artifact, data).report
+    is_packed = getattr(artifact.config, "quantization_config", None)
+    method = settings.method or ("rtn" if is_packed or (data is None and not settings.size) else None)
+    step = ExportGGUF(
+        type=settings.type, size=settings.size, method=method, file=out, calibration_samples=settings.samples
+    )
+    report = Pipeline([step, Evaluate(brief=True)], "export", settings).run(artifact, data, eval_data=eval_data).report
+    if method != settings.method and not is_packed and settings.type != "f16":
+        log.info("Each weight was rounded alone. For a better file of the same size, give --data to calibrate on.")
     return Exported(report, Path(out).expanduser(), artifact.config, artifact.tokenizer)
