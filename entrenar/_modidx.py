@@ -2581,6 +2581,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                      'entrenar.steps.base.Step.__repr__': ('api/steps/base.html#step.__repr__', 'entrenar/steps/base.py'),
                                      'entrenar.steps.base.Step.__setattr__': ( 'api/steps/base.html#step.__setattr__',
                                                                                'entrenar/steps/base.py'),
+                                     'entrenar.steps.base.Step._given': ('api/steps/base.html#step._given', 'entrenar/steps/base.py'),
                                      'entrenar.steps.base.Step.adjust': ('api/steps/base.html#step.adjust', 'entrenar/steps/base.py'),
                                      'entrenar.steps.base.Step.check': ('api/steps/base.html#step.check', 'entrenar/steps/base.py'),
                                      'entrenar.steps.base.Step.conclude': ('api/steps/base.html#step.conclude', 'entrenar/steps/base.py'),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DistillationTrainer']
 
-# %% ../../nbs/api/distillation/trainer.ipynb #efb12734
+# %% ../../nbs/api/distillation/trainer.ipynb #b7c944be
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .checkpoints import Checkpoints
-from .config import TrainerConfig
+from .config import FineTuneConfig, TrainerConfig
 from .engine import Engine
 from .loader import StepLoader
 from .loop import run_loop
@@ -26,8 +26,9 @@ from .worker import Worker
 from ..errors import ConfigError
 from ..models.adapters import Full
 from ..models.memory import ModelShape
+from ..options.wording import keywords_of, speaking_of
 
-# %% ../../nbs/api/distillation/trainer.ipynb #ff4712ff
+# %% ../../nbs/api/distillation/trainer.ipynb #9a96c350
 class DistillationTrainer:
     "Trains `student`, in place, to imitate `teacher`."
 
@@ -65,7 +66,8 @@ class DistillationTrainer:
 
     def fit(self, train: Iterable, valid: Iterable | None = None, resume: bool = False) -> TrainingState:
         "Train on a `Dataset` or a `DataLoader`. With `valid`, the student ends with its best weights, even its first."
-        with ExitStack() as self.cleanup, torch.inference_mode(False), torch.enable_grad():
+        keywords = keywords_of(TrainerConfig, FineTuneConfig, arguments=["resume", "alpha"])
+        with speaking_of(keywords), ExitStack() as self.cleanup, torch.inference_mode(False), torch.enable_grad():
             start_run(self, train, valid, resume)
             run_loop(self, resume)
         return self.state

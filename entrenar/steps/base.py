@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Step', 'Cost']
 
-# %% ../../nbs/api/steps/base.ipynb #b2a8cdac
+# %% ../../nbs/api/steps/base.ipynb #d3fc795d
 import timeit
 from collections.abc import Mapping
 from dataclasses import FrozenInstanceError, dataclass, field, fields
@@ -16,9 +16,10 @@ import torch
 
 from ..artifact import Artifact
 from ..models.memory import ModelShape, empty_model
+from ..options.schema import Options
 from .context import Context
 
-# %% ../../nbs/api/steps/base.ipynb #0ee7f2ad
+# %% ../../nbs/api/steps/base.ipynb #607184c3
 class Step:
     "One thing that is done to a model. Subclass it with `@dataclass(frozen=True)`."
 
@@ -53,7 +54,11 @@ class Step:
 
     def identity(self, context: Context) -> dict[str, Any]:
         "What decides its result, besides the models, the data, the window and the seed."
-        return self.options
+        # Our own defaults never change. Leaving them out keeps a stored key valid when a release adds an option.
+        return self._given() if isinstance(self, Options) else self.options
+
+    def _given(self) -> dict[str, Any]:
+        return {one.name: value for one in fields(self) if (value := getattr(self, one.name)) != one.default}  # type: ignore[arg-type]
 
     @property
     def options(self) -> dict[str, Any]:
@@ -86,7 +91,7 @@ class Step:
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
-        given = [f"{one.name}={value!r}" for one in fields(self) if (value := getattr(self, one.name)) != one.default]  # type: ignore[arg-type]
+        given = [f"{name}={value!r}" for name, value in self._given().items()]
         return f"{type(self).__name__}({', '.join(given)})"
 
 # %% ../../nbs/api/steps/base.ipynb #656164ea

@@ -59,7 +59,7 @@ def trainer_config(options: RunOptions, window: int, folder: Path | None) -> Tra
         epochs=options.epochs or 0,
     )
 
-# %% ../../nbs/api/steps/distill.ipynb #fe5ef30e
+# %% ../../nbs/api/steps/distill.ipynb #c08bf1d5
 @dataclass(kw_only=True, repr=False)
 class Distill(Step, TrainerOptions):
     "Train for `steps` or `epochs`, with the run's originals as teachers."
@@ -200,7 +200,7 @@ class Distill(Step, TrainerOptions):
         }
 
     def identity(self, context: Context) -> dict[str, Any]:
-        options = {name: value for name, value in self.options.items() if name not in FREE_TO_CHANGE}
+        options = {name: value for name, value in super().identity(context).items() if name not in FREE_TO_CHANGE}
         return options | {"batch_size": context.options.batch_size}
 
     def inputs(self) -> list[Path]:
