@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pipeline']
 
-# %% ../../nbs/api/pipeline/runner.ipynb #20606a64
+# %% ../../nbs/api/pipeline/runner.ipynb #cc869fe8
 import atexit
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,6 +14,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ..artifact import Artifact
@@ -126,7 +127,7 @@ def _step_options(steps: Sequence[Step]) -> dict[str, Any]:
     options = {f"{step}.{name}": value for step, own in named.items() for name, value in own.items()}
     return as_json({"pipeline": list(named), **options})
 
-# %% ../../nbs/api/pipeline/runner.ipynb #9b612678
+# %% ../../nbs/api/pipeline/runner.ipynb #db98d3e8
 class Pipeline:
     "Steps to run on a model, in order."
 
@@ -156,7 +157,7 @@ class Pipeline:
         files = [Path(step.file).expanduser() for step in exports if step.file]
         has_folder = out is not None or len(files) < len(exports)
         keywords = keywords_of(PipelineOptions, *map(type, steps), arguments=["data", "out", "eval_data"])
-        with speaking_of(keywords), collect_warnings() as notes, quiet_transformers():
+        with speaking_of(keywords), collect_warnings() as notes, quiet_transformers(), torch.inference_mode(False):
             context = with_models(model, student, tokenizer, PipelineOptions.of(settings))
             context = with_folder(context, out, scratch_folder(run), shared=has_folder)
             check_outputs(context, steps, files, [data, eval_data, tokenizer])
