@@ -42,7 +42,8 @@ def inputs():
 
 @each_verb
 @pytest.mark.parametrize(
-    ("out", "allowed"), [("home/model", False), ("link", False), ("home", True), ("home/model/in", True)]
+    ("out", "allowed"),
+    [("home/model", False), ("link", False), ("absent/../home/model", False), ("home", True), ("home/model/in", True)],
 )
 def test_an_output_near_an_input_leaves_it_whole_or_is_refused(verb, out, allowed):
     Path("link").symlink_to("home/model")
@@ -84,6 +85,7 @@ def test_a_pipeline_of_transformers_gives_its_model_and_tokenizer():
     assert entrenar.evaluate(piped, text, against="home/model", **SIZES).report["after"]["top1_agreement"] == 1
     assert entrenar.export(piped, out="a.gguf").report["after"]["parameters"] == piped.model.num_parameters()
     assert entrenar.estimate(piped).report["teacher_parameters"] == piped.model.num_parameters()
+    assert entrenar.describe_data(text, model=piped).report["records"] == 1
     assert VERBS["distill"](piped, text, inplace=True).model is not piped.model  # the teacher is never the result
     assert VERBS["compress"](piped, text, inplace=True).model is piped.model
 
@@ -100,6 +102,15 @@ def test_python_is_told_keywords_and_the_command_flags_and_only_those_that_it_ha
     assert not re.search(r"--\w", f"{raised.value} {run.report['notes']}")
     with pytest.raises(EntrenarError, match="Did you mean 'out'"):
         VERBS[verb]("home/model", output="out")
+
+
+def test_a_run_inside_its_data_resumes_and_another_programs_metrics_do_not_stop_it():
+    Path("data/run").mkdir(parents=True)
+    Path("home/text.txt").rename("data/text.txt")
+    first = VERBS["distill"]("home/model", "data", "data/run")
+    assert VERBS["distill"]("home/model", "data", "data/run", resume=True).report == first.report
+    Path("home/metrics.jsonl").write_text('{"loss": 1}\n[2]\n')
+    assert VERBS["distill"]("home/model", "data", "home", overwrite=True).report["training"]["steps"] == 1
 
 
 def test_estimate_refuses_what_distill_does():

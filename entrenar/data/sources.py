@@ -77,10 +77,16 @@ def _open_file(path: Path, options: DataOptions) -> DataSource:
         log.warning(f"{name} looks like JSON, and was read as plain text. For its records, pass --data-format jsonl.")
     return DataSource(name, "text", [(name, file)], details)
 
-# %% ../../nbs/api/data/sources.ipynb #f65eb36c
-def _files_in(folder: Path, options: DataOptions, dropped: Counter[str]) -> list[Path]:
+# %% ../../nbs/api/data/sources.ipynb #f3085ded
+def files_under(folder: Path) -> list[Path]:
+    "The files in a folder of data. Hidden ones are not among them, nor those of a run that was saved inside it."
+    runs = {config.parent for config in folder.glob("*/**/run_config.yaml")}
     found = (path for path in folder.rglob("*") if not any(p.startswith(".") for p in path.relative_to(folder).parts))
-    files = sorted(filter(Path.is_file, found))
+    return sorted(path for path in found if path.is_file() and runs.isdisjoint(path.parents))
+
+# %% ../../nbs/api/data/sources.ipynb #96ceb12e
+def _files_in(folder: Path, options: DataOptions, dropped: Counter[str]) -> list[Path]:
+    files = files_under(folder)
     data = [
         p for p in files if (options.data_format or _format_of(p)) and not re.match(r"(?i)readme|licen[sc]e", p.name)
     ]

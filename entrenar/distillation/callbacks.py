@@ -194,7 +194,7 @@ class KeepUntrainedBySample(KeepUntrained):
         self.loss = self.loss if self.weights else math.inf
         super().on_fit_end(trainer)
 
-# %% ../../nbs/api/distillation/callbacks.ipynb #337a26d5
+# %% ../../nbs/api/distillation/callbacks.ipynb #ba78717b
 def _speed(state: TrainingState) -> float:
     return state.tokens / max(state.elapsed().total_seconds(), 1e-9)
 
@@ -222,7 +222,7 @@ class MetricsLog(Callback):
     def _trim(self, path: Path, step: int) -> None:
         kept = []
         for line in path.read_text(encoding="utf-8").splitlines() if path.exists() else ():
-            with suppress(ValueError):  # a killed run may have left half a line
+            with suppress(ValueError, LookupError, TypeError):  # half a line from a killed run, or not one of ours
                 kept += [line + "\n"] if json.loads(line)["step"] < step else []
         write_text(path, "".join(kept))
         self.trimmed = True

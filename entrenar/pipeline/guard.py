@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/pipeline/guard.ipynb #3fd3b2c3
+# %% ../../nbs/api/pipeline/guard.ipynb #121f9f37
 import glob
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..artifact import location_of
-from ..data.sources import are_paths
+from ..data.sources import are_paths, files_under
 from ..errors import StorageError
 from ..files import locked, remove, writing
 from ..formats.base import FORMATS
@@ -24,18 +24,19 @@ from ..steps.context import Context
 from ..steps.distill import Distill
 from ..steps.export import MODEL_FILES
 
-# %% ../../nbs/api/pipeline/guard.ipynb #0d235619
+# %% ../../nbs/api/pipeline/guard.ipynb #ec9ae2fe
 def data_files(data: Any) -> list[Path]:
     "The files that `data` names. Texts and objects name none."
     given, found = list(data) if isinstance(data, list | tuple) else [data], list[Path]()
     for name in map(location_of, given) if isinstance(data, str) or are_paths(given) else ():
         places = [place for place in (name, name.rpartition("@")[0]) if os.path.exists(place)]  # noqa: PTH110
         found += map(Path, places[:1] or glob.glob(name, recursive=True))  # noqa: PTH207
-    return [file for path in found for file in (path, *path.rglob("*")) if file.is_file()]
+    return [file for path in found for file in (files_under(path) if path.is_dir() else [path]) if file.is_file()]
 
-# %% ../../nbs/api/pipeline/guard.ipynb #b1eb830a
+# %% ../../nbs/api/pipeline/guard.ipynb #146ccf63
 def _read_files(source: Path) -> list[Path]:
-    return [*filter(Path.is_file, source.glob("*")), *source.glob("adapter/*")] if source.is_dir() else [source]
+    own = [file for file in source.glob("*") if file.is_file() and file.suffix != ".gguf"]
+    return [*own, *source.glob("adapter/*")] if source.is_dir() else [source]
 
 
 def _entry(path: Path) -> Path:
@@ -51,7 +52,7 @@ def _first_harmed(inputs: Iterable[str | Path], outputs: Iterable[Path]) -> Path
             return file
     return None
 
-# %% ../../nbs/api/pipeline/guard.ipynb #66cfeb5c
+# %% ../../nbs/api/pipeline/guard.ipynb #1caf4999
 CONFIG_FILE = "run_config.yaml"
 _STEP, _KEY = "step-" + "[0-9]" * 8, "[0-9a-f]" * 16
 WORK_FILES = ("progress.json", "training.json", _STEP, f"damaged-{_STEP}", f"*-{_KEY}")
@@ -71,6 +72,7 @@ def _matching(out: Path, patterns: Iterable[str]) -> list[Path]:
 
 def check_folder(out: Path, overwrite: bool = False, resume: bool = False, inputs: Iterable[str | Path] = ()) -> None:
     "Refuse a folder that a run may not write to. `inputs` are files and model folders. Nothing is made or changed."
+    out = out.resolve() if ".." in out.parts else out  # it may lead through a folder that does not exist yet
     nearest, inputs = next(path for path in (out, *out.absolute().parents) if path.exists()), list(inputs)
     if not nearest.is_dir():
         raise StorageError(f"Cannot write to {out}: {nearest} is a file. Give a folder for --out.")
@@ -86,6 +88,14 @@ def check_folder(out: Path, overwrite: bool = False, resume: bool = False, input
         )
     held = [path for path in out.glob("*") if path.name not in (".lock", f".{CONFIG_FILE}.partial")]
     is_run = (out / CONFIG_FILE).exists()
+    if (out / "adapter_config.json").exists():
+        raise StorageError(
+            f"{out} holds an adapter, which transformers would put on any model there. Give another --out."
+        )
+    if not is_run and (theirs := _matching(out / "checkpoints", WORK_FILES + _VERSION_1)):
+        raise StorageError(
+            f"{theirs[0]} is from no run of ours, and a run in {out} would remove it. Give another --out."
+        )
     if held and not overwrite and not (resume and is_run):
         problem = "holds another run. Pass --resume to carry it on" if is_run else "is not empty"
         fix = "replace it" if is_run else "write there anyway"
@@ -125,9 +135,14 @@ def run_file(file: Path, overwrite: bool) -> Iterator[None]:
         check_file(file, overwrite, ())
         yield
 
-# %% ../../nbs/api/pipeline/guard.ipynb #273ccbd3
-def check_outputs(context: Context, steps: Sequence[Step], files: Sequence[Path], data: Sequence[Any]) -> None:
-    "Refuse a run whose folder, or one of whose `files`, would cost an input. `data` is all else that may name files."
+# %% ../../nbs/api/pipeline/guard.ipynb #0be848d5
+def may_replace_file(context: Context) -> bool:
+    "A resumed run writes its file again."
+    return context.options.overwrite or (context.options.resume and (context.folder / CONFIG_FILE).exists())
+
+
+def check_outputs(context: Context, steps: Sequence[Step], files: Sequence[Path], data: Sequence[Any]) -> list[Path]:
+    "Refuse a run whose folder, or one of whose `files`, would cost an input, and return the inputs. `data` may name more."
     out, options, named = context.folder, context.options, [path for step in steps for path in step.inputs()]
     inputs = [*(one.folder for one in context.models), *named, *(file for one in data for file in data_files(one))]
     for cache in (Path(step.cache).expanduser() for step in steps if isinstance(step, Distill) and step.cache):
@@ -136,4 +151,5 @@ def check_outputs(context: Context, steps: Sequence[Step], files: Sequence[Path]
     if context.is_main:
         check_folder(out, options.overwrite, options.resume, inputs)
         for file in files:
-            check_file(file, options.overwrite, inputs)
+            check_file(file, may_replace_file(context), inputs)
+    return inputs

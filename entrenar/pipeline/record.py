@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/pipeline/record.ipynb #47ccbb23
+# %% ../../nbs/api/pipeline/record.ipynb #a883feba
+import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from .. import __version__
@@ -41,7 +43,7 @@ def run_config(
         config["eval_data"] = _as_paths(eval_data, "--eval-data")
     return config | repeatable(options)
 
-# %% ../../nbs/api/pipeline/record.ipynb #0155a052
+# %% ../../nbs/api/pipeline/record.ipynb #c51e70bd
 def versions() -> dict[str, str]:
     "The versions that a report records."
     return {"entrenar": __version__} | {name: version(name) for name in ("torch", "transformers", "accelerate", "peft")}
@@ -50,6 +52,16 @@ def versions() -> dict[str, str]:
 def hashes(report: Mapping[str, Any]) -> dict[str, str | None]:
     "Those of a run's models and data."
     return {name: report["protocol"].get(name) for name in ("model_hash", "data_hash", "eval_hash")}
+
+
+def side_hash(steps: Sequence[Step], context: Context) -> str:
+    "Of the other files that reach the result: the settings for generating, and any that a step reads."
+    files = [context.models[0].folder / "generation_config.json", *(path for step in steps for path in step.inputs())]
+    digest = hashlib.sha256()
+    for path in filter(Path.is_file, files):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:32]
 
 
 def opening(verb: str, options: Mapping[str, Any], context: Context, resumable: bool) -> dict[str, Any]:

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/pipeline/results.ipynb #5ced2e63
+# %% ../../nbs/api/pipeline/results.ipynb #e86279ba
 import hashlib
 import json
+import shutil
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -20,7 +21,7 @@ from safetensors.torch import load_file, save_file
 
 from ..artifact import Artifact
 from ..console import collect_warnings, log
-from ..errors import ModelError, NewerFormatError
+from ..errors import ConfigError, ModelError, NewerFormatError
 from ..files import atomic, read_json, remove, write_json, writing
 from ..models.loading import load_config
 from .guard import WORK_FILES
@@ -126,13 +127,22 @@ def load_result(step: Step, parent: Artifact, context: Context) -> Result | None
         notes = [*notes, "The pruning was reused, so its widths were not chosen to suit this quantization or format."]
     return Result(artifact.stored(place / "model"), content["findings"], content["seconds"], notes, reused=True)
 
-# %% ../../nbs/api/pipeline/results.ipynb #35716fad
+# %% ../../nbs/api/pipeline/results.ipynb #660b1b8a
+_REPORT_KEYS = ("verb", "status", "source", "task", "metrics", "options", "steps", "stage_seconds", "notes")
+
+
 def run_step(step: Step, artifact: Artifact, context: Context) -> Result:
     "Do `step`, and save its result if it changed the model."
     log.info(f"{step.name[0].upper()}{step.name[1:]}...")
     began = time.monotonic()
     with collect_warnings() as notes:
-        made, findings = step.run(artifact, context)
+        returned = step.run(artifact, context)
+    made, findings = returned if isinstance(returned, tuple) and len(returned) == 2 else (None, {})
+    if not isinstance(made, Artifact) or not isinstance(findings, Mapping) or findings.keys() & _REPORT_KEYS:
+        raise ConfigError(
+            f"{type(step).__name__}.run must return an artifact, such as artifact.changed(model), and a dict of "
+            f"findings whose keys are not among {', '.join(_REPORT_KEYS)}."
+        )
     findings = as_json(dict(findings))
     made = made if made is artifact else replace(made, made_by=step, findings=findings)
     result = Result(made, findings, time.monotonic() - began, notes)
@@ -150,6 +160,14 @@ def result_of(step: Step, artifact: Artifact, context: Context) -> Result:
         result = run_step(step, artifact, context)
     context.wait()
     return (None if context.is_main else load_result(step, artifact, context)) or result or Result(artifact)
+
+
+def separate(folder: Path) -> None:
+    "Give the results that stay their own copy of any weights that are linked to the run's, which the user may change."
+    for file in folder.glob("checkpoints/*/model/*.safetensors"):
+        if file.stat().st_nlink > 1:
+            with atomic(file) as new:
+                shutil.copyfile(file, new)
 
 
 def clear_work(folder: Path, kept: Sequence[Path]) -> None:

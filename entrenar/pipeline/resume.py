@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/pipeline/resume.ipynb #64ef2ca5
+# %% ../../nbs/api/pipeline/resume.ipynb #e8d9f371
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -27,11 +27,12 @@ from ..quantization.solvers import Quantization
 from ..steps.base import Step
 from ..steps.context import Context
 
-# %% ../../nbs/api/pipeline/resume.ipynb #83a73295
+# %% ../../nbs/api/pipeline/resume.ipynb #09edc00d
 def run_identity(report: Mapping[str, Any]) -> dict[str, Any]:
     "What makes a run the one that it is."
     options = {name: value for name, value in report["options"].items() if name not in FREE_TO_CHANGE}
-    return {"verb": report["verb"], **options, **hashes(report)}
+    side = {name: value for name, value in report["protocol"].items() if name == "side_hash"}
+    return {"verb": report["verb"], **options, **hashes(report), **side}
 
 
 def _changes(earlier: Mapping[str, Any], head: Mapping[str, Any]) -> dict[str, str]:
@@ -60,18 +61,20 @@ def record_failure(context: Context, report: Mapping[str, Any]) -> None:
             write_json(context.folder / "report.json", report)
 
 
-def is_finished(head: Mapping[str, Any], context: Context) -> bool:
+def is_finished(head: Mapping[str, Any], config: Mapping[str, Any], context: Context) -> bool:
     "Whether the run that opens with `head` resumes one that has finished, and whose model is still there."
     folder = context.folder
     if not (context.options.resume and (report := complete_report(folder))) or _changes(report, head):
         return False
     lost = missing_files(folder, report.get("files", {}))
-    if "files" not in report and not (list(folder.glob("model*.safetensors")) and (folder / "config.json").exists()):
+    if "steps" not in report and not (list(folder.glob("model*.safetensors")) and (folder / "config.json").exists()):
         lost = ["its model"]
     if lost:
         log.warning(f"The run in {folder} had finished, but has lost {', '.join(lost)}. It is made again.")
     else:
         log.info(f"The run in {folder} is finished already.")
+        if context.is_main and "steps" in report and (folder / "checkpoints" / "progress.json").exists():
+            write_config(folder / CONFIG_FILE, config)  # a variation was begun since, and wrote its own
     return not lost
 
 

@@ -22,7 +22,7 @@ from ..report.page import figures_html
 from ..report.table import summary_html, summary_text
 from ..scratch import keep_folder
 
-# %% ../../nbs/api/pipeline/run.ipynb #c3d63b73
+# %% ../../nbs/api/pipeline/run.ipynb #fbbfc302
 class Run:
     "What a verb did: its `report`, its `folder`, and the `model` that it left there."
 
@@ -45,6 +45,8 @@ class Run:
         if self.folder is None:
             raise StorageError(f"{self.report['verb']} saves no model.")
         stored = FORMATS[self.report.get("export", {}).get("format", "transformers")]
+        if stored.file_name and not (self.folder / stored.file_name).exists():
+            raise StorageError(f"This run's model is the file {self.report['export']['file']}, and not in its folder.")
         artifact = Artifact.of(self.folder, self.tokenizer, self._trust)
         model = stored.load(artifact.stored(self.folder / stored.file_name, stored.name))
         keep_folder(self.folder, model)  # its tokenizer is found there, should it go into another verb

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pipeline']
 
-# %% ../../nbs/api/pipeline/runner.ipynb #cc869fe8
+# %% ../../nbs/api/pipeline/runner.ipynb #bc831d17
 import atexit
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -26,18 +26,18 @@ from ..models.loading import quiet_transformers
 from ..options.schema import Options
 from ..options.verbs import PipelineOptions
 from ..options.wording import keywords_of, speaking_of
-from .guard import check_outputs, run_file, run_folder
+from .guard import check_outputs, may_replace_file, run_file, run_folder
 from .opening import with_data, with_folder, with_models
-from .record import assemble, hashes, opening, repeatable, run_config
-from .results import Result, as_json, clear_work, load_result, result_of, workspaces
+from .record import assemble, hashes, opening, repeatable, run_config, side_hash
+from .results import Result, as_json, clear_work, load_result, result_of, separate, workspaces
 from .resume import begin, failure, is_finished, record_failure
 from .run import Run, become
 from ..report.page import write_report
-from ..report.provenance import provenance
+from ..report.provenance import copy_licence, provenance
 from ..scratch import scratch_folder
 from ..steps import Context, Cost, Distill, Evaluate, Export, Merge, Prune, Step
 
-# %% ../../nbs/api/pipeline/runner.ipynb #b9eb8a3b
+# %% ../../nbs/api/pipeline/runner.ipynb #6427eadb
 def _completed(steps: list[Step]) -> list[Step]:
     "`steps` with an export and an evaluation, or an error if they cannot run in this order."
     for step in steps:
@@ -48,9 +48,11 @@ def _completed(steps: list[Step]) -> list[Step]:
     if not any(isinstance(step, Export) for step in steps) and not all(isinstance(step, Evaluate) for step in steps):
         steps = [*steps[:-1], Export(), steps[-1]] if isinstance(steps[-1], Evaluate) else [*steps, Export()]
     steps = steps if steps and isinstance(steps[-1], Evaluate) else [*steps, Evaluate()]
+    if sum(isinstance(step, Export) for step in steps) > 1:
+        raise ConfigError("A pipeline has one Export. For a second format, call export on its result.")
     working = [step for step in steps if not isinstance(step, Evaluate)]
     for step, following in pairwise(working):
-        if step.is_final and (isinstance(step, Export) or not isinstance(following, Export)):
+        if step.is_final and not isinstance(following, Export):
             raise ConfigError(
                 f"{step!r} must come after every step that changes the model, and {following!r} follows it."
             )
@@ -84,7 +86,7 @@ def _work(steps: Sequence[Step], contexts: Sequence[Context], head: dict[str, An
         raise
     return assemble(head | {"status": "complete"}, steps, results, notes) if first.is_main else {}
 
-# %% ../../nbs/api/pipeline/runner.ipynb #d084e943
+# %% ../../nbs/api/pipeline/runner.ipynb #4c2ce74b
 @atexit.register
 def _leave() -> None:
     if dist.is_available() and dist.is_initialized():
@@ -92,33 +94,38 @@ def _leave() -> None:
 
 
 @contextmanager
-def claimed(context: Context, files: Sequence[Path]) -> Iterator[None]:
+def claimed(context: Context, files: Sequence[Path], inputs: Sequence[Path] = ()) -> Iterator[None]:
     "Join the other processes, and hold the run's folder and `files`."
     options = context.options
     if context.processes > 1:
         make_accelerator(options.device)
     with ExitStack() as held:
         if context.is_main:
-            held.enter_context(run_folder(context.folder, options.overwrite, options.resume))
+            held.enter_context(run_folder(context.folder, options.overwrite, options.resume, inputs))
             for file in files:
-                held.enter_context(run_file(file, options.overwrite))
+                held.enter_context(run_file(file, may_replace_file(context)))
         context.wait()
         yield
         context.wait()
 
 
 def _finish(report: dict[str, Any], steps: Sequence[Step], contexts: Sequence[Context]) -> None:
+    copy_licence(_sources(steps, contexts[0]), contexts[0].folder)
     write_report(contexts[0].folder, jsonable(report))
     if not contexts[0].options.keep_intermediate:
         clear_work(
             contexts[0].folder, [one.workspace for step, one in zip(steps, contexts, strict=True) if step.is_kept]
         )
+    separate(contexts[0].folder)
 
 
 def _sources(steps: Sequence[Step], context: Context) -> list[str]:
     "The models that the result is made from, the one whose weights it starts with first."
     bases = [step.base_name or step.base for step in steps if isinstance(step, Merge)]
-    return [*(one.name for one in context.models), *filter(None, bases)]
+    named = [
+        one.name for one in context.models if one.name not in (one.config.architectures or ())
+    ]  # or built in memory
+    return [*named, *filter(None, bases)]
 
 
 def _step_options(steps: Sequence[Step]) -> dict[str, Any]:
@@ -127,7 +134,7 @@ def _step_options(steps: Sequence[Step]) -> dict[str, Any]:
     options = {f"{step}.{name}": value for step, own in named.items() for name, value in own.items()}
     return as_json({"pipeline": list(named), **options})
 
-# %% ../../nbs/api/pipeline/runner.ipynb #db98d3e8
+# %% ../../nbs/api/pipeline/runner.ipynb #fec173d9
 class Pipeline:
     "Steps to run on a model, in order."
 
@@ -137,7 +144,11 @@ class Pipeline:
         verb: str = "pipeline",  # a verb gives its name and its options, and they are what the run records
         options: Options | None = None,
     ) -> None:
-        self.steps, self.verb, self.options = _completed(list(steps)), verb, options
+        self.steps, self.verb, self.options = (
+            _completed([steps] if isinstance(steps, Step) else list(steps)),
+            verb,
+            options,
+        )
 
     def run(
         self,
@@ -160,21 +171,23 @@ class Pipeline:
         with speaking_of(keywords), collect_warnings() as notes, quiet_transformers(), torch.inference_mode(False):
             context = with_models(model, student, tokenizer, PipelineOptions.of(settings))
             context = with_folder(context, out, scratch_folder(run), shared=has_folder)
-            check_outputs(context, steps, files, [data, eval_data, tokenizer])
+            inputs = check_outputs(context, steps, files, [data, eval_data, tokenizer])
             context = with_data(context, steps, data, eval_data)
 
             recorded = repeatable(settings) | ({} if self.options else _step_options(steps))
             head = opening(self.verb, recorded, context, resumable=hasattr(settings, "resume"))
             if has_folder:
+                head["protocol"]["side_hash"] = side_hash(steps, context)
                 head["provenance"] = provenance(_sources(steps, context))
-            contexts = [replace(context, workspace=place) for place in workspaces(steps, context, hashes(head))]
+            keyed = hashes(head) | {"side_hash": head["protocol"].get("side_hash")}
+            contexts = [replace(context, workspace=place) for place in workspaces(steps, context, keyed)]
             _check(steps, contexts)
 
-            with claimed(context, files):
-                if not is_finished(head, context):
-                    names = [one.name for one in context.originals]
-                    config = run_config(self.verb, names, settings, data, eval_data, head.get("student"))
-                    begin(head, config | recorded, steps, contexts)
+            with claimed(context, files, inputs):
+                names = [one.name for one in context.originals]
+                config = run_config(self.verb, names, settings, data, eval_data, head.get("student")) | recorded
+                if not is_finished(head, config, context):
+                    begin(head, config, steps, contexts)
                     run.report = jsonable({"format_version": 1, **_work(steps, contexts, head, notes)})
                     if has_folder and context.is_main:
                         _finish(run.report, steps, contexts)

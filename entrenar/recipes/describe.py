@@ -127,13 +127,17 @@ class _Tally(RecordReader):
             yield record
         self.found = {"characters": characters, "labels": dict(labels.most_common()), "first_records": first}
 
-# %% ../../nbs/api/recipes/describe.ipynb #2501b0ac
+# %% ../../nbs/api/recipes/describe.ipynb #2cee386c
 def _read_for(model: str | Path, source: Any, options: DataOptions) -> dict[str, Any]:
+    from entrenar.artifact import unwrapped
     from entrenar.data.corpus import load_corpus  # these import torch
     from entrenar.models.loading import load_config, load_tokenizer
     from entrenar.tasks.base import task_for
 
-    task = task_for(load_config(model), tokenizer := load_tokenizer(model))
+    model, tokenizer = unwrapped(model)
+    name = getattr(model, "name_or_path", model)
+    tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
+    task = task_for(getattr(model, "config", None) or load_config(name), tokenizer)
     corpus, views = load_corpus(reader := _Tally(source, options, task), tokenizer), []
     for span in corpus.spans[:3]:
         example = task.example(corpus.fitter, span, 256 if corpus.fitter.can_cut(span[0]) else 4096)

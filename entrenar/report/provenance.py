@@ -5,21 +5,22 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/report/provenance.ipynb #86f2d776
+# %% ../../nbs/api/report/provenance.ipynb #a0d9297d
 import os
 import re
+import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCard, hf_hub_download
+from huggingface_hub import ModelCard, hf_hub_download, snapshot_download
 from yaml import YAMLError
 
 from ..console import log
 from ..models.loading import quiet_transformers
 
-# %% ../../nbs/api/report/provenance.ipynb #d9ef0dab
+# %% ../../nbs/api/report/provenance.ipynb #e3e63191
 def _card(name: str) -> dict[str, Any]:
     "The front of the card of a Hub name or a folder. A model need not have one."
     folder = Path(os.path.expanduser(name))  # noqa: PTH111
@@ -39,7 +40,8 @@ def provenance(sources: Sequence[str]) -> dict[str, Any]:
     for name in dict.fromkeys(sources):
         is_folder, is_on_hub = Path(os.path.expanduser(name)).is_dir(), re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)  # noqa: PTH111
         card = _card(name) if is_folder or is_on_hub else {}
-        bases += _texts(card.get("base_model")) if is_folder else [name] if card or (is_on_hub and "/" in name) else []
+        inherited = [base for base in _texts(card.get("base_model")) if not Path(base).is_dir()]
+        bases += inherited if is_folder else [name] if card or (is_on_hub and "/" in name) else []
         if _texts(card.get("license")):
             licences.append(
                 {key: card[key] for key in ("license", "license_name", "license_link") if _texts(card.get(key))}
@@ -49,3 +51,15 @@ def provenance(sources: Sequence[str]) -> dict[str, Any]:
             f"The card names the licence {licences[0]['license']}. Other sources are under {others}, which also apply."
         )
     return (licences[0] if licences else {}) | ({"base_model": list(dict.fromkeys(bases))} if bases else {})
+
+# %% ../../nbs/api/report/provenance.ipynb #eb051754
+def copy_licence(sources: Sequence[str], folder: Path) -> None:
+    "Copy the sources' LICENSE and NOTICE files, unless `folder` has one of that name."
+    patterns = ["LICEN[SC]E*", "NOTICE*", "USE_POLICY*"]
+    for name in sources:
+        with suppress(OSError, ValueError), quiet_transformers():  # it is a model in memory, or the Hub is out of reach
+            root = Path(os.path.expanduser(name))  # noqa: PTH111
+            root = root if root.is_dir() else Path(snapshot_download(name, allow_patterns=patterns))
+            for file in (file for pattern in patterns for file in root.glob(pattern) if file.is_file()):
+                if not (folder / file.name).exists():
+                    shutil.copyfile(file, folder / file.name)

@@ -19,7 +19,7 @@ from ..models.memory import ModelShape, empty_model
 from ..options.schema import Options
 from .context import Context
 
-# %% ../../nbs/api/steps/base.ipynb #607184c3
+# %% ../../nbs/api/steps/base.ipynb #019770a7
 class Step:
     "One thing that is done to a model. Subclass it with `@dataclass(frozen=True)`."
 
@@ -49,7 +49,7 @@ class Step:
         return {}
 
     def inputs(self) -> list[Path]:
-        "Files and model folders of its own that it reads, which the run must not overwrite."
+        "Files and model folders of its own that it reads, which the run must not overwrite. A resume notices a changed file."
         return []
 
     def identity(self, context: Context) -> dict[str, Any]:

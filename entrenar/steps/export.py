@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Export']
 
-# %% ../../nbs/api/steps/export.ipynb #c1ee37f3
+# %% ../../nbs/api/steps/export.ipynb #2acbcb27
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -21,14 +21,22 @@ from .base import Step
 from .context import Context
 from .verification import probe_logits, probe_tokens, verify
 
-# %% ../../nbs/api/steps/export.ipynb #6b4f58e1
-_MODEL_FILES = (
-    "config.json generation_config.json model.safetensors model.safetensors.index.json model-?????-of-?????.safetensors "
-    "tokenizer.json tokenizer.model tokenizer_config.json special_tokens_map.json added_tokens.json vocab.json vocab.txt "
-    "merges.txt chat_template.jinja adapter/adapter_config.json adapter/adapter_model.safetensors report.json report.html "
-    "chat_template.json additional_chat_templates/*.jinja"
+# %% ../../nbs/api/steps/export.ipynb #b25096a7
+_ALWAYS = (
+    "config.json report.json report.html generation_config.json chat_template.jinja chat_template.json "
+    "additional_chat_templates/*.jinja added_tokens.json special_tokens_map.json"
 )
-MODEL_FILES = _MODEL_FILES.split()
+_WEIGHTS = (
+    "adapter/adapter_config.json adapter/adapter_model.safetensors model.safetensors.index.json model.safetensors"
+)
+_TOKENIZER = "tokenizer.model vocab.json vocab.txt merges.txt tokenizer.json tokenizer_config.json"
+# What leaves with the old model, each under the sign that it is a model's. A lone vocab.txt is the user's own.
+_STALE = {
+    "*": _ALWAYS,
+    "model*.safetensors": f"{_WEIGHTS} model-?????-of-?????.safetensors",
+    "tokenizer*.json": _TOKENIZER,
+}
+MODEL_FILES = " ".join(_STALE.values()).split()
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
@@ -44,7 +52,7 @@ def publishing(folder: Path) -> Iterator[Path]:
         staging.mkdir()
         yield staging
     with writing(folder):
-        for pattern in MODEL_FILES if (folder / "config.json").exists() else ():
+        for pattern in " ".join(names for sign, names in _STALE.items() if any(folder.glob(sign))).split():
             for old in folder.glob(pattern):
                 remove(old)
         for new in sorted(filter(Path.is_file, ready.rglob("*")), key=lambda path: path.name == "config.json"):
@@ -66,7 +74,7 @@ def _replacing(file: Path) -> Iterator[Path]:
         finally:
             remove(staging)
 
-# %% ../../nbs/api/steps/export.ipynb #338d1266
+# %% ../../nbs/api/steps/export.ipynb #ea7edf9a
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Export(Step):
     "Write the model into the run's folder, or as the one `file`."
@@ -97,9 +105,8 @@ class Export(Step):
 
     def _write(self, artifact: Artifact, place: Path, context: Context) -> tuple[Artifact, dict[str, Any]]:
         if artifact.parent is None and not self.target.file_name:  # no step has taken its answers
-            artifact = replace(
-                artifact, answers=probe_logits(artifact.read(), artifact.task, probe_tokens(artifact, context))
-            )
+            answers = probe_logits(model := artifact.read(), artifact.task, probe_tokens(artifact, context))
+            artifact = replace(artifact.changed(model), answers=answers)
         found = self.target.write(artifact, place, self.type or self.target.types[0])
         verify(artifact, written := artifact.planned().stored(place, self.format), context)
         return written, found

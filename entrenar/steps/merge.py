@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Merge']
 
-# %% ../../nbs/api/steps/merge.ipynb #ea0a749e
+# %% ../../nbs/api/steps/merge.ipynb #81460242
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +15,7 @@ import torch
 
 from ..artifact import Artifact
 from ..console import collect_warnings
+from ..errors import ConfigError
 from ..evaluation.cost import weight_bytes
 from ..files import atomic
 from ..merging import streaming
@@ -27,7 +28,7 @@ from .context import Context
 from .evaluate import Evaluate, side_by_side, sizes
 from .verification import probe_logits, probe_tokens
 
-# %% ../../nbs/api/steps/merge.ipynb #b2f13672
+# %% ../../nbs/api/steps/merge.ipynb #ebf0e20a
 @dataclass(kw_only=True, repr=False)
 class Merge(Step, MergingOptions):
     "Merge the models that the run was given. The result takes the config and the tokenizer of the first."
@@ -45,6 +46,8 @@ class Merge(Step, MergingOptions):
         return [model_folder(self.base)] if self.base else []
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
+        if artifact.parent:
+            raise ConfigError("Merge reads the models that the run was given, so it must come first.")
         self.merger(context, quiet=False)
         return artifact.planned()
 

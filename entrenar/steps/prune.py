@@ -122,7 +122,7 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
             return {"pruning": report.get("pruning", PruningMetrics(self.target).to_dict()) | {"stage": "failed"}}
         return {"pruning": _completed(report)}
 
-# %% ../../nbs/api/steps/prune.ipynb #f6e66a90
+# %% ../../nbs/api/steps/prune.ipynb #16ea3afa
 @dataclass(kw_only=True, repr=False)
 class TakeBlocks(Step, StudentOptions):
     "Keep `student_layers` evenly spaced blocks, or half of them."
@@ -131,18 +131,23 @@ class TakeBlocks(Step, StudentOptions):
 
     def choose(self, artifact: Artifact) -> tuple[list[int], str]:
         "The blocks to keep, and the same in words."
-        count, depth = self.student_layers, len(find_blocks(artifact.read()))
+        count, depth = self.student_layers, len(artifact.kept_blocks or find_blocks(artifact.read()))
         if count and count > depth:
-            raise ConfigError(f"student_layers is {count}, but {artifact.name} has only {depth} blocks.")
+            raise ConfigError(
+                f"student_layers is {count}, but {artifact.name} has only {depth} blocks{' left' * bool(artifact.parent)}."
+            )
         kept = np.linspace(0, depth - 1, count or max(1, depth // 2)).round().astype(int).tolist()
         return kept, f"blocks {', '.join(map(str, kept))} of the teacher's {depth}"
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
+        if artifact.quantization:
+            raise ConfigError("The grids would not follow their blocks. Put TakeBlocks before Quantize.")
         kept, _ = self.choose(artifact)
         check_keep_blocks(model := artifact.read(), kept)
-        return artifact.planned(kept_share=artifact.kept_share * len(kept) / len(find_blocks(model)))
+        share = artifact.kept_share * len(kept) / len(artifact.kept_blocks or find_blocks(model))
+        return artifact.planned(kept_share=share, **_with_blocks(artifact, kept))
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         kept, words = self.choose(artifact)
         keep_blocks(model := artifact.take(), kept)
-        return artifact.changed(model, **_with_blocks(artifact, kept), quantization=None), {"student": words}
+        return artifact.changed(model, **_with_blocks(artifact, kept)), {"student": words}

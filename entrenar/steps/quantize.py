@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['Quantize']
 
-# %% ../../nbs/api/steps/quantize.ipynb #66def047
+# %% ../../nbs/api/steps/quantize.ipynb #7c770825
 from dataclasses import dataclass
 from typing import Any
 
 from ..artifact import Artifact
+from ..errors import ConfigError
 from ..options.quantization import QuantizationOptions
 from ..quantization.solvers import Quantization, check_quantizable, quantize_model
 from .calibrated import Calibrated
 from .context import Context
 from .verification import check_layers_run
 
-# %% ../../nbs/api/steps/quantize.ipynb #73bea4a6
+# %% ../../nbs/api/steps/quantize.ipynb #a6eb16d5
 @dataclass(kw_only=True, repr=False)
 class Quantize(Calibrated, QuantizationOptions):
     "Store each weight of the blocks in `bits` bits."
@@ -27,6 +28,8 @@ class Quantize(Calibrated, QuantizationOptions):
         return context.for_blocks_of(256, 128) if self.group_size >= 128 else context
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
+        if artifact.quantization:
+            raise ConfigError("The model is quantized already, and a file holds one scheme. Use one Quantize.")
         layers = check_quantizable(artifact.read(), self)
         check_layers_run(layers if self.method == "gptq" else (), artifact, context)
         return artifact.planned(quantization=Quantization({"bits": self.bits}))
