@@ -112,15 +112,21 @@ class Learner(nn.Module):
         if item.sampled and type(loss) is DistillationLoss:
             loss = replace(loss, alpha=1.0)
         taught: Sequence[tuple[float, Outputs | TopK | None]] = lessons or [(1.0, None)]
-        terms = [
-            weight * logit_loss(ours, theirs, item.row_targets, loss, self.vocab_size, self.problem_type)
-            for weight, theirs in taught
-        ]
+        terms = [weight * self.output_term(loss, ours, theirs, item) for weight, theirs in taught]
         if self.progressive is not None:
             terms.append(self.hidden_term(self.progressive, ours, lessons[0][1], item))
         if self.config.attention_transfer is not None:
             terms.append(self.attention_term(self.config.attention_transfer, ours, lessons[0][1], item))
         return torch.stack(terms).sum()
+
+    def output_term(self, loss: Callable, ours: Outputs, theirs: Outputs | TopK | None, item: Item) -> Tensor:
+        "The task's own loss, if it has one and the user gave none; or else `loss` on the logits."
+        task = self.reader.model_task
+        if isinstance(loss, DistillationLoss) and not task.predicts_tokens and not isinstance(theirs, TopK):
+            own = task.loss(ours.logits(), None if theirs is None else theirs.logits(), item, loss)
+            if own is not None:
+                return own
+        return logit_loss(ours, theirs, item.row_targets, loss, self.vocab_size, self.problem_type)
 
     def hidden_term(self, term: ProgressiveDistillation, ours: Outputs, theirs: Outputs | TopK, item: Item) -> Tensor:
         if isinstance(theirs, TopK) or not ours.hidden_states or not theirs.hidden_states:

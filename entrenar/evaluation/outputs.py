@@ -20,7 +20,7 @@ from ..losses.divergences import widened
 from ..losses.rows import Head
 from ..models.head import HeadView, find_head
 from ..models.loading import base_of
-from ..tasks.base import Item, task_for
+from ..tasks.base import Item, Task, task_for
 
 # %% ../../nbs/api/evaluation/outputs.ipynb #994b356e
 @dataclass
@@ -53,12 +53,12 @@ def probe_inputs(model: nn.Module, ids: Sequence[int] = (5, 6, 7)) -> dict[str, 
 class OutputReader:
     "Calls a model, through its head where it has a plain one."
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model, self.model_task = model, task_for(model)
+    def __init__(self, model: nn.Module, task: Task | None = None) -> None:
+        self.model, self.model_task = model, task or task_for(model)
         self.task, self.unwanted = self.model_task.name, self.model_task.unwanted_inputs(base_of(model))
         self.extra = {"use_cache": False} if self.model_task.generates else {}
         self.head: HeadView | None = None
-        if self.model_task.predicts_tokens:
+        if self.model_task.predicts_tokens and hasattr(base_of(model), "get_output_embeddings"):
             self.head = find_head(model, lambda: model(**probe_inputs(model), **self.extra))
 
     def read(self, item: Item, hidden: bool = False, attention: bool = False) -> Outputs:
@@ -68,7 +68,7 @@ class OutputReader:
         stop_short: Any = self.head.intercepted() if self.head else nullcontext()
         with stop_short as taken:
             output = self.model(*item.args, **inputs, **self.extra, **wanted)
-        values = taken[0] if self.head else self.model_task.logits(output)
+        values = taken[0] if self.head else self.model_task.read_output(output, inputs)
         if not isinstance(values, Tensor) or values.shape[:-1] != item.targets.shape:
             found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
             raise ModelError(

@@ -11,14 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PretrainedConfig
 
 from ..console import progress
 from ..data.collator import DistillationCollator
 from ..data.examples import IGNORE, Dataset
 from ..errors import DataError
-from .outputs import OutputReader, device_of
+from .outputs import OutputReader, Outputs, device_of
 from ..models.loading import pad_id
-from ..tasks.base import Prediction, task_for
+from ..tasks.base import Answers, Item, Prediction, Task, task_for
 
 # %% ../../nbs/api/evaluation/quality.ipynb #b3be5f55
 class _Means:
@@ -35,24 +36,39 @@ class _Means:
     def result(self) -> dict[str, float]:
         return {name: self.sums[name] / count for name, count in self.counts.items() if count}
 
+
+def _task_of(model: nn.Module, tokenizer: Any) -> Task:
+    "A module that only wraps a runtime is known by its config."
+    task, config = task_for(model, tokenizer), getattr(model, "config", None)
+    return task_for(config, tokenizer) if task.config is None and isinstance(config, PretrainedConfig) else task
+
+
+def _keep(answers: Answers, outputs: Outputs, item: Item) -> None:
+    sizes = item.counted.reshape(len(item.counted), -1).sum(1).tolist()
+    answers.logits += outputs.logits().cpu().split(sizes)
+    answers.targets += item.row_targets.cpu().split(sizes)
+
 # %% ../../nbs/api/evaluation/quality.ipynb #66f91328
 @torch.no_grad()
 def measure_quality(
-    model: nn.Module,  # in eval mode
+    model: nn.Module,  # in eval mode; or any module that is called as the model is, and has its `config`
     dataset: Dataset,
     against: nn.Module | None = None,  # the original; its own figures come back under "against"
     batch_size: int = 4,
     tokenizer: Any = None,  # a masked model needs it; with it, spare rows of a padded head are left out
 ) -> dict[str, Any]:
     "The task's metrics on `dataset`, such as perplexity; with `against`, also its distances, such as KL."
-    task, readers = task_for(model, tokenizer), [OutputReader(m) for m in (model, against) if m is not None]
+    task = _task_of(model, tokenizer)
+    readers = [OutputReader(one, _task_of(one, tokenizer)) for one in (model, against) if one is not None]
     vocab_size = None if tokenizer is None else task.vocab_size
     collate = DistillationCollator(pad_id(model), max_length=2**31)
-    means, count = [_Means() for _ in readers], 0
+    means, answers, count = [_Means() for _ in readers], [Answers(dataset, [], []) for _ in readers], 0
     for start in progress(range(0, len(dataset), batch_size), "evaluating"):
         item = task.prepare(collate(dataset[start : start + batch_size]))
         outputs = [reader.read(item.to(device_of(reader.model))) for reader in readers]
         count += item.count
+        for kept, output in zip(answers, outputs, strict=True) if task.keeps_answers else ():
+            _keep(kept, output, item)
         for rows in (slice(row, row + 256) for row in range(0, item.count, 256)):
             logits = [output.logits(rows)[:, :vocab_size].to(device_of(model)) for output in outputs]
             shared, targets = min(part.shape[1] for part in logits), item.row_targets[rows].to(device_of(model))
@@ -64,7 +80,11 @@ def measure_quality(
                     means[0].add(task.distance(*predictions))
     if not count:
         raise DataError(f"{dataset.name} has nothing to evaluate on: it is empty, or every label is {IGNORE}.")
-    ours, *original = ({"tokens": count, **task.figures(mean.result())} for mean in means)
+    ours, *original = (
+        {"tokens": count, **task.figures(mean.result()), **task.score_all(kept)}
+        for mean, kept in zip(means, answers, strict=True)
+    )
+    ours |= task.distance_all(*answers) if original else {}
     return ours | {"against": original[0]} if original else ours
 
 # %% ../../nbs/api/evaluation/quality.ipynb #2d59227f

@@ -13,7 +13,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from ..calibration.inputs import Call, real_rows
+from ..calibration.inputs import Call
 from ..calibration.recording import Recording, working_on
 from ..console import progress
 from ..errors import ModelError
@@ -21,6 +21,7 @@ from .axes.base import Axis
 from .axes.standard import Neurons
 from .plans import Plan
 from .refit import ResidualPoint
+from ..tasks.base import task_for
 
 # %% ../../nbs/api/pruning/search.ipynb #c1bdfc63
 def split_calls(calls: Sequence[Call], probe_tokens: int, fit_tokens: int) -> tuple[list[Call], list[Call]]:
@@ -48,27 +49,24 @@ class Probe:
         for index, block in enumerate(recording.blocks):
             with working_on(block, device):
                 original = self.through(index, original)
-        self._original = original
+        self._original, self.task = original, task_for(recording.model)
 
     def through(self, index: int, states: Sequence[Tensor]) -> list[Tensor]:
         "`states` after block `index`."
         return [self.recording.run(index, call, hidden) for call, hidden in enumerate(states)]
 
-    def _log_probabilities(self, call: int, hidden: Tensor) -> Tensor:
+    def _rows(self, call: int, hidden: Tensor) -> Tensor:
         with working_on(self._outside):
-            logits = self.recording.finish(call, hidden).logits
-        rows = real_rows(logits, self.recording.calls[call].real)
-        # A regression head has one output. Beside a constant, it gives a divergence that grows with its error.
-        return (rows if rows.shape[1] > 1 else nn.functional.pad(rows, (0, 1))).log_softmax(1)
+            output, given = self.recording.finish(call, hidden), self.recording.calls[call]
+        return self.task.probe_rows(self.task.read_output(output, given.kwargs), given.real)
 
     def divergences(self, candidates: Sequence[Sequence[Tensor]]) -> list[float]:
-        "For each candidate's final states, the mean KL divergence from the original's predictions."
+        "For each candidate's final states, the mean divergence from the original's predictions: by default, KL."
         totals, count = torch.zeros(len(candidates), dtype=torch.float64), 0
         for call, original in enumerate(self._original):  # one call's logits at a time
-            expected = self._log_probabilities(call, original)
+            expected = self._rows(call, original)
             for number, states in enumerate(candidates):
-                found = self._log_probabilities(call, states[call])
-                totals[number] += nn.functional.kl_div(found, expected, reduction="sum", log_target=True).item()
+                totals[number] += self.task.divergence(self._rows(call, states[call]), expected).item()
             count += len(expected)
         return (totals.nan_to_num(1e30) / count).tolist()
 

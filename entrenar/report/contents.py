@@ -15,6 +15,7 @@ from typing import Any
 
 from ..console import format_bytes
 from ..registry import TASKS
+from ..tasks.base import Task
 
 # %% ../../nbs/api/report/contents.ipynb #2fb133c7
 Report = Mapping[str, Any]
@@ -55,11 +56,21 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 # %% ../../nbs/api/report/contents.ipynb #af79121f
+def task_in(report: Report) -> type[Task]:
+    "The task that `report` names, or the base of all tasks if it is not defined here."
+    return TASKS.members.get(report.get("task", ""), Task)
+
+
 def quantities(report: Report) -> dict[str, tuple[str, Callable[[float], str]]]:
     "The usual ones, and then any other number that was measured, under the label that its task gave it."
     others = [key for key, value in (report.get("after") or {}).items() if key not in QUANTITIES and is_number(value)]
-    labels = report.get("metrics") or {}
-    return QUANTITIES | {key: (printable(labels.get(key, key.replace("_", " "))), "{:.4g}".format) for key in others}
+    task = task_in(report)
+    labels = (report.get("metrics") or {}) | task.distances
+    order = [key for key in labels if key in others] + [key for key in others if key not in labels]
+    return QUANTITIES | {
+        key: (printable(labels.get(key, key.replace("_", " "))), ("{:.1%}" if key in task.shares else "{:.4g}").format)
+        for key in order
+    }
 
 # %% ../../nbs/api/report/contents.ipynb #4724a79d
 def measured_models(report: Report) -> dict[str, Report]:
@@ -72,7 +83,7 @@ def measured_models(report: Report) -> dict[str, Report]:
 def ratios(report: Report) -> dict[str, float]:
     "The result over the original, for each quantity that both have and that is not itself a comparison."
     before, after = report.get("before") or {}, report.get("after") or {}
-    keys = [key for key in quantities(report) if key not in ("kl", "top1_agreement")]
+    keys = [key for key in quantities(report) if key not in task_in(report).distances]
     return {k: after[k] / before[k] for k in keys if is_number(after.get(k)) and is_number(before.get(k)) and before[k]}
 
 
@@ -128,12 +139,10 @@ def _phrases(section: Report, templates: Mapping[str, str]) -> str:
 
 def _merge(merge: Report) -> str:
     "The method and its settings, then each model with what was measured of it."
-    columns = {
-        "weights": "weight {}",
-        "perplexity_of_each": "perplexity {}",
-        "accuracy_of_each": "accuracy {}",
-        "kl_from_each": "the result's KL from it {}",
-    }
+    columns = {"weights": "weight {}"}
+    for ending, wording in ("_of_each", "{} {{}}"), ("_from_each", "the result's {} from it {{}}"):
+        names = {key: key.removesuffix(ending).replace("_", " ") for key in merge if key.endswith(ending)}
+        columns |= {key: wording.format("KL" if name == "kl" else printable(name)) for key, name in names.items()}
     models = []
     for index, name in enumerate(merge.get("models") or ()):
         found = [text.format(_show(merge[key][index])) for key, text in columns.items() if merge.get(key)]

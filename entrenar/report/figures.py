@@ -16,7 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter
 
 from ..errors import ConfigError, did_you_mean
-from .contents import QUANTITIES, Report, is_number, printable, quantities, ratios
+from .contents import Report, is_number, printable, quantities, ratios, task_in
 
 # %% ../../nbs/api/report/figures.ipynb #6ba39bd1
 class NothingToPlot(ConfigError):
@@ -160,14 +160,17 @@ PLOTS: dict[str, Callable[[Report, Axes], Axes]] = {
 def plot_sweep(
     reports: Sequence[Report],  # of pruning runs on one model and one evaluation text
     ax: Axes | None = None,
-    quantity: str | None = None,  # a key of the measurements; by default perplexity, or accuracy for a classifier
+    quantity: str | None = None,  # a key of the measurements; by default the one that leads for the task
 ) -> Axes:
     "Quality against sparsity, with a line for each method and a dashed one for the original."
     if not reports:
         raise NothingToPlot("A sweep needs at least one report.")
-    quantity = quantity or ("perplexity" if "perplexity" in _find(reports[0], "after") else "accuracy")
-    if quantity not in QUANTITIES:
-        raise ConfigError(f"quantity cannot be {quantity!r}. {did_you_mean(quantity, QUANTITIES)}")
+    known, task, first = quantities(reports[0]), task_in(reports[0]), _find(reports[0], "after")
+    quantity = quantity or next(
+        (key for key in (*task.metrics, "accuracy", *task.distances) if key in first), "accuracy"
+    )
+    if quantity not in known:
+        raise ConfigError(f"quantity cannot be {quantity!r}. {did_you_mean(quantity, known)}")
     lines: dict[str, list[tuple[float, float]]] = {}
     for report in reports:
         pruning, after = _find(report, "pruning"), _find(report, "after")
@@ -176,7 +179,7 @@ def plot_sweep(
         details = pruning.get("details") or {}
         name = " ".join(str(p) for p in (details.get("method"), details.get("pattern")) if p and p != "unstructured")
         lines.setdefault(name or "pruned", []).append((pruning["achieved_sparsity"], after[quantity]))
-    label = QUANTITIES[quantity][0]
+    label = known[quantity][0]
     ax = _axes(ax, f"{label[0].upper()}{label[1:]} by sparsity", "sparsity", label)
     for name, points in lines.items():
         ax.plot(*np.array(sorted(points, key=lambda point: point[0]), dtype=float).T, "o-", label=printable(name))

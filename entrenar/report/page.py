@@ -15,11 +15,9 @@ import yaml
 from matplotlib.figure import Figure
 
 from ..files import write_json, write_text
-from ..registry import TASKS
-from .contents import Report, flatten, other_findings, summarize
+from .contents import Report, flatten, other_findings, summarize, task_in
 from .figures import PLOTS, NothingToPlot
 from .table import summary_html, summary_text, templates
-from ..tasks.base import Task
 
 # %% ../../nbs/api/report/page.ipynb #e371a807
 _FIGURES = templates.from_string("""\
@@ -66,11 +64,7 @@ summary { cursor: pointer; font-weight: 600 }
 <body>
 <h1>entrenar {{ title }}</h1>
 {{ summary|safe }}
-{% if compared %}
-<p class="reading">KL divergence (in nats; lower is closer) and top-1 agreement (the share of equal predictions)
-compare a model with the original. Perplexity and accuracy do not: they also improve when a model adapts to the data.
-</p>
-{% endif %}
+{% if compared %}<p class="reading">{{ explanation }}</p>{% endif %}
 {% if figures %}<h2>Figures</h2>{{ figures|safe }}{% endif %}
 {% if sections %}<h2>Details</h2>{% endif %}
 {% for name, rows in sections.items() %}
@@ -90,7 +84,8 @@ def report_html(report: Report) -> str:
     return _PAGE.render(
         title=summarize(report).title,
         summary=summary_html(report, titled=False),
-        compared="kl" in (report.get("after") or {}),
+        compared=task_in(report).distances.keys() & (report.get("after") or {}),
+        explanation=task_in(report).explanation,
         figures=figures_html(report),
         sections={name: rows for name, section in sections.items() if (rows := list(flatten(section)))},
     )
@@ -106,7 +101,7 @@ def _on_hub(name: object) -> bool:
 def model_card(report: Report) -> str:
     "A Hub model card that says where the model came from and what was measured."
     origin = report.get("student") or report.get("source")
-    task, file = TASKS.members.get(report.get("task", ""), Task), report.get("export", {}).get("file", "")
+    task, file = task_in(report), report.get("export", {}).get("file", "")
     auto_class, from_file = task.auto_class, ', gguf_file="model.gguf"' * file.endswith("model.gguf")
     front = {
         "format_version": 1,

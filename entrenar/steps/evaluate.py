@@ -130,7 +130,7 @@ class Evaluate(Step):
 def _warn_if_harmed(trained: Artifact, found: Mapping[str, Any]) -> None:
     step, kept_untrained = trained.made_by, "kept_untrained" in trained.findings["training"]
     meant_to_recover = isinstance(step, Distill) and step.alpha == 1 and not kept_untrained
-    if meant_to_recover and found["after"].get("kl", 0) > found["before_training"].get("kl", 0):
+    if meant_to_recover and trained.task.remoteness(found["after"]) > trained.task.remoteness(found["before_training"]):
         log.warning(
             "Training lowered its own loss, but on the held-out data it left the model further from the original than "
             "it was. Give more data, or lower --lr."

@@ -89,7 +89,8 @@ class EvaluateMerge(Evaluate):
             one = load_model(place, "float32", device, artifact.trust)
             figures.append(side_by_side(one, result, context.evaluation, options.batch_size, artifact.tokenizer))
         each = {f"{key}_of_each": [own[key] for own, _, _ in figures] for key in figures[0][0]}
-        each["kl_from_each"] = [merged["kl"] for _, merged, _ in figures]
+        for key in [key for key in artifact.task.distances if key in figures[0][1]][:1]:
+            each[f"{key}_from_each"] = [merged[key] for _, merged, _ in figures]
         own, merged, tokens = figures[0]
         found = {"before": before | own, "after": sizes(artifact) | merged, "protocol": {"tokens": tokens}}
         return artifact, found | {"merge": each}

@@ -52,7 +52,8 @@ def failing_as(problem: str) -> Iterator[None]:
 @torch.no_grad()
 def probe_logits(model: nn.Module, task: Task, tokens: Tensor) -> Tensor:
     "Some of the logits at each position, in fp32. Those of a position where any is not finite are all NaN."
-    logits = task.logits(model(**task.probe_inputs(tokens.to(device_of(model))))).flatten(0, -2).float().cpu()
+    inputs = task.probe_inputs(tokens.to(device_of(model)))
+    logits = task.read_output(model(**inputs), inputs).flatten(0, -2).float().cpu()
     return (
         logits[:, :: 1 + logits.shape[1] // 4096].where(logits.isfinite().all(1, keepdim=True), torch.nan).contiguous()
     )
