@@ -22,7 +22,7 @@ render_readme = $(call in_copy,nbs/index.ipynb nbs/*.yml nbs/*.lua); $(WITH_QUAR
 SITE_SETTINGS := "skip_procs = add_show_docs,exec_show_docs,rm_export,hide_,add_fold,mv_exports" \
 	"procs = definitions:Definitions $(addprefix nbdev.processors:,exec_show_docs rm_export hide_)"
 
-.PHONY: help install tools demo test test-notebooks test-python test-package tutorials $(TUTORIALS) \
+.PHONY: help install tools demo test test-notebooks test-python test-package sweep tutorials $(TUTORIALS) \
 	lint lint-code lint-export lint-readme export readme docs
 
 help: ## List the targets
@@ -56,6 +56,9 @@ test-python: $(INSTALLED)
 
 test-package: $(INSTALLED) ## Build a wheel from the sdist and run it in a new environment
 	pytest -m packaging tests/test_packaging.py
+
+sweep: $(INSTALLED) ## Run every verb on a tiny model of every family
+	pytest -m "sweep or not sweep" tests/test_families.py
 
 tutorials: $(TUTORIALS) ## Run every tutorial at reduced size (downloads models)
 	@test -n "$^" || { echo "There are no tutorials." >&2; exit 1; }
