@@ -15,7 +15,10 @@ WITH_QUARTO := micromamba run --prefix "$(abspath $(TOOLS))"
 endif
 
 # Starts a command in a scratch copy of the project that holds the given files, so that a check changes nothing here.
-in_copy = copy=$$(mktemp -d); trap 'rm -rf "$$copy"' EXIT; tar -cf - settings.ini _quarto.yml $(1) | tar -xf - -C "$$copy"; cd "$$copy"
+# tar is given files alone, since it fails on a folder that changes while another target runs.
+in_copy = copy=$$(mktemp -d); trap 'rm -rf "$$copy"' EXIT; \
+	find settings.ini _quarto.yml $(1) \( -name runs -o -name __pycache__ \) -prune -o ! -type d -print0 \
+	| tar -cf - --null -T - | tar -xf - -C "$$copy"; cd "$$copy"
 render_readme = $(call in_copy,nbs/index.ipynb nbs/*.yml nbs/*.lua); $(WITH_QUARTO) nbdev_readme 2>log || { cat log; exit 1; }
 
 # nbs/definitions.py takes the place of nbdev's show_doc. The steps that drop exported and hidden cells move after it.
@@ -75,7 +78,7 @@ lint-code: $(INSTALLED)
 	lint-imports --no-logo
 
 lint-export: $(INSTALLED)
-	@$(call in_copy,--exclude=runs nbs); nbdev_export; \
+	@$(call in_copy,nbs); nbdev_export; \
 	diff -ru --exclude=__pycache__ --exclude=py.typed "$(CURDIR)/entrenar" entrenar \
 		|| { echo "entrenar/ differs from the notebooks. Run: make export" >&2; exit 1; }
 
@@ -85,14 +88,14 @@ lint-readme: $(INSTALLED) $(QUARTO)
 
 export: $(INSTALLED) ## Clean the notebooks and write entrenar/ from them, dropping stale modules
 	nbdev_clean
-	@$(call in_copy,--exclude=runs nbs); nbdev_export; \
+	@$(call in_copy,nbs); nbdev_export; \
 	find "$(CURDIR)/entrenar" -name '*.py' -delete; cp -R entrenar "$(CURDIR)"
 
 readme: $(INSTALLED) $(QUARTO) ## Write README.md from nbs/index.ipynb
 	@$(render_readme); cp README.md "$(CURDIR)"
 
 docs: $(INSTALLED) $(QUARTO) ## Build the site into _docs and check its links
-	@$(call in_copy,--exclude=runs nbs entrenar README.md); printf '%s\n' $(SITE_SETTINGS) >> settings.ini; \
+	@$(call in_copy,nbs entrenar README.md); printf '%s\n' $(SITE_SETTINGS) >> settings.ini; \
 	PYTHONPATH="$$PWD/nbs" $(WITH_QUARTO) nbdev_docs; \
 	rm -rf "$(CURDIR)/_docs"; mv _docs "$(CURDIR)"
 	pytest -m site tests/test_site.py

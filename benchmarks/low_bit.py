@@ -1,7 +1,7 @@
 """Low-bit GGUF files: entrenar's against llama.cpp's own, by their KL from the f16 file in llama.cpp.
 
 python benchmarks/low_bit.py HuggingFaceTB/SmolLM2-135M --calibration wikitext2-valid.txt --text wikitext2-test.txt \
-    --sizes 92MB 78MB --theirs IQ4_NL IQ4_NL:iq4_nl --work low-bit
+    --theirs IQ4_NL Q4_K_M --sizes 92MB 92MB+64 Q4_K_M --work low-bit
 
 llama-imatrix, llama-quantize and llama-perplexity must be on PATH. What is already in --work is not made again.
 """
@@ -62,7 +62,10 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--calibration", type=Path, required=True, help="the text to draw calibration windows from")
     parser.add_argument("--text", type=Path, required=True, help="the text to score")
-    parser.add_argument("--sizes", nargs="*", default=[], help="entrenar's files, such as 92MB")
+    ours = (
+        "entrenar's files: a size such as 92MB, or one of --theirs for its size; with +N, after N steps of one window"
+    )
+    parser.add_argument("--sizes", nargs="*", default=[], help=ours)
     parser.add_argument("--theirs", nargs="*", default=[], help="llama.cpp's files: TYPE, or TYPE:EMBEDDING_TYPE")
     parser.add_argument("--work", type=Path, required=True, help="a folder for this model's files")
     args = parser.parse_args()
@@ -83,11 +86,12 @@ def main() -> None:
         file, choice = work / f"{kind}-{embedding}.gguf", ["--token-embedding-type", embedding] if embedding else []
         own = made(file, partial(run, "llama-quantize", "--imatrix", matrix, *choice, full, file, kind, threads))
         files.append((f"llama.cpp {name}", file, {key: shared[key] + own[key] for key in own}))
-    for size in args.sizes:
-        file, options = work / f"{size}.gguf", {"eval_data": work / "spare.txt", "overwrite": True}
-        files.append(
-            (f"entrenar {size}", file, made(file, partial(export, args.model, text, file, size=size, **options)))
-        )
+    theirs = {name: file.stat().st_size for name, (_, file, _) in zip(args.theirs, files, strict=True)}
+    for name in args.sizes:
+        (size, _, steps), file = name.partition("+"), work / f"entrenar-{name}.gguf"
+        options = {"size": theirs.get(size, size), "steps": int(steps or 0), "batch_size": 1, "overwrite": True}
+        writing = partial(export, args.model, text, file, eval_data=work / "spare.txt", **options)
+        files.append((f"entrenar {name}", file, made(file, writing)))
 
     rows = [
         [name, f"{file.stat().st_size / 1e6:.2f}", divergence(file, logits, flags), *map(round, seconds.values())]

@@ -29,7 +29,9 @@ LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope
 ROUTED = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4}
 KINDS = {
     "Dense": {
-        **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi", "phi3"], {}),
+        **dict.fromkeys(["llama", "mistral", "qwen3", "gemma", "phi", "phi3"], {}),
+        "qwen2": {"vocab_size": 272},  # its tokenizer class adds a token
+        **dict.fromkeys(["gemma2", "gemma3_text"], {"query_pre_attn_scalar": 8}),
         **dict.fromkeys(["granite", "olmo2", "cohere", "starcoder2", "stablelm", "smollm3", "gpt2", "gpt_neox"], {}),
         "opt": {},
         "bloom": {},
@@ -39,7 +41,7 @@ KINDS = {
     },
     "Mixture of experts": {
         "mixtral": {},
-        "qwen3_moe": EXPERTS,
+        "qwen3_moe": {**EXPERTS, "norm_topk_prob": True},
         "olmoe": EXPERTS,
         "granitemoe": {"num_local_experts": 4},
         "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},

@@ -39,6 +39,11 @@ class Call:
         "The first input: token ids for a transformers model."
         return (*self.args, *self.kwargs.values())[0]
 
+    @property
+    def tokens(self) -> int:
+        "How many of its tokens are not padding."
+        return int(self.ids.numel() if self.real is None else self.real.sum())
+
     def run(self, model: nn.Module) -> Any:
         "Call `model` on the device where it is."
         device = next(model.parameters()).device
@@ -56,7 +61,7 @@ class Call:
     def _sliced(self, index: Any) -> "Call":
         return Call(*recursively_apply(lambda tensor: tensor[index], (self.args, self.kwargs, self.real)))
 
-# %% ../../nbs/api/calibration/inputs.ipynb #d0b11900
+# %% ../../nbs/api/calibration/inputs.ipynb #ec6fe2fb
 _FIELDS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "target_ids", "labels")
 
 
@@ -96,10 +101,13 @@ def _plain_call(batch: Any) -> Call:
 
 def model_calls(
     model: nn.Module,
-    batches: Iterable[Any],  # each a `Batch`, a mapping or a tensor; for a plain module also an (input, target) pair
+    batches: Iterable[Any],  # `Batch`es, mappings, tensors or calls; for a plain module also (input, target) pairs
 ) -> list[Call]:
     "The forward passes that show `batches` to `model`."
-    if hasattr(config := getattr(model, "config", None), "model_type"):
+    batches = list(batches)
+    if all(isinstance(batch, Call) for batch in batches):
+        calls = batches
+    elif hasattr(config := getattr(model, "config", None), "model_type"):
         two_stacks = getattr(config, "is_encoder_decoder", False)
         calls = [call for batch in batches for call in _text_calls(batch, two_stacks)]
     else:

@@ -87,6 +87,14 @@ def _plainly(
         with working_on(module):
             yield from groups
 
+# %% ../../nbs/api/calibration/replay.ipynb #471adecc
+def too_few_tokens(layer: str, inputs: int, tokens: int) -> str:
+    "The warning for a Gram matrix that cannot have full rank."
+    return (
+        f"{layer} has {inputs} inputs but saw only {tokens} calibration tokens, "
+        "so damping has to make up for the missing data. Give more samples."
+    )
+
 # %% ../../nbs/api/calibration/replay.ipynb #1785a4b8
 def replay(
     model: nn.Module,
@@ -113,8 +121,5 @@ def replay(
                 for group, stats in walk:
                     if gram and stats.count < stats.input_dim and not warned:
                         warned = True
-                        log.warning(
-                            f"{stats.name} has {stats.input_dim} inputs but saw only {stats.count} calibration tokens, "
-                            "so damping has to make up for the missing data. Give more samples."
-                        )
+                        log.warning(too_few_tokens(stats.name, stats.input_dim, stats.count))
                     yield group, stats

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/calibration/sensitivity.ipynb #c1dfa273
+# %% ../../nbs/api/calibration/sensitivity.ipynb #ce76ba89
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,11 +16,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from .inputs import Call, measuring, real_rows
+from .routing import Routing
 from ..console import progress
 from ..errors import NumericalError
 from ..models.anatomy import LinearView
+from ..models.experts import Experts, stacked_experts
 
-# %% ../../nbs/api/calibration/sensitivity.ipynb #bd0c0391
+# %% ../../nbs/api/calibration/sensitivity.ipynb #c295237d
 @dataclass
 class Sensitivity:
     "What errors in a matrix (out, in) cost."
@@ -29,8 +31,9 @@ class Sensitivity:
     grams: list[Tensor]  # the squares along the diagonal of H
 
     @classmethod
-    def empty(cls, weight: Tensor, squares: int = 1) -> "Sensitivity":
+    def empty(cls, weight: Tensor, whole: bool = False) -> "Sensitivity":
         "Before any token has been seen."
+        squares = 1 if whole else -(-weight.shape[1] // 512)
         grams = [weight.new_zeros(len(part), len(part)) for part in weight[0].chunk(squares)]
         return cls(weight.new_zeros(len(weight)), grams)
 
@@ -42,20 +45,36 @@ class Sensitivity:
         for gram, part in zip(self.grams, weighted.split([len(gram) for gram in self.grams], dim=1), strict=True):
             gram.addmm_(part.T, part)
 
-# %% ../../nbs/api/calibration/sensitivity.ipynb #31e2ecd9
+# %% ../../nbs/api/calibration/sensitivity.ipynb #4bfac748
+def _add_experts(experts: Experts, own: Sequence[Sensitivity], routing: Routing, gradient: Tensor) -> None:
+    "Count one batch in the sensitivities of the gate, up and down stacks. `gradient` is at the module's output."
+    for expert, (gate, up, down) in enumerate(experts.matrices):
+        rows, weights = routing.of(expert)
+        tokens, at_output = routing.tokens[rows], gradient[rows] * weights
+        inner, backwards = torch.func.vjp(experts.activate, tokens @ gate.weight.T, tokens @ up.weight.T)[:2]
+        gradients = (*backwards(at_output @ down.weight), at_output)
+        for one, inputs, at in zip(own, (tokens, tokens, inner), gradients, strict=True):
+            one.add(inputs, at)
+
+# %% ../../nbs/api/calibration/sensitivity.ipynb #107b474a
 def measure_sensitivity(
     model: PreTrainedModel,  # in float32; its parameters are left frozen
     calls: Sequence[Call],
     layers: Iterable[LinearView],  # in the blocks
     seed: int = 0,
-) -> dict[Tensor, Sensitivity]:
-    "By parameter, the sensitivity of `layers`, the embedding and the head, summed over the tokens of `calls`."
+) -> dict[str, Sensitivity]:
+    "By parameter name, that of `layers`, the embedding, the head and the experts, summed over the tokens of `calls`."
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    found = {one.module.weight: Sensitivity.empty(one.weight, -(-one.weight.shape[1] // 512)) for one in layers}
-    found |= {module.weight: Sensitivity.empty(module.weight.data) for module in (embedding, head)}
+    found = {one.module.weight: Sensitivity.empty(one.weight) for one in layers}
+    found |= {module.weight: Sensitivity.empty(module.weight.data, whole=True) for module in (embedding, head)}
+    stacks = {one.stack: Sensitivity.empty(one.weight) for own in stacked_experts(model) for one in own.matrices[0]}
 
     def watch(layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
         output.register_hook(partial(found[layer.weight].add, args[0].detach()))  # type: ignore[index]
+
+    def watch_experts(experts: Experts, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+        own = [stacks[one.stack] for one in experts.matrices[0]]
+        output.register_hook(partial(_add_experts, experts, own, Routing(*(part.detach() for part in args))))
 
     def start(_: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         own, gain = found[embedding.weight], output.norm() / embedding.weight[args[0]].norm()  # some models scale it
@@ -73,6 +92,8 @@ def measure_sensitivity(
         for module in model.modules():
             if module is embedding or getattr(module, "weight", None) in found:
                 hooks.enter_context(module.register_forward_hook(start if module is embedding else watch))
+        for experts in stacked_experts(model):
+            hooks.enter_context(experts.module.register_forward_hook(partial(watch_experts, experts)))
         for call in progress(calls, "Measuring sensitivity"):
             scores = real_rows(call.run(model).logits, call.real).log_softmax(-1)
             totals = scores.detach().exp().cumsum_(-1)
@@ -80,4 +101,4 @@ def measure_sensitivity(
                 raise NumericalError("The model gives NaN or infinity on the calibration text. Check its weights.")
             draws = torch.rand(len(totals), 1, generator=generator, device=model.device) * totals[:, -1:]
             scores.gather(1, torch.searchsorted(totals, draws)).sum().backward()
-    return found
+    return {name: found[one] for name, one in model.named_parameters() if one in found} | stacks

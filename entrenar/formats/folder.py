@@ -20,6 +20,7 @@ from ..evaluation.cost import weight_bytes
 from .base import Format
 from .packed import save_packed
 from ..models.adapters import load_prefix
+from ..models.experts import expert_matrices
 from ..models.memory import empty_model
 
 # %% ../../nbs/api/formats/folder.ipynb #7baf6111
@@ -41,9 +42,9 @@ class TransformersFolder(Format):
             empty_model(artifact.config, artifact.trust),
             (artifact.config.dtype or torch.float32).itemsize,
         )
-        size = model.num_parameters() * itemsize
+        size, experts = model.num_parameters() * itemsize, expert_matrices(model)
         for name, grid in artifact.quantization.grids.items() if artifact.quantization else ():
-            size -= model.get_parameter(f"{name}.weight").numel() * (itemsize - grid.bits / 8)
+            size -= (experts.get(name) or model.get_submodule(name)).weight.numel() * (itemsize - grid.bits / 8)
             size += grid.scale.numel() * (itemsize + grid.bits / 8 * bool(grid.zero_point.any()))
         return int(size)
 

@@ -5,24 +5,32 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/formats/gguf_plan.ipynb #c994a873
-import statistics
+# %% ../../nbs/api/formats/gguf_plan.ipynb #07a8160a
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import closing
+from itertools import chain
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from ..calibration.drift import follow
 from ..calibration.inputs import Call
+from ..calibration.recording import record
+from ..calibration.routing import Moments
 from ..calibration.sensitivity import Sensitivity, measure_sensitivity
 from ..console import progress
+from ..errors import ModelError
 from .gguf_blocks import pack_blocks
 from .gguf_file import file_shapes, padded_size, storage_type
-from .gguf_layout import gguf_layout
+from .gguf_layout import Layout, gguf_layout
 from ..models.anatomy import LinearView, find_blocks
+from ..models.experts import ExpertView, Matrix, stacked_experts
 from ..quantization.allocation import allocate, lost_shares, stake
-from ..quantization.blocks import BLOCK_TYPES
-from ..quantization.rounding import round_model
+from ..quantization.blocks import BLOCK_TYPES, BlockGrid, fit_grid
+from ..quantization.rounding import round_layers
 
 # %% ../../nbs/api/formats/gguf_plan.ipynb #6b49b8ac
 def type_sizes(model: PreTrainedModel) -> dict[str, dict[str, int]]:
@@ -34,10 +42,16 @@ def type_sizes(model: PreTrainedModel) -> dict[str, dict[str, int]]:
         sizes[name] = {kind: padded_size(shape, kind) for kind in kinds}
     return sizes
 
-# %% ../../nbs/api/formats/gguf_plan.ipynb #3b430184
-def _names(model: PreTrainedModel) -> dict[Tensor, str]:
-    layout = gguf_layout(model.config)
-    return {parameter: layout.name(key) for key, parameter in model.named_parameters() if parameter.ndim == 2}
+# %% ../../nbs/api/formats/gguf_plan.ipynb #0f02a054
+def _name(layout: Layout, matrix: Matrix) -> str:
+    return layout.name(matrix.stack if isinstance(matrix, ExpertView) else matrix.parameter_name)
+
+
+def _ends(model: PreTrainedModel) -> list[LinearView]:
+    "The embedding, and the head unless it is the same matrix."
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    own = dict(model.named_parameters())
+    return [LinearView(name, m) for name, m in model.named_modules() if m in ends and f"{name}.weight" in own]
 
 
 def _layers(model: PreTrainedModel) -> list[LinearView]:
@@ -49,44 +63,59 @@ def _layers(model: PreTrainedModel) -> list[LinearView]:
 
 def sensitivities_of(model: PreTrainedModel, calls: Sequence[Call], seed: int = 0) -> dict[str, Sensitivity]:
     "By name in the file, from calls that are spread over `calls` and hold about 4,096 tokens."
-    every, names = max(sum(call.ids.numel() for call in calls) // 4096, 1), _names(model)
-    return {names[one]: own for one, own in measure_sensitivity(model, calls[::every], _layers(model), seed).items()}
+    every, layout = max(sum(call.ids.numel() for call in calls) // 4096, 1), gguf_layout(model.config)
+    return {
+        layout.name(key): own for key, own in measure_sensitivity(model, calls[::every], _layers(model), seed).items()
+    }
 
-# %% ../../nbs/api/formats/gguf_plan.ipynb #503eaffc
+# %% ../../nbs/api/formats/gguf_plan.ipynb #3ae9be5a
 def choose_types(model: PreTrainedModel, budget: int, sensitivities: Mapping[str, Sensitivity]) -> dict[str, str]:
     "The type of each tensor, so that they take at most `budget` bytes."
     layout, sizes = gguf_layout(model.config), type_sizes(model)
-    names, shares, stakes, guesses = _names(model), {}, {}, dict[str, float]()
-    tensors = layout.tensors(model) | {
-        names[layer.module.weight]: layer.weight for layer in _layers(model)
-    }  # (out, in)
+    tensors = layout.tensors(model) | {_name(layout, layer): layer.weight for layer in _layers(model)}  # (out, in)
+    shares, stakes = {}, dict[str, float]()
     for name in progress([name for name in sizes if len(sizes[name]) > 1], "Choosing types"):
-        weight, cost = tensors[name].flatten(0, -2), None
-        if name in sensitivities:
-            stakes[name], cost = stake(weight, sensitivities[name])
-        shares[name] = lost_shares(weight, [BLOCK_TYPES[kind] for kind in sizes[name]], cost)
+        weight = tensors[name].flatten(0, -2)
         is_head = name == ("output.weight" if "output.weight" in sizes else "token_embd.weight")
-        guesses[name] = weight.numel() * (4 if is_head else 1)
-    stakes = (dict.fromkeys(shares, statistics.median(stakes.values())) if stakes else guesses) | stakes
+        guess = (weight.numel() * (4 if is_head else 1), None)
+        stakes[name], cost = stake(weight, sensitivities[name]) if sensitivities else guess
+        shares[name] = lost_shares(weight, [BLOCK_TYPES[kind] for kind in sizes[name]], cost)
     choices = {
         name: {kind: (size, stakes[name] * shares[name][kind] if name in shares else 0) for kind, size in own.items()}
         for name, own in sizes.items()
     }
     return allocate(choices, budget)
 
-# %% ../../nbs/api/formats/gguf_plan.ipynb #790d4620
+# %% ../../nbs/api/formats/gguf_plan.ipynb #609b33ef
 def round_for_file(
     model: PreTrainedModel,  # in float32; it is changed in place
     calls: Sequence[Call],
     types: Mapping[str, str],  # by name in the file
     sensitivities: Mapping[str, Sensitivity],
-) -> dict[str, Tensor]:
-    "Round every tensor that has a sensitivity and a block type. Returns their bytes, by name."
-    layout, names = gguf_layout(model.config), _names(model)
-    measured = {one: sensitivities[name] for one, name in names.items() if name in sensitivities}
-    kinds = {one: BLOCK_TYPES[types[names[one]]] for one in measured if types[names[one]] in BLOCK_TYPES}
-    packed = {}
-    for layer, grid in round_model(model, calls, _layers(model), kinds, measured):
-        name = names[layer.module.weight]  # a layout only moves whole rows, so it can arrange their bytes
-        packed[name] = layout.arrange(name, layer.stored(pack_blocks(layer.weight, grid))).contiguous()
-    return packed
+) -> dict[Matrix, BlockGrid]:
+    "Round every matrix that has a block type. Returns the grids that they now lie on."
+    layout = gguf_layout(model.config)
+    if (original := record(model, calls)) is None:
+        raise ModelError(f"The blocks of {type(model).__name__} cannot run one by one. Pass --method rtn.")
+
+    def has_blocks(matrix: Matrix) -> bool:
+        return types[_name(layout, matrix)] in BLOCK_TYPES
+
+    def fit(matrix: Matrix, weight: Tensor, costs: Tensor) -> BlockGrid:
+        return fit_grid(weight, BLOCK_TYPES[types[_name(layout, matrix)]], costs)
+
+    ends = [Moments([one], sensitivities[_name(layout, one)].grams[0]) for one in _ends(model)]
+    layers = list(filter(has_blocks, _layers(model)))
+    with closing(follow(model, calls, layers, stacked_experts(model), original)) as blocks:
+        walk = (moments for moments in chain(ends, blocks) if has_blocks(moments.matrices[0]))
+        return {matrix: grid for matrix, grid, _ in round_layers(walk, fit)}
+
+
+def pack_for_file(model: PreTrainedModel, grids: Mapping[Matrix, BlockGrid]) -> dict[str, Tensor]:
+    "The bytes of the matrices that lie on `grids`, by name in the file."
+    layout, rows = gguf_layout(model.config), defaultdict(list)
+    for matrix, grid in grids.items():
+        name, packed = _name(layout, matrix), pack_blocks(matrix.weight, grid)
+        # A layout only moves whole rows, so it can arrange their bytes. Experts come in order.
+        rows[name].append(packed if isinstance(matrix, ExpertView) else layout.arrange(name, matrix.stored(packed)))
+    return {name: torch.cat(own) for name, own in rows.items()}

@@ -6,7 +6,8 @@
 __all__ = ['LayerGrid', 'save_packed']
 
 # %% ../../nbs/api/formats/packed.ipynb #11cd5ae1
-from collections.abc import Mapping
+import json
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,8 +16,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..errors import ModelError, require
-from ..files import writing
+from ..files import write_text, writing
+from ..models.experts import checkpoint_names, expert_matrices, routers
 from ..models.loading import quiet_transformers
+from ..quantization.loadable import packing_fault
 
 # %% ../../nbs/api/formats/packed.ipynb #1ca301d8
 class LayerGrid(Protocol):
@@ -31,28 +34,49 @@ class LayerGrid(Protocol):
     def snap(self, weight: Tensor) -> Tensor: ...
 
 
-def _scheme(model: nn.Module, grids: Mapping[str, LayerGrid]) -> Any:
+def _scheme(weights: Mapping[str, Tensor], grids: Mapping[str, LayerGrid]) -> Any:
     schemes = require("compressed_tensors.quantization", "quantize")
-    sizes = {model.get_parameter(f"{name}.weight").shape[1] // grid.scale.shape[1] for name, grid in grids.items()}
-    weights = schemes.QuantizationArgs(
+    sizes = {weights[name].shape[1] // grid.scale.shape[1] for name, grid in grids.items()}
+    arguments = schemes.QuantizationArgs(
         num_bits=next(iter(grids.values())).bits,
         symmetric=not any(grid.zero_point.any() for grid in grids.values()),
         # Only whole rows can give the layers groups of different sizes.
         **({"strategy": "group", "group_size": sizes.pop()} if len(sizes) == 1 else {"strategy": "channel"}),
     )
-    return schemes.QuantizationScheme(targets=["Linear"], weights=weights, format="pack-quantized")
+    return schemes.QuantizationScheme(targets=["Linear"], weights=arguments, format="pack-quantized")
 
 
+def _describe(model: PreTrainedModel, packed: Collection[str], scheme: Any, folder: Path) -> None:
+    "Say in config.json which layers are packed, and how."
+    library = require("compressed_tensors", "quantize")
+    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    beside_experts = sorted({rf"re:.*\.{name.rpartition('.')[2]}$" for name in routers(model)})  # linear, in vLLM
+    ignore = [name for name in linear if name not in packed] + beside_experts
+    config = library.QuantizationConfig(
+        config_groups={"weights": scheme}, format=scheme.format, quantization_status="compressed", ignore=ignore
+    )
+    library.ModelCompressor(quantization_config=config).update_config(str(folder))
+    if packing_fault(model, [name for name in linear if name in packed]):
+        content = json.loads((folder / "config.json").read_bytes())
+        content["quantization_config"]["dequantize"] = True
+        write_text(folder / "config.json", json.dumps(content, indent=2))
+
+# %% ../../nbs/api/formats/packed.ipynb #9f1a6a17
 def save_packed(
     model: PreTrainedModel,  # it is not changed
     grids: Mapping[str, LayerGrid],  # by layer name: `Quantization.grids`
     folder: str | Path,
 ) -> None:
     "Write the config and the weights of `model`: packed where there is a grid, and otherwise in their present type."
-    library, scheme, state = require("compressed_tensors", "quantize"), _scheme(model, grids), model.state_dict()
-    packer = library.BaseCompressor.get_value_from_registry(scheme.format)
+    state, experts, stored = model.state_dict(), expert_matrices(model), checkpoint_names(model)
+    weights = {name: experts[name].weight if name in experts else state.pop(f"{name}.weight") for name in grids}
+    stacks = {experts[name].parameter for name in grids if name in experts}
+    for key in [key for key, parameter in model.named_parameters() if parameter in stacks]:
+        del state[key]
+    scheme = _scheme(weights, grids)
+    packer = require("compressed_tensors", "quantize").BaseCompressor.get_value_from_registry(scheme.format)
     for name, grid in grids.items():
-        weight = state.pop(f"{name}.weight").cpu()
+        weight = weights[name].cpu()
         exact = grid.snap(weight)
         if not torch.allclose(exact, weight.float(), rtol=2**-7, atol=0):  # the slack is bfloat16's own rounding
             raise ModelError(f"The weights of {name} have left their grid since it was quantized. Quantize it again.")
@@ -60,13 +84,7 @@ def save_packed(
             {"weight": exact, "weight_scale": grid.scale, "weight_zero_point": grid.zero_point}, scheme
         )
         parts["weight_scale"] = grid.scale.to(weight.dtype)
-        state |= {f"{name}.{part}": tensor.contiguous() for part, tensor in parts.items()}
-    config = library.QuantizationConfig(
-        config_groups={"weights": scheme},
-        format=scheme.format,
-        quantization_status="compressed",
-        ignore=[name for name, module in model.named_modules() if isinstance(module, nn.Linear) and name not in grids],
-    )
+        state |= {f"{stored.get(name, name)}.{part}": tensor.contiguous() for part, tensor in parts.items()}
     with writing(Path(folder)), quiet_transformers():
         model.save_pretrained(folder, state_dict=state)
-        library.ModelCompressor(quantization_config=config).update_config(str(folder))
+        _describe(model, grids, scheme, Path(folder))

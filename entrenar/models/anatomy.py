@@ -64,6 +64,11 @@ class LinearView:
         return self.stored(self.module.weight.data)
 
     @property
+    def parameter(self) -> Tensor:
+        "The parameter that holds the weight."
+        return self.module.weight
+
+    @property
     def bias(self) -> Tensor | None:
         "The bias, outside autograd, if there is one."
         return None if self.module.bias is None else self.module.bias.data
@@ -78,6 +83,11 @@ def _matches(name: str, patterns: Sequence[str]) -> bool:
     return any(fnmatchcase(f".{name}.", f"*.{pattern}.*") for pattern in patterns)
 
 
+def is_chosen(name: str, include: Sequence[str], exclude: Sequence[str]) -> bool:
+    "Whether these patterns choose the module called `name`."
+    return (not include or _matches(name, include)) and not _matches(name, exclude)
+
+# %% ../../nbs/api/models/anatomy.ipynb #02b28046
 def expert_modules(model: nn.Module) -> list[str]:
     "The names of the modules that hold the experts of a mixture."
     return [name for name, _ in model.named_modules() if name.rpartition(".")[2] == "experts"]
@@ -97,14 +107,11 @@ def linear_layers(
     linear = {name: LinearView(name, m) for name, m in modules.items() if _is_linear(m) and m not in uncalled}
     stacks = list(block_stacks(model)) if hasattr(model, "config") else []
 
-    def wanted(name: str) -> bool:
-        return (not include or _matches(name, include)) and not _matches(name, exclude)
-
     for pattern in (*include, *exclude):
         if not any(_matches(name, [pattern]) for name in modules):
             examples = ", ".join(list(linear)[:4]) or "none"
             raise ConfigError(f"{pattern!r} matches no layer of {kind}. Its linear layers begin: {examples}.")
-    if experts := [name for name in expert_modules(model) if wanted(name)]:
+    if experts := [name for name in expert_modules(model) if is_chosen(name, include, exclude)]:
         raise ModelError(
             f"{kind} is a mixture of experts ({experts[0]}), and experts cannot be pruned. "
             "To prune its other layers, pass --exclude experts."
@@ -112,7 +119,7 @@ def linear_layers(
     chosen = {}
     for name, layer in linear.items():
         is_tied = id(layer.module.weight) in tied
-        if wanted(name) and (name in include or (_inside(name, stacks or [""]) and not is_tied)):
+        if is_chosen(name, include, exclude) and (name in include or (_inside(name, stacks or [""]) and not is_tied)):
             if is_tied:
                 raise ModelError(f"{name} shares its weight with the embeddings. Take it out of include.")
             if not layer.module.weight.is_floating_point():

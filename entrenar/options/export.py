@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['FormatOptions', 'ExportOptions']
 
-# %% ../../nbs/api/options/export.ipynb #4d19a07c
+# %% ../../nbs/api/options/export.ipynb #812825c4
 from dataclasses import dataclass
 
+from ..errors import ConfigError
 from .common import CommonOptions, OutputOptions
 from .data import DataOptions
 from .quantization import FileOptions
 from .schema import option
 from .verbs import CalibrationOptions
 
-# %% ../../nbs/api/options/export.ipynb #20c33b62
+# %% ../../nbs/api/options/export.ipynb #df79f476
 @dataclass(kw_only=True)
 class FormatOptions(FileOptions):
     "Format"
@@ -22,9 +23,19 @@ class FormatOptions(FileOptions):
     format: str = option("gguf", "The kind of file: gguf is for llama.cpp.", choices=("gguf",))
     method: str | None = option(
         None,
-        "rtn rounds each weight alone; gptq calibrates, and makes up for each error. By default gptq with --data or --size.",
+        "rtn rounds each weight alone; gptq calibrates, and makes up for each error. By default gptq with --data, --size or --steps.",
         choices=("rtn", "gptq"),
     )
+    steps: int = option(0, "Steps of distilling the scales and norms from the original, after rounding.", at_least=0)
+    lr: float = option(1e-3, "Their peak learning rate, as a share of each scale.", above=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.steps and (self.method == "rtn" or self.type == "f16"):
+            other = "--method rtn" if self.method == "rtn" else "--type f16"
+            raise ConfigError(
+                f"steps trains the scales of a calibrated file, which {other} does not make. Drop one of them."
+            )
 
 
 @dataclass(kw_only=True)

@@ -15,11 +15,15 @@ from ..calibration.sensitivity import Sensitivity
 from .blocks import BlockType, fit_grid
 from .rounding import column_costs
 
-# %% ../../nbs/api/quantization/allocation.ipynb #affe29f5
-def stake(weight: Tensor, sensitivity: Sensitivity) -> tuple[float, Tensor]:
-    "What an error as large as `weight` (out, in) itself would cost, and the cost of each column."
+# %% ../../nbs/api/quantization/allocation.ipynb #c9598b6a
+def stake(
+    weight: Tensor,  # (out, in), or the rows of a stack of experts
+    sensitivity: Sensitivity,
+) -> tuple[float, Tensor]:
+    "What an error as large as `weight` itself would cost, and the cost of each column."
     cost = torch.cat([column_costs(gram) for gram in sensitivity.grams])
-    return float(sensitivity.rows @ (weight.square() @ cost) / sensitivity.rows.sum().clamp(min=1e-30)), cost
+    by_row = (weight.square() @ cost).view(-1, len(sensitivity.rows)).mean(0)
+    return float(sensitivity.rows @ by_row / sensitivity.rows.sum().clamp(min=1e-30)), cost
 
 
 def lost_shares(weight: Tensor, kinds: Iterable[BlockType], cost: Tensor | None = None) -> dict[str, float]:

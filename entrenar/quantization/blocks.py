@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/quantization/blocks.ipynb #7cc6b62a
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -101,6 +102,23 @@ class BlockGrid:
     def snap(self, weight: Tensor) -> Tensor:
         "The nearest allowed value to each weight."
         return self.levels(weight).mul_(self.scales.values).sub_(self.offsets.values).flatten(1)
+
+    def by_column(self, columns: int) -> Callable[[int, Tensor], Tensor]:
+        "`snap` for one column at a time: (its index, its weights) -> their values."
+        scales, offsets = (part.values[..., 0].T.contiguous() for part in (self.scales, self.offsets))
+        inverses, size = inverse(scales), columns // len(scales)
+
+        def nearest(column: int, weights: Tensor) -> Tensor:
+            group = column // size
+            steps = (weights + offsets[group]).mul_(inverses[group])
+            return self.kind.nearest(steps).mul_(scales[group]).sub_(offsets[group])
+
+        return nearest
+
+    def times(self, gains: Tensor) -> "BlockGrid":
+        "The grid with the values of each block multiplied by its gain: (out, blocks)."
+        parts = (Scales((p.unit * gains[..., None]).half().float(), p.multiple) for p in (self.scales, self.offsets))
+        return BlockGrid(self.kind, *parts)
 
 # %% ../../nbs/api/quantization/blocks.ipynb #0dfa6cab
 def _trials(groups: Tensor, kind: BlockType) -> list[tuple[Tensor, Tensor | float]]:

@@ -7,7 +7,7 @@ __all__ = ['Grid', 'span_grid', 'search_grid', 'fitting_group_size']
 
 # %% ../../nbs/api/quantization/grid.ipynb #941fc637
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -35,6 +35,18 @@ class Grid:
         steps = weight.float().unflatten(1, (scale.shape[1], -1)) / scale
         return steps.round_().clamp_(low - zero, high - zero).mul_(scale).flatten(1)
 
+    def by_column(self, columns: int) -> Callable[[int, Tensor], Tensor]:
+        "`snap` for one column at a time: (its index, its weights) -> their values."
+        size, (low, high) = columns // self.scale.shape[1], self.limits
+        scales, zeros = self.scale.T.contiguous(), self.zero_point.T.contiguous().float()
+        lowest, highest = low - zeros, high - zeros
+
+        def nearest(column: int, weights: Tensor) -> Tensor:
+            group = column // size
+            return (weights / scales[group]).round_().clamp_(lowest[group], highest[group]).mul_(scales[group])
+
+        return nearest
+
     def to(self, device: torch.device | str) -> Self:
         "The same grid on `device`."
         return replace(self, scale=self.scale.to(device), zero_point=self.zero_point.to(device))
@@ -46,12 +58,13 @@ def _storable(scale: Tensor) -> Tensor:
     return torch.ldexp((mantissa * 2**8).ceil(), exponent - 8 - 24)
 
 
-def span_grid(weight: Tensor, bits: int, group_size: int, reach: float = 1.0) -> Grid:
+def span_grid(weight: Tensor, bits: int, group_size: int, reach: float = 1.0, symmetric: bool = False) -> Grid:
     "The grid that covers the share `reach` of each group's range. A `group_size` of 0 means a whole row."
     low, high = weight.float().unflatten(1, (-1, group_size or weight.shape[1])).aminmax(dim=-1)
     low, high, half = reach * low.clamp(max=0), reach * high.clamp(min=0), 2 ** (bits - 1)
-    if bits == 8:
-        return Grid(bits, _storable(high.maximum(-low) / (half - 1)), torch.zeros_like(low, dtype=torch.int8))
+    if bits == 8 or symmetric:
+        steps = half - (1 if bits == 8 else 0.5)  # of sixteen values, none can be spared
+        return Grid(bits, _storable(high.maximum(-low) / steps), torch.zeros_like(low, dtype=torch.int8))
     scale = _storable((high - low) / (2 * half - 1))
     return Grid(bits, scale, (-low / scale).round().sub(half).to(torch.int8))
 
@@ -60,11 +73,12 @@ def search_grid(
     weight: Tensor,  # (out, in)
     bits: int,
     group_size: int,
-    importance: Tensor,  # (in,): the mean square of each input
+    importance: Tensor,  # (in,): what a squared error costs in each column
     reaches: Sequence[float] = (1.0, 0.95, 0.9, 0.85, 0.8),
+    symmetric: bool = False,
 ) -> Grid:
     "For each group, the best of several grids."
-    grids = [span_grid(weight, bits, group_size, reach) for reach in reaches]
+    grids = [span_grid(weight, bits, group_size, reach, symmetric) for reach in reaches]
     groups = (grids[0].scale.shape[1], -1)
     errors = [grid.snap(weight).sub_(weight).square_().mul_(importance).unflatten(1, groups).sum(-1) for grid in grids]
     best = torch.stack(errors).min(0, keepdim=True).indices

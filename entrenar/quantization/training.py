@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from ..errors import ConfigError
+from ..models.experts import expert_matrices
 from ..models.shards import local, placed_like
 from .grid import Grid
 from .solvers import Quantization
@@ -38,7 +39,13 @@ class QuantizationAware:
         self._layers: dict[str, _Layer] = {}
 
     def on_fit_start(self, trainer: "DistillationTrainer") -> None:
-        parameters = dict(trainer.student.named_parameters())
+        parameters: dict[str, Tensor] = dict(trainer.student.named_parameters())
+        experts = {
+            name: one for name, one in expert_matrices(trainer.student).items() if name in self.quantization.grids
+        }
+        if experts and trainer.config.fsdp:
+            raise ConfigError("fsdp cannot train quantized experts. Drop --fsdp.")
+        parameters |= {f"{name}.weight": one.stored(one.parameter) for name, one in experts.items()}
         for name, grid in self.quantization.grids.items():
             parameter = parameters.get(f"{name}.weight")
             if parameter is None or not parameter.requires_grad:

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['compress']
 
-# %% ../../nbs/api/recipes/compress.ipynb #8c4004aa
+# %% ../../nbs/api/recipes/compress.ipynb #569be132
 from pathlib import Path
 from typing import Any
 
+from ..errors import ConfigError
 from ..options.schema import takes
 from ..options.verbs import CompressOptions
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
 from ..steps import Distill, ExportGGUF, Prune, Quantize, Step
 
-# %% ../../nbs/api/recipes/compress.ipynb #c23d5d1a
+# %% ../../nbs/api/recipes/compress.ipynb #7ebe841e
 @takes(CompressOptions)
 def compress(
     model: Any,  # a Hub name, a folder or a loaded model
@@ -32,13 +33,23 @@ def compress(
     if settings.size and "keep" not in options:  # fewer bits cost less than fewer weights
         settings.keep = 1.0
     prunes = settings.keep < 1 or settings.format != "gguf"
+    if not prunes and settings.epochs:
+        raise ConfigError("With nothing pruned, only the file's scales are trained, and not by epochs. Give --steps.")
+    if not prunes and options.get("steps") is None:
+        settings.steps = 0
     steps: list[Step] = [Prune.of(settings)] if prunes else []
     if settings.bits:
         steps.append(Quantize.of(settings))
     if prunes and settings.steps != 0:
         steps.append(Distill.of(settings))
     if settings.format == "gguf":
-        calibration = {name: getattr(settings, name) for name in ("calibration_samples", "calibration_seq_len")}
-        steps.append(ExportGGUF(type=settings.type, size=settings.size, **calibration))
+        steps.append(_export(settings, prunes))
     pipeline = Pipeline(steps, "compress", settings)
     return pipeline.run(model, data, out, eval_data=eval_data, tokenizer=tokenizer, inplace=inplace)
+
+# %% ../../nbs/api/recipes/compress.ipynb #017f2f3a
+def _export(settings: CompressOptions, prunes: bool) -> ExportGGUF:
+    own = {name: getattr(settings, name) for name in ("type", "size", "calibration_samples", "calibration_seq_len")}
+    if prunes:
+        return ExportGGUF(**own, steps=0 if settings.type == "f16" else (settings.steps or 0) // 4)
+    return ExportGGUF(**own, steps=settings.steps or 0, lr=settings.lr or ExportGGUF.lr)

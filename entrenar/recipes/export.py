@@ -33,7 +33,7 @@ class Exported(Run):
         "The weights of the file, in an fp32 transformers model."
         return read_gguf(self.file, self._config)
 
-# %% ../../nbs/api/recipes/export.ipynb #0b13d393
+# %% ../../nbs/api/recipes/export.ipynb #12812fd2
 @takes(ExportOptions)
 def export(
     model: Any,  # a Hub name, a folder or a loaded model
@@ -54,10 +54,15 @@ def export(
         raise ModelError("A quantized model is exported from its files. Give its folder, not the loaded model.")
     artifact = Artifact.of(model, tokenizer, settings.trust_remote_code)
     is_packed = getattr(artifact.config, "quantization_config", None)
-    method = settings.method or ("rtn" if is_packed or (data is None and not settings.size) else None)
-    step = ExportGGUF(
-        type=settings.type, size=settings.size, method=method, file=out, calibration_samples=settings.samples
+    if is_packed and settings.steps and not settings.method:
+        raise ModelError(
+            f"{artifact.name} is quantized already, so there is no original to train towards. Export that."
+        )
+    method = settings.method or (
+        "rtn" if is_packed or not (data is not None or settings.size or settings.steps) else None
     )
+    shared = {name: getattr(settings, name) for name in ("type", "size", "steps", "lr")}
+    step = ExportGGUF(**shared, method=method, file=out, calibration_samples=settings.samples)
     report = Pipeline([step, Evaluate(brief=True)], "export", settings).run(artifact, data, eval_data=eval_data).report
     if method != settings.method and not is_packed and settings.type != "f16":
         log.info("Each weight was rounded alone. For a better file of the same size, give --data to calibrate on.")

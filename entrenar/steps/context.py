@@ -94,7 +94,7 @@ class Splits:
             train, held_out = whole, read_corpus(reader, eval_data, options) if learns else whole
         return cls(reader.tokenizer, whole, train, held_out, is_builtin=data is None)
 
-# %% ../../nbs/api/steps/context.ipynb #277dcb3d
+# %% ../../nbs/api/steps/context.ipynb #a6e80047
 @dataclass(frozen=True)
 class Context:
     "The surroundings of a step."
@@ -139,6 +139,13 @@ class Context:
         hidden = getattr(config, "hidden_size", 0)
         fitting = [size for size in sizes if size and hidden >= 2 * size and hidden % size == 0]
         return replace(self, width_multiple=max([self.width_multiple, *fitting[:1]]))
+
+    def with_validation(self) -> "Context":
+        "With a twentieth of the training data, up to 4,096 tokens, set apart to validate on, unless some is already."
+        if not (splits := self.splits) or splits.valid:
+            return self
+        train, valid = splits.train.split(0.05, 4096, self.options.seed + 1)
+        return replace(self, splits=replace(splits, train=train, valid=valid))
 
     def wait(self) -> None:
         "Until every process has come this far."

@@ -59,7 +59,7 @@ def trainer_config(options: RunOptions, window: int, folder: Path | None) -> Tra
         epochs=options.epochs or 0,
     )
 
-# %% ../../nbs/api/steps/distill.ipynb #c08bf1d5
+# %% ../../nbs/api/steps/distill.ipynb #d0614e95
 @dataclass(kw_only=True, repr=False)
 class Distill(Step, TrainerOptions):
     "Train for `steps` or `epochs`, with the run's originals as teachers."
@@ -86,8 +86,7 @@ class Distill(Step, TrainerOptions):
             count = len(splits.train.examples(context.window, self.pack))
         if self._steps(context, count) <= self.eval_every or count < 10:
             return context
-        train, valid = splits.train.split(0.05, 4096, context.options.seed + 1)
-        return replace(context, splits=replace(splits, train=train, valid=valid))
+        return context.with_validation()
 
     def _steps(self, context: Context, examples: int) -> float:
         rows = context.options.batch_size * self.accumulate * context.processes

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ExportGGUF']
 
-# %% ../../nbs/api/steps/export_gguf.ipynb #6acfbe67
+# %% ../../nbs/api/steps/export_gguf.ipynb #929a9559
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,19 +20,21 @@ from ..console import log
 from ..errors import ConfigError, DataError
 from ..formats.gguf_file import GGUF, check_storable, file_shapes, header_size, usual_types, warn_of_zeros
 from ..formats.gguf_layout import gguf_layout
-from ..formats.gguf_plan import choose_types, round_for_file, sensitivities_of, type_sizes
+from ..formats.gguf_plan import choose_types, pack_for_file, round_for_file, sensitivities_of, type_sizes
+from ..models.experts import Matrix
 from ..models.memory import available_memory, empty_model
 from ..options.export import FormatOptions
 from ..options.quantization import MIXES, bytes_of
 from ..options.schema import like
-from ..quantization.blocks import BLOCK_TYPES
+from ..quantization.blocks import BlockGrid
 from .base import Cost, pass_flops, shape_of
 from .calibrated import Calibrated
 from .context import Context
 from .export import Export
+from .scale_training import train_scales
 from .verification import verify
 
-# %% ../../nbs/api/steps/export_gguf.ipynb #fa305568
+# %% ../../nbs/api/steps/export_gguf.ipynb #f371a49d
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ExportGGUF(Export):
     "Write a GGUF file of one of llama.cpp's types, or of at most `size`."
@@ -40,14 +42,14 @@ class ExportGGUF(Export):
     name = "exporting"
     format: str = "gguf"
     size: str | None = like(FormatOptions, "size")  # such as "85MB"
-    method: str | None = like(
-        FormatOptions, "method"
-    )  # rtn or gptq. By default gptq, or for a `type` with too little text, rtn
+    method: str | None = like(FormatOptions, "method")  # by default gptq, or for a `type` with too little text, rtn
+    steps: int = like(FormatOptions, "steps")  # of training the scales
+    lr: float = like(FormatOptions, "lr")
     calibration_samples: int = 32
     calibration_seq_len: int | None = None  # by default the run's window
 
     def __post_init__(self) -> None:
-        FormatOptions(format=self.format, type=self._type, size=self.size, method=self.method)
+        FormatOptions.of(self, type=self._type)
         Calibrated.of(self)
 
     @property
@@ -81,17 +83,28 @@ class ExportGGUF(Export):
             )
         return size - header
 
+    def adjust(self, context: Context) -> Context:
+        return super().adjust(context.with_validation() if self.steps else context)
+
     def check(self, artifact: Artifact, context: Context) -> None:
         self.target.check(artifact, self._type)
         if self.size:
             self._budget(artifact, Path(self.file or self.target.file_name).name)
-        if self.learns and (self.method or self.size) and (lack := self._lack_of_text(artifact, context)):
+        if self.learns and (self.method or self.size or self.steps) and (lack := self._lack_of_text(artifact, context)):
             raise DataError(f"{lack} Give more --data, or more windows of it. Or do without: --method rtn.")
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
         shape, length = shape_of(artifact), self.calibration_seq_len or context.window
         flops = 5 * pass_flops(shape, self.calibration_samples * length) * self.learns
-        return Cost({"weights": 8 * shape.parameters}, flops)  # the model, and the file as it reads back
+        flops += 4 * pass_flops(shape, self.steps * context.options.batch_size * context.window)
+        # The model and the file as it reads back; or the model, its scaled copy and the original's head.
+        return Cost({"weights": 8 * shape.parameters + 4 * shape.vocabulary * shape.width * bool(self.steps)}, flops)
+
+    def _train(self, model: PreTrainedModel, grids: dict[Matrix, BlockGrid], context: Context) -> dict[str, Any]:
+        if self.steps and context.processes > 1:
+            log.warning("The scales are not trained under several processes. Run it with one to train them.")
+            return {}
+        return train_scales(model, grids, self.steps, self.lr, context) if self.steps else {}
 
     def _write(self, artifact: Artifact, place: Path, context: Context) -> tuple[Artifact, dict[str, Any]]:
         if lack := self.learns and self._lack_of_text(artifact, context):
@@ -110,15 +123,14 @@ class ExportGGUF(Export):
             budget = sum(own[types[name]] for name, own in type_sizes(model).items())
         types = types if budget is None else choose_types(model, budget, measured)
         warn_of_zeros(model, types)
-        packed = round_for_file(model, calls, types, measured) if calibrates else {}
-        if calibrates and (plain := [name for name in types if types[name] in BLOCK_TYPES and name not in packed]):
-            log.warning(f"{len(plain)} tensors of experts, such as {plain[0]}, are rounded without calibration.")
+        grids = round_for_file(model, calls, types, measured) if calibrates else {}
+        found = {"method": "gptq" if calibrates else "rtn"} | self._train(model, grids, context)
         label = _commonest(model, types) if self.size else self._type
-        found = GGUF().write(meant, place, label, types, packed) | {"method": "gptq" if calibrates else "rtn"}
+        found = GGUF().write(meant, place, label, types, pack_for_file(model, grids)) | found
         model.cpu()
         verify(meant, written := artifact.planned().stored(place, self.format), context)
         if calibrates:
-            found["calibration_tokens"] = sum(int(c.ids.numel() if c.real is None else c.real.sum()) for c in calls)
+            found["calibration_tokens"] = sum(call.tokens for call in calls)
         return written, found | {"types": types} | ({"type": "mixed", "size": self.size} if self.size else {})
 
 

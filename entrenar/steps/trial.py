@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/steps/trial.ipynb #d23a7b9a
+# %% ../../nbs/api/steps/trial.ipynb #1cee2164
 import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -31,6 +31,7 @@ from ..distillation.setup import check_packing, enter_modes
 from ..distillation.teachers import Ensemble, Teacher
 from ..errors import ConfigError, EntrenarError, ModelError, require
 from ..models.adapters import LoRA, attach, lora_targets
+from ..models.experts import checkpoint_names
 from ..models.loading import pad_id
 from ..models.memory import available_memory
 from ..models.quantized import freeze_quantized
@@ -43,7 +44,7 @@ from .teacher import compare_base, compare_teacher
 if TYPE_CHECKING:
     from entrenar.steps.distill import Distill
 
-# %% ../../nbs/api/steps/trial.ipynb #1eeba757
+# %% ../../nbs/api/steps/trial.ipynb #1ab639e4
 def check_options(step: "Distill", artifact: Artifact, context: Context) -> None:
     "Refuse training options that this model, these teachers or this machine cannot use."
     task, teachers = artifact.task, len(context.originals)
@@ -54,6 +55,8 @@ def check_options(step: "Distill", artifact: Artifact, context: Context) -> None
         require(step.tracker, step.tracker)
     if artifact.quantization:
         step.needs_full_training("Training a quantized model")
+        if step.fsdp and checkpoint_names(artifact.read()):
+            raise ConfigError("fsdp cannot train quantized experts. Drop --fsdp.")
     if step.teacher_weights and len(step.teacher_weights) != teachers:
         raise ConfigError(f"teacher_weights has {len(step.teacher_weights)} numbers for {teachers} teachers.")
     if step.cache and teachers > 1:
