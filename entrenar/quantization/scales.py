@@ -72,8 +72,8 @@ def trainable_scales(
         del model.scale_gains
         for module, key, one in places:
             setattr(module, key, one)
-    for one, own in gains.items():
-        one.data.copy_(own.value().detach())
+    for own in gains.values():
+        own.parameter.data.copy_(own.value().detach())
     for matrix, grid in grids.items():
         own = gains[matrix.parameter]
         gain = matrix.stored(own.gain.data) if isinstance(matrix, ExpertView) else own.gain.data
