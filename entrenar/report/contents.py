@@ -11,11 +11,13 @@ import math
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..console import format_bytes
 from ..registry import TASKS
-from ..tasks.base import Task
+
+if TYPE_CHECKING:
+    from entrenar.tasks.base import Task
 
 # %% ../../nbs/api/report/contents.ipynb #2fb133c7
 Report = Mapping[str, Any]
@@ -56,8 +58,10 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 # %% ../../nbs/api/report/contents.ipynb #af79121f
-def task_in(report: Report) -> type[Task]:
+def task_in(report: Report) -> "type[Task]":
     "The task that `report` names, or the base of all tasks if it is not defined here."
+    from entrenar.tasks.base import Task  # it imports torch, which `--help` and `entrenar data` do without
+
     return TASKS.members.get(report.get("task", ""), Task)
 
 
