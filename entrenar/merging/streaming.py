@@ -32,7 +32,7 @@ from ..options.merging import MergingOptions
 # %% ../../nbs/api/merging/streaming.ipynb #5ab59a11
 _MUST_MATCH = (
     "model_type",
-    "tie_word_embeddings",
+    "scale_decoder_outputs",
     "num_attention_heads",
     "num_key_value_heads",
     "hidden_act",
@@ -43,9 +43,11 @@ _SHOULD_MATCH = ("rope_parameters", "max_position_embeddings", "sliding_window")
 
 def _check_alike(first: Checkpoint | Adapted, other: Checkpoint | Adapted) -> None:
     pair, advice = f"{first.name} and {other.name}", "Merge models that were fine-tuned from one base."
-    for key in (*_MUST_MATCH, *_SHOULD_MATCH):
+    # A tied head merges with a separate one, except that in T5's kin the tie also scales the logits.
+    must = _MUST_MATCH + ("tie_word_embeddings",) * first.config.is_encoder_decoder
+    for key in (*must, *_SHOULD_MATCH):
         ours, theirs = getattr(first.config, key, None), getattr(other.config, key, None)
-        if ours != theirs and key in _MUST_MATCH:
+        if ours != theirs and key in must:
             raise ModelError(f"{pair} cannot be merged: {key} is {ours} in one and {theirs} in the other. {advice}")
         if ours != theirs:
             log.warning(f"{pair} differ in {key} ({ours} and {theirs}). The merge takes the first.")
