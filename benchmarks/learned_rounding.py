@@ -23,6 +23,7 @@ from entrenar.distillation.config import FineTuneConfig, TrainerConfig
 from entrenar.distillation.trainer import DistillationTrainer
 from entrenar.models.anatomy import find_blocks, linear_layers
 from entrenar.models.loading import load_model
+from entrenar.options.export import FormatOptions
 from entrenar.quantization.blocks import BLOCK_TYPES, fit_grid
 from entrenar.quantization.rounding import round_layers
 from entrenar.quantization.scales import trainable_scales
@@ -96,7 +97,7 @@ def main() -> None:
     seconds = time.process_time() - began
     rows = [["GPTQ", divergence(model, original, scored), round(seconds)]]
 
-    tune, began = FineTuneConfig(learning_rate=1e-3, batch_size=1, dropout=False), time.process_time()
+    tune, began = FineTuneConfig(learning_rate=FormatOptions.lr, batch_size=1, dropout=False), time.process_time()
     trainer = DistillationTrainer(TrainerConfig(fine_tune=tune, max_steps=args.steps, device="cpu"), original, model)
     with trainable_scales(model, grids):
         trainer.fit(Dataset("calibration", [Example(ids) for ids in windows.tolist()]))

@@ -27,7 +27,7 @@ class FormatOptions(FileOptions):
         choices=("rtn", "gptq"),
     )
     steps: int = option(0, "Steps of distilling the scales and norms from the original, after rounding.", at_least=0)
-    lr: float = option(1e-3, "Their peak learning rate, as a share of each scale.", above=0)
+    lr: float = option(2.5e-4, "Their peak learning rate, as a share of each scale.", above=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
