@@ -52,7 +52,7 @@ demo: $(INSTALLED) ## Compress DistilGPT-2 on the built-in text, into runs/demo
 test: test-notebooks test-python ## Run the notebooks and pytest
 
 test-notebooks: $(INSTALLED)
-	OMP_NUM_THREADS=1 nbdev_test
+	OMP_NUM_THREADS=1 python tests/run_notebooks.py
 
 test-python: $(INSTALLED)
 	pytest
