@@ -57,7 +57,8 @@ def learn_rounding(model: nn.Module, windows: Tensor, seconds: float) -> int:
         for layer in layers:
             nn.utils.parametrize.register_parametrization(layer, "weight", LearnedRounding(layer.weight.data))
         learned, start = [one for one in block.parameters() if one.requires_grad], time.process_time()
-        allowed, travelled = (began + seconds - start) / (len(blocks) - index), 0.0
+        # Each block has an equal part of the time, less what recording its inputs took, and at least one step.
+        allowed, travelled = max(began + seconds * (index + 1) / len(blocks) - start, 1e-9), 0.0
         while travelled < 0.5:
             call = steps % len(calls)
             loss = nn.functional.mse_loss(rounded.run(index, call), original.hidden[call])
