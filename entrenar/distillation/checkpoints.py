@@ -51,8 +51,10 @@ def save_checkpoint(
         stored = read_json(new / "state.json")
         write_json(new / "state.json", stored | {"checksum": _checksum(new / "tensors.safetensors", stored)})
     with writing(folder):
-        for old in [*checkpoints_in(folder)[:-keep], *folder.glob(".step-*")]:
-            remove(old.rename(folder / ".step-old") if old.name.startswith("step-") else old)
+        for leftover in list(folder.glob(".step-*")):  # of a run that was killed
+            remove(leftover)
+        for old in checkpoints_in(folder)[:-keep]:
+            remove(old.rename(folder / ".step-old"))  # half removed, it must not pass for a checkpoint
 
 
 def _read(path: Path) -> dict[str, Any] | None:
