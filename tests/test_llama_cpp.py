@@ -294,8 +294,12 @@ def test_llama_cpp_stops_at_each_stop_token_or_the_user_is_told(file):
 
     def stops_at(index):
         forced = ["--logit-bias", f"{index}+100", "--special", "-n", 3, "--temp", 0, "-t", 1, "--no-warmup", "-no-cnv"]
-        written = run("llama-completion", "-m", file, "-p", "a", *forced).stdout
-        return {1: True, 3: False}[written.count(tokenizer.convert_ids_to_tokens(index))]
+        for _ in range(20):  # on a busy machine the program can exit before its logging thread has printed everything
+            written = run("llama-completion", "-m", file, "-p", "a", *forced).stdout
+            count = written.count(tokenizer.convert_ids_to_tokens(index))
+            if count == 3 or "[end of text]" in written:
+                return {1: True, 3: False}[count]
+        pytest.fail(f"llama-completion did not finish its text: {written!r}")
 
     assert [index for index in (2, *range(260, 267)) if not stops_at(index)] == [261]
     assert notes == ["llama.cpp will not stop at '<stop0>' (id 261). Give it each as a stop string."]
