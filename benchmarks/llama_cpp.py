@@ -34,6 +34,15 @@ def run(program: str, *arguments: Any) -> subprocess.CompletedProcess[str]:
     return done
 
 
+def run_until(pattern: str, program: str, *arguments: Any, tries: int) -> re.Match[str]:
+    "Run until it prints `pattern`. On a busy machine a program can exit before its logging thread has printed it all."
+    for _ in range(tries):
+        done = run(program, *arguments)
+        if found := re.search(pattern, done.stdout):
+            return found
+    raise RuntimeError(f"{program} gave no result:\n{done.stdout[-1000:]}\n{done.stderr[-3000:]}")
+
+
 def their_ids(file: Path, text: str) -> list[int]:
     "The token ids that llama.cpp gives `text`."
     (prompt := file.with_suffix(".txt")).write_bytes(text.encode())
@@ -44,11 +53,8 @@ def their_perplexity(file: Path, text: str, window: int, count: int, gpu_layers:
     "llama.cpp's perplexity over the first `count` windows of `text`."
     (prompt := file.with_suffix(".txt")).write_bytes(text.encode())
     sizes = ["-c", window, "-b", window, "--chunks", count, "-t", torch.get_num_threads(), "-ngl", gpu_layers]
-    for _ in range(10):  # on a busy machine the program can exit before its logging thread has printed the result
-        done = run("llama-perplexity", "-m", file, "-f", prompt, *sizes, "--no-warmup")
-        if found := re.search(rf"\[{count}\]([\d.]+),", done.stdout):
-            return float(found[1])
-    raise RuntimeError(f"llama-perplexity gave no result:\n{done.stderr[-3000:]}")
+    scoring = ["-m", file, "-f", prompt, *sizes, "--no-warmup"]
+    return float(run_until(rf"\[{count}\]([\d.]+),", "llama-perplexity", *scoring, tries=10)[1])
 
 
 @torch.no_grad()

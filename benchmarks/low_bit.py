@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 from harness import CALIBRATION_WINDOWS, WINDOW, hardware, print_table
-from llama_cpp import run
+from llama_cpp import run, run_until
 from transformers import AutoTokenizer
 
 CHUNKS = 12
@@ -46,13 +46,12 @@ def made(file: Path, make: Callable[[], Any]) -> dict[str, float]:
 
 def divergence(file: Path, logits: Path, flags: list[Any]) -> str:
     "The mean KL of `file` from the stored `logits`, with its standard error."
-    record = file.with_suffix(".kl.txt")
-    for _ in range(5):  # on a busy machine the program can exit before its logging thread has printed the result
-        if record.exists() and (found := re.search(r"Mean\s+KLD:\s+([\d.]+) ±\s+([\d.]+)", record.read_text("utf-8"))):
-            return f"{float(found[1]):.4f} ± {float(found[2]):.4f}"
-        done = run("llama-perplexity", "-m", file, "--kl-divergence-base", logits, "--kl-divergence", *flags)
-        record.write_text(done.stdout + done.stderr, encoding="utf-8")
-    raise RuntimeError(f"llama-perplexity gave no result. See {record}.")
+    record, result = file.with_suffix(".kl.txt"), r"Mean\s+KLD:\s+([\d.]+) ±\s+([\d.]+)"
+    if not (record.exists() and (found := re.search(result, record.read_text("utf-8")))):
+        scoring = ["-m", file, "--kl-divergence-base", logits, "--kl-divergence", *flags]
+        found = run_until(result, "llama-perplexity", *scoring, tries=5)
+        record.write_text(found.string, encoding="utf-8")
+    return f"{float(found[1]):.4f} ± {float(found[2]):.4f}"
 
 
 def main() -> None:

@@ -26,7 +26,7 @@ from entrenar.steps import Distill, Export, TakeBlocks
 from entrenar.testing import sample_text, tiny_model, tiny_tokenizer
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
-from llama_cpp import AWKWARD_TEXT, PROGRAMS, run, stock_perplexity, their_ids, their_perplexity
+from llama_cpp import AWKWARD_TEXT, PROGRAMS, run_until, stock_perplexity, their_ids, their_perplexity
 
 
 @pytest.fixture(autouse=True)
@@ -294,12 +294,10 @@ def test_llama_cpp_stops_at_each_stop_token_or_the_user_is_told(file):
 
     def stops_at(index):
         forced = ["--logit-bias", f"{index}+100", "--special", "-n", 3, "--temp", 0, "-t", 1, "--no-warmup", "-no-cnv"]
-        for _ in range(20):  # on a busy machine the program can exit before its logging thread has printed everything
-            written = run("llama-completion", "-m", file, "-p", "a", *forced).stdout
-            count = written.count(tokenizer.convert_ids_to_tokens(index))
-            if count == 3 or "[end of text]" in written:
-                return {1: True, 3: False}[count]
-        pytest.fail(f"llama-completion did not finish its text: {written!r}")
+        token = tokenizer.convert_ids_to_tokens(index)
+        finished = rf"\[end of text\]|({re.escape(token)}){{3}}"
+        written = run_until(finished, "llama-completion", "-m", file, "-p", "a", *forced, tries=20).string
+        return {1: True, 3: False}[written.count(token)]
 
     assert [index for index in (2, *range(260, 267)) if not stops_at(index)] == [261]
     assert notes == ["llama.cpp will not stop at '<stop0>' (id 261). Give it each as a stop string."]
