@@ -1,20 +1,23 @@
 """Low-bit GGUF files, beside those of llama-quantize and in the real llama.cpp."""
 
+import sys
+from pathlib import Path
+
 import gguf
 import pytest
 from test_llama_cpp import (
     favourite_text,
     llama_cpp_is_installed,  # noqa: F401 (a fixture)
     opinionated,
-    run,
-    stock_perplexity,
-    their_perplexity,
 )
 
 from entrenar.formats.gguf_file import file_shapes, padded_size, read_gguf, usual_types, write_gguf
 from entrenar.options.quantization import GGUF_TYPES
 from entrenar.quantization.blocks import BLOCK_TYPES
 from entrenar.testing import tiny_model, tiny_tokenizer
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
+from llama_cpp import run, stock_perplexity, their_perplexity
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
 MODELS = {
