@@ -31,6 +31,7 @@ class Batch:
     target_ids: Tensor | None = None  # (batch, target tokens), padded on the right with -100
     position_ids: Tensor | None = None  # (batch, tokens), only if some example is packed
     token_type_ids: Tensor | None = None  # (batch, tokens), only for pairs of texts
+    scores: Tensor | None = None  # (batch, scores), NaN where there is none
 
     @property
     def batch_size(self) -> int:
@@ -107,6 +108,8 @@ class DistillationCollator:
             batch.token_type_ids = pad([row.token_type_ids or [] for row in rows], 0)
         if any(row.class_label is not None for row in rows):
             batch.class_labels = torch.tensor([IGNORE if row.class_label is None else row.class_label for row in rows])
+        if width := max((len(row.scores or ()) for row in rows), default=0):
+            batch.scores = torch.tensor([row.scores or [torch.nan] * width for row in rows])
         if any(row.target_ids is not None for row in rows):
             targets = [row.target_ids or [] for row in rows]
             batch.target_ids = _pad(targets, min(max(map(len, targets)), self.max_length), IGNORE, left=False)

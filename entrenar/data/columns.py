@@ -36,6 +36,7 @@ PAIRS = (
     ("text", "text_pair"), ("text1", "text2"), ("text_a", "text_b"), ("sentence1", "sentence2"),
     ("premise", "hypothesis"), ("question1", "question2"), ("question", "sentence"),
 )  # fmt: skip
+_SCORES = ("score", "similarity", "similarity_score", "relatedness_score", "relevance", "rating")
 
 # %% ../../nbs/api/data/columns.ipynb #d3db552c
 BESIDE_IDS = {
@@ -157,8 +158,20 @@ def _find_prompts(sample: _Sample, task: "Task") -> bool:
 _FLAGS = "--text-column, or with --prompt-column and --completion-column, --messages-column or --ids-column"
 
 
-def _find_text(sample: _Sample) -> None:
-    for first, second in PAIRS:
+def _find_unnamed(sample: _Sample) -> None:
+    "In a table of scores that has no header: one or two columns of words, and perhaps one of numbers."
+    free = [key for key in sample.values if key not in sample.roles.values()]
+    words = list(filter(sample.holds_words, free))
+    if all(str(key).isdigit() for key in free) and not {"text", "pair"} & sample.roles.keys() and len(words) <= 2:
+        sample.roles |= dict(zip(("text", "pair"), words, strict=False))
+        if len(free) == len(words) + 1:
+            sample.roles.setdefault("label", next(key for key in free if key not in words))
+
+
+def _find_text(sample: _Sample, task: "Task") -> None:
+    if task.reads_scores:
+        _find_unnamed(sample)
+    for first, second in (*PAIRS, *task.pair_columns):
         if not {"text", "pair"} & sample.roles.keys() and sample.named(first) and sample.named(second):
             sample.roles |= {"text": sample.named(first)[0], "pair": sample.named(second)[0]}
     if not sample.take("text", sample.candidates("text")):
@@ -226,9 +239,11 @@ def _find_companions(sample: _Sample, task: "Task") -> None:
             sample.roles[role] = keys[0]
     if {"text", "ids"} & sample.roles.keys():
         labels = sample.candidates("label")
+        if task.reads_scores and "label" not in sample.roles:
+            labels = [key for name in _SCORES for key in sample.named(name)] or labels
         if not labels and list(sample.values) == ["1", "2"]:  # two columns and no header
             labels = [key for key in sample.values if key not in sample.roles.values() and not sample.holds_prose(key)]
-        sample.take("label", labels if task.reads_labels else labels[:1])
+        sample.take("label", labels if task.reads_labels or task.reads_scores else labels[:1])
 
 # %% ../../nbs/api/data/columns.ipynb #91c2cc65
 def find_columns(
@@ -246,7 +261,7 @@ def find_columns(
     if not (found or {"text", "pair"} & sample.roles.keys() or (free and task.whole_texts)):
         found = _find_prompts(sample, task) or _find_unprompted(sample)
     if not found:
-        _find_text(sample)
+        _find_text(sample, task)
     _find_companions(sample, task)
     return sample.roles
 

@@ -162,7 +162,7 @@ def load_corpus(
     reading["dropped"] |= {cause: count for cause, count in dropped.items() if count}
     if unused := reader.unused + encoder.chat.unused:
         reading["unused_fields"] = dict(unused.most_common(50))
-    if reader.model_task.reads_labels:
+    if reader.model_task.reads_labels or reader.model_task.reads_scores:
         reading["labelled"] = encoder.counts["labelled"]
     spans = np.stack([kept, np.zeros_like(kept), lengths[kept]], axis=1)
     return Corpus(reader.name, Fitter(store, tokenizer, reader.model_task), spans, reading, [*encoder.chats.values()])

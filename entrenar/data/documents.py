@@ -6,6 +6,7 @@
 __all__ = ['class_index', 'DocumentEncoder']
 
 # %% ../../nbs/api/data/documents.ipynb #18628f0c
+import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
@@ -120,7 +121,10 @@ class DocumentEncoder:
             pair = encode(self.tokenizer, [record.pair])[0] if record.pair is not None else None
             closing = [] if lone or self.chat.ending(_tail(record.text)) else self.closing
             document = Document(stretches if lone else task.delimit(stretches, self.opening, closing), pair)
-        if task.reads_labels:
+        if task.reads_scores:
+            document.scores = task.read_scores(record)
+            self.counts["unlabelled" if all(map(math.isnan, document.scores)) else "labelled"] += 1
+        elif task.reads_labels:
             document.class_label = task.read_label(record, self.label_names)
             self.counts["unlabelled" if document.class_label == IGNORE else "labelled"] += 1
             self.labels[str(record.label).strip().removesuffix(".0")] += 1

@@ -45,6 +45,7 @@ class Example:
     text: str | None = None  # for display only
     _: KW_ONLY
     class_label: int | None = None  # for a classifier
+    scores: list[float] | None = None  # real-valued labels, such as the similarity of a pair; NaN if unknown
     target_ids: list[int] | None = None  # for the decoder of a sequence-to-sequence model
     position_ids: list[int] | None = None  # in a packed example: they restart at 0 with each document
     token_type_ids: list[int] | None = None  # for a pair of texts, where the model tells them apart by type
@@ -60,6 +61,8 @@ class Example:
             setattr(self, name, ids)
         if self.class_label is not None:
             (self.class_label,) = as_ids([self.class_label], "class_label", ignorable=True)
+        if self.scores is not None:
+            self.scores = list(map(float, self.scores))
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -158,7 +161,7 @@ class Dataset:
 
     def _repr_html_(self) -> str:
         first = list(self.take(5))
-        names = ("text", "input_ids", "labels", "class_label", "target_ids", "position_ids")
+        names = ("text", "input_ids", "labels", "class_label", "scores", "target_ids", "position_ids")
         shown = [name for name in names if any(getattr(example, name) is not None for example in first)]
         rows = [[len(example), *(shorten(getattr(example, name)) for name in shown)] for example in first]
         return html_table(repr(self), ["tokens", *shown], rows)

@@ -50,7 +50,7 @@ def _documents(where: str, example: Example) -> list[Record]:
     records = []
     for start, stop in pairwise([*starts, len(example)] if len(example) else []):
         ids, labels = example.input_ids[start:stop], example.labels and example.labels[start:stop]
-        label = None if example.class_label == IGNORE else example.class_label
+        label = example.scores or (None if example.class_label == IGNORE else example.class_label)
         part = replace(example, input_ids=ids, labels=labels, position_ids=None)
         records.append(Record(where, "ids", label=label, example=part))
     return records

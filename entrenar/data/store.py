@@ -29,6 +29,7 @@ class Document:
     second: Sequence[int] | None = None  # by task: its labels, the second text of its pair, or its decoder's target
     class_label: int = IGNORE
     bare: bool = True  # whether the tokenizer's special tokens have yet to be added
+    scores: Sequence[float] = ()  # real-valued labels: as many for each document of a store
 
 
 _INDEX = np.dtype(
@@ -48,7 +49,7 @@ class TokenStore:
         digest, sizes = hashlib.sha256(), [0, 0]
         with writing(Path(tempfile.gettempdir())), ExitStack() as stack:
             bar = stack.enter_context(closing(Progress("Tokenising", None)))
-            files = [stack.enter_context(tempfile.TemporaryFile(prefix="entrenar-")) for _ in range(3)]
+            files = [stack.enter_context(tempfile.TemporaryFile(prefix="entrenar-")) for _ in range(4)]
 
             def append(column: int, ids: Sequence[int]) -> None:
                 packed = np.asarray(ids, dtype="<i4").tobytes()
@@ -65,8 +66,10 @@ class TokenStore:
                 second_length = -1 if document.second is None else len(document.second)
                 row = (start, sizes[0] - start, second_start, second_length, document.class_label, document.bare)
                 files[2].write(packed_row := np.array(row, _INDEX).tobytes())
-                digest.update(packed_row)
-            self.ids, self.seconds, self.index = map(_mapped, files, ("<i4", "<i4", _INDEX))
+                files[3].write(packed_scores := np.asarray(document.scores, "<f4").tobytes())
+                digest.update(packed_row + packed_scores)
+            self.ids, self.seconds, self.index, scores = map(_mapped, files, ("<i4", "<i4", _INDEX, "<f4"))
+        self.scores = scores.reshape(len(self), len(scores) // max(len(self), 1))  # (documents, scores)
         self.fingerprint = digest.hexdigest()
 
     def __len__(self) -> int:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ..data.cells import as_score
 from ..data.chat import ChatEncoder
 from ..data.documents import class_index, joined
 from ..data.examples import IGNORE, Dataset, Example
@@ -22,6 +23,8 @@ from ..data.tokenizing import Frame, encode
 # %% ../../nbs/api/tasks/reading.ipynb #d0c13119
 class DocumentRules:
     reads_labels: ClassVar[bool] = False  # whether a text may have a label, in a column beside it
+    reads_scores: ClassVar[bool] = False  # whether it may have real-valued labels there instead
+    pair_columns: ClassVar[tuple[tuple[str, str], ...]] = ()  # names of a pair's columns, beyond the usual ones
     reads_completions: ClassVar[bool] = False  # whether the data should be prompts with completions
 
     def id_columns(
@@ -45,6 +48,10 @@ class DocumentRules:
     def read_label(self, record: Record, names: Sequence[str] | None) -> int:
         "The label of a record as a whole number from 0, or `IGNORE` if it has none."
         return class_index(record.label, names, record.class_names)
+
+    def read_scores(self, record: Record) -> list[float]:
+        "The real-valued labels of a record, as many for each. NaN stands for one that it lacks."
+        return [as_score(record.label)]
 
 # %% ../../nbs/api/tasks/reading.ipynb #1e2499a0
 class ExampleRules:
@@ -83,7 +90,8 @@ class ExampleRules:
         ids, second, frames = fitter.read(span)
         ids, types = (frames.text if second is None else frames.pair).around(ids, second or [], seq_len)
         label = fitter.store.index["class_label"][span[0]]
-        return Example(ids, class_label=None if label == IGNORE else label, token_type_ids=types)
+        scores = fitter.store.scores[span[0]].tolist() or None
+        return Example(ids, class_label=None if label == IGNORE else label, scores=scores, token_type_ids=types)
 
     def check_examples(self, dataset: Dataset) -> None:
         "Refuse examples that could teach nothing."
