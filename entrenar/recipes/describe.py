@@ -107,6 +107,7 @@ class _NoModel:
     "What reading asks of a task, when there is no model to have one. A real task would import torch, which takes seconds."
 
     name, reads_labels, reads_completions, whole_texts = "", False, False, False
+    reads_scores, pair_columns = False, ()
 
     def id_columns(self, labels: list[int] | None, targets: list[int] | None) -> tuple[list[int] | None, ...]:
         return labels, targets
