@@ -273,3 +273,12 @@ def later_columns(where: str, columns: Mapping[str, Any], row: Mapping[Any, Any]
     sample.roles = dict(columns)
     _find_companions(sample, task)
     return sample.roles
+
+
+def named_columns(
+    name: str, rows: Sequence[Mapping[Any, Any]], options: DataOptions, names: Mapping[str, Sequence[str]]
+) -> dict[str, Any]:
+    "For each role that these rows fill, the column that its flag names, or else the first of its `names`."
+    sample = _Sample(name, rows, options)
+    found = {role: [key for one in usual for key in sample.named(one)] for role, usual in names.items()}
+    return {role: keys[0] for role, keys in found.items() if keys} | sample.roles

@@ -18,7 +18,6 @@ from ..console import log
 from .batching import pack_examples
 from .collator import whole_number
 from .display import html_table
-from .documents import DocumentEncoder
 from .examples import Dataset, Example, LazyExamples
 from .fitting import Fitter
 from .records import Record, RecordReader
@@ -61,6 +60,15 @@ def _window(fitter: Fitter, spans: np.ndarray, ends: np.ndarray, starts: np.ndar
         ids = (opening + ids)[:size]
     return Example(frame.prefix + ids + frame.suffix)
 
+
+def _hold_out_groups(spans: np.ndarray, groups: np.ndarray, wanted: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    "The same, with all the spans of a group on one side."
+    numbers = np.unique(groups, return_inverse=True)[1]
+    sizes = np.bincount(numbers, spans[:, 2] - spans[:, 1]).astype(np.int64)
+    _, held = _hold_out(np.stack([np.arange(len(sizes)), 0 * sizes, sizes], axis=1), wanted, seed, lambda _: False)
+    is_held = np.isin(numbers, held[:, 0])
+    return spans[~is_held], spans[is_held]
+
 # %% ../../nbs/api/data/corpus.ipynb #d27693ac
 @dataclass(eq=False, repr=False)
 class Corpus:
@@ -102,7 +110,10 @@ class Corpus:
         if not 0 < share < 1:
             raise ConfigError(f"share must be above 0 and below 1, not {share}.")
         wanted = max(2, min(round(share * self.tokens), self.tokens if max_tokens is None else max_tokens))
-        train, held = _hold_out(self.spans, wanted, seed, self.fitter.can_cut)
+        if (groups := self.fitter.model_task.groups(self.fitter, self.spans)) is None:
+            train, held = _hold_out(self.spans, wanted, seed, self.fitter.can_cut)
+        else:
+            train, held = _hold_out_groups(self.spans, groups, wanted, seed)
         if not len(held):
             raise DataError(f"{self.name} is too small to hold a part of it out. Give more data, or pass --eval-data.")
 
@@ -151,13 +162,13 @@ def load_corpus(
 ) -> Corpus:
     "Read and tokenise `source`, in bounded memory. None is the Python language reference."
     reader = source if isinstance(source, RecordReader) else RecordReader(source, options, task)
-    encoder = DocumentEncoder(reader, tokenizer, label_names)
+    encoder = reader.model_task.encoder(reader, tokenizer, label_names)
     store = TokenStore(encoder)
     lengths = store.index["length"]
     kept = np.flatnonzero(lengths)
     if not len(kept):
         raise DataError(f"{reader.name} has no token to learn from. See how it is read with `entrenar data`.")
-    reading = reader.summary
+    reading = reader.summary | encoder.findings
     dropped = {"without_answer": encoder.counts["without_answer"], "without_tokens": len(store) - len(kept)}
     reading["dropped"] |= {cause: count for cause, count in dropped.items() if count}
     if unused := reader.unused + encoder.chat.unused:
@@ -165,7 +176,8 @@ def load_corpus(
     if reader.model_task.reads_labels or reader.model_task.reads_scores:
         reading["labelled"] = encoder.counts["labelled"]
     spans = np.stack([kept, np.zeros_like(kept), lengths[kept]], axis=1)
-    return Corpus(reader.name, Fitter(store, tokenizer, reader.model_task), spans, reading, [*encoder.chats.values()])
+    fitter = Fitter(store, tokenizer, reader.model_task, encoder.findings)
+    return Corpus(reader.name, fitter, spans, reading, [*encoder.chats.values()])
 
 # %% ../../nbs/api/data/corpus.ipynb #ab24ffdc
 TASKS = ("causal", "masked", "classification", "seq2seq")

@@ -107,6 +107,7 @@ class DocumentEncoder:
         self.closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self.counts, self.labels = Counter[str](), Counter[str]()
         self.chats: dict[Any, Record] = {}  # the first of each shape
+        self.findings: dict[str, Any] = {}  # what a task's own encoder found out about the data as a whole
 
     def _document(self, record: Record, ids: list[int] | None, lone: bool) -> Document | None:
         task = self.reader.model_task

@@ -62,10 +62,13 @@ NO_FRAME = Frame([], [], [])
 class Fitter:
     "Makes the examples of one task from spans of a store."
 
-    def __init__(self, store: TokenStore, tokenizer: Any, task: "str | Task") -> None:
+    def __init__(
+        self, store: TokenStore, tokenizer: Any, task: "str | Task", findings: dict[str, Any] | None = None
+    ) -> None:
         self.store, self.model_task = store, as_task(task)
         self.task, self.frames = self.model_task.name, self.model_task.frames(store, tokenizer)
         self.opening = self.model_task.opening(tokenizer)
+        self.findings = findings or {}  # of the encoder that filled the store
 
     def _opens(self, documents: np.ndarray, places: np.ndarray | int) -> np.ndarray:
         firsts = self.store.ids[self.store.index["start"][documents] + places]
@@ -96,6 +99,7 @@ class Fitter:
         taken = len(self.opening) * self._wants_opening(spans[:, 0])  # every window gets it back
         spans = spans + np.outer(taken * self._opens(spans[:, 0], spans[:, 1]), [0, 1, 0])
         spans = cut_spans(spans, np.where(plain, seq_len - self.frames.text.size - taken, spans[:, 2] - spans[:, 1]))
+        spans = task.windows(self, spans, seq_len)
         useful = task.useful(self, name, spans, seq_len)
         spans, useless = spans[useful], int((~useful).sum())
         if not len(spans):

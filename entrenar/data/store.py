@@ -7,6 +7,7 @@ __all__ = ['Document', 'TokenStore']
 
 # %% ../../nbs/api/data/store.ipynb #805a63a4
 import hashlib
+import json
 import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
@@ -30,6 +31,7 @@ class Document:
     class_label: int = IGNORE
     bare: bool = True  # whether the tokenizer's special tokens have yet to be added
     scores: Sequence[float] = ()  # real-valued labels: as many for each document of a store
+    notes: Any = None  # whatever else its task must know of it, as JSON; all the documents of a store have it, or none
 
 
 _INDEX = np.dtype(
@@ -49,7 +51,7 @@ class TokenStore:
         digest, sizes = hashlib.sha256(), [0, 0]
         with writing(Path(tempfile.gettempdir())), ExitStack() as stack:
             bar = stack.enter_context(closing(Progress("Tokenising", None)))
-            files = [stack.enter_context(tempfile.TemporaryFile(prefix="entrenar-")) for _ in range(4)]
+            files = [stack.enter_context(tempfile.TemporaryFile(prefix="entrenar-")) for _ in range(6)]
 
             def append(column: int, ids: Sequence[int]) -> None:
                 packed = np.asarray(ids, dtype="<i4").tobytes()
@@ -68,6 +70,11 @@ class TokenStore:
                 files[2].write(packed_row := np.array(row, _INDEX).tobytes())
                 files[3].write(packed_scores := np.asarray(document.scores, "<f4").tobytes())
                 digest.update(packed_row + packed_scores)
+                if document.notes is not None:
+                    files[4].write(notes := json.dumps(document.notes).encode())
+                    files[5].write(files[4].tell().to_bytes(8, "little"))
+                    digest.update(notes)
+            self._notes, self._note_ends = _mapped(files[4], "u1"), _mapped(files[5], "<i8")
             self.ids, self.seconds, self.index, scores = map(_mapped, files, ("<i4", "<i4", _INDEX, "<f4"))
         self.scores = scores.reshape(len(self), len(scores) // max(len(self), 1))  # (documents, scores)
         self.fingerprint = digest.hexdigest()
@@ -79,6 +86,11 @@ class TokenStore:
         "The ids of a document from `start` to `stop`."
         offset = self.index["start"][document]
         return self.ids[offset + start : offset + stop].tolist()
+
+    def read_notes(self, document: int) -> Any:
+        "The notes of a document."
+        start = self._note_ends[document - 1] if document else 0
+        return json.loads(self._notes[start : self._note_ends[document]].tobytes())
 
     def read_second(self, document: int, limit: int | None = None) -> list[int] | None:
         "The second sequence of a document, or its first `limit` ids. None if it has none."

@@ -20,7 +20,7 @@ class DataOptions(Options):
     data_format: str | None = option(
         None,
         "The format of the data files, if not what their names say.",
-        choices=("text", "jsonl", "json", "csv", "tsv", "parquet"),
+        choices=("text", "jsonl", "json", "csv", "tsv", "parquet", "conll"),
     )
     encoding: str | None = option(
         None, "The encoding of the data files. UTF-8, UTF-16 and Windows-1252 are found unaided."
@@ -32,6 +32,7 @@ class DataOptions(Options):
     text_column: str | None = option(None, "The column of text.")
     pair_column: str | None = option(None, "The second text of each pair, for a classifier.")
     label_column: str | None = option(None, "The column of class labels.")
+    tag_map: tuple[str, ...] = option((), "What a tagger calls the data's types or tags, such as group=ORG.")
     prompt_column: str | None = option(None, "The column of prompts.")
     completion_column: str | None = option(None, "The column of answers to the prompts.")
     messages_column: str | None = option(None, "The column of chats.")
@@ -56,6 +57,10 @@ class DataOptions(Options):
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except (LookupError, ValueError):
             raise ConfigError(f"encoding cannot be {self.encoding!r}. Try utf-8, cp1252 or shift_jis.") from None
+        if wrong := [pair for pair in self.tag_map if not all(pair.partition("="))]:
+            raise ConfigError(
+                f"tag_map takes pairs of the data's name and the model's, such as group=ORG, not {wrong[0]!r}."
+            )
         kinds = (
             self.text_column or self.pair_column,
             self.prompt_column or self.completion_column,

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, cast
 from ..console import collect_warnings
 from ..data.decoding import TextFile
 from ..data.display import html_table, shorten
-from ..data.records import Record, RecordReader
+from ..data.records import DataLayout, Record, RecordReader
 from ..options.data import DataOptions
 from ..options.schema import takes
 from ..report.contents import printable
@@ -107,7 +107,7 @@ class _NoModel:
     "What reading asks of a task, when there is no model to have one. A real task would import torch, which takes seconds."
 
     name, reads_labels, reads_completions, whole_texts = "", False, False, False
-    reads_scores, pair_columns = False, ()
+    reads_scores, pair_columns, layout = False, (), DataLayout()
 
     def id_columns(self, labels: list[int] | None, targets: list[int] | None) -> tuple[list[int] | None, ...]:
         return labels, targets

@@ -89,7 +89,7 @@ class Splits:
         "A run that learns nothing measures on all that it is given."
         whole = read_corpus(reader, data if learns or eval_data is None else eval_data, options)
         if learns and eval_data is None:
-            train, held_out = whole.split(0.1, 8192, options.seed)
+            train, held_out = whole.split(0.1, reader.task.held_out_tokens, options.seed)
         else:
             train, held_out = whole, read_corpus(reader, eval_data, options) if learns else whole
         return cls(reader.tokenizer, whole, train, held_out, is_builtin=data is None)

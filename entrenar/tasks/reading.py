@@ -13,10 +13,10 @@ import numpy as np
 
 from ..data.cells import as_score
 from ..data.chat import ChatEncoder
-from ..data.documents import class_index, joined
+from ..data.documents import DocumentEncoder, class_index, joined
 from ..data.examples import IGNORE, Dataset, Example
 from ..data.fitting import NO_FRAME, Fitter, Frames
-from ..data.records import Record
+from ..data.records import DataLayout, Record
 from ..data.store import Document, TokenStore
 from ..data.tokenizing import Frame, encode
 
@@ -25,6 +25,8 @@ class DocumentRules:
     reads_labels: ClassVar[bool] = False  # whether a text may have a label, in a column beside it
     reads_scores: ClassVar[bool] = False  # whether it may have real-valued labels there instead
     pair_columns: ClassVar[tuple[tuple[str, str], ...]] = ()  # names of a pair's columns, beyond the usual ones
+    layout: ClassVar[DataLayout] = DataLayout()  # how files become records
+    encoder: ClassVar[type[DocumentEncoder]] = DocumentEncoder  # how records become documents; it asks the rules below
     reads_completions: ClassVar[bool] = False  # whether the data should be prompts with completions
 
     def id_columns(
@@ -56,6 +58,7 @@ class DocumentRules:
 # %% ../../nbs/api/tasks/reading.ipynb #1e2499a0
 class ExampleRules:
     unit: ClassVar[str] = "tokens"  # or "texts"
+    held_out_tokens: ClassVar[int] = 8192  # the most that a run sets aside for its report
 
     @property
     def whole_texts(self) -> bool:
@@ -74,6 +77,14 @@ class ExampleRules:
     def can_cut(self, rows: np.ndarray) -> np.ndarray:
         "For each of these rows of the store's index, whether its document may be cut anywhere."
         return (rows["second_length"] < 0) & (rows["bare"] == 1) & (not self.whole_texts)
+
+    def groups(self, fitter: Fitter, spans: np.ndarray) -> np.ndarray | None:
+        "A number for each span, if some must be held out together: those that have the same."
+        return None
+
+    def windows(self, fitter: Fitter, spans: np.ndarray, seq_len: int) -> np.ndarray:
+        "The spans that become examples, for a task that has its own way to cut a long document."
+        return spans
 
     def useful(self, fitter: Fitter, name: str, spans: np.ndarray, seq_len: int) -> np.ndarray:
         "Whether each span of the data called `name` has something to predict in its first `seq_len` tokens."
