@@ -17,12 +17,20 @@ from typing import TYPE_CHECKING, Any, Self
 
 import torch
 from torch import Tensor
-from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import ImageProcessingMixin, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from .errors import ModelError
 from .evaluation.outputs import keeps_documents_apart
 from .files import writing
-from .models.loading import load_config, load_model, load_tokenizer, model_folder, quiet_transformers
+from .models.image_processor import ImageTokenizer
+from entrenar.models.loading import (
+    check_kind,
+    load_config,
+    load_model,
+    load_tokenizer,
+    model_folder,
+    quiet_transformers,
+)
 from .models.memory import empty_model
 from .models.tokenizer_files import save_tokenizer
 from .models.weight_files import check_weights
@@ -41,9 +49,10 @@ def location_of(name: str | os.PathLike) -> str:
 
 def unwrapped(model: Any, tokenizer: Any = None) -> tuple[Any, Any]:
     "The model and the tokenizer of a `transformers.pipeline`. Anything else passes as it is."
-    if isinstance(model, torch.nn.Module) or not (hasattr(model, "model") and hasattr(model, "tokenizer")):
-        return model, tokenizer
-    return model.model, model.tokenizer if tokenizer is None else tokenizer
+    if not isinstance(model, torch.nn.Module) and hasattr(model, "model") and hasattr(model, "tokenizer"):
+        own = getattr(model, "image_processor", None) if model.tokenizer is None else model.tokenizer
+        model, tokenizer = model.model, own if tokenizer is None else tokenizer
+    return model, ImageTokenizer(tokenizer) if isinstance(tokenizer, ImageProcessingMixin) else tokenizer
 
 
 def _saved(model: Any, tokenizer: PreTrainedTokenizerBase, trust: bool) -> Scratch:
@@ -92,9 +101,10 @@ class Artifact:
                 "Merge a peft model's adapter first; distil any other module with DistillationTrainer."
             )
         name = str(model) if is_name else model.name_or_path or type(model).__name__
+        config = load_config(location_of(name), trust) if is_name else model.config
+        check_kind(config, None if is_name else type(model).__name__)
         if tokenizer is None and not is_name and not model.name_or_path:
             raise ModelError(f"This {name} was not loaded from anywhere, so it has no tokenizer. Pass tokenizer=.")
-        config = load_config(location_of(name), trust) if is_name else None
         if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
             tokenizer = load_tokenizer(location_of(tokenizer or name), trust)
         if is_name:

@@ -8,7 +8,7 @@ __all__ = ['real_rows', 'Call', 'model_calls', 'measuring']
 # %% ../../nbs/api/calibration/inputs.ipynb #f3a861c0
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 
 from ..errors import DataError
+from ..models.loading import context_length
 
 # %% ../../nbs/api/calibration/inputs.ipynb #86398dd8
 def real_rows(activations: Tensor, real: Tensor | None) -> Tensor:
@@ -62,6 +63,25 @@ class Call:
         return Call(*recursively_apply(lambda tensor: tensor[index], (self.args, self.kwargs, self.real)))
 
 # %% ../../nbs/api/calibration/inputs.ipynb #ec6fe2fb
+@dataclass
+class _ImageCall(Call):
+    "Its length is that of the model's patches, and cannot be cut."
+
+    patches: int = 1
+
+    @property
+    def ids(self) -> Tensor:
+        return torch.zeros(len(super().ids), self.patches, dtype=torch.long)
+
+    def _sliced(self, index: Any) -> Call:
+        rows = index[0] if isinstance(index, tuple) else index
+        return replace(self, kwargs={name: tensor[rows] for name, tensor in self.kwargs.items()})
+
+
+def _pixels(batch: Any) -> Tensor | None:
+    return batch.get("pixel_values") if isinstance(batch, Mapping) else getattr(batch, "pixel_values", None)
+
+
 _FIELDS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "target_ids", "labels")
 
 
@@ -107,6 +127,9 @@ def model_calls(
     batches = list(batches)
     if all(isinstance(batch, Call) for batch in batches):
         calls = batches
+    elif getattr(model, "main_input_name", None) == "pixel_values" and _pixels(batches[0]) is not None:
+        patches = context_length(model.config) or 1
+        calls = [_ImageCall((), {"pixel_values": _pixels(batch)}, patches=patches) for batch in batches]
     elif hasattr(config := getattr(model, "config", None), "model_type"):
         two_stacks = getattr(config, "is_encoder_decoder", False)
         calls = [call for batch in batches for call in _text_calls(batch, two_stacks)]

@@ -92,7 +92,7 @@ def _capture(model: nn.Module, calls: Sequence[Call], wrap: Callable[[Tensor], A
 # %% ../../nbs/api/calibration/recording.ipynb #bd84188b
 def record(model: nn.Module, calls: Sequence[Call]) -> Recording | None:
     "Record `calls`, or return None if running the blocks one by one is not what `model` does."
-    if len(block_stacks(model)) != 1 or "input_ids" not in calls[0].kwargs:
+    if len(block_stacks(model)) != 1 or not calls[0].kwargs.keys() & {"input_ids", "pixel_values"}:
         return None
     blocks, probe, outputs = find_blocks(model), calls[0].head(2, 16), []
     with measuring(model):

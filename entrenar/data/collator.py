@@ -32,6 +32,7 @@ class Batch:
     position_ids: Tensor | None = None  # (batch, tokens), only if some example is packed
     token_type_ids: Tensor | None = None  # (batch, tokens), only for pairs of texts
     scores: Tensor | None = None  # (batch, scores), NaN where there is none
+    pixel_values: Tensor | None = None  # (batch, channels, height, width), only for images
 
     @property
     def batch_size(self) -> int:
@@ -113,6 +114,8 @@ class DistillationCollator:
         if any(row.target_ids is not None for row in rows):
             targets = [row.target_ids or [] for row in rows]
             batch.target_ids = _pad(targets, min(max(map(len, targets)), self.max_length), IGNORE, left=False)
+        if rows and rows[0].pixel_values is not None:
+            batch.pixel_values = torch.stack([row.pixel_values for row in rows])
         return batch
 
     __call__ = collate

@@ -24,6 +24,7 @@ from .records import Record, RecordReader
 from .store import TokenStore
 from ..errors import ConfigError, DataError
 from ..options.data import DataOptions
+from ..registry import as_task
 
 if TYPE_CHECKING:
     from entrenar.tasks.base import Task
@@ -161,6 +162,8 @@ def load_corpus(
     label_names: Sequence[str] | None = None,  # a classifier's, in the order of its outputs; by default, the task's
 ) -> Corpus:
     "Read and tokenise `source`, in bounded memory. None is the Python language reference."
+    if not (kind := as_task(task)).reads_text:
+        return kind.read_corpus(source, options or DataOptions())
     reader = source if isinstance(source, RecordReader) else RecordReader(source, options, task)
     encoder = reader.model_task.encoder(reader, tokenizer, label_names)
     store = TokenStore(encoder)

@@ -7,7 +7,7 @@ __all__ = ['IGNORE', 'as_ids', 'Example', 'LazyExamples', 'Dataset']
 
 # %% ../../nbs/api/data/examples.ipynb #00b081b4
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
@@ -49,6 +49,7 @@ class Example:
     target_ids: list[int] | None = None  # for the decoder of a sequence-to-sequence model
     position_ids: list[int] | None = None  # in a packed example: they restart at 0 with each document
     token_type_ids: list[int] | None = None  # for a pair of texts, where the model tells them apart by type
+    pixel_values: Any = field(default=None, compare=False, repr=False)  # of an image, whose ids are blanks
 
     def __post_init__(self) -> None:
         self.input_ids = as_ids(self.input_ids, "input_ids")

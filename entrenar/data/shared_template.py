@@ -66,7 +66,9 @@ def _laid_out(encoder: ChatEncoder, record: Record) -> str:
 # %% ../../nbs/api/data/shared_template.ipynb #d80cd8e3
 def check_templates(corpus: Corpus, owner: Named, models: Sequence[Named], options: DataOptions) -> bool:
     "Refuse, or warn of, each model that must read `corpus` in `owner`'s template and not its own. Is there one?"
-    others = [one for one in models if one is not owner and corpus.chats and options.use_chat_template]
+    if not corpus.chats:
+        return False
+    others = [one for one in models if one is not owner and options.use_chat_template]
     texts = [_laid_out(encoder, record) for encoder in [ChatEncoder(owner.tokenizer)] for record in corpus.chats]
     found = False
     for other in others:

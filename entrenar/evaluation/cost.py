@@ -9,11 +9,11 @@ __all__ = ['weight_bytes', 'measure_latency']
 import inspect
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .outputs import base_of, device_of, probe_inputs
 
@@ -29,11 +29,13 @@ def measure_latency(
     models: Sequence[nn.Module],
     tokens: int = 128,
     seconds: float = 3.0,  # stop after about this long, once each model has had 5 turns
+    given: Mapping[str, Tensor] | None = None,  # the inputs to time, in place of made-up tokens
 ) -> list[float]:
     "Milliseconds for each model's forward pass."
 
     def once(model: nn.Module) -> float:
-        inputs: dict = probe_inputs(model, range(5, 5 + tokens))
+        inputs: dict = {name: tensor.to(device_of(model)) for name, tensor in (given or {}).items()}
+        inputs = inputs or probe_inputs(model, range(5, 5 + tokens))
         if "logits_to_keep" in inspect.signature(base_of(model).forward).parameters:
             inputs["logits_to_keep"] = 1
         start = time.perf_counter()

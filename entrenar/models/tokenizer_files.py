@@ -18,6 +18,7 @@ from transformers.dynamic_module_utils import get_relative_imports
 
 from ..errors import ModelError
 from ..files import writing
+from .image_processor import ImageTokenizer
 from .loading import explained, load_tokenizer, quiet_transformers
 
 # %% ../../nbs/api/models/tokenizer_files.ipynb #e062fe3d
@@ -88,6 +89,9 @@ def _state(tokenizer: PreTrainedTokenizerBase) -> tuple:
 
 def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path, trust_remote_code: bool = False) -> None:
     "Put `tokenizer` in `folder`, as its own files if it has not changed since it was loaded."
+    if isinstance(tokenizer, ImageTokenizer):
+        tokenizer.save_pretrained(folder)
+        return
     with suppress(ModelError):  # its files are gone
         if (name := tokenizer.name_or_path) and _state(load_tokenizer(name, trust_remote_code)) == _state(tokenizer):
             copy_tokenizer(name, folder)

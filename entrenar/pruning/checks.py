@@ -14,6 +14,7 @@ from ..options.pruning import BudgetOptions, PruningOptions
 from .plans import Plan, as_budget, list_plans, shape_of
 from .sparse import sparse_layers
 from .structured import recorded
+from ..tasks.base import task_for
 
 # %% ../../nbs/api/pruning/checks.ipynb #afd4ccfd
 def check_prunable(model: nn.Module, options: PruningOptions | BudgetOptions) -> None:
@@ -23,4 +24,4 @@ def check_prunable(model: nn.Module, options: PruningOptions | BudgetOptions) ->
         return
     shape = shape_of(model)
     if list_plans(model, shape, as_budget(options)) != [Plan(shape.depth)]:
-        recorded(model, model_calls(model, [torch.arange(8)]))
+        recorded(model, model_calls(model, [task_for(model).probe_inputs(torch.arange(8)[None])]))

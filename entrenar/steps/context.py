@@ -56,7 +56,7 @@ def window_length(seq_len: int | None, *sources: Artifact, reserved: int = 0) ->
 # %% ../../nbs/api/steps/context.ipynb #ff5f4e50
 def read_corpus(reader: Artifact, data: Any, options: DataOptions | None = None) -> Corpus:
     "`data`, or with None the built-in text, tokenised for a model and its task."
-    if data is None:
+    if data is None and reader.task.reads_text:
         log.warning("No --data was given, so the text is the Python language reference that ships with Python.")
     return load_corpus(data, reader.tokenizer, options, reader.task, reader.task.label_names)
 

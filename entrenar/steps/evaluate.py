@@ -86,8 +86,9 @@ def compare(artifacts: Mapping[str, Artifact], context: Context, timed: bool = T
             found[key]["sample"] = last.tokenizer.decode(written.input_ids[len(prompt) :])
     if timed and all(one.format == "transformers" for one in artifacts.values()):  # torch is no other format's runtime
         tokens = min(128, max(dataset.lengths))
-        protocol["latency_input"] = f"one forward pass over 1 x {tokens} tokens"
-        for key, milliseconds in zip(models, measure_latency(list(models.values()), tokens), strict=True):
+        image = None if last.task.reads_text else {"pixel_values": dataset[0].pixel_values[None]}
+        protocol["latency_input"] = f"one forward pass over {'one image' if image else f'1 x {tokens} tokens'}"
+        for key, milliseconds in zip(models, measure_latency(list(models.values()), tokens, given=image), strict=True):
             found[key]["latency_ms"] = milliseconds
     return {key: figures | shipped.get(key, {}) for key, figures in (found | {"protocol": protocol}).items()}
 

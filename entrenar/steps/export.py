@@ -35,6 +35,7 @@ _STALE = {
     "*": _ALWAYS,
     "model*.safetensors": f"{_WEIGHTS} model-?????-of-?????.safetensors",
     "tokenizer*.json": _TOKENIZER,
+    "preprocessor_config.json": "preprocessor_config.json",
 }
 MODEL_FILES = " ".join(_STALE.values()).split()
 

@@ -29,6 +29,8 @@ from ..tasks.base import Task
 # %% ../../nbs/api/steps/verification.ipynb #66087e17
 def probe_tokens(artifact: Artifact, context: Context) -> Tensor:
     "A few real tokens: (1, length)."
+    if not artifact.task.reads_text:  # it makes up a picture
+        return torch.zeros(1, 1, dtype=torch.long)
     ids = (
         context.evaluation[0].input_ids
         if context.evaluation

@@ -26,6 +26,7 @@ from ..errors import DataError, ModelError
 from ..losses.divergences import Distribution, distribution, divergence_terms
 from ..losses.logits import DistillationLoss
 from ..models.loading import base_of, context_length, pad_id, task_of
+from ..options.data import DataOptions
 from ..registry import TASKS
 from .reading import DocumentRules, ExampleRules
 
@@ -196,6 +197,9 @@ class Task(DocumentRules, ExampleRules, _Measures, _Objectives):
     name: ClassVar[str]
     auto_class: ClassVar[str] = "AutoModel"  # the class of transformers that loads it
     pipeline_tag: ClassVar[str | None] = None  # for its model card
+    reads_text: ClassVar[bool] = (
+        True  # if not, it reads images: see `read_corpus`, and its tokenizer is their processor
+    )
     predicts_tokens: ClassVar[bool] = False  # its outputs range over the vocabulary: a head to fuse, a cache to store
     generates: ClassVar[bool] = False
     continues_text: ClassVar[bool] = False  # it can be packed, be trained on-policy, and write samples and data
@@ -211,6 +215,10 @@ class Task(DocumentRules, ExampleRules, _Measures, _Objectives):
     def matches(cls, config: PretrainedConfig, architecture: str) -> bool:
         "Whether a model is of this kind. `architecture` is the name of its class, or empty if the config has none."
         return False
+
+    def read_corpus(self, source: Any, options: DataOptions) -> Corpus:
+        "The data of a task that reads no text."
+        raise NotImplementedError
 
     def prepare(self, raw: Any, seed: int = 0) -> Item:
         "The item for a batch. `seed` is for any random choice."
