@@ -560,7 +560,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
             'entrenar.data.sources': { 'entrenar.data.sources.DataSource': ('api/data/sources.html#datasource', 'entrenar/data/sources.py'),
                                        'entrenar.data.sources._fetched': ('api/data/sources.html#_fetched', 'entrenar/data/sources.py'),
                                        'entrenar.data.sources._files_in': ('api/data/sources.html#_files_in', 'entrenar/data/sources.py'),
-                                       'entrenar.data.sources._format_of': ('api/data/sources.html#_format_of', 'entrenar/data/sources.py'),
                                        'entrenar.data.sources._from_datasets': ( 'api/data/sources.html#_from_datasets',
                                                                                  'entrenar/data/sources.py'),
                                        'entrenar.data.sources._is_saved': ('api/data/sources.html#_is_saved', 'entrenar/data/sources.py'),
@@ -576,6 +575,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                'entrenar/data/sources.py'),
                                        'entrenar.data.sources.files_under': ( 'api/data/sources.html#files_under',
                                                                               'entrenar/data/sources.py'),
+                                       'entrenar.data.sources.format_of': ('api/data/sources.html#format_of', 'entrenar/data/sources.py'),
                                        'entrenar.data.sources.open_file': ('api/data/sources.html#open_file', 'entrenar/data/sources.py'),
                                        'entrenar.data.sources.open_sources': ( 'api/data/sources.html#open_sources',
                                                                                'entrenar/data/sources.py')},
@@ -674,7 +674,9 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                           'entrenar.data.tokenizing.encode': ( 'api/data/tokenizing.html#encode',
                                                                                'entrenar/data/tokenizing.py'),
                                           'entrenar.data.tokenizing.encode_stream': ( 'api/data/tokenizing.html#encode_stream',
-                                                                                      'entrenar/data/tokenizing.py')},
+                                                                                      'entrenar/data/tokenizing.py'),
+                                          'entrenar.data.tokenizing.encode_with_offsets': ( 'api/data/tokenizing.html#encode_with_offsets',
+                                                                                            'entrenar/data/tokenizing.py')},
             'entrenar.distillation.cache': { 'entrenar.distillation.cache.CachedTeacher': ( 'api/distillation/cache.html#cachedteacher',
                                                                                             'entrenar/distillation/cache.py'),
                                              'entrenar.distillation.cache.CachedTeacher.__init__': ( 'api/distillation/cache.html#cachedteacher.__init__',
@@ -3213,4 +3215,5 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                   'entrenar.testing.save_tiny': ('api/testing.html#save_tiny', 'entrenar/testing.py'),
                                   'entrenar.testing.tiny_image_processor': ('api/testing.html#tiny_image_processor', 'entrenar/testing.py'),
                                   'entrenar.testing.tiny_model': ('api/testing.html#tiny_model', 'entrenar/testing.py'),
-                                  'entrenar.testing.tiny_tokenizer': ('api/testing.html#tiny_tokenizer', 'entrenar/testing.py')}}}
+                                  'entrenar.testing.tiny_tokenizer': ('api/testing.html#tiny_tokenizer', 'entrenar/testing.py'),
+                                  'entrenar.testing.tiny_wordpiece': ('api/testing.html#tiny_wordpiece', 'entrenar/testing.py')}}}
