@@ -73,12 +73,12 @@ VERBS = {
     "quantize": Verb("Store the weights as 4- or 8-bit integers.", verbs.QuantizeOptions, _RUN),
     "merge": Verb("Combine checkpoints or LoRA adapters.", MergeOptions, [_YARDSTICK, _OUT], several=True),
     "export": Verb(
-        "Write a GGUF file for llama.cpp.",
+        "Write a GGUF file for llama.cpp, or an ONNX file for onnxruntime.",
         ExportOptions,
         [
             _DATA._replace(help="Text to calibrate on, for a better file."),
             _EVAL_DATA,
-            Argument("out", "FILE", "The file to write. Required."),
+            Argument("out", "PATH", "The GGUF file to write, or the folder for ONNX. Required."),
         ],
     ),
     "evaluate": Verb(

@@ -20,7 +20,11 @@ from .verbs import CalibrationOptions
 class FormatOptions(FileOptions):
     "Format"
 
-    format: str = option("gguf", "The kind of file: gguf is for llama.cpp.", choices=("gguf",))
+    format: str = option(
+        "gguf",
+        "The kind of file: gguf is for llama.cpp, and onnx for encoders in onnxruntime.",
+        choices=("gguf", "onnx"),
+    )
     method: str | None = option(
         None,
         "rtn rounds each weight alone; gptq calibrates, and makes up for each error. By default gptq with --data, --size or --steps.",
@@ -31,6 +35,9 @@ class FormatOptions(FileOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        self._fit_format(self.format)
+        if self.format == "onnx" and (self.method or self.steps):
+            raise ConfigError(f"{'method' if self.method else 'steps'} is for a GGUF file, not for ONNX. Leave it out.")
         if self.steps and (self.method == "rtn" or self.type == "f16"):
             other = "--method rtn" if self.method == "rtn" else "--type f16"
             raise ConfigError(

@@ -28,6 +28,7 @@ class QuantizationOptions(LayerChoice):
 # %% ../../nbs/api/options/quantization.ipynb #7f2e3ae0
 MIXES = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m")
 GGUF_TYPES = ("q8_0", "f16", "q4_0", "q5_0", "iq4_nl", "iq4_xs", "q6_k", *MIXES)
+ONNX_TYPES = ("int8", "f32")
 
 
 def bytes_of(size: str) -> int:
@@ -39,11 +40,15 @@ def bytes_of(size: str) -> int:
 
 @dataclass(kw_only=True)
 class FileOptions(Options):
-    "GGUF file"
+    "GGUF or ONNX file"
 
-    type: str = option("q8_0", "How weights are stored, by llama.cpp's name for it.", choices=GGUF_TYPES)
+    type: str = option(
+        "q8_0",
+        "How weights are stored: in GGUF, by llama.cpp's name for it; in ONNX, int8 (its default) or f32.",
+        choices=GGUF_TYPES + ONNX_TYPES,
+    )
     size: str | None = option(
-        None, "The most that the file may take, such as 85MB. Each tensor's type is chosen to suit."
+        None, "The most that a GGUF file may take, such as 85MB. Each tensor's type is chosen to suit."
     )
 
     def __post_init__(self) -> None:
@@ -53,3 +58,13 @@ class FileOptions(Options):
             bytes_of(self.size)
             if self.type != FileOptions.type:
                 raise ConfigError("type and size cannot be used together. Drop one of them.")
+
+    def _fit_format(self, format: str) -> None:
+        if format == "onnx" and self.type == FileOptions.type:  # 8 bits are the default of both
+            self.type = ONNX_TYPES[0]
+        if format == "onnx" and self.type not in ONNX_TYPES:
+            raise ConfigError(f"type cannot be {self.type!r} for onnx. Choose from: {', '.join(ONNX_TYPES)}.")
+        if format != "onnx" and self.type in ONNX_TYPES:
+            raise ConfigError(f"type {self.type} is for an ONNX file. Pass --format onnx too.")
+        if format != "gguf" and (self.size or self.type not in (FileOptions.type, *ONNX_TYPES)):
+            raise ConfigError(f"{'size' if self.size else 'type'} is for a GGUF file. Pass --format gguf too.")

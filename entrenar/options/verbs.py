@@ -92,15 +92,16 @@ class CompressOptions(RunOptions, BudgetOptions, FileOptions):
     group_size: int = option(128, "Weights that share a scale, with --bits. 0 means a whole row.", at_least=0)
     format: str = option(
         "transformers",
-        "gguf writes a calibrated model.gguf, of a --type or a --size.",
-        choices=("transformers", "gguf"),
+        "gguf writes a calibrated model.gguf, of a --type or a --size; onnx writes an encoder as onnx/model.onnx.",
+        choices=("transformers", "gguf", "onnx"),
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.default_steps(200)
-        if self.format != "gguf" and (self.size or self.type != FileOptions.type):
-            raise ConfigError(f"{'size' if self.size else 'type'} is for a GGUF file. Pass --format gguf too.")
+        self._fit_format(self.format)
+        if self.format == "onnx" and self.bits:
+            raise ConfigError("bits is not for an ONNX file, which is int8 unless --type says f32. Leave it out.")
         if self.format == "gguf" and self.bits:
             raise ConfigError("bits is not for a GGUF file, which has its own types. Give --type or --size instead.")
         if self.bits:

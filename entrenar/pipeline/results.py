@@ -62,7 +62,7 @@ class Result:
 def missing_files(folder: Path, sizes: Mapping[str, int]) -> list[str]:
     "The files of `sizes` that are gone, and the weights that have been cut short. A config may have been edited."
     now = {name: (folder / name).stat().st_size for name in sizes if (folder / name).is_file()}
-    cut = [name for name in now if name.endswith((".safetensors", ".gguf")) and now[name] != sizes[name]]
+    cut = [name for name in now if name.endswith((".safetensors", ".gguf", ".onnx")) and now[name] != sizes[name]]
     return [name for name in sizes if name not in now] + cut
 
 

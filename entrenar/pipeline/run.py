@@ -17,6 +17,7 @@ from ..errors import StorageError
 from ..evaluation.outputs import base_of, device_of
 from ..files import read_json
 from ..formats.base import FORMATS
+from ..formats.onnx_runtime import OnnxModel
 from ..models.loading import load_tokenizer
 from ..report.page import figures_html
 from ..report.table import summary_html, summary_text
@@ -68,9 +69,9 @@ class Run:
 
 # %% ../../nbs/api/pipeline/run.ipynb #5e4d1176
 def become(model: Any, run: Run) -> Run:
-    "Turn a loaded `model` into the result of `run`, on its own device. A name or a folder is left alone."
+    "Turn a loaded `model` into the result of `run`, on its own device. Not a name or a folder, and not into ONNX."
     model, _ = unwrapped(model)
-    if isinstance(model, torch.nn.Module) and base_of(run.model) is run.model:
+    if isinstance(model, torch.nn.Module) and base_of(run.model) is run.model and type(run.model) is not OnnxModel:
         vars(model).update(vars(run.model.to(device_of(model))))
         run.model = model
         keep_folder(run.folder, model)

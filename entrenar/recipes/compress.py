@@ -14,7 +14,7 @@ from ..options.schema import takes
 from ..options.verbs import CompressOptions
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
-from ..steps import Distill, ExportGGUF, Prune, Quantize, Step
+from ..steps import Distill, ExportGGUF, ExportONNX, Prune, Quantize, Step
 
 # %% ../../nbs/api/recipes/compress.ipynb #7ebe841e
 @takes(CompressOptions)
@@ -32,7 +32,11 @@ def compress(
     settings = CompressOptions.from_mapping(options)
     if settings.size and "keep" not in options:  # fewer bits cost less than fewer weights
         settings.keep = 1.0
-    prunes = settings.keep < 1 or settings.format != "gguf"
+    prunes = settings.keep < 1 or settings.format == "transformers"
+    if settings.format == "onnx" and inplace:
+        raise ConfigError("A loaded model cannot become an ONNX file. Leave out inplace, and use the result's model.")
+    if settings.format == "onnx" and not prunes and (options.get("steps") or settings.epochs):
+        raise ConfigError("With nothing pruned, an ONNX file has nothing to train. Lower --keep, or leave out --steps.")
     if not prunes and settings.epochs:
         raise ConfigError("With nothing pruned, only the file's scales are trained, and not by epochs. Give --steps.")
     if not prunes and options.get("steps") is None:
@@ -44,6 +48,8 @@ def compress(
         steps.append(Distill.of(settings))
     if settings.format == "gguf":
         steps.append(_export(settings, prunes))
+    if settings.format == "onnx":
+        steps.append(ExportONNX(type=settings.type, calibration_samples=min(32, settings.calibration_samples)))
     pipeline = Pipeline(steps, "compress", settings)
     return pipeline.run(model, data, out, eval_data=eval_data, tokenizer=tokenizer, inplace=inplace)
 

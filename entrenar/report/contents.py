@@ -46,6 +46,8 @@ QUANTITIES: dict[str, tuple[str, Callable[[float], str]]] = {
     "bytes": ("size", format_bytes),
     "latency_ms": ("latency", "{:,.1f} ms".format),
     "tokens_per_second": ("tokens a second", "{:,.1f}".format),
+    "examples_per_second": ("examples a second, onnxruntime", "{:,.1f}".format),
+    "torch_examples_per_second": ("examples a second, torch", "{:,.1f}".format),
     "perplexity": ("perplexity", lambda value: f"{value:,.2f}" if value < 1e6 else f"{value:.2e}"),
     "accuracy": ("accuracy", "{:.1%}".format),
     "kl": ("KL from original", "{:.4f}".format),
@@ -173,6 +175,20 @@ _RUNTIME = (
     "{name} gave the speed, and the KL and agreement on {tokens:,} tokens, with the original in {original}; "
     "the rest is simulated in torch"
 )
+_TIMING = (
+    "{runtime} gave the result's figures; timed on {examples:,} examples sorted by length, in batches of {batch_size}"
+)
+
+
+def _gains(report: Report) -> str:
+    "The speed of an ONNX file over that of the original, in each runtime."
+    keys = {"torch": "torch_examples_per_second", "onnxruntime": "examples_per_second"}
+    ours, theirs = report["after"]["examples_per_second"], report["before"]
+    return ", ".join(
+        f"{ours / theirs[key]:.2f}x the original's in {name}" for name, key in keys.items() if key in theirs
+    )
+
+
 _STEPS: dict[str, tuple[str, Callable[[Report], str]]] = {
     "pruning": ("Pruning", _pruning),
     "training": ("Training", lambda section: _phrases(section, _TRAINING)),
@@ -211,12 +227,18 @@ def summarize(report: Report) -> Summary:
         facts["Student"] = printable(report["student"])
     if latency := ratios(report).get("latency_ms"):
         facts["Speed"] = f"{1 / latency:.2f}x the original's"
+    if timing := (report.get("protocol") or {}).get("timing"):
+        facts["Speed"] = _gains(report)
     task = report.get("task")
     unit = {"unit": report.get("unit") or (TASKS[task].unit if task else "tokens"), "task": task}
     parts = {**report, **{key: (report.get(key) or {}) | unit for key in ("training", "protocol")}}
     facts |= {label: word(parts.get(key) or {}) for key, (label, word) in _STEPS.items()}
     if runtime := parts["protocol"].get("runtime"):
         facts["Runtime"] = printable(_RUNTIME.format(**runtime))
+    elif timing:
+        facts["Runtime"] = printable(
+            f"{_TIMING.format(**timing)}, on {timing['threads']} thread{'s' * (timing['threads'] > 1)}"
+        )
     elif reason := parts["protocol"].get("simulated"):
         facts["Runtime"] = f"the figures are simulated in torch: {printable(reason)}"
     facts |= {

@@ -92,6 +92,12 @@ def report_html(report: Report) -> str:
 
 # %% ../../nbs/api/report/page.ipynb #76815738
 _TAGS = {"pruning": "pruned", "training": "distilled", "quantization": "quantized", "merge": "merge"}
+_ONNX_LOADING = """import onnxruntime
+from transformers import AutoProcessor
+
+processor = AutoProcessor.from_pretrained("path/to/this/folder")
+session = onnxruntime.InferenceSession("path/to/this/folder/onnx/model.onnx")
+outputs = session.run(None, dict(processor(examples, padding=True, return_tensors="np")))"""
 
 
 def _on_hub(name: object) -> bool:
@@ -103,6 +109,7 @@ def model_card(report: Report) -> str:
     origin = report.get("student") or report.get("source")
     task, file = task_in(report), report.get("export", {}).get("file", "")
     auto_class, from_file = task.auto_class, ', gguf_file="model.gguf"' * file.endswith("model.gguf")
+    loading = f'from transformers import {auto_class}\n\nmodel = {auto_class}.from_pretrained("path/to/this/folder"{from_file})'
     front = {
         "format_version": 1,
         "library_name": "transformers",
@@ -126,9 +133,7 @@ def model_card(report: Report) -> str:
 The licences of the source models still apply.
 
 ```python
-from transformers import {auto_class}
-
-model = {auto_class}.from_pretrained("path/to/this/folder"{from_file})
+{_ONNX_LOADING if file.endswith(".onnx") else loading}
 ```
 """
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Artifact', 'Context', 'Cost', 'Step', 'Prune', 'TakeBlocks', 'Quantize', 'Distill', 'Merge', 'Export', 'ExportGGUF',
-           'Evaluate']
+           'ExportONNX', 'Evaluate']
 
 # %% ../../nbs/api/steps/package.ipynb #ab94225d
 from ..artifact import Artifact
@@ -14,8 +14,23 @@ from .distill import Distill
 from .evaluate import Evaluate
 from .export import Export
 from .export_gguf import ExportGGUF
+from .export_onnx import ExportONNX
 from .merge import Merge
 from .prune import Prune, TakeBlocks
 from .quantize import Quantize
 
-_all_ = [Artifact, Context, Cost, Step, Prune, TakeBlocks, Quantize, Distill, Merge, Export, ExportGGUF, Evaluate]
+_all_ = [
+    Artifact,
+    Context,
+    Cost,
+    Step,
+    Prune,
+    TakeBlocks,
+    Quantize,
+    Distill,
+    Merge,
+    Export,
+    ExportGGUF,
+    ExportONNX,
+    Evaluate,
+]

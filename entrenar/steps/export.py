@@ -24,7 +24,7 @@ from .verification import probe_logits, probe_tokens, verify
 # %% ../../nbs/api/steps/export.ipynb #b25096a7
 _ALWAYS = (
     "config.json report.json report.html generation_config.json chat_template.jinja chat_template.json "
-    "additional_chat_templates/*.jinja added_tokens.json special_tokens_map.json"
+    "additional_chat_templates/*.jinja added_tokens.json special_tokens_map.json onnx/model.onnx"
 )
 _WEIGHTS = (
     "adapter/adapter_config.json adapter/adapter_model.safetensors model.safetensors.index.json model.safetensors"
@@ -118,7 +118,7 @@ class Export(Step):
         with _replacing(place) if self.file else publishing(context.folder) as staging:
             if not self.file and name:
                 artifact.config.save_pretrained(staging)
-            written, found = self._write(artifact, staging / (place.name if name else ""), context)
+            written, found = self._write(artifact, staging / (place.name if self.file else name), context)
             if not self.file:
                 save_tokenizer(artifact.tokenizer, staging, artifact.trust)
                 findings["files"] = file_sizes(staging)
