@@ -95,7 +95,9 @@ def _files_in(folder: Path, options: DataOptions, dropped: Counter[str]) -> list
         p for p in files if (options.data_format or format_of(p)) and not re.match(r"(?i)readme|licen[sc]e", p.name)
     ]
     if not data:
-        raise DataError(f"{folder} holds no data file ({' '.join(FORMATS)}). For other names, pass --data-format.")
+        raise DataError(
+            f"{folder} holds no data file ({' '.join(FORMATS)}). For other names, pass --data-format; images need a model of images."
+        )
     dropped["other_files"] += len(files) - len(data)
     return data
 

@@ -27,15 +27,14 @@ def weight_bytes(folder: str | Path) -> int:
 @torch.no_grad()
 def measure_latency(
     models: Sequence[nn.Module],
-    tokens: int = 128,
+    tokens: int | Mapping[str, Tensor] = 128,  # how many, or the inputs themselves
     seconds: float = 3.0,  # stop after about this long, once each model has had 5 turns
-    given: Mapping[str, Tensor] | None = None,  # the inputs to time, in place of made-up tokens
 ) -> list[float]:
     "Milliseconds for each model's forward pass."
 
     def once(model: nn.Module) -> float:
-        inputs: dict = {name: tensor.to(device_of(model)) for name, tensor in (given or {}).items()}
-        inputs = inputs or probe_inputs(model, range(5, 5 + tokens))
+        given = probe_inputs(model, range(5, 5 + tokens)) if isinstance(tokens, int) else tokens
+        inputs: dict = {name: tensor.to(device_of(model)) for name, tensor in given.items()}
         if "logits_to_keep" in inspect.signature(base_of(model).forward).parameters:
             inputs["logits_to_keep"] = 1
         start = time.perf_counter()

@@ -34,10 +34,20 @@ def block_stacks(model: nn.Module) -> dict[str, nn.ModuleList]:
     return stacks
 
 
+def _check_not_convolutional(model: nn.Module) -> None:
+    "Refuse a network of images that has no blocks, and so no linear layer but its head."
+    if getattr(model, "main_input_name", None) == "pixel_values" and not block_stacks(model):
+        raise ModelError(
+            f"{type(model).__name__} is a convolutional network, with no transformer blocks to prune or quantize. "
+            "Distil it into a smaller one with --student."
+        )
+
+
 def find_blocks(model: nn.Module) -> list[nn.Module]:
     "The transformer blocks, in order. An encoder's come before its decoder's."
     blocks = [block for stack in block_stacks(model).values() for block in stack]
     if not blocks:
+        _check_not_convolutional(model)
         raise ModelError(f"{type(model).__name__} has no list of transformer blocks, and this step needs one.")
     return blocks
 
@@ -107,6 +117,8 @@ def linear_layers(
     linear = {name: LinearView(name, m) for name, m in modules.items() if _is_linear(m) and m not in uncalled}
     stacks = list(block_stacks(model)) if hasattr(model, "config") else []
 
+    if not include:
+        _check_not_convolutional(model)
     for pattern in (*include, *exclude):
         if not any(_matches(name, [pattern]) for name in modules):
             examples = ", ".join(list(linear)[:4]) or "none"

@@ -74,6 +74,9 @@ def _depth_changes(model: PreTrainedModel, indices: Sequence[int]) -> dict[str, 
             changes[key] = [new for new, old in enumerate(indices) if old in value]
         elif (len(value) == count and "layer" in key) or key == "block_types":  # the latter may repeat
             changes[key] = [value[index % len(value)] for index in indices]
+    if hasattr(model.config, "stage_names"):  # a vision transformer that can be a backbone names each block
+        names = model.config.stage_names[: len(indices) + 1]
+        changes |= {"stage_names": names, "_out_features": names[-1:], "_out_indices": [len(indices)]}
     return changes
 
 
@@ -97,6 +100,10 @@ def check_keep_blocks(model: PreTrainedModel, indices: Sequence[int]) -> None:
     kind, count = type(model).__name__, len(find_blocks(model))
     if len(block_stacks(model)) > 1:
         raise ModelError(f"{kind} has several stacks of blocks, so none can be removed. Distil into a smaller model.")
+    if hasattr(getattr(model, "config", None), "depths"):
+        raise ModelError(
+            f"{kind} is built in stages of different widths, so none can be removed. Distil into a smaller model."
+        )
     if getattr(getattr(model, "config", None), "num_hidden_layers", None) != count:
         raise ModelError(f"{kind} has no config that counts its {count} blocks, so none can be removed.")
     if not indices or list(indices) != sorted(set(indices)) or indices[0] < 0 or indices[-1] >= count:

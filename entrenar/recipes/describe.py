@@ -129,6 +129,13 @@ class _Tally(RecordReader):
         self.found = {"characters": characters, "labels": dict(labels.most_common()), "first_records": first}
 
 # %% ../../nbs/api/recipes/describe.ipynb #2cee386c
+def _describe_images(corpus: Any, classes: list[str]) -> dict[str, Any]:
+    labels = Counter(classes[label] for label in corpus.fitter.store.index["class_label"] if label >= 0)
+    sources = [{"name": corpus.name, "format": "images", "columns": {}}]
+    found = {"characters": 0, "labels": dict(labels.most_common(20)), "first_records": []}
+    return {**corpus.summary, **found, "sources": sources, "source_count": 1}
+
+
 def _read_for(model: str | Path, source: Any, options: DataOptions) -> dict[str, Any]:
     from entrenar.artifact import unwrapped
     from entrenar.data.corpus import load_corpus  # these import torch
@@ -137,8 +144,10 @@ def _read_for(model: str | Path, source: Any, options: DataOptions) -> dict[str,
 
     model, tokenizer = unwrapped(model)
     name = getattr(model, "name_or_path", model)
-    tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
-    task = task_for(getattr(model, "config", None) or load_config(name), tokenizer)
+    task = task_for(getattr(model, "config", None) or load_config(name))
+    tokenizer = task.tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
+    if not task.reads_text:
+        return _describe_images(task.read_corpus(source, options), task.label_names or []) | {"model": str(model)}
     corpus, views = load_corpus(reader := _Tally(source, options, task), tokenizer), []
     for span in corpus.spans[:3]:
         example = task.example(corpus.fitter, span, 256 if corpus.fitter.can_cut(span[0]) else 4096)

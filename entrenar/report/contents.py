@@ -170,7 +170,7 @@ _TRAINING = {
     "stopped_early": "stopped early",
     "kept_untrained": "not kept",
 }
-_PROTOCOL = {"tokens": "{:,} {unit}", "window": "windows of {}", "device": "on {}", "task": "as a {} model"}
+_PROTOCOL = {"tokens": "{:,} {unit}", "window": "windows of {}", "device": "on {}", "task": "as {article} {} model"}
 _RUNTIME = (
     "{name} gave the speed, and the KL and agreement on {tokens:,} tokens, with the original in {original}; "
     "the rest is simulated in torch"
@@ -231,7 +231,10 @@ def summarize(report: Report) -> Summary:
         facts["Speed"] = _gains(report)
     task = report.get("task")
     unit = {"unit": report.get("unit") or (TASKS[task].unit if task else "tokens"), "task": task}
+    unit["article"] = "an" if str(task)[0] in "aeiou" else "a"
     parts = {**report, **{key: (report.get(key) or {}) | unit for key in ("training", "protocol")}}
+    if unit["unit"] == "images":  # which are never cut
+        parts["protocol"]["window"] = None
     facts |= {label: word(parts.get(key) or {}) for key, (label, word) in _STEPS.items()}
     if runtime := parts["protocol"].get("runtime"):
         facts["Runtime"] = printable(_RUNTIME.format(**runtime))

@@ -88,7 +88,7 @@ def compare(artifacts: Mapping[str, Artifact], context: Context, timed: bool = T
         tokens = min(128, max(dataset.lengths))
         image = None if last.task.reads_text else {"pixel_values": dataset[0].pixel_values[None]}
         protocol["latency_input"] = f"one forward pass over {'one image' if image else f'1 x {tokens} tokens'}"
-        for key, milliseconds in zip(models, measure_latency(list(models.values()), tokens, given=image), strict=True):
+        for key, milliseconds in zip(models, measure_latency(list(models.values()), image or tokens), strict=True):
             found[key]["latency_ms"] = milliseconds
     return {key: figures | shipped.get(key, {}) for key, figures in (found | {"protocol": protocol}).items()}
 
