@@ -355,6 +355,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                             'entrenar/data/documents.py'),
                                          'entrenar.data.documents.DocumentEncoder._review': ( 'api/data/documents.html#documentencoder._review',
                                                                                               'entrenar/data/documents.py'),
+                                         'entrenar.data.documents.DocumentEncoder.records': ( 'api/data/documents.html#documentencoder.records',
+                                                                                              'entrenar/data/documents.py'),
                                          'entrenar.data.documents._check_ids': ( 'api/data/documents.html#_check_ids',
                                                                                  'entrenar/data/documents.py'),
                                          'entrenar.data.documents._groups': ( 'api/data/documents.html#_groups',

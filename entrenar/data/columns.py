@@ -162,6 +162,10 @@ def _find_unnamed(sample: _Sample) -> None:
     "In a table of scores that has no header: one or two columns of words, and perhaps one of numbers."
     free = [key for key in sample.values if key not in sample.roles.values()]
     words = list(filter(sample.holds_words, free))
+    if len(words) > 1 and all(
+        re.fullmatch(r"\S*\d\S*", str(value), re.ASCII) and str(value).isascii() for value in sample.values[words[0]]
+    ):
+        free.remove(words.pop(0))  # ids, such as `doc17`
     if all(str(key).isdigit() for key in free) and not {"text", "pair"} & sample.roles.keys() and len(words) <= 2:
         sample.roles |= dict(zip(("text", "pair"), words, strict=False))
         if len(free) == len(words) + 1:

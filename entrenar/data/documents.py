@@ -146,8 +146,12 @@ class DocumentEncoder:
             raise too_large(record.where, MAX_UNCUT)
         return record
 
+    def records(self) -> Iterator[Record]:
+        "The records to encode: those that are read."
+        return iter(self.reader)
+
     def __iter__(self) -> Iterator[Document]:
-        records = map(self._checked, self.reader)
+        records = map(self._checked, self.records())
         first = list(islice(records, 2))
         lone = len(first) == 1 and self.reader.summary["format"] == "text"
         for group in _groups(chain(first, records)):

@@ -146,7 +146,8 @@ def _check_models(models: Sequence[nn.Module], tokenizer: Any) -> tuple[Any, int
                 f"Pass torch.nn.Sequential({other}) as the {other}, with a DataLoader of (inputs, labels). "
                 "The labels are then not shifted: put each under the output that predicts it."
             )
-        Task.check_comparable(theirs, ours, ("the teacher", "The student"))  # whatever their classes are called
+        if theirs.auto_class != ours.auto_class:  # one head will do, whatever its config calls the outputs
+            Task.check_comparable(theirs, ours, ("the teacher", "The student"))
     if len(counts := {len(task.label_names or ()) for task in tasks}) > 1:
         raise ModelError(f"The student and the teacher have different numbers of classes: {sorted(counts)}.")
     if tokenizer is None and ours.config is not None:

@@ -62,9 +62,9 @@ def read_corpus(reader: Artifact, data: Any, options: DataOptions | None = None)
 
 
 def evaluation_set(corpus: Corpus, seq_len: int, max_windows: int | None = None) -> Dataset:
-    "The first `max_windows` examples of `corpus`; by default, as many as hold 32,768 tokens."
-    dataset = corpus.examples(seq_len)
-    count = max_windows or max(1, int(np.searchsorted(np.cumsum(dataset.lengths), 32_768, side="right")))
+    "The first `max_windows` examples of `corpus`; by default, as many as hold 32,768 tokens, or more for some tasks."
+    dataset, most = corpus.examples(seq_len), 4 * corpus.fitter.model_task.held_out_tokens
+    count = max_windows or max(1, int(np.searchsorted(np.cumsum(dataset.lengths), most, side="right")))
     if not max_windows and count < len(dataset):
         log.warning(
             f"Evaluating on the first {count:,} of {len(dataset):,} examples of {corpus.name}. --max-windows sets how many."

@@ -30,6 +30,7 @@ def shortened(example: Example, length: int, task: Task) -> Example:
     cut: dict[str, Any] = {
         name: ids[: length - 1] + ids[length - 1 :][-1:] for name, ids in vars(example).items() if type(ids) is list
     }
+    cut["scores"] = example.scores  # one for each output, and not for each token
     cut |= {"labels": None, "position_ids": None} if task.continues_text else {}
     return replace(example, **cut)
 
