@@ -69,7 +69,7 @@ def _flags(options: DataOptions) -> dict[str, str]:
 
 def known_names(options: DataOptions) -> set[str]:
     "The `plain` form of every name that would mark a row as a header."
-    usual = [name for names in (*NAMES.values(), *PAIRS) for name in names]
+    usual = [name for names in (*NAMES.values(), *PAIRS, ("tokens", "words", "ner_tags")) for name in names]
     return {plain(name) for name in (*usual, *_flags(options).values()) if not name.isdigit()}
 
 # %% ../../nbs/api/data/columns.ipynb #40c1dbe7

@@ -7,7 +7,7 @@ __all__ = ['DataDescription', 'describe_data']
 
 # %% ../../nbs/api/recipes/describe.ipynb #aa6dae54
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from itertools import groupby
@@ -19,7 +19,10 @@ from typing import TYPE_CHECKING, Any, cast
 from ..console import collect_warnings
 from ..data.decoding import TextFile
 from ..data.display import html_table, shorten
+from ..data.questions import Questions
 from ..data.records import DataLayout, Record, RecordReader
+from ..data.sources import DataSource
+from ..data.words import TaggedWords
 from ..options.data import DataOptions
 from ..options.schema import takes
 from ..report.contents import printable
@@ -95,6 +98,8 @@ def _parts(record: Record) -> list[list[str]]:
     elif not record.messages:
         parts.append(("text", next(record.text.blocks()) if isinstance(record.text, TextFile) else record.text))
     parts += [(name, value) for name, value in (("pair", record.pair), ("label", record.label)) if value is not None]
+    if marks := " ".join(label for _, _, label in record.marks or ()).strip():
+        parts.append(("marks", marks))
     return [[name, shorten(value, 90)] for name, value in parts]
 
 
@@ -103,11 +108,26 @@ def _characters(record: Record) -> int:
     return sum(map(len, text)) + sum(len(message["content"]) for message in record.messages)
 
 
+class _AnyLayout(Questions, TaggedWords):
+    "With no model to ask, data has questions or tags only if it can have nothing else."
+
+    def columns(
+        self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions, task: "Task"
+    ) -> dict[str, Any]:
+        is_marked = source.format == "conll" or rows[0].keys() >= {"context", "answers"}
+        is_marked |= "tokens" in rows[0] and bool(rows[0].keys() & {"tags", "ner_tags"})
+        return (
+            super().columns(source, rows, options, task)
+            if is_marked
+            else DataLayout().columns(source, rows, options, task)
+        )
+
+
 class _NoModel:
     "What reading asks of a task, when there is no model to have one. A real task would import torch, which takes seconds."
 
     name, reads_labels, reads_completions, whole_texts = "", False, False, False
-    reads_scores, pair_columns, layout = False, (), DataLayout()
+    reads_scores, pair_columns, layout = False, (), _AnyLayout()
 
     def id_columns(self, labels: list[int] | None, targets: list[int] | None) -> tuple[list[int] | None, ...]:
         return labels, targets
