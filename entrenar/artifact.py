@@ -33,6 +33,7 @@ from entrenar.models.loading import (
 )
 from .models.memory import empty_model
 from .models.tokenizer_files import save_tokenizer
+from .models.vocabulary import embedding_rows, keep_tokens, trimmed_config
 from .models.weight_files import check_weights
 from .quantization.solvers import Quantization
 from .scratch import Scratch
@@ -80,6 +81,7 @@ class Artifact:
     masks: Mapping[str, Tensor] = field(default_factory=dict)  # by parameter name; False marks a pruned weight
     quantization: Quantization | None = None  # the grids that its weights lie on
     kept_blocks: list[int] | None = None  # which of the original's blocks it has
+    kept_tokens: list[int] | None = None  # which of its tokens; files that still have them all are cut as they load
     kept_share: float = 1.0  # of its blocks' parameters, by steps that have been checked but have not run yet
     answers: Tensor | None = None  # its logits on a few tokens, taken while it was in memory
     parent: "Artifact | None" = None
@@ -117,7 +119,10 @@ class Artifact:
         "A fresh copy, in eval mode. With no location, it has shapes and no storage."
         if self.location is None:
             return empty_model(self.config, self.trust)
-        return load_model(self.location, dtype, device, self.trust)
+        model = load_model(self.location, dtype, device, self.trust)
+        if self.kept_tokens and embedding_rows(model.config) != embedding_rows(self.config):
+            keep_tokens(model, self.kept_tokens, self.trust)
+        return model
 
     def read(self, dtype: torch.dtype | str | None = None) -> PreTrainedModel:
         "The model, to run but not to change. It stays in memory for the next reader."
@@ -145,6 +150,14 @@ class Artifact:
         return self.planned(
             location=None, config=model.config, dtype=str(model.dtype), _models=held, answers=None, **known
         )
+
+    def with_tokens(self, kept: list[int], tokenizer: PreTrainedTokenizerBase) -> "Artifact":
+        "The same artifact with only the tokens `kept`, which are those of `tokenizer`; or itself, if it is trimmed."
+        if self.kept_tokens:
+            return self
+        self.release()
+        config = trimmed_config(self.config, kept)
+        return replace(self, config=config, tokenizer=tokenizer, kept_tokens=kept, answers=None, _models={})
 
     def planned(self, **known: Any) -> "Artifact":
         "The next artifact, as far as it is known without new weights."

@@ -56,6 +56,7 @@ def measure_quality(
     against: nn.Module | None = None,  # the original; its own figures come back under "against"
     batch_size: int = 4,
     tokenizer: Any = None,  # a masked model needs it; with it, spare rows of a padded head are left out
+    keep: Answers | None = None,  # filled with the model's outputs
 ) -> dict[str, Any]:
     "The task's metrics on `dataset`, such as perplexity; with `against`, also its distances, such as KL."
     task = _task_of(model, tokenizer)
@@ -63,11 +64,12 @@ def measure_quality(
     vocab_size = None if tokenizer is None else task.vocab_size
     collate = DistillationCollator(pad_id(model), max_length=2**31)
     means, answers, count = [_Means() for _ in readers], [Answers(dataset, [], []) for _ in readers], 0
+    answers[0] = keep or answers[0]
     for start in progress(range(0, len(dataset), batch_size), "evaluating"):
         item = task.prepare(collate(dataset[start : start + batch_size]))
         outputs = [reader.read(item.to(device_of(reader.model))) for reader in readers]
         count += item.count
-        for kept, output in zip(answers, outputs, strict=True) if task.keeps_answers else ():
+        for kept, output in zip(answers, outputs, strict=True) if keep or task.keeps_answers else ():
             _keep(kept, output, item)
         for rows in (slice(row, row + 256) for row in range(0, item.count, 256)):
             logits = [output.logits(rows)[:, :vocab_size].to(device_of(model)) for output in outputs]

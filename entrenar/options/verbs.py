@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from ..errors import ConfigError
 from .common import DTYPES, CommonOptions, OutputOptions
 from .data import DataOptions
-from .pruning import BudgetOptions, PruningOptions
+from .pruning import BudgetOptions, PruningOptions, VocabularyOptions
 from .quantization import FileOptions, QuantizationOptions
 from .schema import Options, option
 from .training import MemoryOptions, ObjectiveOptions, TrainingOptions, TransferOptions
@@ -81,7 +81,7 @@ class CalibrationOptions(Options):
 
 
 @dataclass(kw_only=True)
-class CompressOptions(RunOptions, BudgetOptions, FileOptions):
+class CompressOptions(RunOptions, VocabularyOptions, BudgetOptions, FileOptions):
     "Calibration and quantization"
 
     calibration_samples: int = option(128, "Windows to calibrate on, drawn from all over the data.", at_least=1)
@@ -104,6 +104,8 @@ class CompressOptions(RunOptions, BudgetOptions, FileOptions):
             raise ConfigError("bits is not for an ONNX file, which is int8 unless --type says f32. Leave it out.")
         if self.format == "gguf" and self.bits:
             raise ConfigError("bits is not for a GGUF file, which has its own types. Give --type or --size instead.")
+        if self.trim_vocabulary and self.keep == 1 and not self.vocabulary_size:
+            raise ConfigError("With keep 1, trim_vocabulary would keep every token. Give vocabulary_size.")
         if self.bits:
             self.needs_full_training("Training with --bits")
 
@@ -133,6 +135,8 @@ class PruneOptions(RunOptions, CalibrationOptions, PruningOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.default_steps(0)
+        if self.method == "vocabulary" and self.steps != 0 and self.alpha == 1:
+            raise ConfigError("The kept tokens are read as before, so training has nothing to recover. Drop --steps.")
         if self.schedule != "one-shot":
             self.needs_full_training(f"The {self.schedule} schedule")
             if self.steps == 0:

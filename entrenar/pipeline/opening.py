@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/pipeline/opening.ipynb #8cfef25a
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -80,6 +80,8 @@ def with_data(context: Context, steps: Sequence[Step], data: Any, eval_data: Any
         return replace(context, window=window_length(None, *context.models))
     if learns:
         check_trainable(context)
+    if any(step.rereads for step in steps):
+        data, eval_data = (list(one) if isinstance(one, Iterator) else one for one in (data, eval_data))
     reader = check_comparable(*context.models) if needs_data else context.original
     window = window_length(options.seq_len, *context.models)
     if needs_data:

@@ -111,7 +111,9 @@ def load_result(step: Step, parent: Artifact, context: Context) -> Result | None
     quantization = content["quantization"] and Quantization.from_state_dict(grids, content["quantization"])
     known = {"masks": masks, "quantization": quantization, "kept_blocks": content["kept_blocks"], "dtype": "auto"}
     known["answers"] = tensors.get("answers")
-    artifact = replace(parent.planned(config=config, **known), made_by=step, findings=content["findings"])
+    artifact = replace(
+        context.fitted(parent).planned(config=config, **known), made_by=step, findings=content["findings"]
+    )
     notes = content["notes"]
     if (
         step.learns

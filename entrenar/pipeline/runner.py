@@ -65,6 +65,10 @@ def _completed(steps: list[Step]) -> list[Step]:
     return steps
 
 # %% ../../nbs/api/pipeline/runner.ipynb #ef00cdbb
+def _contexts(steps: Sequence[Step], context: Context) -> list[Context]:
+    return [context := step.enter(context) for step in steps]
+
+
 def _check(steps: Sequence[Step], contexts: Sequence[Context]) -> list[Artifact]:
     "Returns what is known in advance of each step's input."
     artifact, inputs = contexts[0].models[0], []
@@ -180,7 +184,8 @@ class Pipeline:
                 head["protocol"]["side_hash"] = side_hash(steps, context)
                 head["provenance"] = provenance(_sources(steps, context))
             keyed = hashes(head) | {"side_hash": head["protocol"].get("side_hash")}
-            contexts = [replace(context, workspace=place) for place in workspaces(steps, context, keyed)]
+            places = zip(_contexts(steps, context), workspaces(steps, context, keyed), strict=True)
+            contexts = [replace(own, workspace=place) for own, place in places]
             _check(steps, contexts)
 
             with claimed(context, files, inputs):
@@ -199,8 +204,8 @@ class Pipeline:
         "What each step is predicted to take. The steps are checked, and none is run."
         context = with_models(model, None, tokenizer, PipelineOptions.from_mapping(options))
         context = with_data(context, self.steps, data, None)
-        inputs = _check(self.steps, [context] * len(self.steps))
-        return [step.cost(artifact, context) for step, artifact in zip(self.steps, inputs, strict=True)]
+        inputs = _check(self.steps, contexts := _contexts(self.steps, context))
+        return [step.cost(one, own) for step, one, own in zip(self.steps, inputs, contexts, strict=True)]
 
     def __repr__(self) -> str:
         return f"Pipeline({self.steps!r})"

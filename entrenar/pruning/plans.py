@@ -97,6 +97,8 @@ def as_budget(options: BudgetOptions | PruningOptions) -> BudgetOptions:
         return options
     if not options.structured:
         raise ConfigError(f"method {options.method} keeps every shape. Call prune_sparse for it.")
+    if options.method == "vocabulary":
+        raise ConfigError("method vocabulary changes the tokenizer too. Use TrimVocabulary, or entrenar.prune.")
     shrink = ("blocks",) if options.method == "depth" else ("neurons", "heads")
     return BudgetOptions(keep=1 - (options.sparsity or 0), shrink=shrink)
 

@@ -14,7 +14,7 @@ from ..options.schema import takes
 from ..options.verbs import CompressOptions
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
-from ..steps import Distill, ExportGGUF, ExportONNX, Prune, Quantize, Step
+from ..steps import Distill, ExportGGUF, ExportONNX, Prune, Quantize, Step, TrimVocabulary
 
 # %% ../../nbs/api/recipes/compress.ipynb #7ebe841e
 @takes(CompressOptions)
@@ -50,6 +50,9 @@ def compress(
         steps.append(_export(settings, prunes))
     if settings.format == "onnx":
         steps.append(ExportONNX(type=settings.type, calibration_samples=min(32, settings.calibration_samples)))
+    if settings.trim_vocabulary:  # first, so that the other steps have less to hold
+        share = settings.keep if settings.keep < 1 else TrimVocabulary.keep
+        steps.insert(0, TrimVocabulary(size=settings.vocabulary_size, keep=share))
     pipeline = Pipeline(steps, "compress", settings)
     return pipeline.run(model, data, out, eval_data=eval_data, tokenizer=tokenizer, inplace=inplace)
 

@@ -21,7 +21,7 @@ from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
 from ..pruning.metrics import PruningStage
 from ..pruning.sparse import prune_sparse
-from ..steps import Distill, Prune, Step
+from ..steps import Distill, Prune, Step, TrimVocabulary
 from ..steps.prune import pruning_findings
 
 # %% ../../nbs/api/recipes/prune.ipynb #512165a8
@@ -55,7 +55,9 @@ def prune(
     if isinstance(model, nn.Module) and not hasattr(model, "save_pretrained"):
         return _prune_module(model if inplace else copy.deepcopy(model), data, out, settings)
     steps: list[Step] = [
-        Prune.of(settings, calibration_samples=settings.samples, calibration_seq_len=None, spread=False)
+        TrimVocabulary(keep=1 - (settings.sparsity or 0))
+        if settings.method == "vocabulary"
+        else Prune.of(settings, calibration_samples=settings.samples, calibration_seq_len=None, spread=False)
     ]
     if settings.steps != 0:
         steps.append(Distill.of(settings))

@@ -189,7 +189,12 @@ def _gains(report: Report) -> str:
     )
 
 
+_VOCABULARY = (
+    "{tokens:,} of {tokens_before:,} tokens; held-out text is {longer_by:.1%} longer, "
+    "and {unknown:.2%} of its tokens are unknown ({unknown_before:.2%} before)"
+)
 _STEPS: dict[str, tuple[str, Callable[[Report], str]]] = {
+    "vocabulary": ("Vocabulary", lambda section: _VOCABULARY.format(**section) if section else ""),
     "pruning": ("Pruning", _pruning),
     "training": ("Training", lambda section: _phrases(section, _TRAINING)),
     "quantization": ("Quantization", _settings),
@@ -236,6 +241,7 @@ def summarize(report: Report) -> Summary:
     if unit["unit"] == "images":  # which are never cut
         parts["protocol"]["window"] = None
     facts |= {label: word(parts.get(key) or {}) for key, (label, word) in _STEPS.items()}
+    facts["Compared"] = printable(parts["protocol"].get("compared") or "")
     if runtime := parts["protocol"].get("runtime"):
         facts["Runtime"] = printable(_RUNTIME.format(**runtime))
     elif timing:

@@ -25,6 +25,7 @@ class Step:
 
     name: ClassVar[str]  # in the log and the report; by default the class's
     learns: ClassVar[bool] = True  # whether it reads `context.data.train`, so that other data must be held out
+    rereads: ClassVar[bool] = False  # whether it reads the data's sources again, so that an iterator must be stored
 
     def __init_subclass__(cls) -> None:
         cls.name = vars(cls).get("name", cls.__name__)
@@ -42,6 +43,10 @@ class Step:
 
     def adjust(self, context: Context) -> Context:
         "The context, with anything that all the steps must allow for."
+        return context
+
+    def enter(self, context: Context) -> Context:
+        "The context of this step and of those after it, once every step has adjusted it."
         return context
 
     def conclude(self, report: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -83,16 +83,18 @@ class Splits:
     valid: Corpus | None = None  # for training to choose its best weights on
     is_builtin: bool = False
     new_template: bool = False  # whether the student reads its chats in a template that it did not come with
+    given: tuple[Any, Any] = (None, None)  # the sources of `whole` and, if it has its own, of `held_out`
 
     @classmethod
     def read(cls, reader: Artifact, data: Any, eval_data: Any, options: PipelineOptions, learns: bool) -> "Splits":
         "A run that learns nothing measures on all that it is given."
-        whole = read_corpus(reader, data if learns or eval_data is None else eval_data, options)
+        given = (data, eval_data) if learns or eval_data is None else (eval_data, None)
+        whole = read_corpus(reader, given[0], options)
         if learns and eval_data is None:
             train, held_out = whole.split(0.1, reader.task.held_out_tokens, options.seed)
         else:
             train, held_out = whole, read_corpus(reader, eval_data, options) if learns else whole
-        return cls(reader.tokenizer, whole, train, held_out, is_builtin=data is None)
+        return cls(reader.tokenizer, whole, train, held_out, is_builtin=data is None, given=given)
 
 # %% ../../nbs/api/steps/context.ipynb #a6e80047
 @dataclass(frozen=True)
@@ -110,6 +112,7 @@ class Context:
     width_multiple: int = 1  # of which pruned widths should be, for the sake of a later step
     processes: int = 1
     is_main: bool = True  # whether this is the first of them, which alone writes
+    untrimmed: "Context | None" = None  # once the vocabulary is trimmed: the models and the data as they were
 
     @property
     def original(self) -> Artifact:
@@ -132,6 +135,11 @@ class Context:
         if self.splits is None:
             raise DataError("This step needs data. Give some, or set `learns = True` on it for the built-in text.")
         return self.splits
+
+    def fitted(self, artifact: Artifact) -> Artifact:
+        "`artifact`, with the tokens that the data is in."
+        kept = self.original.kept_tokens
+        return artifact.with_tokens(kept, self.models[0].tokenizer) if self.untrimmed and kept else artifact
 
     def for_blocks_of(self, *sizes: int) -> "Context":
         "With widths that are a multiple of the first of `sizes` that the model's own are, if it is wide enough to spare that."

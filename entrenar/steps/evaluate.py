@@ -28,6 +28,7 @@ from ..models.memory import available_memory, empty_model
 from .base import Cost, Step, pass_flops, shape_of
 from .context import Context
 from .distill import Distill
+from .untrimmed import against_untrimmed
 from .verification import try_model
 
 # %% ../../nbs/api/steps/evaluate.ipynb #f9c040b0
@@ -61,6 +62,8 @@ def _sample_prompt(dataset: Dataset, tokenizer: PreTrainedTokenizerBase, window:
 def compare(artifacts: Mapping[str, Artifact], context: Context, timed: bool = True) -> dict[str, Any]:
     "The figures of each artifact under its key, and under `protocol` how they were taken. `before` is the original."
     found: dict[str, Any] = {key: sizes(artifact) for key, artifact in artifacts.items()}
+    whole = context.untrimmed.original if context.untrimmed and "before" in artifacts else None
+    found |= {"before": sizes(whole)} if whole else {}
     dataset, device, last = context.evaluation, context.device, list(artifacts.values())[-1]
     if dataset is None:
         return found
@@ -78,12 +81,17 @@ def compare(artifacts: Mapping[str, Artifact], context: Context, timed: bool = T
         found[key] |= after
         if before:
             found["before"] |= before
+    if whole:  # its quality is taken later, and its head is part of its time
+        models["before"] = FORMATS[whole.format].load(whole, dtype).to(device)
     if timed and last.task.continues_text:
         prompt = _sample_prompt(dataset, last.tokenizer, context.window)
         protocol["prompt"], room = last.tokenizer.decode(prompt), min(32, context.window - len(prompt))
         for key, model in models.items():
-            (written,) = continue_prompts(model, [prompt], room, 0, len(last.tokenizer))
-            found[key]["sample"] = last.tokenizer.decode(written.input_ids[len(prompt) :])
+            reader, ids = last.tokenizer, prompt
+            if whole and last.kept_tokens and key == "before":
+                reader, ids = whole.tokenizer, [last.kept_tokens[index] for index in prompt]
+            (written,) = continue_prompts(model, [ids], room, 0, len(reader))
+            found[key]["sample"] = reader.decode(written.input_ids[len(prompt) :])
     if timed and all(one.format == "transformers" for one in artifacts.values()):  # torch is no other format's runtime
         tokens = min(128, max(dataset.lengths))
         image = None if last.task.reads_text else {"pixel_values": dataset[0].pixel_values[None]}
@@ -119,7 +127,10 @@ class Evaluate(Step):
             "before_training": trained and trained.parent,
             "after": artifact,
         }
-        found = compare({key: one for key, one in chosen.items() if one}, context, timed=not self.brief)
+        artifacts = {key: context.fitted(one) for key, one in chosen.items() if one}
+        found = compare(artifacts, context, timed=not self.brief)
+        if context.untrimmed:
+            found = against_untrimmed(found, artifacts, context)
         if trained and trained.quantization:  # the copy from before training is on its grids, but not packed
             for key in ("bytes", "latency_ms"):
                 found["before_training"].pop(key, None)

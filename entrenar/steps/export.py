@@ -29,7 +29,10 @@ _ALWAYS = (
 _WEIGHTS = (
     "adapter/adapter_config.json adapter/adapter_model.safetensors model.safetensors.index.json model.safetensors"
 )
-_TOKENIZER = "tokenizer.model vocab.json vocab.txt merges.txt tokenizer.json tokenizer_config.json"
+_TOKENIZER = (
+    "tokenizer.model spiece.model sentencepiece.bpe.model spm.model vocab.json vocab.txt merges.txt tokenizer.json "
+    "tokenizer_config.json"
+)
 # What leaves with the old model, each under the sign that it is a model's. A lone vocab.txt is the user's own.
 _STALE = {
     "*": _ALWAYS,

@@ -65,6 +65,8 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
     def __post_init__(self) -> None:
         given = self.sparsity
         super().__post_init__()
+        if self.method == "vocabulary":
+            raise ConfigError("Prune works on the blocks. Use TrimVocabulary for the vocabulary.")
         vars(self)["sparsity"] = given if self.keep else self.sparsity  # its default is not for a budget
         for unused in fields(PruningOptions if self.keep else BudgetOptions):
             if unused.name != "keep" and getattr(self, unused.name) != unused.default:
