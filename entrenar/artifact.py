@@ -32,6 +32,7 @@ from entrenar.models.loading import (
     quiet_transformers,
 )
 from .models.memory import empty_model
+from .models.surgery import by_stack, stack_depths
 from .models.tokenizer_files import save_tokenizer
 from .models.vocabulary import embedding_rows, keep_tokens, trimmed_config
 from .models.weight_files import check_weights
@@ -171,6 +172,13 @@ class Artifact:
     def history(self) -> list["Artifact"]:
         "This artifact, its parent, and so on back to the model that the run started from."
         return [self, *(self.parent.history if self.parent else ())]
+
+    @property
+    def kept_by_stack(self) -> list[list[int]]:
+        "`kept_blocks` for each stack, an encoder's and a decoder's, counted within it. Empty if none has been removed."
+        if not (self.kept_blocks and self.config.is_encoder_decoder):
+            return [self.kept_blocks] if self.kept_blocks else []
+        return by_stack(stack_depths(empty_model(self.history[-1].config, self.trust)), self.kept_blocks)
 
     @cached_property
     def task(self) -> Task:

@@ -32,6 +32,7 @@ _DECODER = {
     "max_position_embeddings": 128,
 }
 _COLOURS = ("red", "green", "blue")
+_STACK = {"layers": 2, "ffn_dim": 64, "attention_heads": 4}
 _GROUPED = {**_DECODER, "num_key_value_heads": 2, "head_dim": 8}
 _SIZES: dict[str, dict[str, Any]] = {
     "gpt2": {"n_embd": 32, "n_layer": 4, "n_head": 4, "n_positions": 128},
@@ -42,6 +43,8 @@ _SIZES: dict[str, dict[str, Any]] = {
     "opt": {**_DECODER, "ffn_dim": 64, "word_embed_proj_dim": 32},
     "distilbert": {"dim": 32, "hidden_dim": 64, "n_layers": 4, "n_heads": 4, "max_position_embeddings": 128},
     "t5": {"d_model": 32, "d_ff": 64, "d_kv": 8, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0},
+    "bart": {"d_model": 32, "max_position_embeddings": 128}
+    | {f"{stack}_{key}": size for stack in ("encoder", "decoder") for key, size in _STACK.items()},
     "mistral": {**_GROUPED, "sliding_window": 8},
     "gemma3_text": {**_GROUPED, "sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2},
     "mixtral": {**_GROUPED, "num_local_experts": 4},

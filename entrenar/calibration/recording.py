@@ -59,6 +59,10 @@ class Recording:
         args, kwargs = tree_map_only(Tensor, moved, self.arguments[call][index])
         return hidden_of(self.blocks[index](moved(hidden), *args, **kwargs))
 
+    def stack_of(self, index: int) -> "Recording":
+        "The recording of the stack that holds block `index`."
+        return self
+
     def advance(self, index: int) -> None:
         "Replace the states held by the output of block `index`, so that there is only ever one copy."
         for call, hidden in enumerate(self.hidden):

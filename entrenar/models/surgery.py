@@ -8,7 +8,8 @@ __all__ = ['skeleton', 'shapes', 'reconfigure', 'check_keep_blocks', 'keep_block
 # %% ../../nbs/api/models/surgery.ipynb #abe68398
 import copy
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -58,16 +59,64 @@ def _settings(module: nn.Module, tables: bool = False) -> dict[tuple[str, str], 
 
 def reconfigure(model: PreTrainedModel, changes: Mapping[str, Any], before: PreTrainedModel) -> None:
     "After its tensors were cut, bring the config and the modules' settings into line. `before` is its old skeleton."
-    old, modules = _settings(before, tables=True), dict(model.named_modules())
-    for (name, key), value in _settings(skeleton(model, changes), tables=True).items():
+    old, modules, after = _settings(before, tables=True), dict(model.named_modules()), skeleton(model, changes)
+    for (name, key), value in _settings(after, tables=True).items():
         if name in modules and old.get((name, key)) != value:
             setattr(modules[name], key, value)
+    for name, part in after.named_modules():  # each stack of a T5 has a copy of the config
+        if type(own := getattr(modules.get(name), "config", None)) is type(model.config) and own is not model.config:
+            own.update({key: getattr(part.config, key) for key in changes})
     model.config.update(dict(changes))
 
+# %% ../../nbs/api/models/surgery.ipynb #4a607264
+_DEPTH_KEYS = (("num_hidden_layers",), ("num_layers", "num_decoder_layers"), ("encoder_layers", "decoder_layers"))
+
+
+def is_encoder_decoder(model: nn.Module) -> bool:
+    "Whether the blocks of `model` are those of an encoder and of a decoder."
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False)) and len(block_stacks(model)) == 2
+
+
+def by_stack(depths: Sequence[int], indices: Iterable[int]) -> list[list[int]]:
+    "`indices`, which count through stacks of these `depths`, as indices within each stack."
+    edges, indices = [0, *accumulate(depths)], list(indices)
+    return [[index - start for index in indices if start <= index < stop] for start, stop in pairwise(edges)]
+
+
+def stack_depths(model: nn.Module) -> list[int]:
+    "How many blocks each stack has."
+    return [len(stack) for stack in block_stacks(model).values()]
+
+
+def cache_fits(model: PreTrainedModel) -> bool:
+    "Whether the cache that `generate` makes for an encoder-decoder has a slot for each block of the decoder."
+    return not is_encoder_decoder(model) or not 0 < len(DynamicCache(config=model.config)) < stack_depths(model)[1]
+
+
+def shared_tables(stack: nn.ModuleList) -> list[str]:
+    "The embeddings that the first block holds for the whole stack, as T5's holds the relative position bias."
+    last = dict(stack[-1].named_modules())
+    return [name for name, part in stack[0].named_modules() if isinstance(part, nn.Embedding) and name not in last]
+
 # %% ../../nbs/api/models/surgery.ipynb #42cddc91
+def _depth_keys(model: PreTrainedModel) -> tuple[str, ...]:
+    kind, count, depths = type(model).__name__, len(find_blocks(model)), stack_depths(model)
+    if len(depths) > 1 and not is_encoder_decoder(model):
+        raise ModelError(f"{kind} has several stacks of blocks, so none can be removed. Distil into a smaller model.")
+    if hasattr(getattr(model, "config", None), "depths"):
+        raise ModelError(
+            f"{kind} is built in stages of different widths, so none can be removed. Distil into a smaller model."
+        )
+    for keys in _DEPTH_KEYS:
+        if [getattr(getattr(model, "config", None), key, None) for key in keys] == depths:
+            return keys
+    raise ModelError(f"{kind} has no config that counts its {count} blocks, so none can be removed.")
+
+
 def _depth_changes(model: PreTrainedModel, indices: Sequence[int]) -> dict[str, Any]:
-    count, changes = len(find_blocks(model)), dict[str, Any](num_hidden_layers=len(indices))
-    for key, value in model.config.to_dict().items():
+    count, kept = len(find_blocks(model)), by_stack(stack_depths(model), indices)
+    changes = dict[str, Any](zip(_depth_keys(model), map(len, kept), strict=True))
+    for key, value in model.config.to_dict().items() if len(kept) == 1 else ():
         if not value or not isinstance(value, list | tuple):
             continue
         if re.search("(layer|attn)_(ids|idxs|indices)$|only_layers$", key):  # it names some blocks
@@ -95,36 +144,51 @@ def _scales_by_place(model: PreTrainedModel) -> bool:
     return model.config.model_type == "gpt2" and model.config.scale_attn_by_inverse_layer_idx
 
 
-def check_keep_blocks(model: PreTrainedModel, indices: Sequence[int]) -> None:
-    "Refuse a choice of blocks that would not reload as the same function."
-    kind, count = type(model).__name__, len(find_blocks(model))
-    if len(block_stacks(model)) > 1:
-        raise ModelError(f"{kind} has several stacks of blocks, so none can be removed. Distil into a smaller model.")
-    if hasattr(getattr(model, "config", None), "depths"):
-        raise ModelError(
-            f"{kind} is built in stages of different widths, so none can be removed. Distil into a smaller model."
-        )
-    if getattr(getattr(model, "config", None), "num_hidden_layers", None) != count:
-        raise ModelError(f"{kind} has no config that counts its {count} blocks, so none can be removed.")
-    if not indices or list(indices) != sorted(set(indices)) or indices[0] < 0 or indices[-1] >= count:
-        raise ConfigError(f"The blocks to keep must be rising indices from 0 to {count - 1}, not {list(indices)}.")
-    whole, cut = skeleton(model, {}), skeleton(model, _depth_changes(model, indices))
-    before, after = find_blocks(whole), find_blocks(cut)
-    for new, old in enumerate(indices):
-        was, now = _settings(before[old]), _settings(after[new])
-        expected = [(old, new), (count, len(indices))]
+def _drop(stack: nn.ModuleList, kept: Sequence[int]) -> None:
+    for name in shared_tables(stack):
+        owner, _, attribute = name.rpartition(".")
+        setattr(stack[kept[0]].get_submodule(owner), attribute, stack[0].get_submodule(name))
+    for index in sorted(set(range(len(stack))) - set(kept), reverse=True):
+        del stack[index]
+
+
+def _check_moves(kind: str, before: nn.ModuleList, after: nn.ModuleList, kept: Sequence[int], mended: bool) -> None:
+    count, firsts, has_tables = len(before), _settings(before[0]), bool(shared_tables(before))
+    _drop(before, kept)
+    for new, old in enumerate(kept):
+        was, now = _settings(before[new]), _settings(after[new])
+        expected = [(old, new), (count, len(kept))]
         changed = [
             key
             for (name, key), value in now.items()
             if (was.get((name, key)), value) not in [(value, value), *expected]
+            and not (has_tables and new == 0 and firsts.get((name, key)) is value is True)  # it says who holds them
         ]
-        if shapes(before[old]) != shapes(after[new]) or (changed and not _scales_by_place(model)):
+        if shapes(before[new]) != shapes(after[new]) or (changed and not mended):
             what = changed[0] if changed else "parameters"
             raise ModelError(f"Block {old} of {kind} cannot move to place {new}: its place decides its {what}.")
-    (stack,) = block_stacks(whole)
-    rest = [{key: shape for key, shape in shapes(one).items() if not key.startswith(stack)} for one in (whole, cut)]
+
+
+def check_keep_blocks(model: PreTrainedModel, indices: Sequence[int]) -> None:
+    "Refuse a choice of blocks that would not reload as the same function."
+    kind, count, changes = type(model).__name__, len(find_blocks(model)), _depth_changes(model, indices)
+    if not indices or list(indices) != sorted(set(indices)) or indices[0] < 0 or indices[-1] >= count:
+        raise ConfigError(f"The blocks to keep must be rising indices from 0 to {count - 1}, not {list(indices)}.")
+    if not all(kept := by_stack(stack_depths(model), indices)):
+        raise ModelError(f"{kind} must keep a block of its encoder and one of its decoder, not only {list(indices)}.")
+    whole, cut = skeleton(model, {}), skeleton(model, changes)
+    stacks = block_stacks(whole)
+    for (name, before), own in zip(stacks.items(), kept, strict=True):
+        _check_moves(kind, before, block_stacks(cut)[name], own, _scales_by_place(model))
+    rest = [
+        {key: shape for key, shape in shapes(one).items() if not key.startswith((*stacks,))} for one in (whole, cut)
+    ]
     if resized := [key for key, shape in rest[0].items() if rest[1].get(key) != shape]:
         raise ModelError(f"The depth of {kind} decides the shape of {resized[0]}, so no block can be removed.")
+    if model.can_generate() and cache_fits(whole) and not cache_fits(cut):
+        raise ModelError(
+            f"{kind} could not generate with a decoder deeper than its encoder: transformers sizes its cache by the latter."
+        )
     if model.can_generate() and _cache_works(whole) and not _cache_works(cut):
         raise ModelError(
             f"{kind} could not generate with only the blocks {list(indices)}: its cache needs an attention block, "
@@ -133,13 +197,12 @@ def check_keep_blocks(model: PreTrainedModel, indices: Sequence[int]) -> None:
 
 
 def keep_blocks(model: PreTrainedModel, indices: Sequence[int]) -> None:
-    "Remove every block but those at `indices`, in place."
+    "Remove every block but those at `indices`, in place. A decoder's are numbered on from its encoder's."
     check_keep_blocks(model, indices)
-    changes, before = _depth_changes(model, indices), skeleton(model, {})
+    changes, before, kept = _depth_changes(model, indices), skeleton(model, {}), by_stack(stack_depths(model), indices)
     for owner in (model, before):
-        (stack,) = block_stacks(owner).values()
-        for index in sorted(set(range(len(stack))) - set(indices), reverse=True):
-            del stack[index]
+        for stack, own in zip(block_stacks(owner).values(), kept, strict=True):
+            _drop(stack, own)
     if _scales_by_place(model):
         for new, (old, block) in enumerate(zip(indices, find_blocks(model), strict=True)):
             for parameter in block.get_submodule("attn.c_attn").parameters():
@@ -157,13 +220,13 @@ def can_keep(model: PreTrainedModel, indices: Sequence[int]) -> bool:
 
 
 def fewest_blocks(model: PreTrainedModel) -> list[int]:
-    "What is left once every block but the first that can go has gone, starting from the last."
-    kept = list(range(len(find_blocks(model))))
-    if can_keep(model, [0]):
-        return [0]
+    "What is left once every block that can go has gone, starting from the last. The first of each stack stays."
+    kept, firsts = list(range(len(find_blocks(model)))), [0, *accumulate(stack_depths(model)[:-1])]
+    if can_keep(model, firsts):
+        return firsts
     for index in kept[:0:-1]:
         if can_keep(model, fewer := [other for other in kept if other != index]):
             kept = fewer
     if len(kept) == len(find_blocks(model)):
-        check_keep_blocks(model, [0])  # for its reason
+        check_keep_blocks(model, firsts)  # for its reason
     return kept

@@ -6,10 +6,9 @@
 __all__ = ['Units', 'find_neurons', 'keep_neurons', 'find_heads', 'head_layouts', 'keep_heads']
 
 # %% ../../nbs/api/models/units.ipynb #fc9d835a
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,25 +37,60 @@ class Units:
 
     writer_of = output_projection  # its older name
 
+# %% ../../nbs/api/models/units.ipynb #eb1b1ce3
+def _linear_shapes(block: nn.Module) -> dict[str, tuple[int, ...]]:
+    linear = [(name, part) for name, part in block.named_modules() if isinstance(part, nn.Linear | Conv1D)]
+    return {f"{name}.{kind}": shape for name, part in linear for kind, shape in shapes(part).items()}
 
-def _shrinking(model: PreTrainedModel, changes: Mapping[str, Any]) -> tuple[str, dict[str, int]] | None:
-    "The output projection and what shrinks, if `changes` narrows the same linear layers of every block, and nothing else."
-    blocks, narrow = find_blocks(model), find_blocks(skeleton(model, changes))
-    before, after = shapes(blocks[0]), shapes(narrow[0])
-    if before.keys() != after.keys() or any(
-        shapes(a) != before or shapes(b) != after for a, b in zip(blocks, narrow, strict=True)
-    ):
+
+def narrowed(blocks: Iterable[nn.Module], narrow: Iterable[nn.Module], tables: bool = False) -> dict[str, int]:
+    "The parameters that are smaller in `narrow`, each with its dimension. Empty unless all are in linear layers that every block has."
+    found = []
+    for block, other in zip(blocks, narrow, strict=True):
+        before, after, linear = shapes(block), shapes(other), _linear_shapes(block)
+        owners = [
+            block.get_submodule(n.rpartition(".")[0]) for n in before.keys() - linear if before[n] != after.get(n)
+        ]
+        if before.keys() != after.keys() or not all(tables and isinstance(one, nn.Embedding) for one in owners):
+            return {}
+        found.append((linear, _linear_shapes(other)))
+    (before, after), alike = found[0], all(one == found[0] for one in found)
+    return {n: axis for n in before for axis, size in enumerate(before[n]) if alike and size != after[n][axis]}
+
+
+def projections(block: nn.Module, moved: Mapping[str, int]) -> list[str]:
+    "The layers that lose inputs."
+    layers = {name.removesuffix(".weight"): axis for name, axis in moved.items() if name.endswith(".weight")}
+    return [
+        name for name, axis in layers.items() if axis == (0 if isinstance(block.get_submodule(name), Conv1D) else 1)
+    ]
+
+
+def neurons_in(blocks: Sequence[nn.Module], narrow: Sequence[nn.Module], key: str) -> Units | None:
+    "The neurons of `blocks`, if the config's `key` has made them `narrow`."
+    if len(writers := projections(block := blocks[0], moved := narrowed(blocks, narrow))) != 1:
         return None
-    moved = [(name, axis) for name in before for axis, size in enumerate(before[name]) if size != after[name][axis]]
-    projections = []
-    for name, axis in moved:
-        owner, _, kind = name.rpartition(".")
-        module = blocks[0].get_submodule(owner)
-        if not isinstance(module, nn.Linear | Conv1D):
-            return None
-        if kind == "weight" and axis == (0 if isinstance(module, Conv1D) else 1):
-            projections.append(owner)
-    return (projections[0], dict(moved)) if len(projections) == 1 else None
+    count = LinearView("", block.get_submodule(writers[0])).weight.shape[1]
+    fused = {name for name in moved if "gate_up_proj" in name or ".Wi." in name}  # two halves, one after the other
+    fits = all(block.get_parameter(name).shape[axis] == count * (1 + (name in fused)) for name, axis in moved.items())
+    return Units(count, 1, 1, key, writers[0], moved) if fits else None
+
+
+def select(block: nn.Module, axes: Mapping[str, int], by_length: Mapping[int, Tensor]) -> None:
+    "Cut each parameter in `axes`. `by_length` gives what to keep of a dimension of each length."
+    for name, axis in axes.items():
+        (owner, _, kind), old = name.rpartition("."), block.get_parameter(name)
+        kept = old.data.index_select(axis, by_length[old.shape[axis]].to(old.device))
+        setattr(block.get_submodule(owner), kind, nn.Parameter(kept, old.requires_grad))
+
+
+def checked_rows(kept: Sequence[Sequence[int] | Tensor], blocks: int, count: int) -> list[Tensor]:
+    "`kept` as sorted tensors, or an error."
+    rows = [torch.as_tensor(row, dtype=torch.long).unique() for row in kept]
+    even = len(rows) == blocks and len({len(row) for row in (*rows, *kept)}) == 1
+    if not even or not len(rows[0]) or any(row[0] < 0 or row[-1] >= count for row in rows):
+        raise ConfigError(f"kept must give every block the same number of distinct indices from 0 to {count - 1}.")
+    return rows
 
 # %% ../../nbs/api/models/units.ipynb #c770c3e0
 _WIDTH_KEYS = ("intermediate_size", "n_inner", "ffn_dim", "hidden_dim", "ffn_hidden_size", "d_ff")
@@ -64,16 +98,13 @@ _WIDTH_KEYS = ("intermediate_size", "n_inner", "ffn_dim", "hidden_dim", "ffn_hid
 
 def find_neurons(model: PreTrainedModel) -> Units:
     "The MLP neurons of `model`, or an error that says why they cannot be removed."
-    kind, block = type(model).__name__, find_blocks(model)[0]
+    kind, blocks = type(model).__name__, find_blocks(model)
     if experts := expert_modules(model):
         raise ModelError(f"{kind} is a mixture of experts ({experts[0]}), and experts cannot be narrowed.")
     for key in (key for key in _WIDTH_KEYS if hasattr(getattr(model, "config", None), key)):
         with suppress(ModelError):
-            if found := _shrinking(model, {key: 1}):
-                count = LinearView("", block.get_submodule(found[0])).weight.shape[1]
-                sizes = {name: block.get_parameter(name).shape[axis] for name, axis in found[1].items()}
-                if all(size == count * (2 if "gate_up_proj" in name else 1) for name, size in sizes.items()):
-                    return Units(count, 1, 1, key, *found)
+            if units := neurons_in(blocks, find_blocks(skeleton(model, {key: 1})), key):
+                return units
     raise ModelError(f"{kind} has no config entry that sets the width of all its MLPs, so they cannot be narrowed.")
 
 
@@ -83,25 +114,14 @@ def _cut(
     "`indices` gives, for each block, what to keep of a dimension of each length."
     before = skeleton(model, {})
     for block, by_length in zip(find_blocks(model), indices, strict=True):
-        for name, axis in units.axes.items():
-            (owner, _, kind), old = name.rpartition("."), block.get_parameter(name)
-            kept = old.data.index_select(axis, by_length[old.shape[axis]].to(old.device))
-            setattr(block.get_submodule(owner), kind, nn.Parameter(kept, old.requires_grad))
+        select(block, units.axes, by_length)
     reconfigure(model, changes, before)
-
-
-def _checked(model: PreTrainedModel, kept: Sequence[Sequence[int] | Tensor], count: int) -> list[Tensor]:
-    rows = [torch.as_tensor(row, dtype=torch.long).unique() for row in kept]
-    even = len(rows) == len(find_blocks(model)) and len({len(row) for row in (*rows, *kept)}) == 1
-    if not even or not len(rows[0]) or any(row[0] < 0 or row[-1] >= count for row in rows):
-        raise ConfigError(f"kept must give every block the same number of distinct indices from 0 to {count - 1}.")
-    return rows
 
 
 def keep_neurons(model: PreTrainedModel, kept: Sequence[Sequence[int] | Tensor]) -> None:
     "Keep the neurons that `kept` lists for each block, in place. A config has one width, so all keep equally many."
     units = find_neurons(model)
-    rows = _checked(model, kept, units.count)
+    rows = checked_rows(kept, len(find_blocks(model)), units.count)
     indices = [{units.count: row, 2 * units.count: torch.cat([row, row + units.count])} for row in rows]
     _cut(model, units, indices, {units.key: len(rows[0])})
 
@@ -117,10 +137,11 @@ def find_heads(model: PreTrainedModel) -> Units:
         count = config.num_attention_heads
         size = getattr(config, "head_dim", None) or config.hidden_size // count
         with suppress(ModelError):
-            if found := _shrinking(model, _head_changes(size, 1, 1)):
-                lengths = {block.get_parameter(name).shape[axis] for name, axis in found[1].items()}
+            moved = narrowed(find_blocks(model), find_blocks(skeleton(model, _head_changes(size, 1, 1))))
+            if len(writers := projections(block, moved)) == 1:
+                lengths = {block.get_parameter(name).shape[axis] for name, axis in moved.items()}
                 if lengths <= {count * size, groups * size}:
-                    return Units(count, size, groups, "num_attention_heads", *found)
+                    return Units(count, size, groups, "num_attention_heads", writers[0], moved)
     raise ModelError(f"The config of {type(model).__name__} cannot express fewer attention heads of the same size.")
 
 
@@ -139,7 +160,7 @@ def keep_heads(model: PreTrainedModel, kept: Sequence[Sequence[int] | Tensor]) -
     "Keep the query heads that `kept` lists for each block, and the KV heads that they read, in place."
     units, layouts = find_heads(model), head_layouts(model)
     indices, wanted = [], set()
-    for heads in _checked(model, kept, units.count):
+    for heads in checked_rows(kept, len(find_blocks(model)), units.count):
         groups, served = (heads // (units.count // units.groups)).unique(return_counts=True)
         wanted.add((len(heads), len(groups)))
         if len(served.unique()) > 1 or len(wanted) > 1 or not wanted <= set(layouts):

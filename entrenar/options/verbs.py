@@ -114,7 +114,9 @@ class CompressOptions(RunOptions, VocabularyOptions, BudgetOptions, FileOptions)
 class StudentOptions(Options):
     "Student and teachers"
 
-    student_layers: int | None = option(None, "Make the student from this many of the teacher's blocks.", at_least=1)
+    student_layers: int | None = option(
+        None, "Make the student from this many of the teacher's blocks, in each stack.", at_least=1
+    )
 
 
 @dataclass(kw_only=True)

@@ -9,7 +9,8 @@ __all__ = ['check_prunable']
 import torch
 from torch import nn
 
-from ..calibration.inputs import model_calls
+from ..calibration.inputs import Call, model_calls
+from ..models.surgery import is_encoder_decoder
 from ..options.pruning import BudgetOptions, PruningOptions
 from .plans import Plan, as_budget, list_plans, shape_of
 from .sparse import sparse_layers
@@ -24,4 +25,8 @@ def check_prunable(model: nn.Module, options: PruningOptions | BudgetOptions) ->
         return
     shape = shape_of(model)
     if list_plans(model, shape, as_budget(options)) != [Plan(shape.depth)]:
-        recorded(model, model_calls(model, [task_for(model).probe_inputs(torch.arange(8)[None])]))
+        inputs = task_for(model).probe_inputs(torch.arange(8)[None])
+        recorded(
+            model,
+            [Call((), inputs | {"use_cache": False})] if is_encoder_decoder(model) else model_calls(model, [inputs]),
+        )

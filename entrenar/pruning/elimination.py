@@ -31,7 +31,8 @@ class Elimination:
             self.fit += (shortfall / self.scale) @ self.inverse
         self.columns = torch.arange(len(gram), device=gram.device)  # the inputs that remain
 
-    def _costs(self, size: int) -> Tensor:
+    def costs(self, size: int) -> Tensor:
+        "The squared error that losing each remaining unit of `size` inputs would add."
         blocks = (
             self.inverse.unflatten(0, (-1, size)).unflatten(2, (-1, size)).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
         )
@@ -44,17 +45,22 @@ class Elimination:
         "Go down to `count` units of `size` neighbouring inputs, equally many in each of `groups` equal runs."
         step = max(len(self.scale) // size // groups // 32, 1)
         while (extra := (len(self.columns) // size - count) // groups) > 0:
-            costs = self._costs(size).view(groups, -1)
+            costs = self.costs(size).view(groups, -1)
             cheapest = costs.topk(min(extra, step), largest=False).indices
-            gone = (
-                torch.zeros_like(costs, dtype=torch.bool).scatter_(1, cheapest, True).flatten().repeat_interleave(size)
-            )
-            going, staying = gone.nonzero()[:, 0], (~gone).nonzero()[:, 0]
-            rows = self.inverse[going]
-            reply = torch.linalg.solve(rows[:, going], rows[:, staying])
-            self.fit = self.fit[:, staying].addmm_(self.fit[:, going], reply, alpha=-1)
-            self.inverse = self.inverse[staying[:, None], staying].addmm_(rows[:, staying].T, reply, alpha=-1)
-            self.columns = self.columns[staying]
+            self._remove(torch.zeros_like(costs, dtype=torch.bool).scatter_(1, cheapest, True).flatten(), size)
+
+    def keep(self, units: Tensor, size: int = 1) -> None:
+        "Go down to these `units`, by their original indices, whatever the others cost."
+        self._remove(~torch.isin(self.columns[::size] // size, units.to(self.columns.device)), size)
+
+    def _remove(self, units: Tensor, size: int) -> None:
+        gone = units.repeat_interleave(size)
+        going, staying = gone.nonzero()[:, 0], (~gone).nonzero()[:, 0]
+        rows = self.inverse[going]
+        reply = torch.linalg.solve(rows[:, going], rows[:, staying])
+        self.fit = self.fit[:, staying].addmm_(self.fit[:, going], reply, alpha=-1)
+        self.inverse = self.inverse[staying[:, None], staying].addmm_(rows[:, staying].T, reply, alpha=-1)
+        self.columns = self.columns[staying]
 
     def weight(self) -> Tensor:
         "The refitted weight at its original size, with zeros in the columns that have gone."

@@ -15,10 +15,12 @@ from transformers import PreTrainedModel
 
 from ..errors import ConfigError, ModelError
 from ..models.anatomy import block_parameters, block_stacks, find_blocks
+from ..models.surgery import is_encoder_decoder
 from ..models.units import Units
 from ..options.pruning import BudgetOptions, PruningOptions
 from .axes.base import AXES, Axis
 from .axes.standard import Blocks, Heads, Neurons
+from .stack_axes import axis_of
 
 # %% ../../nbs/api/pruning/plans.ipynb #a8c94c25
 @dataclass(frozen=True)
@@ -26,8 +28,8 @@ class Plan:
     "A size for a model. None leaves that part as it is."
 
     depth: int
-    width: int | None = None
-    heads: tuple[int, int] | None = None  # (query heads, KV heads)
+    width: Any = None  # MLP neurons; with two stacks, (the encoder's, the decoder's)
+    heads: tuple[int, int] | None = None  # (query heads, KV heads); with two stacks, as the width
     others: tuple[tuple[str, Any], ...] = ()  # (name, size) along any further axes
 
     @property
@@ -70,10 +72,14 @@ class Shape:
 
     def size(self, plan: Plan) -> int:
         "The parameters in all blocks under `plan`."
+        return sum(self.counts(plan))
+
+    def counts(self, plan: Plan) -> list[int]:
+        "The same, for each block."
         counts, sizes = self.block_sizes, plan.sizes
         for name, axis in self.axes.items():
             counts = axis.remaining(counts, sizes[name]) if name in sizes else counts
-        return sum(counts)
+        return counts
 
     def describe(self, plan: Plan) -> str:
         "`plan` in words."
@@ -85,7 +91,7 @@ def shape_of(model: PreTrainedModel) -> Shape:
     blocks, axes = find_blocks(model), {}
     for kind in sorted(AXES.members.values(), key=lambda kind: kind.order):
         with suppress(ModelError):
-            axes[kind.name] = kind.of(model)
+            axes[kind.name] = axis_of(model, kind.name)
     owners = {p: block for block in reversed(blocks) for p in block.parameters()}  # a shared weight is counted once
     sizes = [sum(p.numel() for p in block.parameters() if owners[p] is block) for block in blocks]
     return Shape(len(blocks), sizes, axes=axes)
@@ -122,14 +128,14 @@ def list_plans(model: PreTrainedModel, shape: Shape, budget: BudgetOptions) -> l
     allowed = budget.keep * block_parameters(model) + 1e-6
     if shape.size(Plan(shape.depth)) <= allowed:
         return [Plan(shape.depth)]
-    if len(block_stacks(model)) > 1:
+    if len(block_stacks(model)) > 1 and not is_encoder_decoder(model):
         raise ModelError(
             f"{type(model).__name__} has several stacks of blocks. Distil it into a smaller model instead."
         )
     steps, obstacles, smallest = {}, [], Plan(shape.depth)
     for name in budget.shrink:
         try:
-            steps[name] = AXES[name].of(model).sizes(model, budget)
+            steps[name] = axis_of(model, name).sizes(model, budget)
             smallest = smallest.at(name, steps[name][-1]) if steps[name] else smallest
         except ModelError as error:
             obstacles.append(str(error))

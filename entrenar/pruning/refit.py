@@ -99,6 +99,7 @@ class Refit:
                     self.mean_gap += share @ (wanted - present)
                 self.mean_input += share @ inputs
                 total += share.sum()
+        self.mean_share = float(total) / weighted.count  # makes the costs of different blocks comparable
         gram = weighted.gram().mul_(weighted.count / total)
         for sums in (shortfall, self.mean_input, self.mean_gap):
             sums /= total

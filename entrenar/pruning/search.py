@@ -24,7 +24,9 @@ from .refit import ResidualPoint
 from ..tasks.base import task_for
 
 # %% ../../nbs/api/pruning/search.ipynb #c1bdfc63
-def split_calls(calls: Sequence[Call], probe_tokens: int, fit_tokens: int) -> tuple[list[Call], list[Call]]:
+def split_calls(
+    calls: Sequence[Call], probe_tokens: int, fit_tokens: int, longest: int | None = 256
+) -> tuple[list[Call], list[Call]]:
     "A probe and a sample to fit on, of about these sizes. They are disjoint unless there is only one text."
     rows = sum(len(call.ids) for call in calls)
     pieces = [piece for call in calls for piece in call.split(max(min(256 // call.ids.shape[1], rows // 4), 1))]
@@ -33,7 +35,7 @@ def split_calls(calls: Sequence[Call], probe_tokens: int, fit_tokens: int) -> tu
     fit: list[Call] = []
     for piece in (pieces[index] for index in order):
         if sum(call.ids.numel() for call in probe) < probe_tokens and len(probe) < max(len(pieces) // 4, 1):
-            probe.append(piece.head(len(piece.ids), 256))
+            probe.append(piece.head(len(piece.ids), longest))
         elif sum(call.ids.numel() for call in fit) < fit_tokens:
             fit.append(piece)
     return probe, fit or pieces
@@ -90,19 +92,24 @@ def rank_blocks(
     count: int,
     candidates: Sequence[int],
     may_go: Callable[[list[int]], bool] = lambda gone: True,  # whether the model can do without all of these
+    sizes: Sequence[int] | None = None,  # of the blocks; with them, the cost that counts is that of each parameter
 ) -> list[int]:
     "The `count` blocks among `candidates` that are missed least, in the order that they should go."
     gone: list[int] = []
     costs = dict.fromkeys(candidates, 0.0)  # what each added to the divergence when it was last tried
     so_far = 0.0
+
+    def price(index: int) -> float:
+        return costs[index] / (sizes[index] if sizes else 1)
+
     for _ in progress(range(count), "Ranking blocks"):
-        waiting, best = sorted(costs, key=costs.__getitem__), None
+        waiting, best = sorted(costs, key=price), None
         while best is None:
             if not (trials := waiting[: 3 if gone else None]):
                 raise ModelError(f"No block can be removed after {gone}, and {count} must go. Remove less.")
             measured, waiting = _skipping(probe, gone, trials), waiting[len(trials) :]
             costs |= {index: divergence - so_far for index, divergence in measured.items()}
-            best = next((index for index in sorted(measured, key=measured.__getitem__) if may_go([*gone, index])), None)
+            best = next((index for index in sorted(measured, key=price) if may_go([*gone, index])), None)
         gone.append(best)
         so_far = measured[gone[-1]]
         del costs[gone[-1]]

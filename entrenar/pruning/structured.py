@@ -18,15 +18,17 @@ from transformers import PreTrainedModel
 
 from ..calibration.inputs import Call, measuring, model_calls, real_rows
 from ..calibration.recording import Recording, record, working_on
+from ..calibration.two_stacks import record_two_stacks, two_stack_calls
 from ..console import log, progress
 from ..errors import ModelError
 from ..models.anatomy import block_parameters, block_stacks
-from ..models.surgery import can_keep, check_keep_blocks
+from ..models.surgery import can_keep, check_keep_blocks, is_encoder_decoder
 from ..options.pruning import BudgetOptions, PruningOptions
 from .axes.base import Axis
 from .metrics import PruningResult, PruningStage, Stopwatch
 from .plans import Plan, as_budget, list_plans, shape_of
 from .search import Probe, estimate_plans, rank_blocks, split_calls
+from .stack_axes import StackBlocks
 from ..tasks.base import task_for
 
 # %% ../../nbs/api/pruning/structured.ipynb #43dadc36
@@ -38,36 +40,43 @@ def recorded(model: PreTrainedModel, calls: Sequence[Call]) -> Recording:
     "The recording of `calls`, which structured pruning cannot do without."
     if not all(parameter.is_floating_point() for parameter in model.parameters()):
         raise ModelError(f"{type(model).__name__} is already quantized. Start from the model in floating point.")
-    if recording := record(model, calls):
+    if recording := (record_two_stacks if is_encoder_decoder(model) else record)(model, calls):
         return recording
     raise ModelError(f"The blocks of {type(model).__name__} cannot run one at a time. Use a sparse method, or distil.")
 
 
 def _removable(model: PreTrainedModel, depth: int) -> range:
     "The blocks that may go: all of them, or all but a first block that is built differently."
-    return range(0 if can_keep(model, range(1, depth)) else 1, depth)
+    return range(0 if is_encoder_decoder(model) or can_keep(model, range(1, depth)) else 1, depth)
+
+
+def _split(recording: Recording, probe_tokens: int, fit_tokens: int) -> tuple[list[Call], list[Call]]:
+    "An input is not cut short of the target that belongs to it."
+    return split_calls(recording.calls, probe_tokens, fit_tokens, None if is_encoder_decoder(recording.model) else 256)
+
+
+def _rank(recording: Recording, count: int, sizes: list[int] | None, device: _Device) -> list[int]:
+    "The first `count` blocks to go."
+    model, depth = recording.model, len(recording.blocks)
+    if not count:
+        return []
+    return rank_blocks(
+        Probe(recorded(model, _split(recording, task_for(model).probe_tokens, 0)[0]), device),
+        count,
+        _removable(model, depth),
+        lambda gone: can_keep(model, [index for index in range(depth) if index not in gone]),
+        sizes,
+    )
 
 
 def _choose(
-    recording: Recording, axes: dict[str, Axis], plans: list[Plan], device: _Device
+    recording: Recording, axes: dict[str, Axis], plans: list[Plan], ranking: list[int], device: _Device
 ) -> tuple[Plan, list[int], dict[Plan, float]]:
     "The best plan, the blocks that it keeps, and the estimates behind the choice."
-    model, depth = recording.model, len(recording.blocks)
-    if plans[0].depth == depth and len(plans) == 1:
-        return plans[0], list(range(depth)), {}
-    tokens = sum(call.ids.numel() for call in recording.calls)
-    few = task_for(model).probe_tokens
-    best, ranking, estimates = plans[0], [], {}
-    if plans[-1].depth < depth:
-        probe = Probe(recorded(model, split_calls(recording.calls, few, 0)[0]), device)
-        ranking = rank_blocks(
-            probe,
-            depth - plans[-1].depth,
-            _removable(model, depth),
-            lambda gone: can_keep(model, [index for index in range(depth) if index not in gone]),
-        )
+    model, depth, best, estimates = recording.model, len(recording.blocks), plans[0], {}
     if len(plans) > 1:
-        probe_calls, fit_calls = split_calls(recording.calls, min(max(tokens // 8, few), 4096), 32768)
+        tokens, few = sum(call.ids.numel() for call in recording.calls), task_for(model).probe_tokens
+        probe_calls, fit_calls = _split(recording, min(max(tokens // 8, few), 4096), 32768)
         probe, sample = Probe(recorded(model, probe_calls), device), recorded(model, fit_calls)
         estimates = dict(zip(plans, estimate_plans(probe, sample, axes, plans, ranking), strict=True))
         close = [plan for plan in plans if estimates[plan] <= _NEAR_TIE * max(min(estimates.values()), 0)]
@@ -121,7 +130,7 @@ def _refit(
                 outliers |= fit.outliers
                 watch.charge(PruningStage.COMPUTING_IMPORTANCE)
             pruned.advance(index)
-        drift[index] = _drift(pruned, original)
+        drift[index] = _drift(pruned.stack_of(index), original.stack_of(index))
     watch.charge(PruningStage.CALIBRATING)
     return parts | {"blocks": kept}, drift, outliers
 
@@ -142,33 +151,38 @@ def prune_structured(
         return PruningResult(total, 0, {}, {**details, "choice": "Kept everything."}, {}, {}, list(range(shape.depth)))
 
     with measuring(model):
-        recording = recorded(model, model_calls(model, batches))
+        recording = recorded(model, (two_stack_calls if is_encoder_decoder(model) else model_calls)(model, batches))
+        uneven = blocks if isinstance(blocks := shape.axes["blocks"], StackBlocks) else None
+        ranking = _rank(recording, shape.depth - plans[-1].depth, shape.block_sizes if uneven else None, device)
+        if uneven:  # now it is known what each depth saves
+            uneven.ranking = ranking
+            plans = list_plans(model, shape, as_budget(options))
         axes = {name: axis for name, axis in shape.axes.items() if axis.repairs or any(name in p.sizes for p in plans)}
         for axis in axes.values():
             axis.prepare(recording)
         if not any(axis.repairs for axis in axes.values()):
             log.warning(f"The MLPs of {type(model).__name__} cannot be refitted, so they are left as they are.")
-        plan, kept, estimates = _choose(recording, axes, plans, device)
+        plan, kept, estimates = _choose(recording, axes, plans, ranking, device)
         watch.charge(PruningStage.COMPUTING_IMPORTANCE)
         if plan.depth < shape.depth:
             check_keep_blocks(model, kept)
         parts, drift, outliers = _refit(recording, axes, plan, kept, device, watch)
 
+    names = [f"{name}.{index}" for name, stack in block_stacks(model).items() for index in range(len(stack))]
     for name in plan.sizes:
         axes[name].cut(model, parts[name])
     watch.charge(PruningStage.PRUNING)
 
-    (stack,), left = block_stacks(model), block_parameters(model)
-    dropped = ", ".join(str(index) for index in range(shape.depth) if index not in kept)
+    left = block_parameters(model)
+    dropped = ", ".join(names[index] if uneven else str(index) for index in range(shape.depth) if index not in kept)
     details |= {
         "choice": f"Kept {shape.describe(plan)}: {left / total:.1%} of the block parameters."
         + (f" Blocks dropped: {dropped}." if dropped else "")
         + (f" Chosen from {len(estimates)} plans by measured divergence." if estimates else ""),
         "plans": [{"plan": shape.describe(p), "kl": kl, "chosen": p == plan} for p, kl in estimates.items()],
-        "layer_errors": {f"{stack}.{index}": error for index, error in drift.items()},
+        "layer_errors": {names[index]: error for index, error in drift.items()},
         "outliers": outliers,
     }
-    shares = {
-        f"{stack}.{i}": shape.removed(plan) / size if i in kept else 1.0 for i, size in enumerate(shape.block_sizes)
-    }
+    after = shape.counts(plan) if uneven else [size - shape.removed(plan) for size in shape.block_sizes]
+    shares = {names[i]: (size - after[i]) / size if i in kept else 1.0 for i, size in enumerate(shape.block_sizes)}
     return PruningResult(total, total - left, shares, details, watch.seconds, kept_blocks=kept)

@@ -16,7 +16,7 @@ from ..artifact import Artifact
 from ..console import log
 from ..errors import ConfigError
 from ..models.anatomy import find_blocks
-from ..models.surgery import check_keep_blocks, keep_blocks
+from ..models.surgery import check_keep_blocks, is_encoder_decoder, keep_blocks, stack_depths
 from ..options.pruning import BudgetOptions, PruningOptions
 from ..options.schema import like
 from ..options.verbs import StudentOptions
@@ -125,21 +125,34 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
         return {"pruning": _completed(report)}
 
 # %% ../../nbs/api/steps/prune.ipynb #16ea3afa
+def _depths(artifact: Artifact) -> list[int]:
+    "Of its stacks, once the steps that are planned for it have run."
+    if not is_encoder_decoder(model := artifact.read()):
+        return [len(artifact.kept_blocks or find_blocks(model))]
+    return list(map(len, artifact.kept_by_stack)) or stack_depths(model)
+
+
 @dataclass(kw_only=True, repr=False)
 class TakeBlocks(Step, StudentOptions):
-    "Keep `student_layers` evenly spaced blocks, or half of them."
+    "Keep `student_layers` evenly spaced blocks, or half of them; of an encoder-decoder, that many in each stack."
 
     name = "taking blocks"
 
     def choose(self, artifact: Artifact) -> tuple[list[int], str]:
         "The blocks to keep, and the same in words."
-        count, depth = self.student_layers, len(artifact.kept_blocks or find_blocks(artifact.read()))
-        if count and count > depth:
+        count, depths = self.student_layers, _depths(artifact)
+        if count and count > max(depths):
             raise ConfigError(
-                f"student_layers is {count}, but {artifact.name} has only {depth} blocks{' left' * bool(artifact.parent)}."
+                f"student_layers is {count}, but {artifact.name} has only {max(depths)} blocks"
+                f"{' left' * bool(artifact.parent)}{' in a stack' * (len(depths) > 1)}."
             )
-        kept = np.linspace(0, depth - 1, count or max(1, depth // 2)).round().astype(int).tolist()
-        return kept, f"blocks {', '.join(map(str, kept))} of the teacher's {depth}"
+        kept, words = list[int](), []
+        for stack, depth in enumerate(depths):
+            own = np.linspace(0, depth - 1, min(count or max(1, depth // 2), depth)).round().astype(int).tolist()
+            kept += [sum(depths[:stack]) + index for index in own]
+            side = ("encoder ", "decoder ")[stack] if len(depths) == 2 else ""
+            words.append(f"{side}blocks {', '.join(map(str, own))} of the teacher's {depth}")
+        return kept, ", and ".join(words)
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         if artifact.quantization:

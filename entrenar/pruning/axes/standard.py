@@ -64,6 +64,7 @@ class UnitAxis(Axis):
     per_unit: int  # parameters; a head's include its keys and values where no other head shares them
     per_group: int = 0  # parameters in a shared KV head
     point: ResidualPoint | None = None  # found by `prepare`
+    order_kept: Tensor | None = None  # where all blocks must keep the same units: all of them, the most needed first
 
     @classmethod
     def weighed(cls, model: PreTrainedModel, units: Units) -> Self:
@@ -75,6 +76,11 @@ class UnitAxis(Axis):
 
     def layout(self, size: Any) -> tuple[int, int]:
         return size if isinstance(size, tuple) else (size or self.units.count, self.units.groups)
+
+    def suits(self, count: int, budget: BudgetOptions) -> bool:
+        "Whether `count` units still fill whole groups of a quantization that may follow."
+        wide = budget.width_multiple if budget.width_multiple >= 128 else 1
+        return count * self.units.size % math.gcd(wide, self.units.count * self.units.size) == 0
 
     def remaining(self, counts: list[int], size: Any) -> list[int]:
         count, groups = self.layout(size)
@@ -93,6 +99,8 @@ class UnitAxis(Axis):
 
         def fit(size: Any) -> Fit:
             refit.elimination = by_groups.setdefault(self.layout(size)[1], copy.copy(start))
+            if self.order_kept is not None:
+                refit.elimination.keep(self.order_kept[: self.layout(size)[0]], self.units.size)
             found = Fit(refit.shrink(*self.layout(size)), outliers={refit.name: outlier_ratio(refit.stats)})
             found.changes = {(p, "data"): p.data.clone() for p in refit.projection.module.parameters()}
             refit.restore()
@@ -111,9 +119,7 @@ class Heads(UnitAxis):
         return cls.weighed(model, find_heads(model))
 
     def sizes(self, model: PreTrainedModel, budget: BudgetOptions) -> list[tuple[int, int]]:
-        wide = budget.width_multiple if budget.width_multiple >= 128 else 1  # for quantization's groups
-        multiple = math.gcd(wide, self.units.count * self.units.size)
-        return [layout for layout in head_layouts(model)[1:] if layout[0] * self.units.size % multiple == 0]
+        return [layout for layout in head_layouts(model)[1:] if self.suits(layout[0], budget)]
 
     def describe(self, size: tuple[int, int]) -> str:
         return f"{size[0]} of {self.units.count} heads over {size[1]} KV head{'s' * (size[1] > 1)}"
