@@ -28,6 +28,8 @@ def example_inputs(model: PreTrainedModel, task: Task, rows: int, length: int) -
     "A batch with every input that the graph will take."
     length = min(length, context_length(model.config) or length)
     tokens = torch.arange(5, 5 + length)[None] % getattr(model.config, "vocab_size", 5 + length)
+    if isinstance(end := getattr(model.config, "eos_token_id", None), int):  # BART's classifier looks for one
+        tokens[0, 0] = end
     inputs = {
         name: torch.cat([one.roll(row, -1) for row in range(rows)]) for name, one in task.probe_inputs(tokens).items()
     }
@@ -103,7 +105,7 @@ def _export(model: PreTrainedModel, task: Task, file: Path, dynamo: bool) -> Non
 
 def _compare(model: PreTrainedModel, task: Task, file: Path) -> None:
     written = OnnxModel(file)
-    for inputs in example_inputs(model, task, rows=1, length=5), example_inputs(model, task, rows=3, length=23):
+    for inputs in example_inputs(model, task, rows=3, length=5), example_inputs(model, task, rows=1, length=300):
         found = written(**inputs)
         for name, meant in _tensors(model, inputs).items():
             if found[name].shape != meant.shape or not (found[name] - meant).norm() <= 1e-3 * meant.norm() + 1e-5:
