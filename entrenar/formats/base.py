@@ -61,6 +61,10 @@ class Format(ABC):
         "Figures from the format's own runtime, which replace torch's: by each artifact's key, and under `protocol`."
         return {}
 
+    def speeds(self, before: Artifact, theirs: Dataset, after: Artifact, ours: Dataset) -> dict[str, dict[str, Any]]:
+        "Like `measure`, for timings alone. Each model has the same examples, in its own tokens."
+        return {}
+
     def stored_size(self, artifact: Artifact) -> int:
         "The bytes that it really takes there."
         return Path(str(artifact.location)).stat().st_size

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/formats/onnx_file.ipynb #f785164b
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from ..files import writing
 from .base import Format
 from .onnx_graph import traceable, write_graph
 from .onnx_int8 import large_tables, write_int8
-from .onnx_runtime import OnnxModel, examples_per_second, rows_of, serving_batches
+from .onnx_runtime import OnnxModel, batch_inputs, seconds_for, serving_groups
 from ..models.memory import empty_model
 from ..options.quantization import ONNX_TYPES
 from ..quantization.dynamic import worth_rounding
@@ -37,26 +37,6 @@ def original_graph(artifact: Artifact) -> OnnxModel:
     model = OnnxModel(file, artifact.config)
     vars(model)["scratch"] = scratch
     return model
-
-
-def _speeds(before: Artifact, after: Artifact, dataset: Dataset) -> dict[str, dict[str, Any]]:
-    runners = {
-        ("after", "examples_per_second"): OnnxModel(str(after.location)),
-        ("before", "torch_examples_per_second"): before.read(torch.float32).cpu(),
-    }
-    try:
-        runners["before", "examples_per_second"] = original_graph(before)
-    except ModelError as error:  # a teacher may be of another family
-        log.warning(f"The original is timed in torch alone. {error}")
-    batches, unwanted = serving_batches(dataset, after.task), before.task.unwanted_inputs(before.read(torch.float32))
-    theirs = [{name: value for name, value in batch.items() if name not in unwanted} for batch in batches]
-    work = [(model, batches if key == "after" else theirs) for (key, _), model in runners.items()]
-    timing = {"runtime": f"onnxruntime {version('onnxruntime')}", "threads": torch.get_num_threads()}
-    timing |= {"examples": sum(map(rows_of, batches)), "batch_size": rows_of(batches[0])}
-    found: dict[str, dict[str, Any]] = {"before": {}, "after": {}, "protocol": {"timing": timing, "device": "cpu"}}
-    for (key, name), speed in zip(runners, examples_per_second(work), strict=True):
-        found[key][name] = speed
-    return found
 
 # %% ../../nbs/api/formats/onnx_file.ipynb #3f004e80
 class ONNX(Format):
@@ -106,7 +86,20 @@ class ONNX(Format):
     def load(self, artifact: Artifact, dtype: torch.dtype | str = "auto") -> nn.Module:
         return OnnxModel(str(artifact.location), artifact.config)
 
-    def measure(
-        self, artifacts: Mapping[str, Artifact], dataset: Dataset, window: int, device: torch.device
-    ) -> dict[str, dict[str, Any]]:
-        return _speeds(artifacts["before"], artifacts["after"], dataset)
+    def speeds(self, before: Artifact, theirs: Dataset, after: Artifact, ours: Dataset) -> dict[str, dict[str, Any]]:
+        groups, original = serving_groups(ours.lengths[: len(theirs)]), before.read(torch.float32).cpu()
+        batches = batch_inputs(theirs, groups, before.task, before.task.unwanted_inputs(original))
+        work = {
+            ("after", "examples_per_second"): (self.load(after), batch_inputs(ours, groups, after.task)),
+            ("before", "torch_examples_per_second"): (original, batches),
+        }
+        try:
+            work["before", "examples_per_second"] = original_graph(before), batches
+        except ModelError as error:  # a teacher may be of another family
+            log.warning(f"The original is timed in torch alone. {error}")
+        timing = {"runtime": f"onnxruntime {version('onnxruntime')}", "threads": torch.get_num_threads()}
+        timing |= {"examples": sum(map(len, groups)), "batch_size": len(groups[0])}
+        found: dict[str, dict[str, Any]] = {"before": {}, "after": {}, "protocol": {"timing": timing}}
+        for (key, name), seconds in zip(work, seconds_for(list(work.values())), strict=True):
+            found[key][name] = sum(map(len, groups)) / seconds
+        return found

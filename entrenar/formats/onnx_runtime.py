@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/api/formats/onnx_runtime.ipynb #ad9bfb60
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,27 +50,30 @@ class OnnxModel(nn.Module):
         return ModelOutput({one.name: torch.from_numpy(values).to(self.place.device) for one, values in outputs})
 
 # %% ../../nbs/api/formats/onnx_runtime.ipynb #191b980a
-def serving_batches(dataset: Dataset, task: Task, tokens: int = 4096) -> list[dict[str, Tensor]]:
-    "The model's inputs for some batches of `dataset`."
-    order, mean = np.argsort(dataset.lengths, kind="stable").tolist(), statistics.fmean(dataset.lengths)
+def serving_groups(lengths: Sequence[int], tokens: int = 4096) -> list[list[int]]:
+    "The indices of the examples in each batch."
+    order, mean = np.argsort(lengths, kind="stable").tolist(), statistics.fmean(lengths)
     size = max(1, min(32, len(order), int(tokens / mean)))
     count = max(1, min(len(order) // size, int(tokens / mean / size)))
     starts = [int((number + 0.5) * len(order) / count - size / 2) for number in range(count)]
+    return [order[start : start + size] for start in starts]
+
+
+def batch_inputs(
+    dataset: Dataset, groups: list[list[int]], task: Task, without: Collection[str] = ()
+) -> list[dict[str, Tensor]]:
+    "The model's inputs for each group."
     collate = DistillationCollator(pad_id(task), max_length=2**31)
-    return [task.prepare(collate([dataset[i] for i in order[start : start + size]])).inputs for start in starts]
-
-
-def rows_of(inputs: Mapping[str, Tensor]) -> int:
-    "How many examples a batch holds."
-    return len(next(iter(inputs.values())))
+    items = [task.prepare(collate([dataset[index] for index in group])) for group in groups]
+    return [{name: value for name, value in item.inputs.items() if name not in without} for item in items]
 
 
 @torch.no_grad()
-def examples_per_second(
+def seconds_for(
     work: Sequence[tuple[nn.Module, Sequence[Mapping[str, Tensor]]]],  # each model, and as many batches for each
-    seconds: float = 5.0,  # start no new round after this long
+    patience: float = 5.0,  # start no new round after this many seconds
 ) -> list[float]:
-    "The speed of each model. They take turns at each batch, so that a busy machine slows them alike."
+    "The median time of each model for its batches. They take turns at each, so that a busy machine slows them alike."
 
     def once(model: nn.Module, inputs: Mapping[str, Tensor]) -> float:
         start = time.perf_counter()
@@ -80,7 +83,6 @@ def examples_per_second(
     for model, batches in work:  # a warm-up
         once(model, {name: values[:2] for name, values in batches[0].items()})
     rounds: list[list[list[float]]] = []
-    while len(rounds) < 5 and np.sum(rounds) < seconds:
+    while len(rounds) < 5 and np.sum(rounds) < patience:
         rounds.append([[once(model, batches[i]) for model, batches in work] for i in range(len(work[0][1]))])
-    times = np.median(rounds, 0).sum(0).tolist()
-    return [sum(map(rows_of, batches)) / taken for (_, batches), taken in zip(work, times, strict=True)]
+    return np.median(rounds, 0).sum(0).tolist()

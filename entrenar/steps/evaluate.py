@@ -71,6 +71,9 @@ def compare(artifacts: Mapping[str, Artifact], context: Context, timed: bool = T
         log.warning(f"The models do not fit on {device} together, so they are measured on the CPU.")
         device = torch.device("cpu")
     shipped = FORMATS[last.format].measure(artifacts, dataset, context.window, device) if "before" in found else {}
+    if "before" in found:
+        theirs = context.untrimmed and context.untrimmed.evaluation or dataset
+        shipped |= FORMATS[last.format].speeds(whole or artifacts["before"], theirs, last, dataset)
     dtype = "float32" if device.type == "cpu" else "auto"
     models = {key: FORMATS[one.format].load(one, dtype).to(device) for key, one in artifacts.items()}
     protocol: dict[str, Any] = {"device": str(device)}
