@@ -64,6 +64,7 @@ def _saved(model: Any, tokenizer: PreTrainedTokenizerBase, trust: bool) -> Scrat
             model.save_pretrained(scratch.path)
         finally:
             del model.should_save_on_this_rank
+        task_for(model, tokenizer).save_side_files(scratch.path)
         save_tokenizer(tokenizer, scratch.path, trust)
     return scratch
 
@@ -96,6 +97,11 @@ class Artifact:
         "From a Hub name, a folder or a loaded model. It reads the config and the tokenizer, and no weights."
         if isinstance(model, cls):
             return model
+        if encoder := getattr(model, "transformers_model", None):  # a SentenceTransformer or a CrossEncoder
+            with writing((scratch := Scratch()).path), quiet_transformers():
+                model.save(str(scratch.path), create_model_card=False)
+            saved = cls.of(scratch.path, tokenizer, trust_remote_code)
+            return replace(saved, name=encoder.name_or_path or type(encoder).__name__, _scratch=scratch)
         model, tokenizer = unwrapped(model, tokenizer)
         trust, is_name = trust_remote_code, isinstance(model, str | os.PathLike)
         if not is_name and (not hasattr(model, "save_pretrained") or hasattr(model, "peft_config")):
@@ -167,6 +173,12 @@ class Artifact:
     def stored(self, location: str | Path, format: str = "transformers") -> "Artifact":
         "The same artifact, to be read afresh from where it has been written."
         return replace(self, location=str(location), format=format, _models={})
+
+    def moved(self, location: str | Path) -> "Artifact":
+        "The same artifact, whose files have been moved. The model in memory is told, since its task may look beside it."
+        for model in self._models.values():
+            model.name_or_path = model.config.name_or_path = str(location)
+        return replace(self, location=str(location))
 
     @property
     def history(self) -> list["Artifact"]:

@@ -20,6 +20,7 @@ from ..files import write_text, writing
 from ..models.experts import checkpoint_names, expert_matrices, routers
 from ..models.loading import quiet_transformers
 from ..quantization.loadable import packing_fault
+from ..tasks.base import task_for
 
 # %% ../../nbs/api/formats/packed.ipynb #1ca301d8
 class LayerGrid(Protocol):
@@ -56,7 +57,8 @@ def _describe(model: PreTrainedModel, packed: Collection[str], scheme: Any, fold
         config_groups={"weights": scheme}, format=scheme.format, quantization_status="compressed", ignore=ignore
     )
     library.ModelCompressor(quantization_config=config).update_config(str(folder))
-    if packing_fault(model, [name for name in linear if name in packed]):
+    # sentence-transformers calls `forward` itself, and so passes by the hook that unpacks the weights on first use.
+    if packing_fault(model, [name for name in linear if name in packed]) or task_for(model).library:
         content = json.loads((folder / "config.json").read_bytes())
         content["quantization_config"]["dequantize"] = True
         write_text(folder / "config.json", json.dumps(content, indent=2))

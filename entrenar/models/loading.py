@@ -21,11 +21,13 @@ import torch
 import transformers
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from ..console import log
 from ..errors import ConfigError, EntrenarError, ModelError, require
 from .image_processor import ImageTokenizer
 from .kinds import other_kind
+from .sentence_modules import SentenceModules
 from .weight_files import NO_SAFETENSORS, check_weights, fetch_model, stored_apart
 from ..registry import TASKS
 
@@ -79,7 +81,12 @@ def explained(name: str | Path) -> Iterator[None]:
 # %% ../../nbs/api/models/loading.ipynb #dba4c3ec
 def _stated_config(name: str | Path, trust_remote_code: bool) -> PretrainedConfig:
     with explained(name):
-        return AutoConfig.from_pretrained(str(name), trust_remote_code=trust_remote_code)
+        config = AutoConfig.from_pretrained(str(name), trust_remote_code=trust_remote_code)
+        # An embedder's config may name the class that it was pretrained as, whose head it has lost.
+        is_single = config.model_type in MODEL_MAPPING_NAMES and not getattr(config, "is_encoder_decoder", False)
+        if is_single and SentenceModules.of(str(name)).is_embedder:
+            config.architectures = [MODEL_MAPPING_NAMES[config.model_type]]
+        return config
 
 
 def load_config(name: str | Path, trust_remote_code: bool = False) -> PretrainedConfig:
@@ -257,7 +264,10 @@ def load_model(
             trust_remote_code=trust_remote_code,
             **extra,
         )
-    if missing := sorted(info["missing_keys"]):
+    spare = {key for key in info["missing_keys"] if key.split(".")[0] in TASKS[task_of(config)].spare_modules}
+    for key in spare:
+        model.get_parameter(key).data.zero_()
+    if missing := sorted(set(info["missing_keys"]) - spare):
         raise ModelError(
             f"Cannot load {name}: {len(missing)} tensors are missing from its files, such as {missing[0]}."
         )

@@ -76,6 +76,7 @@ def save_result(result: Result, context: Context) -> Result:
             )
         with atomic(place / "model") as new:
             artifact.read().save_pretrained(new)
+            artifact.task.save_side_files(new)
             if (place / "adapter").exists():
                 (place / "adapter").rename(new / "adapter")
     grids = artifact.quantization.state_dict() if artifact.quantization else {}

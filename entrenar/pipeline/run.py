@@ -70,7 +70,7 @@ class Run:
 # %% ../../nbs/api/pipeline/run.ipynb #5e4d1176
 def become(model: Any, run: Run) -> Run:
     "Turn a loaded `model` into the result of `run`, on its own device. Not a name or a folder, and not into ONNX."
-    model, _ = unwrapped(model)
+    model, _ = unwrapped(getattr(model, "transformers_model", model))
     if isinstance(model, torch.nn.Module) and base_of(run.model) is run.model and type(run.model) is not OnnxModel:
         vars(model).update(vars(run.model.to(device_of(model))))
         run.model = model

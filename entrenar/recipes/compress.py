@@ -14,6 +14,7 @@ from ..options.schema import takes
 from ..options.verbs import CompressOptions
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
+from .defaults import settings_for
 from ..steps import Distill, ExportGGUF, ExportONNX, Prune, Quantize, Step, TrimVocabulary
 
 # %% ../../nbs/api/recipes/compress.ipynb #7ebe841e
@@ -29,7 +30,7 @@ def compress(
     **options: Any,
 ) -> Run:
     "Make `model` smaller and faster, keeping the share `keep` of its blocks' parameters."
-    settings = CompressOptions.from_mapping(options)
+    settings = settings_for(CompressOptions, model, options)
     if settings.size and "keep" not in options:  # fewer bits cost less than fewer weights
         settings.keep = 1.0
     prunes = settings.keep < 1 or settings.format == "transformers"

@@ -14,6 +14,7 @@ from ..options.schema import takes
 from ..options.verbs import DistillOptions
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
+from .defaults import settings_for
 from ..steps import Artifact, Distill, Step, TakeBlocks
 
 # %% ../../nbs/api/recipes/distill.ipynb #e70c52d7
@@ -30,10 +31,10 @@ def distill(
     **options: Any,
 ) -> Run:
     "Distil `teacher` into a student. The report compares the student with the first teacher."
-    settings = DistillOptions.from_mapping(options)
+    given = teacher if isinstance(teacher, list | tuple) and teacher else [teacher]
+    settings = settings_for(DistillOptions, given[0], options)
     if student is not None and settings.student_layers:
         raise ConfigError("student and student_layers both choose the student. Give one of them.")
-    given = teacher if isinstance(teacher, list | tuple) and teacher else [teacher]
     teachers = [Artifact.of(one, tokenizer, settings.trust_remote_code) for one in given]
     if settings.hidden_weight is None:  # on by default where it was measured to help
         from_teacher = student is None and teachers[0].task.continues_text and settings.finetune == "full"

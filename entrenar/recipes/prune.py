@@ -21,6 +21,7 @@ from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
 from ..pruning.metrics import PruningStage
 from ..pruning.sparse import prune_sparse
+from .defaults import settings_for
 from ..steps import Distill, Prune, Step, TrimVocabulary
 from ..steps.prune import pruning_findings
 
@@ -51,7 +52,7 @@ def prune(
     **options: Any,
 ) -> Run:
     "Prune `model` to a sparsity, calibrating on the first `samples` windows of `data`."
-    settings = PruneOptions.from_mapping(options)
+    settings = settings_for(PruneOptions, model, options)
     if isinstance(model, nn.Module) and not hasattr(model, "save_pretrained"):
         return _prune_module(model if inplace else copy.deepcopy(model), data, out, settings)
     steps: list[Step] = [

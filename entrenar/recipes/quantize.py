@@ -13,6 +13,7 @@ from ..options.schema import takes
 from ..options.verbs import QuantizeOptions
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
+from .defaults import settings_for
 from ..steps import Distill, Quantize, Step
 
 # %% ../../nbs/api/recipes/quantize.ipynb #cce65485
@@ -28,7 +29,7 @@ def quantize(
     **options: Any,
 ) -> Run:
     "Quantize `model` to `bits`, calibrating on the first `samples` windows of `data`."
-    settings = QuantizeOptions.from_mapping(options)
+    settings = settings_for(QuantizeOptions, model, options)
     steps: list[Step] = [
         Quantize.of(settings, calibration_samples=settings.samples, calibration_seq_len=None, spread=False)
     ]

@@ -108,11 +108,13 @@ def model_card(report: Report) -> str:
     "A Hub model card that says where the model came from and what was measured."
     origin = report.get("student") or report.get("source")
     task, file = task_in(report), report.get("export", {}).get("file", "")
-    auto_class, from_file = task.auto_class, ', gguf_file="model.gguf"' * file.endswith("model.gguf")
-    loading = f'from transformers import {auto_class}\n\nmodel = {auto_class}.from_pretrained("path/to/this/folder"{from_file})'
+    library, loader = task.library or ("transformers", task.auto_class)
+    call = loader if task.library else f"{loader}.from_pretrained"
+    from_file = ', gguf_file="model.gguf"' * file.endswith("model.gguf")
+    loading = f'from {library.replace("-", "_")} import {loader}\n\nmodel = {call}("path/to/this/folder"{from_file})'
     front = {
         "format_version": 1,
-        "library_name": "transformers",
+        "library_name": library,
         "pipeline_tag": task.pipeline_tag,
         "base_model": list(filter(_on_hub, origin if isinstance(origin, list | tuple) else [origin])),
         **report.get("provenance", {}),

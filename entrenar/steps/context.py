@@ -51,7 +51,7 @@ def window_length(seq_len: int | None, *sources: Artifact, reserved: int = 0) ->
             raise ConfigError(
                 f"seq_len is {seq_len or 'at least 2'}, but {name} has room for {max(limit, 0)} tokens. Lower --seq-len."
             )
-    return seq_len or min([512, *limits.values()])
+    return seq_len or min([512, *limits.values(), *filter(None, (one.task.usual_length for one in sources))])
 
 # %% ../../nbs/api/steps/context.ipynb #ff5f4e50
 def read_corpus(reader: Artifact, data: Any, options: DataOptions | None = None) -> Corpus:

@@ -39,6 +39,8 @@ _STALE = {
     "model*.safetensors": f"{_WEIGHTS} model-?????-of-?????.safetensors",
     "tokenizer*.json": _TOKENIZER,
     "preprocessor_config.json": "preprocessor_config.json",
+    "modules.json": "[0-9]_*/config.json [0-9]_*/model.safetensors sentence_*_config.json config_sentence_transformers.json "
+    "modules.json",
 }
 MODEL_FILES = " ".join(_STALE.values()).split()
 
@@ -121,6 +123,8 @@ class Export(Step):
         with _replacing(place) if self.file else publishing(context.folder) as staging:
             if not self.file and name:
                 artifact.config.save_pretrained(staging)
+            if not self.file:
+                artifact.task.save_side_files(staging)
             written, found = self._write(artifact, staging / (place.name if self.file else name), context)
             if not self.file:
                 save_tokenizer(artifact.tokenizer, staging, artifact.trust)
@@ -129,4 +133,4 @@ class Export(Step):
             findings["export"] = {"file": str(self.file or place), "format": self.format, **found}
         if artifact is not context.original:
             artifact.release()
-        return replace(written, location=str(place), parent=artifact), findings
+        return replace(written.moved(place), parent=artifact), findings

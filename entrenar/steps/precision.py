@@ -20,7 +20,6 @@ from ..data.collator import DistillationCollator
 from ..data.examples import Dataset, Example
 from ..errors import ModelError
 from ..evaluation.outputs import OutputReader, device_of
-from ..losses.logits import DistillationLoss
 from ..models.loading import pad_id
 from ..tasks.base import Task
 
@@ -59,8 +58,10 @@ class Fidelity:
         if not before.isfinite().all():  # fewer bits are not the cause, and training has its own guard
             return
         after = self.logits(model)
-        kl = DistillationLoss(1, 1).soft_loss(after, before).item() if after.isfinite().all() else math.inf
-        found = f"is {kl:.2f} nats of KL from itself as stored" if kl < math.inf else "gives NaN or infinity"
+        summed = self.task.divergence(*(self.task.probe_rows(logits, None) for logits in (after, before)))
+        kl = summed.item() / len(after) if after.isfinite().all() else math.inf
+        unit = "nats of KL " * ("kl" in self.task.distances)
+        found = f"is {kl:.2f} {unit}from itself as stored" if kl < math.inf else "gives NaN or infinity"
         if kl > self.USELESS:
             raise ModelError(f"{what} {found}, so it cannot be used in so few bits. {remedy}")
         if kl > self.LARGE:

@@ -7,10 +7,12 @@ __all__ = ['Item', 'Prediction', 'Answers', 'Task', 'task_for']
 
 # %% ../../nbs/api/tasks/base.ipynb #747053a7
 import inspect
+import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -207,6 +209,10 @@ class Task(DocumentRules, ExampleRules, _Measures, _Objectives):
     probe_tokens: ClassVar[int] = 512  # the fewest on which pruning can tell two candidates apart
     feature_prefix: ClassVar[str] = ""  # of `hidden_states` and `attentions` in the model's output
 
+    library: ClassVar[tuple[str, str] | None] = None  # a package and its class, if users load it with those instead
+    defaults: ClassVar[dict[str, Any]] = {}  # for the verbs' options, where the usual ones do not suit it
+    spare_modules: ClassVar[tuple[str, ...]] = ()  # that its class has and it never uses, so its files may lack them
+
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
             TASKS.add(cls.name, cls)
@@ -246,6 +252,22 @@ class Task(DocumentRules, ExampleRules, _Measures, _Objectives):
     @property
     def label_names(self) -> list[str] | None:
         "Its classes, in the order of its outputs, if it has any."
+        return None
+
+    @property
+    def side_files(self) -> Mapping[str, Path]:
+        "What must lie beside the model, other than its config, weights and tokenizer: by its place in the folder."
+        return {}
+
+    def save_side_files(self, folder: Path) -> None:
+        "Copy those into `folder`."
+        for place, file in self.side_files.items():
+            (folder / place).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, folder / place)
+
+    @property
+    def usual_length(self) -> int | None:
+        "The tokens of a text that its users give it, if that is less than it has room for."
         return None
 
     @property
