@@ -20,7 +20,7 @@ from .base import Cost, pass_flops, shape_of
 from .calibrated import Calibrated
 from .context import Context
 from .export import Export
-from .verification import verify
+from .verification import try_model, verify
 
 # %% ../../nbs/api/steps/export_onnx.ipynb #56b56a71
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -45,6 +45,7 @@ class ExportONNX(Export):
 
     def check(self, artifact: Artifact, context: Context) -> None:
         super().check(artifact, context)
+        try_model(context.models[0], context)
         if artifact is not context.models[0]:
             original_graph(context.models[0])
 
