@@ -76,14 +76,15 @@ def quiet_exporters() -> Iterator[None]:
         root.removeHandler(handler)
 
 
-def _tensors(model: nn.Module, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: value for name, value in model(**inputs).items() if isinstance(value, Tensor)}
+def _tensors(model: nn.Module, task: Task, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    spare = [f"{name}_output" for name in task.spare_modules]  # such a module may never have been trained
+    return {name: value for name, value in model(**inputs).items() if isinstance(value, Tensor) and name not in spare}
 
 
 def _export(model: PreTrainedModel, task: Task, file: Path, dynamo: bool) -> None:
     inputs = example_inputs(model, task, rows=2, length=9)
-    outputs, longer = _tensors(model, inputs), example_inputs(model, task, rows=3, length=11)
-    shapes = {name: value.shape for name, value in (longer | _tensors(model, longer)).items()}
+    outputs, longer = _tensors(model, task, inputs), example_inputs(model, task, rows=3, length=11)
+    shapes = {name: value.shape for name, value in (longer | _tensors(model, task, longer)).items()}
     axes = {
         name: {
             axis: "sequence" if axis else "batch" for axis, size in enumerate(value.shape) if size != shapes[name][axis]
@@ -107,14 +108,14 @@ def _compare(model: PreTrainedModel, task: Task, file: Path) -> None:
     written = OnnxModel(file)
     for inputs in example_inputs(model, task, rows=3, length=5), example_inputs(model, task, rows=1, length=300):
         found = written(**inputs)
-        for name, meant in _tensors(model, inputs).items():
+        for name, meant in _tensors(model, task, inputs).items():
             if found[name].shape != meant.shape or not (found[name] - meant).norm() <= 1e-3 * meant.norm() + 1e-5:
                 raise ModelError(f"at another batch size and length, its {name} is not the model's")
 
 
 @torch.no_grad()
 def write_graph(model: PreTrainedModel, task: Task, file: Path) -> None:
-    "Write a `traceable` model, whose outputs are all the tensors that it returns. Large weights may lie beside `file`."
+    "Write a `traceable` model, whose outputs are the tensors that it returns. Large weights may lie beside `file`."
     for module in ("onnx", "onnxruntime", "onnxscript"):
         require(module, "onnx")
     for dynamo in (False, True):

@@ -97,7 +97,7 @@ from transformers import AutoProcessor
 
 processor = AutoProcessor.from_pretrained("path/to/this/folder")
 session = onnxruntime.InferenceSession("path/to/this/folder/onnx/model.onnx")
-outputs = session.run(None, dict(processor(examples, padding=True, return_tensors="np")))"""
+outputs = session.run(None, dict(processor(examples, {padding}return_tensors="np")))"""
 
 
 def _on_hub(name: object) -> bool:
@@ -135,7 +135,7 @@ def model_card(report: Report) -> str:
 The licences of the source models still apply.
 
 ```python
-{_ONNX_LOADING if file.endswith(".onnx") else loading}
+{_ONNX_LOADING.format(padding="padding=True, " * task.reads_text) if file.endswith(".onnx") else loading}
 ```
 """
 
