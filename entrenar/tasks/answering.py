@@ -139,6 +139,11 @@ class QuestionAnswering(Task):
     def matches(cls, config: PretrainedConfig, architecture: str) -> bool:
         return architecture.endswith("ForQuestionAnswering")
 
+    @property
+    def usual_length(self) -> int:
+        "What models are commonly fine-tuned on."
+        return 384
+
     def check(self, name: str) -> None:
         check_reads_text(self, name)
         stock = transformers.MODEL_FOR_QUESTION_ANSWERING_MAPPING.get(type(self.config), None)

@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from transformers import PretrainedConfig
 
 from ..data.examples import IGNORE, Example
 from ..data.fitting import Fitter
 from ..data.words import TaggedWords
 from ..errors import ModelError
-from .base import Answers, Item, Task, unpack
+from .base import Answers, Item, Prediction, Task, unpack
 from .classification import Classification
 from .module import PlainModule
 from .tags import TagEncoder, entities, split_tag
@@ -60,6 +61,7 @@ class Tagging(Classification):
 
     name, auto_class, pipeline_tag = "tagging", "AutoModelForTokenClassification", "token-classification"
     layout, encoder = TaggedWords(), TagEncoder
+    defaults = {"batch_size": 16}  # sentences are short
     unit, whole_texts, reads_labels, keeps_answers, held_out_tokens = "tokens", True, False, True, 24_576
     metrics = {
         "entity_f1": "entity F1",
@@ -120,6 +122,9 @@ class Tagging(Classification):
         names = self.label_names or []
         tags = [["O" if label == IGNORE else names[label] for label in labels] for labels in sentences]
         return {(number, *one) for number, own in enumerate(tags) for one in entities(own)} if "O" in names else set()
+
+    def score(self, ours: Prediction, targets: Tensor) -> dict[str, Tensor]:
+        return {} if "O" in (self.label_names or ()) else super().score(ours, targets)
 
     def score_all(self, ours: Answers) -> dict[str, float]:
         chosen, labels = map(list, zip(*_word_labels(ours), strict=True))

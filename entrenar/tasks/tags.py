@@ -137,7 +137,9 @@ class TagEncoder(DocumentEncoder):
             document.second = codes or [UNTAGGED] * len(record.example)
         else:
             document = self._tagged(record)
-        self.counts["labelled" if max(document.second or [UNTAGGED]) >= 0 else "unlabelled"] += 1
+        is_usable = max(document.second or [UNTAGGED]) >= 0
+        self.counts["labelled" if is_usable or any(tag for _, _, tag in record.marks or ()) else "unlabelled"] += 1
+        self.counts["usable"] += is_usable
         return document
 
     def _tagged(self, record: Record) -> Document:
@@ -155,4 +157,4 @@ class TagEncoder(DocumentEncoder):
 
     def _review(self) -> None:
         super()._review()
-        self.findings = {"labelled": self.counts["labelled"]} | self.matching.review(self.reader.name)
+        self.findings = {"labelled": self.counts["usable"]} | self.matching.review(self.reader.name)
