@@ -43,10 +43,6 @@ class Classification(Task):
         return {"accuracy": (ours.choice == targets)[ours.labelled(targets)]}
 
     def check(self, name: str) -> None:
-        if self.config.num_labels < 2 or self.config.problem_type not in (None, "single_label_classification"):
-            raise ModelError(
-                f"{name} gives scores or several labels. Only a classifier that picks one class is supported."
-            )
         if getattr(self.config, "pad_token_id", None) is None:
             raise ModelError(f"{name} has no pad_token_id, so it cannot classify a batch. Set one in its config.")
 
