@@ -5,6 +5,7 @@ import tracemalloc
 from pathlib import Path
 from unittest.mock import patch
 
+import onnxruntime
 import pytest
 import torch
 import transformers
@@ -56,6 +57,15 @@ def test_each_verb_takes_a_vit(verb):
     assert VERBS[verb]("vit").report["verb"] == verb
     if verb not in ("evaluate", "estimate", "data"):
         assert {answer["label"] for answer in classify("out")} == {"red", "green", "blue"}
+
+
+def test_an_onnx_file_takes_the_pixels_of_its_saved_processor():
+    entrenar.export("vit", out="out", format="onnx", type="f32")
+    pictures = [Image.open(file) for file in Path("images/red").iterdir()]
+    pixels = transformers.AutoImageProcessor.from_pretrained("out")(pictures, return_tensors="pt").pixel_values
+    logits, *_ = onnxruntime.InferenceSession("out/onnx/model.onnx").run(None, {"pixel_values": pixels.numpy()})
+    meant = transformers.AutoModelForImageClassification.from_pretrained("vit")(pixels).logits
+    torch.testing.assert_close(torch.from_numpy(logits), meant)
 
 
 def test_a_loaded_pipeline_brings_its_processor():
