@@ -55,6 +55,8 @@ def _cause(name: str, error: Exception) -> str:
         return "it brings its own Python code. If you trust that code, pass --trust-remote-code."
     if found := re.match(r"Unrecognized configuration class .*\.(\w+)Config'> for this kind of AutoModel: (\w+)", text):
         return f"it is a {found[1]} model, which {found[2]} does not load."
+    if "requires the timm library" in text:
+        return "it is a timm model. entrenar takes models of text, and the image classifiers of transformers itself."
     if "gated repo" in text and "private or gated" not in text:  # the Hub says the latter of any unknown name
         return "it is gated. Accept its terms on huggingface.co, then run `hf auth login`."
     if "model.safetensors" in text and ("no file named" in text or "does not appear" in text):
