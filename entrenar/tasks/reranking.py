@@ -20,7 +20,7 @@ from ..data.examples import Dataset, Example
 from ..data.fitting import Fitter
 from ..data.pairs import PairEncoder
 from ..data.queries import QueryLayout
-from ..errors import DataError
+from ..errors import DataError, ModelError
 from .base import Answers, Task
 from .classification import Classification
 from .regression import Regression, correlations, outputs_and_labels
@@ -75,11 +75,12 @@ class Reranking(Regression):
     "Scores a passage for a query."
 
     name, pipeline_tag = "reranking", "text-ranking"
-    layout, encoder, held_out_tokens = QueryLayout(), PairEncoder, 65_536
+    library = ("sentence-transformers", "CrossEncoder")
+    layout, encoder, held_out_tokens = QueryLayout(), PairEncoder, 32_768
     metrics = {"ndcg": "nDCG@10", "mrr": "MRR@10", "spearman": "Spearman", "pearson": "Pearson"}
     distances = {"kendall_to_original": "Kendall's tau with original", "same_best": "same best passage"}
     distances |= Regression.distances
-    shares = ("same_best",)
+    shares, defaults = ("same_best",), {"batch_size": 16, "lr": 2e-5}
     explanation = (
         "Kendall's tau compares the order of each query's passages with the original's: 1 is the same, and 0 is chance. "
         "The error from the original is the mean absolute difference of the raw scores. nDCG and MRR use the labels, "
@@ -93,15 +94,23 @@ class Reranking(Regression):
 
     @property
     def activation(self) -> str | None:
-        "What sentence-transformers puts the score through, if the config says."
+        "What sentence-transformers puts the score through, if its files say."
         older = getattr(self.config, "sbert_ce_default_activation_function", None)
         path = (getattr(self.config, "sentence_transformers", None) or {}).get("activation_fn", older)
+        path = self.modules.settings.get("activation_fn") or path
         return path and path.rpartition(".")[2]
 
     @property
     def needs_pairs(self) -> bool:
         "Whether it is known to be a cross-encoder, and not a model that scores a text alone."
         return bool(self.activation) or "rerank" in getattr(self.config, "name_or_path", "").lower()
+
+    def check(self, name: str) -> None:
+        super().check(name)
+        if extra := [kind for kind, _ in self.modules.listed[1:]]:
+            raise ModelError(f"{name} puts its score through {', '.join(extra)}, which is not supported.")
+        if self.modules.settings.get("default_prompt_name") or getattr(self.tokenizer, "chat_template", None):
+            log.warning(f"CrossEncoder gives {name} a prompt or a chat template, which is not added to the data here.")
 
     def check_comparable(self, other: Task, names: tuple[str, str]) -> None:
         super().check_comparable(other, names)
