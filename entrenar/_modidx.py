@@ -3861,6 +3861,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
             'entrenar.tasks.tagging': { 'entrenar.tasks.tagging.Tagging': ('api/tasks/tagging.html#tagging', 'entrenar/tasks/tagging.py'),
                                         'entrenar.tasks.tagging.Tagging._entities': ( 'api/tasks/tagging.html#tagging._entities',
                                                                                       'entrenar/tasks/tagging.py'),
+                                        'entrenar.tasks.tagging.Tagging._running_entities': ( 'api/tasks/tagging.html#tagging._running_entities',
+                                                                                              'entrenar/tasks/tagging.py'),
                                         'entrenar.tasks.tagging.Tagging.check': ( 'api/tasks/tagging.html#tagging.check',
                                                                                   'entrenar/tasks/tagging.py'),
                                         'entrenar.tasks.tagging.Tagging.distance_all': ( 'api/tasks/tagging.html#tagging.distance_all',

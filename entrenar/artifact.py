@@ -37,7 +37,7 @@ from .models.tokenizer_files import save_tokenizer
 from .models.vocabulary import embedding_rows, keep_tokens, trimmed_config
 from .models.weight_files import check_weights
 from .quantization.solvers import Quantization
-from .scratch import Scratch
+from .scratch import Scratch, scratch_folder
 from .tasks.base import Task, task_for
 
 if TYPE_CHECKING:
@@ -129,6 +129,7 @@ class Artifact:
         model = load_model(self.location, dtype, device, self.trust)
         if self.kept_tokens and embedding_rows(model.config) != embedding_rows(self.config):
             keep_tokens(model, self.kept_tokens, self.trust)
+            model.name_or_path = model.config.name_or_path = self.config.name_or_path
         return model
 
     def read(self, dtype: torch.dtype | str | None = None) -> PreTrainedModel:
@@ -164,7 +165,11 @@ class Artifact:
             return self
         self.release()
         config = trimmed_config(self.config, kept)
-        return replace(self, config=config, tokenizer=tokenizer, kept_tokens=kept, answers=None, _models={})
+        cut = replace(self, config=config, tokenizer=tokenizer, kept_tokens=kept, answers=None, _models={})
+        cut.task.save_side_files(beside := scratch_folder(tokenizer))
+        if (beside / "tokenizer.json").exists():  # its task looks beside the model for ids, and must find the new ones
+            config.name_or_path = str(beside)
+        return cut
 
     def planned(self, **known: Any) -> "Artifact":
         "The next artifact, as far as it is known without new weights."

@@ -138,6 +138,12 @@ class Tagging(Classification):
         right = len(found & wanted)
         return {"entity_f1": _f1(found, wanted), "precision": right / max(len(found), 1), "recall": right / len(wanted)}
 
+    def _running_entities(self, answers: Answers) -> _Entities:
+        "Placed among all the words, since two tokenizers may divide a long text at different ones."
+        chosen = [own for own, _ in _word_labels(answers)]
+        before = np.cumsum([0, *map(len, chosen)]).tolist()
+        return {(0, before[n] + start, before[n] + stop, kind) for n, start, stop, kind in self._entities(chosen)}
+
     def distance_all(self, ours: Answers, original: Answers) -> dict[str, float]:
-        found, wanted = (self._entities([chosen for chosen, _ in _word_labels(one)]) for one in (ours, original))
+        found, wanted = map(self._running_entities, (ours, original))
         return {"entity_agreement": _f1(found, wanted)} if found or wanted else {}
