@@ -166,7 +166,7 @@ def _note_columns(entry: dict[str, Any], seen: dict[Any, None], keys: Iterable[A
 
 def _source_records(source: DataSource, options: DataOptions, task: "Task", entry: dict[str, Any]) -> Iterator[Record]:
     "The records of one source. The columns that were and were not used are noted in `entry`."
-    if source.format == "text" and not task.whole_texts:
+    if source.format == "text" and not (task.whole_texts or task.reads_completions):
         for where, text in source.rows:
             if isinstance(text, str) or any(block.strip() for block in text.blocks()):
                 yield Record(where, "text", text)

@@ -36,7 +36,11 @@ class TransferOptions(Options):
     )
     attention_weight: float = option(0.0, "Weight of the loss on attention maps.", at_least=0)
     on_policy: float = option(0.0, "Share of batches whose answers the student writes.", at_least=0, at_most=1)
-    generate: int = option(0, "Train on this many texts that the teacher writes; --data gives the prompts.", at_least=0)
+    generate: int = option(
+        0,
+        "Train on this many texts that the teacher writes; --data gives the prompts.",
+        at_least=0,
+    )
     max_new_tokens: int = option(64, "Length of the text that a model writes.", at_least=1)
     sampling_temperature: float = option(1.0, "Temperature of the text that a model writes.", above=0)
     cache: str | None = option(None, "Folder that stores the teacher's outputs, for this run and later ones.")

@@ -12,6 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ..steps.references import with_inputs
+
 from ..artifact import Artifact
 from ..console import log
 from ..errors import ConfigError, ModelError
@@ -89,6 +91,7 @@ def with_data(context: Context, steps: Sequence[Step], data: Any, eval_data: Any
     else:
         context = replace(context, window=window, splits=Splits.read(reader, data, eval_data, options, learns))
     check_embeddings(context)
+    context = with_inputs(context, steps)
     for step in steps:
         context = step.adjust(context)
     return replace(context, evaluation=evaluation_set(context.data.held_out, context.window, options.max_windows))

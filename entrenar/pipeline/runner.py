@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from ..steps.references import with_references
 
 from ..artifact import Artifact
 from ..console import collect_warnings
@@ -83,8 +84,10 @@ def _check(steps: Sequence[Step], contexts: Sequence[Context]) -> list[Artifact]
 def _work(steps: Sequence[Step], contexts: Sequence[Context], head: dict[str, Any], notes: list[str]) -> dict[str, Any]:
     first, results = contexts[0], list[Result]()
     try:
+        answered = with_references(first, steps)
         for step, context in zip(steps, contexts, strict=True):
-            results.append(result_of(step, results[-1].artifact if results else first.models[0], context))
+            own = replace(answered, workspace=context.workspace)
+            results.append(result_of(step, results[-1].artifact if results else first.models[0], own))
     except Exception as error:
         record_failure(first, assemble(head | failure(error, steps[len(results)].name), steps, results, notes))
         raise

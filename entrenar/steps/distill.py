@@ -179,7 +179,7 @@ class Distill(Step, TrainerOptions):
         with collect_warnings(echo=False):  # `check` has given these
             train, valid = self.datasets(context)
         fidelity = Fidelity(context.models, train)
-        train = written_by_teacher(self, context, train) if self.generate else train
+        train = written_by_teacher(self, context, train) if self.generate and artifact.task.continues_text else train
         if context.is_main:
             claim_checkpoints(context.workspace)
         context.wait()

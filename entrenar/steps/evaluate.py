@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from ..evaluation.generation import measure_generation
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
@@ -101,6 +102,10 @@ def compare(artifacts: Mapping[str, Artifact], context: Context, timed: bool = T
         protocol["latency_input"] = f"one forward pass over {'one image' if image else f'1 x {tokens} tokens'}"
         for key, milliseconds in zip(models, measure_latency(list(models.values()), image or tokens), strict=True):
             found[key]["latency_ms"] = milliseconds
+    if timed and last.task.answers_inputs:
+        plain = all(one.format == "transformers" for one in artifacts.values())
+        for key, figures in measure_generation(models, dataset, last.tokenizer, context.window, plain).items():
+            (protocol if key == "protocol" else found[key]).update(figures)
     return {key: figures | shipped.get(key, {}) for key, figures in (found | {"protocol": protocol}).items()}
 
 # %% ../../nbs/api/steps/evaluate.ipynb #92dda2a3
@@ -135,7 +140,7 @@ class Evaluate(Step):
         if context.untrimmed:
             found = against_untrimmed(found, artifacts, context)
         if trained and trained.quantization:  # the copy from before training is on its grids, but not packed
-            for key in ("bytes", "latency_ms"):
+            for key in ("bytes", "latency_ms", "tokens_per_second"):
                 found["before_training"].pop(key, None)
         if trained and artifact.format == "transformers" and artifact.parent is trained:
             _warn_if_harmed(trained, found)

@@ -62,7 +62,7 @@ def check_options(step: "Distill", artifact: Artifact, context: Context) -> None
     if step.cache and teachers > 1:
         raise ConfigError("cache holds one teacher. Leave it out when there are several.")
     for name in ("on_policy", "generate", "pack"):
-        if getattr(step, name) and not task.continues_text:
+        if getattr(step, name) and not (task.continues_text or (name == "generate" and task.answers_inputs)):
             raise ConfigError(f"{name} is for causal models, and {artifact.name} is a {task.name} one.")
     if (step.cache or step.finetune == "prefix") and not task.generates:
         what = "cache" if step.cache else "finetune prefix"
@@ -133,7 +133,7 @@ def _one_step(
         held.callback(context.original.release)
     models = [_teacher(step, one, artifact, context, fidelity, held) for one in context.originals]
     teacher: Teacher = Ensemble(models)
-    if step.generate:
+    if step.generate and task.continues_text:
         write_dataset(models[0], rows, 2, context.window, sampling, vocab_size)
     if step.cache:
         kind = step.cache_kind

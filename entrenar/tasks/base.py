@@ -205,6 +205,7 @@ class Task(DocumentRules, ExampleRules, _Measures, _Objectives):
     predicts_tokens: ClassVar[bool] = False  # its outputs range over the vocabulary: a head to fuse, a cache to store
     generates: ClassVar[bool] = False
     continues_text: ClassVar[bool] = False  # it can be packed, be trained on-policy, and write samples and data
+    answers_inputs: ClassVar[bool] = False  # it writes a target for an input, so the original can supply those missing
     peft_task_type: ClassVar[str | None] = None  # for prefix tuning
     probe_tokens: ClassVar[int] = 512  # the fewest on which pruning can tell two candidates apart
     feature_prefix: ClassVar[str] = ""  # of `hidden_states` and `attentions` in the model's output

@@ -6,6 +6,8 @@
 __all__ = ['Seq2Seq']
 
 # %% ../../nbs/api/tasks/seq2seq.ipynb #24072266
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,21 +17,55 @@ from transformers import PretrainedConfig
 
 from ..console import log
 from ..data.chat import ChatEncoder, answers
+from ..data.columns import NAMES, named_columns
 from ..data.documents import joined
 from ..data.examples import IGNORE, Example
 from ..data.fitting import Fitter, Frames
-from ..data.records import Record
+from ..data.records import DataLayout, Record
+from ..data.sources import DataSource
 from ..data.store import Document, TokenStore
 from ..data.tokenizing import Frame, encode
 from ..errors import DataError
+from ..options.data import DataOptions
 from .base import Item, Task, unpack
+
+# %% ../../nbs/api/tasks/seq2seq.ipynb #6e505911
+class _Inputs(DataLayout):
+    "Prompts may come without completions."
+
+    def reshape(self, source: DataSource) -> DataSource:
+        "The built-in text is wrapped, so there an input is a paragraph."
+        if source.format != "text" or not isinstance(source.rows, list) or not isinstance(source.rows[0][1], str):
+            return source
+        paragraphs = (part.split() for part in source.rows[0][1].split("\n\n"))
+        return replace(
+            source, rows=[(source.name, "\n".join(" ".join(part) for part in paragraphs if len(part) >= 12))]
+        )
+
+    def columns(
+        self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions, task: Task
+    ) -> dict[str, Any]:
+        found = named_columns(source.name, rows, options, NAMES)
+        prompt, context = found.pop("prompt", None), found.pop("context", None)
+        alone = not (found.keys() - {"label", "system"}) or (options.prompt_column and "completion" not in found)
+        if not (alone and any(isinstance(row.get(prompt), str) for row in rows)):
+            return super().columns(source, rows, options, task)
+        return {"text": prompt} | ({"pair": context} if context not in (None, prompt) else {})
 
 # %% ../../nbs/api/tasks/seq2seq.ipynb #ea876335
 class Seq2Seq(Task):
     "Predicts each token of a target, from an input and the target so far."
 
     name, auto_class, peft_task_type, feature_prefix = "seq2seq", "AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM", "decoder_"
-    predicts_tokens = generates = reads_completions = True
+    predicts_tokens = generates = reads_completions = answers_inputs = True
+    layout, probe_tokens = _Inputs(), 1024  # of inputs, whose targets may be short
+    metrics = Task.metrics | {"exact_match": "exact match", "rouge_l": "ROUGE-L"}
+    distances = Task.distances | {"same_output": "same output as original"}
+    shares = (*Task.shares, "exact_match", "rouge_l", "same_output")
+    explanation = (
+        f"{Task.explanation} Exact match and ROUGE-L compare what a model writes, greedily, with the targets. "
+        "Where the data has none, the targets are the original's own outputs."
+    )
 
     @classmethod
     def matches(cls, config: PretrainedConfig, architecture: str) -> bool:
@@ -47,7 +83,9 @@ class Seq2Seq(Task):
 
     def from_messages(self, record: Record, chat: ChatEncoder) -> Document | None:
         messages = record.messages
-        last = max(answers(messages), default=0)
+        if not answers(messages):
+            return Document(encode(chat.tokenizer, [joined(messages)]))
+        last = max(answers(messages))
         source, target = encode(chat.tokenizer, [joined(messages[:last]), messages[last]["content"]])
         return Document([source], target) if last else None
 
