@@ -1,6 +1,7 @@
 """Encoders and encoder-decoders of many families are pruned, and stock transformers loads the same function."""
 
 from contextlib import redirect_stderr
+from functools import partial
 from io import StringIO
 from unittest.mock import patch
 
@@ -9,11 +10,11 @@ import torch
 from transformers import AutoModelForSeq2SeqLM
 
 import entrenar
-from entrenar.errors import ModelError
+from entrenar.errors import DataError, ModelError
 from entrenar.models.anatomy import block_parameters, find_blocks
 from entrenar.options.pruning import BudgetOptions
 from entrenar.pruning.structured import prune_structured
-from entrenar.testing import tiny_model, tiny_tokenizer
+from entrenar.testing import tiny_model, tiny_tokenizer, tiny_wordpiece
 
 IDS = torch.randint(4, 260, (16, 12), generator=torch.Generator().manual_seed(0)).index_fill(1, torch.tensor(11), 2)
 MASK = torch.ones_like(IDS).index_put((torch.tensor(0), torch.arange(4)), torch.tensor(0)).flip(1)
@@ -88,3 +89,16 @@ def test_compress_needs_no_targets_and_its_packed_result_generates():
     with redirect_stderr(StringIO()):
         model = AutoModelForSeq2SeqLM.from_pretrained(run.folder)
         assert model.generate(IDS[:1], min_new_tokens=3, max_new_tokens=3).shape == (1, 4)
+
+
+def test_a_trimmed_model_is_compared_with_the_original_in_its_own_tokens():
+    model, tokenizer = built("t5", "seq2seq", T5 | {"initializer_factor": 3.0}), tiny_wordpiece()
+    model.resize_token_embeddings(len(tokenizer))
+    pairs = [{"prompt": f"what is {n} ?", "completion": "it is"} for n in range(20)]
+    trim = partial(entrenar.prune, model, tokenizer=tokenizer, method="vocabulary", seq_len=12)
+    with patch("entrenar.report.page.figures_html", return_value=""):
+        report = trim(pairs).report
+    stock = model.generate(tokenizer(report["protocol"]["prompt"], return_tensors="pt").input_ids, max_new_tokens=6)
+    assert report["before"]["sample"].strip() == tokenizer.decode(stock[0, 1:], skip_special_tokens=True) != ""
+    with pytest.raises(DataError, match="Give completions"):
+        trim([pair["prompt"] for pair in pairs])

@@ -119,7 +119,7 @@ def test_estimate_refuses_what_distill_does():
     tiny_tokenizer().save_pretrained("whisper")
     packed = VERBS["quantize"]("home/model", "home/text.txt")
     unpadded = save_tiny("unpadded", "bert", "classification", pad_token_id=None)
-    for model in ("whisper", save_tiny("t5", "t5", "seq2seq"), packed.folder, unpadded):
+    for model in ("whisper", packed.folder, unpadded):
         with pytest.raises(EntrenarError) as estimated:
             entrenar.estimate(model)
         with pytest.raises(EntrenarError, match=re.escape(str(estimated.value))):

@@ -13,7 +13,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..data.collator import DistillationCollator
 from ..data.examples import Dataset, Example
@@ -61,47 +60,55 @@ def rouge_l(text: str, target: str) -> float:
     return 2 * longest[-1] / (len(ours) + len(theirs)) if ours or theirs else 1.0
 
 # %% ../../nbs/api/evaluation/generation.ipynb #ae715bd6
-def _seconds(models: Sequence[Any], ids: Sequence[int], new_tokens: int) -> list[float]:
-    def once(model: Any) -> float:
+def _seconds(models: Sequence[Any], inputs: Sequence[Sequence[int]], new_tokens: int) -> list[float]:
+    def once(model: Any, ids: Sequence[int]) -> float:
         start = time.perf_counter()
         _generate(model, [ids], new_tokens, min_new_tokens=new_tokens)
         return time.perf_counter() - start
 
-    rounds = [list(map(once, models)) for _ in range(3)]
+    rounds = [list(map(once, models, inputs)) for _ in range(3)]
     while len(rounds) < 9 and sum(map(sum, rounds)) < 1:
-        rounds.append(list(map(once, models)))
+        rounds.append(list(map(once, models, inputs)))
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def _answers(model: Any, dataset: Dataset, tokenizer: Any, most: int) -> tuple[list[str], list[str]]:
+    "What `model` writes and what it should, as text."
+    inputs, wanted = zip(*((one.input_ids, one.target_ids or []) for one in dataset.take(64)), strict=True)
+    room = min(max(map(len, wanted)), most)
+    written, targets = (
+        [tokenizer.decode(ids[:room], skip_special_tokens=True).strip() for ids in rows]
+        for rows in (write_targets(model, inputs, room, len(tokenizer)), wanted)
+    )
+    return written, targets
 
 
 def measure_generation(
     models: Mapping[str, Any],  # in eval mode; the one called `before` is the original
-    dataset: Dataset,
-    tokenizer: Any,
-    window: int,  # the most tokens that a model may write
+    readings: Mapping[str, tuple[Dataset, Any]],  # for each, the same examples in its own tokens, and its tokenizer
+    window: int,  # the most tokens that a model may hold
     timed: bool = True,
 ) -> dict[str, dict[str, Any]]:
     "The figures of each model under its key, and under `protocol` how they were taken."
-    inputs, wanted = zip(*((one.input_ids, one.target_ids or []) for one in dataset.take(64)), strict=True)
-    room = min(max(map(len, wanted)), 128, window - 1)
-
-    def texts(rows: Sequence[Sequence[int]]) -> list[str]:
-        return [tokenizer.decode(ids[:room], skip_special_tokens=True).strip() for ids in rows]
-
-    targets, found = texts(wanted), dict[str, dict[str, Any]]()
-    written = {key: texts(write_targets(model, inputs, room, len(tokenizer))) for key, model in models.items()}
-    middle = sorted(range(len(inputs)), key=lambda index: len(inputs[index]))[len(inputs) // 2]
-    for key, own in written.items():
+    answers = {key: _answers(model, *readings[key], min(128, window - 1)) for key, model in models.items()}
+    first, found = next(iter(models)), dict[str, Any]()
+    (dataset, tokenizer), targets = readings[first], answers[first][1]
+    middle = sorted(range(len(targets)), key=dataset.lengths.__getitem__)[len(targets) // 2]
+    for key, (own, _) in answers.items():
         found[key] = {
             "exact_match": statistics.fmean(_words(a) == _words(b) for a, b in zip(own, targets, strict=True)),
             "rouge_l": statistics.fmean(map(rouge_l, own, targets)),
             "sample": f" {own[middle]}",
         }
-        if key != "before" and "before" in written:
-            found[key]["same_output"] = statistics.fmean(map(str.__eq__, own, written["before"]))
-    protocol = {"prompt": tokenizer.decode(inputs[middle], skip_special_tokens=True), "answered": len(inputs)}
+        if key != "before" and "before" in answers:
+            found[key]["same_output"] = statistics.fmean(map(str.__eq__, own, answers["before"][0]))
+    protocol = {
+        "prompt": tokenizer.decode(dataset[middle].input_ids, skip_special_tokens=True),
+        "answered": len(targets),
+    }
     if timed:
-        count = min(32, window - 1)
-        protocol["latency_input"] = f"writing {count} tokens for an input of {len(inputs[middle])}"
-        for key, seconds in zip(models, _seconds(list(models.values()), inputs[middle], count), strict=True):
+        count, inputs = min(32, window - 1), [readings[key][0][middle].input_ids for key in models]
+        protocol["latency_input"] = f"writing {count} tokens for an input of {len(inputs[0])}"
+        for key, seconds in zip(models, _seconds(list(models.values()), inputs, count), strict=True):
             found[key] |= {"latency_ms": 1000 * seconds, "tokens_per_second": count / seconds}
     return found | {"protocol": protocol}

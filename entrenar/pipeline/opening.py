@@ -12,8 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..steps.references import with_inputs
-
 from ..artifact import Artifact
 from ..console import log
 from ..errors import ConfigError, ModelError
@@ -21,6 +19,7 @@ from ..options.verbs import PipelineOptions
 from ..steps.base import Step
 from ..steps.context import Context, Splits, check_comparable, evaluation_set, window_length, with_splits
 from ..steps.evaluate import Evaluate
+from ..steps.references import with_inputs
 
 # %% ../../nbs/api/pipeline/opening.ipynb #eb93f29a
 def with_models(model: Any, student: Any, tokenizer: Any, options: PipelineOptions) -> Context:

@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from ..steps.references import with_references
 
 from ..artifact import Artifact
 from ..console import collect_warnings
@@ -37,6 +36,7 @@ from ..report.page import write_report
 from ..report.provenance import copy_licence, provenance
 from ..scratch import scratch_folder
 from ..steps import Context, Cost, Distill, Evaluate, Export, Merge, Prune, Step
+from ..steps.references import with_references
 
 # %% ../../nbs/api/pipeline/runner.ipynb #6427eadb
 def _completed(steps: list[Step]) -> list[Step]:
@@ -84,10 +84,10 @@ def _check(steps: Sequence[Step], contexts: Sequence[Context]) -> list[Artifact]
 def _work(steps: Sequence[Step], contexts: Sequence[Context], head: dict[str, Any], notes: list[str]) -> dict[str, Any]:
     first, results = contexts[0], list[Result]()
     try:
-        answered = with_references(first, steps)
+        if (answered := with_references(first, steps)) is not first:
+            contexts = [replace(one, splits=answered.splits, evaluation=answered.evaluation) for one in contexts]
         for step, context in zip(steps, contexts, strict=True):
-            own = replace(answered, workspace=context.workspace)
-            results.append(result_of(step, results[-1].artifact if results else first.models[0], own))
+            results.append(result_of(step, results[-1].artifact if results else first.models[0], context))
     except Exception as error:
         record_failure(first, assemble(head | failure(error, steps[len(results)].name), steps, results, notes))
         raise

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from ..evaluation.generation import measure_generation
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
@@ -22,6 +21,7 @@ from ..data.examples import Dataset
 from ..distillation.sampling import continue_prompts, prompt_of
 from ..errors import ModelError
 from ..evaluation.cost import measure_latency
+from ..evaluation.generation import measure_generation
 from ..evaluation.quality import measure_quality
 from ..formats.base import FORMATS
 from ..models.anatomy import block_parameters
@@ -104,7 +104,10 @@ def compare(artifacts: Mapping[str, Artifact], context: Context, timed: bool = T
             found[key]["latency_ms"] = milliseconds
     if timed and last.task.answers_inputs:
         plain = all(one.format == "transformers" for one in artifacts.values())
-        for key, figures in measure_generation(models, dataset, last.tokenizer, context.window, plain).items():
+        readings = dict.fromkeys(models, (dataset, last.tokenizer))
+        if whole and context.untrimmed and context.untrimmed.evaluation:
+            readings["before"] = (context.untrimmed.evaluation, whole.tokenizer)
+        for key, figures in measure_generation(models, readings, context.window, plain).items():
             (protocol if key == "protocol" else found[key]).update(figures)
     return {key: figures | shipped.get(key, {}) for key, figures in (found | {"protocol": protocol}).items()}
 

@@ -12,13 +12,13 @@ from itertools import cycle
 from typing import Any
 
 import numpy as np
-from ..evaluation.generation import write_targets
 
 from ..console import collect_warnings, log, progress
 from ..data.corpus import Corpus
 from ..data.fitting import Fitter, cut_spans
 from ..data.store import Document, TokenStore
 from ..data.tokenizing import encode
+from ..evaluation.generation import write_targets
 from ..options.training import TransferOptions
 from .base import Step
 from .context import Context

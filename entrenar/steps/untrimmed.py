@@ -104,7 +104,7 @@ def against_untrimmed(found: Mapping[str, Any], artifacts: Mapping[str, Artifact
         elif task.generates and found[key].get("perplexity"):
             found[key]["perplexity"] **= _predicted(context) / _predicted(first)
     compared += ["perplexity is per token of the original"] * task.generates
-    if partial := [key for key in task.distances if key in found["after"] and key not in true]:
+    if partial := [key for key in task.distances if key in found["after"] and key not in (*true, "same_output")]:
         names = " and ".join(task.distances[key].removesuffix(" from original") for key in partial)
         if all(one.findings.keys() <= {"vocabulary", "files"} for one in artifacts["after"].history):
             found["after"] = {key: value for key, value in found["after"].items() if key not in partial}

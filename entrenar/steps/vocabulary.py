@@ -85,6 +85,10 @@ class TrimVocabulary(Step, Options):
             raise DataError(
                 "Token ids cannot be read with a trimmed vocabulary. Give the text that they were made from."
             )
+        if any("targets_written" in corpus.reading for corpus in (splits.train, splits.held_out)):
+            raise DataError(
+                "The vocabulary must hold the targets' tokens, and some inputs have none. Give completions."
+            )
         if len({len(one.tokenizer) for one in context.models}) > 1:
             raise ModelError("The models have different numbers of tokens, so they cannot share a trimmed vocabulary.")
         pieces, budget = Pieces(start.tokenizer), self.budget(len(start.tokenizer))
