@@ -51,10 +51,8 @@ def _holds_tags(cells: Sequence[str]) -> bool:
 
 
 def _looks_like_conll(file: TextFile) -> bool:
-    lines = [cells for _, cells in islice(_lines(file), 200) if cells]
-    return any(
-        _holds_tags([cells[column] if len(cells) > column else "" for cells in lines]) for column in range(1, 10)
-    )
+    lines = [cells * (len(cells) > 1) for _, cells in islice(_lines(file), 200) if cells]
+    return any(_holds_tags([cells[column] if len(cells) > column else "" for cells in lines]) for column in range(10))
 
 
 def _sentences(file: TextFile) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -74,8 +72,10 @@ def _sentences(file: TextFile) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _conll_columns(rows: Sequence[Mapping[str, list[str]]]) -> dict[str, tuple[str, ...]]:
-    "The words come first, or after their numbers. The tags are the last column that marks entities."
+    "The words come first, or after their numbers or their tags. The tags are the last column that marks entities."
     cells = {key: [cell for row in rows for cell in row[key]] for key in rows[0]}
+    if len(cells) == 2 and _holds_tags(cells["1"]) and not _holds_tags(cells["2"]):
+        return {"text": ("2",), "label": ("1",)}
     first = int(len(cells) > 1 and all(map(str.isdigit, cells["1"])))
     words, *others = list(cells)[first:]
     marking = [key for key in reversed(others) if _holds_tags(cells[key])]

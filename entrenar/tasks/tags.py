@@ -15,6 +15,7 @@ import numpy as np
 
 from ..console import log
 from ..data.columns import plain
+from ..data.display import quoted
 from ..data.documents import DocumentEncoder, joined
 from ..data.examples import IGNORE
 from ..data.records import Record, RecordReader
@@ -99,7 +100,9 @@ class _Matching:
         "Say what was done, and return it for the report."
         scored = [kind for kind in self.types if kind in self.found.values() and kind != "O"]
         renamed = ", ".join(f"{theirs} as {ours}" for theirs, ours in self.found.items() if ours not in (None, theirs))
-        lacking = ", ".join(f"{theirs} ({self.counts[theirs]:,})" for theirs, ours in self.found.items() if not ours)
+        unmatched = [(theirs, count) for theirs, count in self.counts.most_common() if not self.found[theirs]]
+        lacking = ", ".join(f"{quoted(theirs, 40)} ({count:,})" for theirs, count in unmatched[:20])
+        lacking += f" and {len(unmatched) - 20:,} more" * (len(unmatched) > 20)
         absent = ", ".join(kind for kind in self.types if kind not in (*scored, "O"))
         unused = ", ".join(old for old in self.given if old not in self.seen)
         if self.by_number:
@@ -118,7 +121,10 @@ class _Matching:
             log.warning(f"{name} marks no {absent}, so what the model tags as that is left out of the entity scores.")
         if unused:
             log.warning(f"{name} has no {unused}, which --tag-map names.")
-        return {"types": self.found, "scored_types": scored}
+        return {
+            "types": {theirs: self.found[theirs] for theirs, _ in self.counts.most_common(100)},
+            "scored_types": scored,
+        }
 
 # %% ../../nbs/api/tasks/tags.ipynb #d0e6d62f
 class TagEncoder(DocumentEncoder):
