@@ -131,7 +131,8 @@ def task_of(source: PretrainedConfig | PreTrainedModel) -> str:
         if task.matches(config, name):
             return task.name
     raise ModelError(
-        f"{name} is not a causal, masked or sequence-to-sequence language model, or a sequence classifier. "
+        f"{name} is not a causal, masked or sequence-to-sequence language model, a classifier, a tagger, "
+        "a question answerer or an embedder. "
         "To distil any other module, give DistillationTrainer a DataLoader."
     )
 

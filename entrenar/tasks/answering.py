@@ -63,7 +63,7 @@ class _QuestionEncoder(DocumentEncoder):
             ]
         self.counts["unlabelled" if record.marks is None else "labelled"] += 1
         self.counts.update(unanswerable=record.marks == [], not_found=bool(record.marks) and answer is None)
-        right = record.marks and [text for _, _, text in record.marks]
+        right = None if record.marks is None else [text for _, _, text in record.marks]
         notes = {"context": context, "offsets": offsets.tolist(), "answer": answer, "right": right}
         return Document([ids], encode(self.tokenizer, [record.pair])[0], notes=notes)
 
