@@ -118,13 +118,13 @@ def _most_harmed(layers: Sequence[LinearView], parts: Mapping[str, float], exces
 def choose_float_layers(trial: Int8Trial, tolerance: float = TOLERANCE, rounds: int = 2) -> FloatLayers:
     "The layers that int8 hurts out of proportion to their size."
     layers = worth_rounding(trial.model)
-    total, parts = trial.harms(layers)
+    total, _ = trial.harms(layers, blame=False)
     best = FloatLayers([], total, total)
-    for left in reversed(range(rounds)):
-        if not layers or not (chosen := _most_harmed(layers, parts, best.divergence - tolerance)):
+    for _round in range(rounds):
+        if total <= tolerance or not (chosen := _most_harmed(layers, trial.harms(layers)[1], total - tolerance)):
             break
         layers = [layer for layer in layers if layer.name not in chosen]
-        total, parts = trial.harms(layers, blame=bool(left))
+        total, _ = trial.harms(layers, blame=False)
         if total > 0.9 * best.divergence:
             break
         best = FloatLayers([*best.names, *chosen], best.all_int8, total)

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ..artifact import Artifact
+from ..console import collect_warnings
 from ..errors import ConfigError
 from ..formats.onnx_file import ONNX, original_graph
 from ..quantization.dynamic import TOLERANCE, Int8Trial, choose_float_layers
@@ -55,7 +56,9 @@ class ExportONNX(Export):
 
     def _calibrate(self, artifact: Artifact, context: Context) -> dict[str, Any]:
         model, task = artifact.take(torch.float32).to(context.device).requires_grad_(False), artifact.task
-        items = [task.prepare(batch, context.options.seed) for batch in Calibrated.of(self).batches(artifact, context)]
+        with collect_warnings(echo=False):  # that long records are cut, which here costs the user nothing
+            batches = Calibrated.of(self).batches(artifact, context)
+        items = [task.prepare(batch, context.options.seed) for batch in batches]
         choice = choose_float_layers(Int8Trial(model, task, items), self.tolerance)
         divergences = {"all_int8": choice.all_int8, "as_written": choice.divergence}
         return {"float_layers": choice.names, "calibration_divergence": divergences}
