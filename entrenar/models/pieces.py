@@ -37,6 +37,7 @@ class Pieces:
             raise ModelError(f"A {self.kind} tokenizer cannot be trimmed. WordPiece, Unigram and BPE can.")
         self.texts = {index: text for text, index in sorted(self.ids.items(), key=lambda pair: pair[1])}
         self.likelihood = {index: -math.log(index + 1) for index in self.texts}  # in nats, by Zipf's law
+        self.likelihood |= {index: -math.inf for index, text in self.texts.items() if text.startswith("[unused")}
         self.parts: dict[int, set[int]] = {}  # what each is merged from
         self.required = {token["id"] for token in self.spec["added_tokens"]} | set(tokenizer.all_special_ids)
         self.required |= {index for index, text in self.texts.items() if _BYTE.fullmatch(text)}
@@ -108,14 +109,22 @@ def _rewrite(folder: Path, pieces: Pieces, places: dict[int, int]) -> None:
             other.unlink()
 
 
-def trim_tokenizer(pieces: Pieces, kept: Sequence[int], trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+def trim_tokenizer(
+    pieces: Pieces,
+    kept: Sequence[int],
+    model_type: str | None = None,  # by which AutoTokenizer finds the class, if the tokenizer's files name none
+    trust_remote_code: bool = False,
+) -> PreTrainedTokenizerBase:
     "A tokenizer of the tokens `kept`, whose files lie in a folder that lasts as long as it does."
     folder, places = scratch_folder(pieces), {old: new for new, old in enumerate(kept)}
     with quiet_transformers():
         save_tokenizer(pieces.tokenizer, folder, trust_remote_code)
     _rewrite(folder, pieces, places)
+    if model_type:
+        (folder / "config.json").write_text(json.dumps({"model_type": model_type}), encoding="utf-8")
     tokenizer = load_tokenizer(folder, trust_remote_code)
-    if tokenizer.get_vocab() != {pieces.texts[old]: new for old, new in places.items() if old in pieces.texts}:
+    meant = {pieces.texts[old]: new for old, new in places.items() if old in pieces.texts}
+    if tokenizer.get_vocab() != meant or set(tokenizer.all_special_tokens) != set(pieces.tokenizer.all_special_tokens):
         raise ModelError(
             f"{type(pieces.tokenizer).__name__} numbers its tokens in its own way, so it cannot be trimmed."
         )

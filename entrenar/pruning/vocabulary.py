@@ -37,13 +37,13 @@ def ranked(pieces: Pieces, used: set[int]) -> list[int]:
     familiar = [index for index, text in bare.items() if unseen.isdisjoint(text) or text in accented]
     grams = {index: _trigrams(pieces.texts[index]) for index in familiar}
     among_all, among_used = (Counter(gram for index in part for gram in grams[index]) for part in (familiar, used))
-    share = max(len(used), 1) / len(familiar)
+    share, weight = len(used) / len(familiar), min(0.5, len(used) / 20_000)
 
     def need(index: int) -> tuple[int, float]:
         if index not in grams:
             return 0, pieces.likelihood[index]
-        evidence = sum(math.log((among_used[gram] + share) / (among_all[gram] + 1) / share) for gram in grams[index])
-        return 1 + (bare[index] in known), pieces.likelihood[index] + evidence
+        evidence = sum(math.log((among_used[gram] + 1) / (share * among_all[gram] + 1)) for gram in grams[index])
+        return 1 + (bare[index] in known), pieces.likelihood[index] + weight * evidence
 
     return sorted((index for index in pieces.texts if index not in used), key=need, reverse=True)
 

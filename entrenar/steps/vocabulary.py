@@ -94,7 +94,7 @@ class TrimVocabulary(Step, Options):
         pieces, budget = Pieces(start.tokenizer), self.budget(len(start.tokenizer))
         used = {index for part in (splits.train, splits.valid) if part for index in _tokens(part, context.window)}
         kept = choose_tokens(pieces, used, budget, set().union(*(_required(one, context) for one in context.models)))
-        tokenizer = trim_tokenizer(pieces, kept, start.trust)
+        tokenizer = trim_tokenizer(pieces, kept, start.config.model_type, start.trust)
         originals = [one.with_tokens(kept, tokenizer) for one in context.originals]
         student = context.student and context.student.with_tokens(kept, tokenizer)
         trimmed = replace(context, originals=originals, student=student)
