@@ -64,7 +64,8 @@ def reconfigure(model: PreTrainedModel, changes: Mapping[str, Any], before: PreT
         if name in modules and old.get((name, key)) != value:
             setattr(modules[name], key, value)
     for name, part in after.named_modules():  # each stack of a T5 has a copy of the config
-        if type(own := getattr(modules.get(name), "config", None)) is type(model.config) and own is not model.config:
+        own: Any = getattr(modules.get(name), "config", None)
+        if type(own) is type(model.config) and own is not model.config:
             own.update({key: getattr(part.config, key) for key in changes})
     model.config.update(dict(changes))
 

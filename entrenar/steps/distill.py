@@ -170,7 +170,7 @@ class Distill(Step, TrainerOptions):
             tokenizer=context.data.tokenizer,
             callbacks=callbacks,
             on_policy=OnPolicy.of(self) if self.on_policy else None,
-            kept_blocks=(artifact.kept_by_stack or [None])[-1],  # the features that are compared are a decoder's
+            kept_blocks=(artifact.kept_by_stack or [[]])[-1],  # the features that are compared are a decoder's
         )
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:

@@ -94,7 +94,9 @@ class Seq2Seq(Task):
 
     def useful(self, fitter: Fitter, name: str, spans: np.ndarray, seq_len: int) -> np.ndarray:
         if (plain := fitter.can_cut(spans[:, 0])).any():
-            log.warning(f"{name} has no prompts and completions, so the decoder is set to continue the text.")
+            log.warning(
+                f"{name} has inputs with no target. In a run the original writes one; here the decoder is set to continue the text."
+            )
         return (spans[:, 2] - spans[:, 1] > 1) | ~plain  # a last window of one token cannot be halved
 
     def lengths(self, fitter: Fitter, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
