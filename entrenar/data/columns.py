@@ -161,7 +161,7 @@ _FLAGS = "--text-column, or with --prompt-column and --completion-column, --mess
 def _find_unnamed(sample: _Sample) -> None:
     "In a table of scores that has no header: one or two columns of words, and perhaps one of numbers."
     free = [key for key in sample.values if key not in sample.roles.values()]
-    words = list(filter(sample.holds_words, free))
+    words = [key for key in free if 2 * sum(map(is_number, sample.values[key])) < len(sample.values[key])]
     if len(words) > 1 and all(
         re.fullmatch(r"\S*\d\S*", str(value), re.ASCII) and str(value).isascii() for value in sample.values[words[0]]
     ):

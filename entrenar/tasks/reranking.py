@@ -37,11 +37,12 @@ def _query(fitter: Fitter, span: np.ndarray) -> int:
 
 
 def _lists(examples: Dataset) -> list[list[int]]:
-    "The indices of each query's pairs, for the queries that have several."
+    "The indices of each query's pairs, for the queries that have several. No lists, if they are only a few repeats."
     lists: dict[int | None, list[int]] = {}
     for index, example in enumerate(examples):
         lists.setdefault(getattr(example, "query", None), []).append(index)
-    return [indices for query, indices in lists.items() if query is not None and len(indices) > 1]
+    found = [indices for query, indices in lists.items() if query is not None and len(indices) > 1]
+    return found if 2 * sum(map(len, found)) >= len(examples) else []
 
 # %% ../../nbs/api/tasks/reranking.ipynb #08712ecb
 def _in_order(scores: np.ndarray, reference: np.ndarray) -> np.ndarray:
