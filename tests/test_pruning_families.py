@@ -34,7 +34,7 @@ ENCODERS = {
     "modernbert": BERT | {"cls_token_id": 1, "sep_token_id": 2},
 }
 TWO_STACKS = dict.fromkeys(["t5", "mt5", "umt5"], T5) | dict.fromkeys(["bart", "mbart", "marian", "pegasus"], BART)
-QUICK = ["mpnet", "deberta-v2", "modernbert", "umt5", "marian"]
+QUICK = ["modernbert", "marian"]
 
 
 def cases(families):
@@ -91,6 +91,7 @@ def test_compress_needs_no_targets_and_its_packed_result_generates():
         assert model.generate(IDS[:1], min_new_tokens=3, max_new_tokens=3).shape == (1, 4)
 
 
+@pytest.mark.sweep
 def test_a_trimmed_model_is_compared_with_the_original_in_its_own_tokens():
     model, tokenizer = built("t5", "seq2seq", T5 | {"initializer_factor": 3.0}), tiny_wordpiece()
     model.resize_token_embeddings(len(tokenizer))
