@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -60,7 +60,8 @@ class _ScoredItem(Item):
 class SeparateOutputs(Classification):
     "A head whose outputs each stand alone."
 
-    reads_labels, reads_scores, keeps_answers, layout = False, True, True, OutputColumns()
+    reads_labels, reads_scores, keeps_answers = False, True, True
+    layout: ClassVar[DataLayout] = OutputColumns()
 
     @property
     def side_files(self) -> Mapping[str, Path]:
@@ -137,7 +138,7 @@ class Regression(SeparateOutputs):
         "spearman_to_original": "Spearman with original",
         "pearson_to_original": "Pearson with original",
     }
-    lower_is_better, shares = ("absolute_error", "score_error"), ()
+    lower_is_better = ("absolute_error", "score_error")
     explanation = (
         "The error from the original is the mean absolute difference of the two models' outputs, in their own units. "
         "Figures that do not name the original compare a model with the data's labels."
