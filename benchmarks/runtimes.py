@@ -16,11 +16,11 @@ Inputs = Mapping[str, np.ndarray]
 Runner = Callable[[Inputs], list[np.ndarray]]
 
 
-def entrenar(command: str, out: Path) -> Path:
+def entrenar(command: str, out: Path, mode: str = "--overwrite") -> Path:
     "Run a command as a user would, unless `out` holds its result already."
     done = out / "command.txt"
     if not (done.exists() and done.read_text("utf-8") == command):
-        arguments = [*shlex.split(command), "--out", out, "--overwrite"]
+        arguments = [*shlex.split(command), "--out", out, mode]
         subprocess.run([sys.executable, "-m", "entrenar", *arguments], check=True, stdout=sys.stderr)
         done.write_text(command, "utf-8")
     return out
