@@ -18,13 +18,14 @@ from runtimes import Runner, entrenar, in_onnxruntime, in_torch, seconds_in_turn
 from scipy.stats import spearmanr
 from transformers import AutoModel, AutoTokenizer
 
-# By model: the tokens of a text that it reads, and the flags to compress it with.
+ENGLISH, MULTILINGUAL = "all-MiniLM-L6-v2", "paraphrase-multilingual-MiniLM-L12-v2"
+LENGTHS = {ENGLISH: 256, MULTILINGUAL: 128}  # the tokens of a text that each reads
 RECIPES = {
-    "sentence-transformers/all-MiniLM-L6-v2": (256, "--keep 0.5 --steps 500 --vocabulary-size 22000"),
-    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": (
-        128,
-        "--keep 0.35 --steps 800 --vocabulary-size 40000",
-    ),
+    ENGLISH: ["--keep 0.5 --steps 400 --vocabulary-size 23000"],
+    MULTILINGUAL: [
+        "--keep 0.27 --steps 1500 --vocabulary-size 44000",
+        "--keep 0.45 --steps 400 --vocabulary-size 36000",
+    ],
 }
 
 
@@ -71,17 +72,14 @@ def overlap(ours: np.ndarray, theirs: np.ndarray) -> str:
     return f"{(ours[:, :, None] == theirs[:, None]).any(-1).mean():.1%}"
 
 
-def contenders(name: str, flags: str, text: Path, work: Path) -> dict[str, tuple[Runner, Any, int]]:
+def contenders(name: str, results: dict[str, Path], work: Path) -> dict[str, tuple[Runner, Any, int]]:
     "How to run each, its tokenizer, and its bytes."
     plain = entrenar(f"export {name} --format onnx --type f32", work / "f32") / "onnx" / "model.onnx"
     quantize_dynamic(plain, theirs := work / "quantize_dynamic.onnx", per_channel=True)
-    ours = entrenar(f"compress {name} --data {text} --format onnx {flags}", work / "compressed")
     model, tokenizer = AutoModel.from_pretrained(name), AutoTokenizer.from_pretrained(name)
-    files = {
-        "onnxruntime, f32": (plain, tokenizer),
-        "`quantize_dynamic`": (theirs, tokenizer),
-        "**entrenar**": (ours / "onnx" / "model.onnx", AutoTokenizer.from_pretrained(ours)),
-    }
+    files = {"onnxruntime, f32": (plain, tokenizer), "`quantize_dynamic`": (theirs, tokenizer)}
+    for flags, folder in results.items():
+        files[f"`{flags}`"] = folder / "onnx" / "model.onnx", AutoTokenizer.from_pretrained(folder)
     found = {label: (in_onnxruntime(file), own, file.stat().st_size) for label, (file, own) in files.items()}
     return {"torch": (in_torch(model), tokenizer, 4 * model.num_parameters()), **found}
 
@@ -116,12 +114,13 @@ def main() -> None:
     (text := args.work / "sentences.txt").write_text(
         "\n".join(training_text(args.train, args.test, args.prose)), "utf-8"
     )
-    for name in args.models:
-        length, flags = RECIPES[name]
-        models = contenders(name, flags, text, args.work / name.rpartition("/")[2])
+    for model in args.models:
+        name, work = f"sentence-transformers/{model}", args.work / model
+        command = f"compress {name} --data {text} --format onnx"
+        results = {flags: entrenar(f"{command} {flags}", work / str(n)) for n, flags in enumerate(RECIPES[model])}
         if args.rounds:
-            print(f"\n{name} {flags}, on {hardware()}\n")
-            measure(models, length, args.test, args.squad, args.rounds)
+            print(f"\n{name}, on {hardware()}\n")
+            measure(contenders(name, results, work), LENGTHS[model], args.test, args.squad, args.rounds)
 
 
 if __name__ == "__main__":
