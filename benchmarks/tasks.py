@@ -93,7 +93,7 @@ def reranker(args: argparse.Namespace) -> Case:
 
     name, kind = "cross-encoder/ms-marco-MiniLM-L6-v2", transformers.AutoModelForSequenceClassification
     timed = batches(8, [row["question"] for row in test], [row["context"] for row in test])
-    return Case(name, kind, "--keep 0.6 --steps 100 --max-windows 1000", *files, timed, answer)
+    return Case(name, kind, "--keep 0.6 --steps 60 --max-windows 1000", *files, timed, answer)
 
 
 def answerer(args: argparse.Namespace) -> Case:
@@ -111,7 +111,7 @@ def answerer(args: argparse.Namespace) -> Case:
         return tokenizer.decode(inputs.input_ids[0, output.start_logits.argmax() : output.end_logits.argmax() + 1])
 
     timed = batches(8, [row["question"] for row in test], [row["context"] for row in test])
-    flags = "--keep 0.7 --steps 80 --lr 3e-5 --calibration-samples 64 --max-windows 1000"
+    flags = "--keep 0.7 --steps 40 --lr 3e-5 --calibration-samples 64 --max-windows 1000"
     return Case("distilbert/distilbert-base-cased-distilled-squad", kind, flags, *files, timed, answer)
 
 
