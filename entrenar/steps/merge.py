@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..artifact import Artifact
-from ..console import collect_warnings
+from ..console import collect_warnings, log
 from ..errors import ConfigError
 from ..evaluation.cost import weight_bytes
 from ..files import atomic
@@ -27,6 +27,16 @@ from .base import Step
 from .context import Context
 from .evaluate import Evaluate, side_by_side, sizes
 from .verification import probe_logits, probe_tokens
+
+# %% ../../nbs/api/steps/merge.ipynb #f436e229
+def _check_modules(first: Artifact, other: Artifact) -> None:
+    ours, theirs = (
+        {place: file.read_bytes() for place, file in one.task.side_files.items() if "/" in place}
+        for one in (first, other)
+    )
+    if places := sorted({place for place, _ in ours.items() ^ theirs.items()}):
+        first.task.check_comparable(other.task, (first.name, other.name))
+        log.warning(f"{first.name} and {other.name} differ in {', '.join(places)}. The merge takes the first.")
 
 # %% ../../nbs/api/steps/merge.ipynb #ebf0e20a
 @dataclass(kw_only=True, repr=False)
@@ -49,12 +59,15 @@ class Merge(Step, MergingOptions):
         if artifact.parent:
             raise ConfigError("Merge reads the models that the run was given, so it must come first.")
         self.merger(context, quiet=False)
+        for other in context.originals[1:]:
+            _check_modules(artifact, other)
         return artifact.planned()
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         merger, place = self.merger(context), context.workspace / "model"
         with atomic(place) as new:
             merger.save(new)
+            artifact.task.save_side_files(new)
         details = merger.details | {"models": [one.name for one in context.originals]}
         details |= {"base": self.base_name} if self.base_name else {}
         made = artifact.planned(config=load_config(place, artifact.trust)).stored(place)
@@ -85,6 +98,7 @@ class EvaluateMerge(Evaluate):
             if isinstance(model, Adapted):
                 alone = MergingOptions(base=model.base.name, dtype="float32")
                 streaming.Merge([model.name], alone, 0, artifact.trust).save(scratch.path)
+                artifact.task.save_side_files(scratch.path)
                 place = str(scratch.path)
             one = load_model(place, "float32", device, artifact.trust)
             figures.append(side_by_side(one, result, context.evaluation, options.batch_size, artifact.tokenizer))
