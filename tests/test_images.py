@@ -151,3 +151,13 @@ def test_a_vit_still_teaches_a_plain_module_from_a_loader():
         trainer = DistillationTrainer(TrainerConfig(max_steps=2), tiny_model("vit", TASK), learner)
         trainer.fit(loader)
         assert trainer.state.global_step == 2
+
+
+def test_an_adapter_merges_as_training_merged_it():
+    entrenar.distill("vit", "images", "lora", student="vit", finetune="lora", alpha=0, steps=4)
+
+    merged = entrenar.merge(["lora/adapter"], out="merged").model.state_dict()
+
+    trained, before = (transformers.AutoModelForImageClassification.from_pretrained(name) for name in ("lora", "vit"))
+    torch.testing.assert_close(merged, trained.state_dict())
+    assert any(not torch.equal(weight, merged[name]) for name, weight in before.state_dict().items())

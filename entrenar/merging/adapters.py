@@ -91,6 +91,8 @@ def host_config(base: PretrainedConfig, folder: Path, settings: dict[str, Any], 
     if classifies:
         head = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
         config.num_labels = _stored_rows(model, head, file) or config.num_labels
+    if not hasattr(text, "vocab_size"):  # a model of images
+        return config
     embeddings = model.get_input_embeddings()
     rows = _stored_rows(model, embeddings, file) or _stored_rows(model, model.get_output_embeddings(), file)
     rows = rows or max(len(embeddings.weight), _last_trained_token(settings) + 1)

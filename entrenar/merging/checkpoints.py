@@ -91,8 +91,9 @@ def reference_model(adapter: Adapted, dtype: torch.dtype | str) -> nn.Module:
     import peft  # slow to import, and full models do without it
 
     base, config = adapter.base, copy.deepcopy(adapter.host.empty.config)
-    rows = config.get_text_config().vocab_size
-    config.get_text_config().vocab_size = base.config.get_text_config().vocab_size
+    rows, base_rows = (getattr(one.get_text_config(), "vocab_size", None) for one in (config, base.config))
+    if rows != base_rows:
+        config.get_text_config().vocab_size = base_rows
     with quiet_transformers(), warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
         model = auto_class(config).from_pretrained(
             base.name,
@@ -103,6 +104,6 @@ def reference_model(adapter: Adapted, dtype: torch.dtype | str) -> nn.Module:
             trust_remote_code=base.trust_remote_code,
             ignore_mismatched_sizes=True,  # a head for another number of labels, which the adapter replaces
         )
-        if rows != base.config.get_text_config().vocab_size:
+        if rows != base_rows:
             model.resize_token_embeddings(rows, mean_resizing=False)
         return peft.PeftModel.from_pretrained(model, str(adapter.folder), torch_device="cpu").eval()
