@@ -4,7 +4,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from sentence_transformers import SentenceTransformer
+import torch
+import transformers
+from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import entrenar
@@ -56,3 +58,21 @@ def test_an_embedders_adapter_merges_as_training_merged_it():
 
     np.testing.assert_allclose(vectors("merged"), vectors("lora"), atol=1e-5)
     assert run.report["after"]["cosine"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("problem_type", [None, "regression", "multi_label_classification"])
+def test_a_packed_classifier_scores_in_cross_encoder(problem_type):
+    bare = save("bare", "classification", num_labels=3, problem_type=problem_type)
+    CrossEncoder(bare, activation_fn=torch.nn.Tanh()).save("original", create_model_card=False)
+
+    entrenar.quantize("original", TEXTS, "packed", bits=8, group_size=32, method="rtn")
+
+    np.testing.assert_allclose(*(CrossEncoder(name).predict(PAIRS) for name in ("packed", "original")), atol=0.1)
+
+
+def test_a_head_on_an_embedder_leaves_its_modules_behind():
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(save_embedder("embedder"), num_labels=1)
+
+    run = entrenar.prune(model, TEXTS, "pruned", method="magnitude")
+
+    assert run.report["task"] == "reranking" and not Path("pruned/modules.json").exists()

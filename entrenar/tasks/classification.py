@@ -6,6 +6,9 @@
 __all__ = ['Classification']
 
 # %% ../../nbs/api/tasks/classification.ipynb #2972a813
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +17,7 @@ from transformers import PretrainedConfig
 
 from ..data.examples import IGNORE
 from ..errors import ModelError
+from ..models.sentence_modules import SentenceModules
 from .base import Item, Prediction, Task, unpack
 
 # %% ../../nbs/api/tasks/classification.ipynb #29419bf0
@@ -31,6 +35,15 @@ class Classification(Task):
     @property
     def label_names(self) -> list[str] | None:
         return None if self.config is None else [name for _, name in sorted(self.config.id2label.items())]
+
+    @property
+    def side_files(self) -> Mapping[str, Path]:
+        return {} if self.modules.is_embedder else self.modules.files  # it may have been built on an embedder
+
+    @cached_property
+    def modules(self) -> SentenceModules:
+        "What `CrossEncoder.save` put beside the model. It names the activation, and so sets the scale of the scores."
+        return SentenceModules.of(getattr(self.config, "name_or_path", ""))
 
     def prepare(self, raw: Any, seed: int = 0) -> Item:
         batch, inputs, real = unpack(raw)

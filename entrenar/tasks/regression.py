@@ -9,8 +9,6 @@ __all__ = ['OutputColumns', 'SeparateOutputs', 'outputs_and_labels', 'correlatio
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -26,7 +24,6 @@ from ..data.records import DataLayout, Record
 from ..data.sources import DataSource
 from ..errors import DataError
 from ..losses.logits import DistillationLoss
-from ..models.sentence_modules import SentenceModules
 from ..options.data import DataOptions
 from .base import Answers, Item, Prediction, Task
 from .classification import Classification
@@ -62,15 +59,6 @@ class SeparateOutputs(Classification):
 
     reads_labels, reads_scores, keeps_answers = False, True, True
     layout: ClassVar[DataLayout] = OutputColumns()
-
-    @property
-    def side_files(self) -> Mapping[str, Path]:
-        return self.modules.files
-
-    @cached_property
-    def modules(self) -> SentenceModules:
-        "What `CrossEncoder.save` put beside the model. It names the activation, and so sets the scale of the scores."
-        return SentenceModules.of(getattr(self.config, "name_or_path", ""))
 
     def prepare(self, raw: Any, seed: int = 0) -> Item:
         item, scores = super().prepare(raw, seed), getattr(raw, "scores", None)
