@@ -76,3 +76,17 @@ def test_a_head_on_an_embedder_leaves_its_modules_behind():
     run = entrenar.prune(model, TEXTS, "pruned", method="magnitude")
 
     assert run.report["task"] == "reranking" and not Path("pruned/modules.json").exists()
+
+
+def test_a_bart_classifier_keeps_its_end_token():
+    tiny_model("bart", "classification", num_labels=3, init_std=0.2).save_pretrained("bart")
+    (tokenizer := tiny_wordpiece()).save_pretrained("bart")  # its [SEP] has the id of BART's end token
+    rows = [{"premise": first[: 1 + n], "hypothesis": second} for n, (first, second) in enumerate(PAIRS)]
+
+    run = entrenar.compress("bart", rows, "small", eval_data=rows, keep=0.7, steps=2, calibration_samples=2)
+
+    inputs = tokenizer(*zip(*(row.values() for row in rows), strict=True), padding=True, return_tensors="pt")
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    p, q = (load(name)(inputs.input_ids, inputs.attention_mask).logits.log_softmax(1) for name in ("bart", "small"))
+    assert run.report["after"]["kl"] == pytest.approx((p.exp() * (p - q)).sum(1).mean().item(), abs=1e-4)
+    assert run.report["after"]["parameters"] < run.report["before"]["parameters"]

@@ -26,6 +26,8 @@ from ..tasks.base import Task
 # %% ../../nbs/api/steps/precision.ipynb #52963aef
 def shortened(example: Example, length: int, task: Task) -> Example:
     "At most `length` tokens of `example`. Of text that is continued, they are all targets."
+    if getattr(task.config, "is_encoder_decoder", False) and not task.generates:
+        return example  # such a classifier needs as many end tokens in every row, and a pair has several
     cut: dict[str, Any] = {
         name: ids[: length - 1] + ids[length - 1 :][-1:] for name, ids in vars(example).items() if type(ids) is list
     }

@@ -52,6 +52,12 @@ class Classification(Task):
         labels = torch.full_like(batch.input_ids[:, 0], IGNORE) if batch.class_labels is None else batch.class_labels
         return Item(inputs, labels, torch.ones_like(labels, dtype=torch.bool), real)
 
+    def probe_inputs(self, tokens: Tensor) -> dict[str, Tensor]:
+        "An encoder-decoder, such as BART, classifies by its state at the end token, so there must be one."
+        if getattr(self.config, "is_encoder_decoder", False) and not (tokens == self.config.eos_token_id).any():
+            tokens = torch.cat([tokens[:, :-1], tokens.new_full((len(tokens), 1), self.config.eos_token_id)], 1)
+        return super().probe_inputs(tokens)
+
     def score(self, ours: Prediction, targets: Tensor) -> dict[str, Tensor]:
         return {"accuracy": (ours.choice == targets)[ours.labelled(targets)]}
 
