@@ -90,3 +90,19 @@ def test_a_bart_classifier_keeps_its_end_token():
     p, q = (load(name)(inputs.input_ids, inputs.attention_mask).logits.log_softmax(1) for name in ("bart", "small"))
     assert run.report["after"]["kl"] == pytest.approx((p.exp() * (p - q)).sum(1).mean().item(), abs=1e-4)
     assert run.report["after"]["parameters"] < run.report["before"]["parameters"]
+
+
+def test_a_rerankers_training_is_told_in_its_own_units(monkeypatch):
+    shown = []
+    monkeypatch.setattr("entrenar.console.Progress.advance", lambda _, count=1, status="": shown.append(status))
+    rows = [{"query": query, "passage": passage} for query, passage in PAIRS]
+
+    run = entrenar.distill(
+        save("ranker", "reranking", num_labels=1), rows, steps=1, finetune="qlora", teacher_precision="int8"
+    )
+
+    assert {"teacher_precision_divergence", "qlora_base_divergence", "merge_drift_divergence"} <= run.report[
+        "training"
+    ].keys()
+    assert "KL" not in str(run) and "half the squared error" in " ".join(run.report["notes"])
+    assert any("texts/s" in status for status in shown)

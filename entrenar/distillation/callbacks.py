@@ -200,7 +200,7 @@ def _speed(state: TrainingState) -> float:
 
 
 class ProgressBar(Callback):
-    "Shows loss, tokens a second and the time left."
+    "Shows loss, tokens or texts a second, and the time left."
 
     def on_fit_start(self, trainer: "DistillationTrainer") -> None:
         self.bar = Progress("training", trainer.total_steps)
@@ -209,7 +209,7 @@ class ProgressBar(Callback):
     def on_step(self, trainer: "DistillationTrainer") -> None:
         state = trainer.state
         left = str(state.eta(trainer.total_steps)).split(".")[0]
-        status = f"loss {state.avg_loss(10) or 0:.4f}, {_speed(state):,.0f} tokens/s, ETA {left}"
+        status = f"loss {state.avg_loss(10) or 0:.4f}, {_speed(state):,.0f} {trainer.train.task.unit}/s, ETA {left}"
         self.bar.advance(state.global_step - self.bar.done, status)
 
 

@@ -35,9 +35,19 @@ def shortened(example: Example, length: int, task: Task) -> Example:
     cut |= {"labels": None, "position_ids": None} if task.continues_text else {}
     return replace(example, **cut)
 
+# %% ../../nbs/api/steps/precision.ipynb #d8a54204
+def mean_divergence(task: Task, ours: Tensor, original: Tensor) -> float:
+    "The task's divergence between two tables of outputs, for one row."
+    return task.divergence(task.probe_rows(ours, None), task.probe_rows(original, None)).item() / len(ours)
+
+
+def named_for(task: Task, key: str) -> str:
+    "A report's `key` for a KL, or for the divergence that `task` has in its place."
+    return key if task.divergence_unit == Task.divergence_unit else f"{key.removesuffix('kl')}divergence"
+
 # %% ../../nbs/api/steps/precision.ipynb #3747e7f6
 class Fidelity:
-    "Compares models in fewer bits with themselves, and keeps the largest KL of each kind in `findings`."
+    "Compares models in fewer bits with themselves, and keeps the largest divergence of each kind in `findings`."
 
     LARGE, USELESS = 0.1, 1.0
 
@@ -60,10 +70,9 @@ class Fidelity:
         if not before.isfinite().all():  # fewer bits are not the cause, and training has its own guard
             return
         after = self.logits(model)
-        summed = self.task.divergence(*(self.task.probe_rows(logits, None) for logits in (after, before)))
-        kl = summed.item() / len(after) if after.isfinite().all() else math.inf
-        unit = "nats of KL " * ("kl" in self.task.distances)
-        found = f"is {kl:.2f} {unit}from itself as stored" if kl < math.inf else "gives NaN or infinity"
+        kl = mean_divergence(self.task, after, before) if after.isfinite().all() else math.inf
+        key, unit = named_for(self.task, key), self.task.divergence_unit
+        found = f"is {kl:.2f} {unit} from itself as stored" if kl < math.inf else "gives NaN or infinity"
         if kl > self.USELESS:
             raise ModelError(f"{what} {found}, so it cannot be used in so few bits. {remedy}")
         if kl > self.LARGE:

@@ -16,9 +16,9 @@ from ..data.collator import DistillationCollator
 from ..evaluation.outputs import OutputReader, base_of, device_of
 from ..evaluation.quality import pad_id
 from ..files import writing
-from ..losses.logits import DistillationLoss
 from ..models.adapters import merge_lora, save_adapter
 from .context import Context
+from .precision import mean_divergence, named_for
 
 # %% ../../nbs/api/steps/trained.ipynb #f3719315
 def _cast(model: nn.Module, dtype: torch.dtype) -> None:
@@ -45,10 +45,12 @@ def plain_model(
         _cast(model := merge_lora(student), dtype)
         _cast(model, torch.float32)
         merged = OutputReader(model).read(item).logits(slice(256))
-        drift = found["merge_drift_kl"] = DistillationLoss(1, 1).soft_loss(merged, trained).item()
+        task = untrained.task
+        drift = found[named_for(task, "merge_drift_kl")] = max(mean_divergence(task, merged, trained), 0.0)
         if finetune == "qlora":
             log.warning(
-                f"The adapter is merged into the dequantized base. The saved model is {drift:.1e} nats of KL from the trained one."
+                f"The adapter is merged into the dequantized base. "
+                f"The saved model is {drift:.1e} {task.divergence_unit} from the trained one."
             )
     _cast(model.cpu(), dtype)
     return model, found

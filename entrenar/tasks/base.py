@@ -166,6 +166,8 @@ class _Measures:
 
 # %% ../../nbs/api/tasks/base.ipynb #909f8d63
 class _Objectives:
+    divergence_unit: ClassVar[str] = "nats of KL"  # of the mean of `divergence`, in a message
+
     def loss(
         self,
         ours: Tensor,  # (count, classes): the item's rows that count
@@ -188,9 +190,25 @@ class _Objectives:
         "The distance between two results of `probe_rows`, summed over the rows."
         return nn.functional.kl_div(ours, original, reduction="sum", log_target=True)
 
+# %% ../../nbs/api/tasks/base.ipynb #03ec5aae
+class _Files:
+    library: ClassVar[tuple[str, str] | None] = None  # a package and its class, if users load it with those instead
+    spare_modules: ClassVar[tuple[str, ...]] = ()  # that its class has and it never uses, so its files may lack them
+
+    @property
+    def side_files(self) -> Mapping[str, Path]:
+        "What must lie beside the model, other than its config, weights and tokenizer: by its place in the folder."
+        return {}
+
+    def save_side_files(self, folder: Path) -> None:
+        "Copy those into `folder`."
+        for place, file in self.side_files.items():
+            (folder / place).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, folder / place)
+
 # %% ../../nbs/api/tasks/base.ipynb #2924c391
 @dataclass
-class Task(DocumentRules, ExampleRules, _Measures, _Objectives):
+class Task(DocumentRules, ExampleRules, _Measures, _Objectives, _Files):
     "One kind of model. A subclass that has a `name` of its own is registered as it is defined."
 
     config: Any = None  # the model's
@@ -210,9 +228,7 @@ class Task(DocumentRules, ExampleRules, _Measures, _Objectives):
     probe_tokens: ClassVar[int] = 512  # the fewest on which pruning can tell two candidates apart
     feature_prefix: ClassVar[str] = ""  # of `hidden_states` and `attentions` in the model's output
 
-    library: ClassVar[tuple[str, str] | None] = None  # a package and its class, if users load it with those instead
     defaults: ClassVar[dict[str, Any]] = {}  # for the verbs' options, where the usual ones do not suit it
-    spare_modules: ClassVar[tuple[str, ...]] = ()  # that its class has and it never uses, so its files may lack them
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -254,17 +270,6 @@ class Task(DocumentRules, ExampleRules, _Measures, _Objectives):
     def label_names(self) -> list[str] | None:
         "Its classes, in the order of its outputs, if it has any."
         return None
-
-    @property
-    def side_files(self) -> Mapping[str, Path]:
-        "What must lie beside the model, other than its config, weights and tokenizer: by its place in the folder."
-        return {}
-
-    def save_side_files(self, folder: Path) -> None:
-        "Copy those into `folder`."
-        for place, file in self.side_files.items():
-            (folder / place).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, folder / place)
 
     @property
     def usual_length(self) -> int | None:

@@ -50,7 +50,7 @@ def _overlap(ours: Tensor, original: Tensor) -> float:
 
 # %% ../../nbs/api/tasks/embedding.ipynb #c8082413
 class _VectorMeasures(Task):
-    metrics = {"spearman": "Spearman"}
+    metrics, divergence_unit = {"spearman": "Spearman"}, "in relative squared distance"
     distances = {
         "cosine": "cosine to original",
         "neighbours": "10 nearest kept",

@@ -119,7 +119,7 @@ def correlations(ours: np.ndarray, reference: np.ndarray) -> dict[str, float]:
 class Regression(SeparateOutputs):
     "Predicts numbers."
 
-    name = "regression"
+    name, divergence_unit = "regression", "in half the squared error"
     metrics = {"spearman": "Spearman", "pearson": "Pearson", "absolute_error": "mean absolute error"}
     distances = {
         "score_error": "error from original",
