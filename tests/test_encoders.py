@@ -1,5 +1,6 @@
 """Embedders and classifiers through several verbs in a row, and the slips that users make on the way."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -106,3 +107,26 @@ def test_a_rerankers_training_is_told_in_its_own_units(monkeypatch):
     ].keys()
     assert "KL" not in str(run) and "half the squared error" in " ".join(run.report["notes"])
     assert any("texts/s" in status for status in shown)
+
+
+def test_pairs_may_be_tuples():
+    model, scored = save("ranker", "reranking", num_labels=1), [(*pair, n / 7) for n, pair in enumerate(PAIRS)]
+    named = [dict(zip(("sentence1", "sentence2", "score"), row, strict=True)) for row in scored]
+
+    ours, theirs = (entrenar.describe_data(rows, CrossEncoder(model)).report for rows in (scored, named))
+
+    assert ours["first_records"] == theirs["first_records"] and ours["model_reads"] == theirs["model_reads"]
+    assert ours["first_records"][1] == [["text", PAIRS[1][0]], ["pair", PAIRS[1][1]], ["label", str(1 / 7)]]
+    with pytest.raises(entrenar.EntrenarError, match="record 1"):  # a model of running text would lose the second
+        entrenar.describe_data(PAIRS, save("masked", "masked"))
+
+
+def test_an_embedder_reads_a_squad_file_and_not_its_titles():
+    paragraphs = [{"context": text, "qas": [{"id": "1", "question": query, "answers": []}]} for query, text in PAIRS]
+    Path("squad.json").write_text(json.dumps({"data": [{"title": "Where animals are", "paragraphs": paragraphs}]}))
+    model = SentenceTransformer(save_embedder("embedder"), prompts={"query": "q: "})
+
+    report = entrenar.describe_data("squad.json", model).report
+
+    assert report["records"] == len(PAIRS) and report["first_records"][0] == [["text", PAIRS[0][0]], ["pair", TEXTS[0]]]
+    assert "q : cat barn" in report["model_reads"][0][0][0]

@@ -173,7 +173,11 @@ def _source_records(source: DataSource, options: DataOptions, task: "Task", entr
             else:
                 source.dropped["empty_records"] += 1
         return
-    rows = ((where, as_row(row)) for where, row in (_lines(source) if source.format == "text" else source.rows))
+    given, takes_pairs = (
+        _lines(source) if source.format == "text" else source.rows,
+        task.reads_labels or task.reads_scores,
+    )
+    rows = ((where, as_row(row, takes_pairs)) for where, row in given)
     if source.format in ("parquet", "datasets"):
         rows = ((where, unpadded(row, top=True)) for where, row in rows)
     head, seen = _read_ahead(source.name, rows), dict[Any, None]()

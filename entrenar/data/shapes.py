@@ -17,10 +17,12 @@ from .templates import Message
 from ..errors import DataError
 
 # %% ../../nbs/api/data/shapes.ipynb #4f152732
-def as_row(value: Any) -> Any:
+def as_row(value: Any, takes_pairs: bool = False) -> Any:
     "Name the column of a row that is a bare text or list."
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list | tuple):
+        if takes_pairs and len(value) in (2, 3) and all(isinstance(text, str) for text in value[:2]):
+            return dict(zip(("text", "text_pair", "label"), value, strict=False))
         return {"messages" if value and isinstance(value[0], Mapping) else "input_ids": list(value)}
     if isinstance(value, Mapping) and isinstance(inner := value.get("input"), Mapping) and "messages" in inner:
         return {**inner, **{key: cell for key, cell in value.items() if key != "input"}}  # OpenAI's preferences

@@ -157,11 +157,14 @@ def _describe_images(corpus: Any, classes: list[str]) -> dict[str, Any]:
 
 
 def _read_for(model: str | Path, source: Any, options: DataOptions) -> dict[str, Any]:
-    from entrenar.artifact import unwrapped
+    from entrenar.artifact import Artifact, unwrapped
     from entrenar.data.corpus import load_corpus  # these import torch
     from entrenar.models.loading import load_config, load_tokenizer
     from entrenar.tasks.base import task_for
 
+    if hasattr(model, "transformers_model"):  # a SentenceTransformer or a CrossEncoder, with settings of its own
+        saved = Artifact.of(model)
+        return _read_for(str(saved.location), source, options) | {"model": saved.name}
     model, tokenizer = unwrapped(model)
     name = getattr(model, "name_or_path", model)
     task = task_for(getattr(model, "config", None) or load_config(name))

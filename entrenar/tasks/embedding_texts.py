@@ -17,7 +17,9 @@ import numpy as np
 from ..data.documents import DocumentEncoder
 from ..data.examples import Example
 from ..data.fitting import Fitter
-from ..data.records import Record
+from ..data.questions import Questions
+from ..data.records import DataLayout, Record
+from ..data.sources import DataSource
 from .base import Task
 
 # %% ../../nbs/api/tasks/embedding_texts.ipynb #35ade64d
@@ -26,11 +28,21 @@ class _PromptingEncoder(DocumentEncoder):
         return cast(SeparateTexts, self.reader.model_task).prompted(super()._checked(record))
 
 
+class _Unnested(DataLayout):
+    "A SQuAD file gives each question with its context."
+
+    def reshape(self, source: DataSource) -> DataSource:
+        return Questions().reshape(source)
+
+
 class SeparateTexts(Task):
     "Reads each text of a record as an example of its own."
 
     unit, reads_scores, encoder = "texts", True, _PromptingEncoder
-    pair_columns = (("query", "passage"), ("query", "document"), ("question", "answer"), ("anchor", "positive"))
+    layout = _Unnested()
+    pair_columns = (
+        ("query", "passage"), ("query", "document"), ("question", "context"), ("question", "answer"), ("anchor", "positive"),
+    )  # fmt: skip
 
     @property
     def settings(self) -> Mapping[str, Any]:
