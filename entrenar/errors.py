@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['EntrenarError', 'ConfigError', 'DataError', 'ModelError', 'StorageError', 'NewerFormatError', 'NumericalError',
-           'MissingExtraError', 'did_you_mean', 'require']
+           'MissingExtraError', 'did_you_mean', 'with_article', 'require']
 
 # %% ../nbs/api/errors.ipynb #44d7b528
 import importlib
@@ -52,6 +52,11 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     initials = "".join(word[:1] for word in words) if len(words) > 1 else None  # lr, for learning_rate
     nearest = [known for known in names if known.lstrip("-") == initials] or get_close_matches(name, names, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def with_article(name: str) -> str:
+    "`name` after a or an."
+    return f"{'an' if name[0] in 'aeiou' else 'a'} {name}"
 
 # %% ../nbs/api/errors.ipynb #55059519
 def require(module: str, extra: str) -> ModuleType:

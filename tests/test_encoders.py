@@ -130,3 +130,23 @@ def test_an_embedder_reads_a_squad_file_and_not_its_titles():
 
     assert report["records"] == len(PAIRS) and report["first_records"][0] == [["text", PAIRS[0][0]], ["pair", TEXTS[0]]]
     assert "q : cat barn" in report["model_reads"][0][0][0]
+
+
+def test_slips_with_onnx_say_what_to_do():
+    with pytest.raises(entrenar.EntrenarError, match=r"this is an embedding bert.* For onnxruntime, pass"):
+        entrenar.export(save_embedder("embedder"), out="model.onnx")
+    entrenar.export("embedder", out="out", format="onnx", type="f32")
+    assert "a vector for each token" in Path("out/README.md").read_text()
+    with pytest.raises(entrenar.EntrenarError, match="holds an ONNX file and no safetensors"):
+        entrenar.evaluate("out", TEXTS)
+
+    Path("out/2_Dense/mine.txt").write_text("Not the model's.")
+    entrenar.prune(save("other", "classification"), TEXTS, "out", method="magnitude", overwrite=True)
+    assert [path.name for path in Path("out").glob("[1-9o]*/**/*")] == ["mine.txt"]
+    assert not Path("out/onnx").exists() and not Path("out/1_Pooling").exists()
+
+
+def test_a_trimmed_model_is_refused_beside_its_original():
+    entrenar.prune(save("whole", "classification"), TEXTS, "trimmed", method="vocabulary", sparsity=0.5)
+    with pytest.raises(entrenar.EntrenarError, match="its own report compares them"):
+        entrenar.evaluate("trimmed", TEXTS, against="whole")

@@ -60,7 +60,12 @@ def _cause(name: str, error: Exception) -> str:
     if "gated repo" in text and "private or gated" not in text:  # the Hub says the latter of any unknown name
         return "it is gated. Accept its terms on huggingface.co, then run `hf auth login`."
     if "model.safetensors" in text and ("no file named" in text or "does not appear" in text):
-        return NO_SAFETENSORS
+        has_onnx = Path(name, "onnx", "model.onnx").exists()
+        return (
+            "it holds an ONNX file and no safetensors. Give the model that it was made from."
+            if has_onnx
+            else NO_SAFETENSORS
+        )
     if Path(name).is_dir() and not (Path(name) / "config.json").exists():
         return "the folder has no config.json."
     if Path(name).is_file():
@@ -285,11 +290,14 @@ def load_model(
 def check_same_tokens(first: PreTrainedTokenizerBase, second: PreTrainedTokenizerBase, names: tuple[str, str]) -> None:
     "Refuse two tokenizers that give any id different meanings."
     ours, theirs = ({index: token for token, index in t.get_vocab().items()} for t in (first, second))
+    is_trimmed = set(ours.values()) < set(theirs.values()) or set(theirs.values()) < set(ours.values())
     for index in sorted(ours.keys() & theirs.keys()):
         if ours[index] != theirs[index]:
             raise ModelError(
                 f"{names[0]} and {names[1]} have different tokenizers: id {index} is {ours[index]!r} in one and "
                 f"{theirs[index]!r} in the other. Choose models that share a tokenizer."
+                + " If one is the other with a trimmed vocabulary, its own report compares them."
+                * is_trimmed
             )
     if len(ours) != len(theirs):
         log.warning(f"{names[0]} has {len(ours)} tokens and {names[1]} has {len(theirs)}; only shared ones count.")

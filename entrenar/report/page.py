@@ -98,6 +98,9 @@ from transformers import AutoProcessor
 processor = AutoProcessor.from_pretrained("path/to/this/folder")
 session = onnxruntime.InferenceSession("path/to/this/folder/onnx/model.onnx")
 outputs = session.run(None, dict(processor(examples, {padding}return_tensors="np")))"""
+_POOLING = """
+# outputs[0] has a vector for each token. For a text's vector, apply the pooling and the later modules that
+# modules.json lists, or else take the mean. Any prompt in config_sentence_transformers.json goes before the text."""
 
 
 def _on_hub(name: object) -> bool:
@@ -112,6 +115,9 @@ def model_card(report: Report) -> str:
     call = loader if task.library else f"{loader}.from_pretrained"
     from_file = ', gguf_file="model.gguf"' * file.endswith("model.gguf")
     loading = f'from {library.replace("-", "_")} import {loader}\n\nmodel = {call}("path/to/this/folder"{from_file})'
+    if file.endswith(".onnx"):
+        loading = _ONNX_LOADING.format(padding="padding=True, " * task.reads_text)
+        loading += _POOLING * (loader == "SentenceTransformer")
     front = {
         "format_version": 1,
         "library_name": library,
@@ -135,7 +141,7 @@ def model_card(report: Report) -> str:
 The licences of the source models still apply.
 
 ```python
-{_ONNX_LOADING.format(padding="padding=True, " * task.reads_text) if file.endswith(".onnx") else loading}
+{loading}
 ```
 """
 

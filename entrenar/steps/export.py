@@ -7,7 +7,7 @@ __all__ = ['Export']
 
 # %% ../../nbs/api/steps/export.ipynb #2acbcb27
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -61,6 +61,9 @@ def publishing(folder: Path) -> Iterator[Path]:
         for pattern in " ".join(names for sign, names in _STALE.items() if any(folder.glob(sign))).split():
             for old in folder.glob(pattern):
                 remove(old)
+                if old.parent != folder:
+                    with suppress(OSError):  # it holds more
+                        old.parent.rmdir()
         for new in sorted(filter(Path.is_file, ready.rglob("*")), key=lambda path: path.name == "config.json"):
             target = folder / new.relative_to(ready)
             target.parent.mkdir(exist_ok=True)

@@ -29,7 +29,7 @@ from ..distillation.learner import Learner
 from ..distillation.sampling import OnPolicy, continue_prompts, write_dataset
 from ..distillation.setup import check_packing, enter_modes
 from ..distillation.teachers import Ensemble, Teacher
-from ..errors import ConfigError, EntrenarError, ModelError, require
+from ..errors import ConfigError, EntrenarError, ModelError, require, with_article
 from ..models.adapters import LoRA, attach, lora_targets
 from ..models.experts import checkpoint_names
 from ..models.loading import pad_id
@@ -63,10 +63,10 @@ def check_options(step: "Distill", artifact: Artifact, context: Context) -> None
         raise ConfigError("cache holds one teacher. Leave it out when there are several.")
     for name in ("on_policy", "generate", "pack"):
         if getattr(step, name) and not (task.continues_text or (name == "generate" and task.answers_inputs)):
-            raise ConfigError(f"{name} is for causal models, and {artifact.name} is a {task.name} one.")
+            raise ConfigError(f"{name} is for causal models, and {artifact.name} is {with_article(task.name)} one.")
     if (step.cache or step.finetune == "prefix") and not task.generates:
         what = "cache" if step.cache else "finetune prefix"
-        raise ConfigError(f"{what} needs a model that generates, and {artifact.name} is a {task.name} one.")
+        raise ConfigError(f"{what} needs a model that generates, and {artifact.name} is {with_article(task.name)} one.")
     if isinstance(method := method_of(step), LoRA):
         lora_targets(artifact.read(), method)
         if artifact.parent:

@@ -18,7 +18,7 @@ from ..artifact import Artifact
 from ..calibration.recording import working_on
 from ..data.examples import Dataset
 from ..distillation.sampling import continue_prompts
-from ..errors import MissingExtraError, ModelError, NumericalError
+from ..errors import MissingExtraError, ModelError, NumericalError, with_article
 from ..evaluation.outputs import device_of
 from ..formats.base import FORMATS
 from ..models.anatomy import block_stacks
@@ -120,7 +120,7 @@ def _generate(model: nn.Module, task: Task, tokens: Tensor) -> None:
 def try_model(artifact: Artifact, context: Context) -> None:
     "Refuse a model that does not run and generate, or that overflows float16 if that is its type."
     model, tokens = artifact.read(), probe_tokens(artifact, context)
-    with failing_as(f"{artifact.name} does not run as a {artifact.task.name} model"):
+    with failing_as(f"{artifact.name} does not run as {with_article(artifact.task.name)} model"):
         if model.dtype == torch.float16:
             check_finite(model, artifact.task, tokens, artifact.name)
         if (

@@ -24,7 +24,7 @@ from ..data.batching import plan_batches
 from ..data.collator import Batch, DistillationCollator
 from ..data.corpus import Corpus
 from ..data.examples import IGNORE, Dataset
-from ..errors import DataError, ModelError
+from ..errors import DataError, ModelError, with_article
 from ..losses.divergences import Distribution, distribution, divergence_terms
 from ..losses.logits import DistillationLoss
 from ..models.loading import base_of, context_length, pad_id, task_of
@@ -296,7 +296,8 @@ class Task(DocumentRules, ExampleRules, _Measures, _Objectives, _Files):
         "Refuse a model whose outputs do not line up with ours. `names` are our model's and the other's."
         if other.name != self.name:
             raise ModelError(
-                f"{names[1]} is a {other.name} model and {names[0]} a {self.name} one. They must do the same task."
+                f"{names[1]} is {with_article(other.name)} model and {names[0]} {with_article(self.name)} one. "
+                "They must do the same task."
             )
 
     def check_labels(self, corpus: Corpus) -> None:
