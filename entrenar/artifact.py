@@ -70,9 +70,7 @@ def _saved(model: Any, tokenizer: PreTrainedTokenizerBase, trust: bool) -> Scrat
 
 # %% ../nbs/api/artifact.ipynb #902e93a3
 @dataclass(frozen=True, eq=False, repr=False)
-class Artifact:
-    "A model, and what is known about it. Make one with `Artifact.of`."
-
+class _Stored:
     name: str
     location: str | None  # a Hub name, a folder or a file; None until it is saved
     config: PretrainedConfig
@@ -91,36 +89,6 @@ class Artifact:
     findings: Mapping[str, Any] = field(default_factory=dict)  # of that step
     _models: dict[Any, PreTrainedModel] = field(default_factory=dict)  # the one in memory, under its type
     _scratch: Scratch | None = None  # where a model that was given as an object lies
-
-    @classmethod
-    def of(cls, model: Any, tokenizer: Any = None, trust_remote_code: bool = False) -> Self:
-        "From a Hub name, a folder or a loaded model. It reads the config and the tokenizer, and no weights."
-        if isinstance(model, cls):
-            return model
-        if encoder := getattr(model, "transformers_model", None):  # a SentenceTransformer or a CrossEncoder
-            with writing((scratch := Scratch()).path), quiet_transformers():
-                model.save(str(scratch.path), create_model_card=False)
-            saved = cls.of(scratch.path, tokenizer, trust_remote_code)
-            return replace(saved, name=encoder.name_or_path or type(encoder).__name__, _scratch=scratch)
-        model, tokenizer = unwrapped(model, tokenizer)
-        trust, is_name = trust_remote_code, isinstance(model, str | os.PathLike)
-        if not is_name and (not hasattr(model, "save_pretrained") or hasattr(model, "peft_config")):
-            raise ModelError(
-                f"A model is a Hub name, a folder or a transformers model, not {type(model).__name__}. "
-                "Merge a peft model's adapter first; distil any other module with DistillationTrainer."
-            )
-        name = str(model) if is_name else model.name_or_path or type(model).__name__
-        config = load_config(location_of(name), trust) if is_name else model.config
-        check_kind(config, None if is_name else type(model).__name__)
-        if tokenizer is None and not is_name and not model.name_or_path:
-            raise ModelError(f"This {name} was not loaded from anywhere, so it has no tokenizer. Pass tokenizer=.")
-        if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
-            tokenizer = load_tokenizer(location_of(tokenizer or name), trust)
-        if is_name:
-            check_weights(location_of(name))
-            return cls(name, location_of(name), config, tokenizer, trust)
-        scratch = _saved(model, tokenizer, trust)
-        return cls(name, str(scratch.path), load_config(scratch.path, trust), tokenizer, trust, _scratch=scratch)
 
     def load(self, dtype: torch.dtype | str = "auto", device: torch.device | str = "cpu") -> PreTrainedModel:
         "A fresh copy, in eval mode. With no location, it has shapes and no storage."
@@ -151,6 +119,71 @@ class Artifact:
     def release(self) -> None:
         "Let go of the model in memory."
         self._models.clear()
+
+    @cached_property
+    def task(self) -> Task:
+        "What kind of model it is."
+        return task_for(self.config, self.tokenizer)
+
+    @cached_property
+    def folder(self) -> Path:
+        "Where its files are. Those of the Hub are fetched."
+        return model_folder(str(self.location), self.trust)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        "A hash of its config and weights, as they lie on disk."
+        digest = hashlib.sha256()
+        for path in [self.folder / "config.json", *sorted(self.folder.glob("*.safetensors"))]:
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()[:32]
+
+    @cached_property
+    def prefix_length(self) -> int:
+        "The virtual tokens of the trained prefix that lies beside it, if one does."
+        adapter = Path(str(self.location)) / "adapter" / "adapter_config.json"
+        return json.loads(adapter.read_bytes()).get("num_virtual_tokens", 0) if adapter.exists() else 0
+
+    @cached_property
+    def can_pack(self) -> bool:
+        "Whether it keeps packed documents from attending to each other."
+        return keeps_documents_apart(self.load())
+
+# %% ../nbs/api/artifact.ipynb #4d4752cc
+@dataclass(frozen=True, eq=False, repr=False)
+class Artifact(_Stored):
+    "A model, and what is known about it. Make one with `Artifact.of`."
+
+    @classmethod
+    def of(cls, model: Any, tokenizer: Any = None, trust_remote_code: bool = False) -> Self:
+        "From a Hub name, a folder or a loaded model. It reads the config and the tokenizer, and no weights."
+        if isinstance(model, cls):
+            return model
+        if encoder := getattr(model, "transformers_model", None):  # a SentenceTransformer or a CrossEncoder
+            with writing((scratch := Scratch()).path), quiet_transformers():
+                model.save(str(scratch.path), create_model_card=False)
+            saved = cls.of(scratch.path, tokenizer, trust_remote_code)
+            return replace(saved, name=encoder.name_or_path or type(encoder).__name__, _scratch=scratch)
+        model, tokenizer = unwrapped(model, tokenizer)
+        trust, is_name = trust_remote_code, isinstance(model, str | os.PathLike)
+        if not is_name and (not hasattr(model, "save_pretrained") or hasattr(model, "peft_config")):
+            raise ModelError(
+                f"A model is a Hub name, a folder or a transformers model, not {type(model).__name__}. "
+                "Merge a peft model's adapter first; distil any other module with DistillationTrainer."
+            )
+        name = str(model) if is_name else model.name_or_path or type(model).__name__
+        config = load_config(location_of(name), trust) if is_name else model.config
+        check_kind(config, None if is_name else type(model).__name__)
+        if tokenizer is None and not is_name and not model.name_or_path:
+            raise ModelError(f"This {name} was not loaded from anywhere, so it has no tokenizer. Pass tokenizer=.")
+        if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
+            tokenizer = load_tokenizer(location_of(tokenizer or name), trust)
+        if is_name:
+            check_weights(location_of(name))
+            return cls(name, location_of(name), config, tokenizer, trust)
+        scratch = _saved(model, tokenizer, trust)
+        return cls(name, str(scratch.path), load_config(scratch.path, trust), tokenizer, trust, _scratch=scratch)
 
     def changed(self, model: PreTrainedModel, **known: Any) -> "Artifact":
         "The next artifact: `model`, with what was known of this one unless `known` says otherwise."
@@ -196,36 +229,6 @@ class Artifact:
         if not (self.kept_blocks and self.config.is_encoder_decoder):
             return [self.kept_blocks] if self.kept_blocks else []
         return by_stack(stack_depths(empty_model(self.history[-1].config, self.trust)), self.kept_blocks)
-
-    @cached_property
-    def task(self) -> Task:
-        "What kind of model it is."
-        return task_for(self.config, self.tokenizer)
-
-    @cached_property
-    def folder(self) -> Path:
-        "Where its files are. Those of the Hub are fetched."
-        return model_folder(str(self.location), self.trust)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        "A hash of its config and weights, as they lie on disk."
-        digest = hashlib.sha256()
-        for path in [self.folder / "config.json", *sorted(self.folder.glob("*.safetensors"))]:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()[:32]
-
-    @cached_property
-    def prefix_length(self) -> int:
-        "The virtual tokens of the trained prefix that lies beside it, if one does."
-        adapter = Path(str(self.location)) / "adapter" / "adapter_config.json"
-        return json.loads(adapter.read_bytes()).get("num_virtual_tokens", 0) if adapter.exists() else 0
-
-    @cached_property
-    def can_pack(self) -> bool:
-        "Whether it keeps packed documents from attending to each other."
-        return keeps_documents_apart(self.load())
 
     def __repr__(self) -> str:
         steps = [one.made_by.name for one in reversed(self.history) if one.made_by]
