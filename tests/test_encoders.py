@@ -150,3 +150,16 @@ def test_a_trimmed_model_is_refused_beside_its_original():
     entrenar.prune(save("whole", "classification"), TEXTS, "trimmed", method="vocabulary", sparsity=0.5)
     with pytest.raises(entrenar.EntrenarError, match="its own report compares them"):
         entrenar.evaluate("trimmed", TEXTS, against="whole")
+
+
+@pytest.mark.parametrize("family", ["bart", "t5"])
+def test_a_classifier_with_a_decoder_is_calibrated(family):
+    tiny_model(family, "classification", num_labels=3).save_pretrained(family)
+    tiny_wordpiece().save_pretrained(family)
+
+    entrenar.quantize(family, PAIRS, "packed", bits=8, group_size=32, samples=2)
+
+    inputs = tiny_wordpiece()(TEXTS, padding=True, return_token_type_ids=False, return_tensors="pt")
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    ours, theirs = (load(name)(**inputs).logits for name in ("packed", family))
+    assert 0 < (ours - theirs).norm() < 0.05 * theirs.norm()

@@ -131,7 +131,8 @@ def model_calls(
         patches = context_length(model.config) or 1
         calls = [_ImageCall((), {"pixel_values": _pixels(batch)}, patches=patches) for batch in batches]
     elif hasattr(config := getattr(model, "config", None), "model_type"):
-        two_stacks = getattr(config, "is_encoder_decoder", False)
+        # An encoder-decoder that classifies feeds its decoder itself, and takes no targets.
+        two_stacks = getattr(config, "is_encoder_decoder", False) and not hasattr(model, "classification_head")
         calls = [call for batch in batches for call in _text_calls(batch, two_stacks)]
     else:
         calls = [_plain_call(batch) for batch in batches]
