@@ -163,3 +163,12 @@ def test_a_classifier_with_a_decoder_is_calibrated(family):
     load = transformers.AutoModelForSequenceClassification.from_pretrained
     ours, theirs = (load(name)(**inputs).logits for name in ("packed", family))
     assert 0 < (ours - theirs).norm() < 0.05 * theirs.norm()
+
+
+def test_the_onnx_folder_of_a_packed_model_does_not_claim_to_be_packed():
+    entrenar.quantize(save("original", "classification"), TEXTS, "packed", bits=8, group_size=32, method="rtn")
+    entrenar.export("packed", out="out", format="onnx", type="f32")
+    assert ["quantization_config" in Path(name, "config.json").read_text() for name in ("packed", "out")] == [
+        True,
+        False,
+    ]

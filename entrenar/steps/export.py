@@ -6,6 +6,7 @@
 __all__ = ['Export']
 
 # %% ../../nbs/api/steps/export.ipynb #2acbcb27
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -125,7 +126,9 @@ class Export(Step):
         place = Path(self.file).expanduser() if self.file else context.folder / name
         with _replacing(place) if self.file else publishing(context.folder) as staging:
             if not self.file and name:
-                artifact.config.save_pretrained(staging)
+                config = copy.deepcopy(artifact.config)
+                vars(config).pop("quantization_config", None)  # it describes safetensors, which this folder lacks
+                config.save_pretrained(staging)
             if not self.file:
                 artifact.task.save_side_files(staging)
             written, found = self._write(artifact, staging / (place.name if self.file else name), context)
