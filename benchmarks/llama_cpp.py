@@ -54,7 +54,7 @@ def their_perplexity(file: Path, text: str, window: int, count: int, gpu_layers:
     (prompt := file.with_suffix(".txt")).write_bytes(text.encode())
     sizes = ["-c", window, "-b", window, "--chunks", count, "-t", torch.get_num_threads(), "-ngl", gpu_layers]
     scoring = ["-m", file, "-f", prompt, *sizes, "--no-warmup"]
-    return float(run_until(rf"\[{count}\]([\d.]+),", "llama-perplexity", *scoring, tries=10)[1])
+    return float(run_until(rf"\[{count}\]([\d.]+),", "llama-perplexity", *scoring, tries=200)[1])
 
 
 @torch.no_grad()

@@ -296,7 +296,7 @@ def test_llama_cpp_stops_at_each_stop_token_or_the_user_is_told(file):
         forced = ["--logit-bias", f"{index}+100", "--special", "-n", 3, "--temp", 0, "-t", 1, "--no-warmup", "-no-cnv"]
         token = tokenizer.convert_ids_to_tokens(index)
         finished = rf"\[end of text\]|({re.escape(token)}){{3}}"
-        written = run_until(finished, "llama-completion", "-m", file, "-p", "a", *forced, tries=20).string
+        written = run_until(finished, "llama-completion", "-m", file, "-p", "a", *forced, tries=200).string
         return {1: True, 3: False}[written.count(token)]
 
     assert [index for index in (2, *range(260, 267)) if not stops_at(index)] == [261]

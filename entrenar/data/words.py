@@ -51,7 +51,10 @@ def _holds_tags(cells: Sequence[str]) -> bool:
 
 
 def _looks_like_conll(file: TextFile) -> bool:
-    lines = [cells * (len(cells) > 1) for _, cells in islice(_lines(file), 200) if cells]
+    try:
+        lines = [cells * (len(cells) > 1) for _, cells in islice(_lines(file), 200) if cells]
+    except DataError:  # running text may have lines of any length
+        return False
     return any(_holds_tags([cells[column] if len(cells) > column else "" for cells in lines]) for column in range(10))
 
 

@@ -13,6 +13,7 @@ import shutil
 import statistics
 import subprocess
 import tempfile
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -60,7 +61,8 @@ def _run(program: str, *arguments: object) -> str:
 
 
 def _divergence(*arguments: object) -> dict[str, float]:
-    for _ in range(5):
+    tries, deadline = 0, time.monotonic() + 10  # the shorter the run, the more often it is cut short
+    while (tries := tries + 1) <= 5 or time.monotonic() < deadline:
         printed = _run("llama-perplexity", *arguments, "--kl-divergence")
         if found := re.search(r"Mean +KLD: *(\S+) .*Same top p: *(\S+) ", printed, re.DOTALL):
             if not math.isfinite(kl := float(found[1])):
