@@ -459,6 +459,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                        'entrenar.data.fitting.Fitter.can_cut': ( 'api/data/fitting.html#fitter.can_cut',
                                                                                  'entrenar/data/fitting.py'),
                                        'entrenar.data.fitting.Fitter.fit': ('api/data/fitting.html#fitter.fit', 'entrenar/data/fitting.py'),
+                                       'entrenar.data.fitting.Fitter.framed_lengths': ( 'api/data/fitting.html#fitter.framed_lengths',
+                                                                                        'entrenar/data/fitting.py'),
                                        'entrenar.data.fitting.Fitter.lacks_opening': ( 'api/data/fitting.html#fitter.lacks_opening',
                                                                                        'entrenar/data/fitting.py'),
                                        'entrenar.data.fitting.Fitter.read': ( 'api/data/fitting.html#fitter.read',

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['EntrenarError', 'ConfigError', 'DataError', 'ModelError', 'StorageError', 'NewerFormatError', 'NumericalError',
-           'MissingExtraError', 'did_you_mean', 'with_article', 'require']
+           'MissingExtraError', 'did_you_mean', 'require']
 
 # %% ../nbs/api/errors.ipynb #44d7b528
 import importlib
@@ -53,7 +53,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     nearest = [known for known in names if known.lstrip("-") == initials] or get_close_matches(name, names, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
 
-
+# %% ../nbs/api/errors.ipynb #1dcc42e3
 def with_article(name: str) -> str:
     "`name` after a or an."
     return f"{'an' if name[0] in 'aeiou' else 'a'} {name}"

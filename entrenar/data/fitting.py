@@ -86,6 +86,10 @@ class Fitter:
         "Whether each of these documents is plain text, which may be cut anywhere."
         return self.model_task.can_cut(self.store.index[documents])
 
+    def framed_lengths(self, spans: np.ndarray) -> np.ndarray:
+        "The length of each span as a text of its own, with the special tokens that it still lacks."
+        return spans[:, 2] - spans[:, 1] + self.store.index["bare"][spans[:, 0]] * self.frames.text.size
+
     def read(self, span: np.ndarray) -> tuple[list[int], list[int] | None, Frames]:
         "The ids of a span, the second sequence of its document, and the frames that they still lack."
         frames = self.frames if self.store.index["bare"][span[0]] else Frames(NO_FRAME, NO_FRAME, NO_FRAME)

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..console import format_bytes
+from ..errors import with_article
 from ..registry import TASKS
 
 if TYPE_CHECKING:
@@ -170,7 +171,7 @@ _TRAINING = {
     "stopped_early": "stopped early",
     "kept_untrained": "not kept",
 }
-_PROTOCOL = {"tokens": "{:,} {unit}", "window": "windows of {}", "device": "on {}", "task": "as {article} {} model"}
+_PROTOCOL = {"tokens": "{:,} {unit}", "window": "windows of {}", "device": "on {}", "task": "as {a_task} model"}
 _RUNTIME = (
     "{name} gave the speed, and the KL and agreement on {tokens:,} tokens, with the original in {original}; "
     "the rest is simulated in torch"
@@ -236,7 +237,7 @@ def summarize(report: Report) -> Summary:
         facts["Speed"] = _gains(report)
     task = report.get("task")
     unit = {"unit": report.get("unit") or (TASKS[task].unit if task else "tokens"), "task": task}
-    unit["article"] = "an" if str(task)[0] in "aeiou" else "a"
+    unit["a_task"] = with_article(str(task))
     parts = {**report, **{key: (report.get(key) or {}) | unit for key in ("training", "protocol")}}
     if unit["unit"] == "images":  # which are never cut
         parts["protocol"]["window"] = None

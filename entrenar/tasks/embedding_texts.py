@@ -74,8 +74,7 @@ class SeparateTexts(Task):
         return both[both[:, 2] > both[:, 1]]
 
     def lengths(self, fitter: Fitter, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        framing = fitter.store.index["bare"][spans[:, 0]] * fitter.frames.text.size
-        return spans[:, 2] - spans[:, 1] + framing, np.zeros_like(framing)
+        return fitter.framed_lengths(spans), np.zeros_like(spans[:, 0])
 
     def example(self, fitter: Fitter, span: np.ndarray, seq_len: int) -> Example:
         first, second, frames = fitter.read(np.array([span[0], 0, span[1] or span[2]]))

@@ -97,8 +97,7 @@ class Tagging(Classification):
         return np.array(cut)
 
     def lengths(self, fitter: Fitter, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        added = fitter.store.index["bare"][spans[:, 0]] * fitter.frames.text.size
-        return spans[:, 2] - spans[:, 1] + added, np.zeros_like(added)
+        return fitter.framed_lengths(spans), np.zeros_like(spans[:, 0])
 
     def example(self, fitter: Fitter, span: np.ndarray, seq_len: int) -> Example:
         ids, stored, (frame, *_) = fitter.read(span)
