@@ -38,7 +38,7 @@ class Head(NamedTuple):
 class TopK(NamedTuple):
     "A teacher's likeliest tokens at one temperature."
 
-    indices: Tensor  # (N, k)
+    indices: Tensor  # (N, k); a row with fewer tokens, and at least one, ends in -1s of no probability
     log_probs: Tensor  # (N, k + 1); the last column is the tail
 
 
@@ -48,9 +48,14 @@ def top_k(probs: Tensor, k: int) -> TopK:
     return TopK(indices, _buckets(probs, indices).log)
 
 
+def _places(indices: Tensor) -> Tensor:
+    return indices.where(indices >= 0, indices[..., :1])
+
+
 def _buckets(probs: Tensor, indices: Tensor) -> Distribution:
-    tail = probs.scatter(-1, indices, 0).sum(-1, keepdim=True)  # 1 - sum(kept) would lose a small tail to rounding
-    kept = torch.cat([probs.gather(-1, indices), tail], -1).clamp(min=1e-30)
+    places = _places(indices)
+    tail = probs.scatter(-1, places, 0).sum(-1, keepdim=True)  # 1 - sum(kept) would lose a small tail to rounding
+    kept = torch.cat([probs.gather(-1, places) * (indices >= 0), tail], -1).clamp(min=1e-30)
     return Distribution(kept, kept.log())
 
 # %% ../../nbs/api/losses/rows.ipynb #8e41d171
@@ -63,7 +68,8 @@ def _soft_terms(q: Distribution, teacher: TeacherRows, loss: DistillationLoss) -
         value, pull = divergence_terms(p, buckets, loss.divergence, loss.beta)
         total = pull.sum(-1, keepdim=True)
         in_tail = q.probs * (pull[:, -1:] / buckets.probs[:, -1:] - total)
-        return value, in_tail.scatter_(-1, teacher.indices, (pull - buckets.probs * total)[:, :-1])
+        places, in_top = _places(teacher.indices), (pull - buckets.probs * total)[:, :-1]
+        return value, in_tail.scatter_(-1, places, 0).scatter_add_(-1, places, in_top)
     p = softmax_pair(teacher[1].finish(teacher[0]), loss.temperature)
     value, pull = divergence_terms(p, q, loss.divergence, loss.beta)
     return value, pull.addcmul_(q.probs, -pull.sum(-1, keepdim=True))
