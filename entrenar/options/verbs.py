@@ -15,6 +15,7 @@ from .data import DataOptions
 from .pruning import BudgetOptions, PruningOptions, VocabularyOptions
 from .quantization import FileOptions, QuantizationOptions
 from .schema import Options, option
+from .server import ServerOptions
 from .training import MemoryOptions, ObjectiveOptions, TrainingOptions, TransferOptions
 
 # %% ../../nbs/api/options/verbs.ipynb #331a38c2
@@ -70,7 +71,7 @@ class RunOptions(TrainerOptions, PipelineOptions):
 
 # %% ../../nbs/api/options/verbs.ipynb #df26774d
 FREE_TO_CHANGE = {"resume", "overwrite", "device", "trust_remote_code", "memory_check", "tracker"}
-FREE_TO_CHANGE |= {"save_every", "keep_checkpoints", "keep_intermediate"}
+FREE_TO_CHANGE |= {"save_every", "keep_checkpoints", "keep_intermediate", "concurrency", "retries", "request_timeout"}
 
 # %% ../../nbs/api/options/verbs.ipynb #102b9062
 @dataclass(kw_only=True)
@@ -120,7 +121,7 @@ class StudentOptions(Options):
 
 
 @dataclass(kw_only=True)
-class DistillOptions(RunOptions, StudentOptions):
+class DistillOptions(ServerOptions, RunOptions, StudentOptions):
     "Several teachers"
 
     teacher_weights: tuple[float, ...] = option((), "One weight for each teacher; equal if not given.", above=0)
