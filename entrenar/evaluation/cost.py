@@ -7,21 +7,54 @@ __all__ = ['weight_bytes', 'measure_latency']
 
 # %% ../../nbs/api/evaluation/cost.ipynb #a1ef309b
 import inspect
-import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers.generation import BaseStreamer
 
+from .intervals import bootstrap, derived
 from .outputs import base_of, device_of, probe_inputs
+from ..models.loading import quiet_transformers
 
 # %% ../../nbs/api/evaluation/cost.ipynb #17b5765e
 def weight_bytes(folder: str | Path) -> int:
     "The size of the weight files that transformers or peft would load from a folder."
     names = ("model.safetensors", "model*-of-*.safetensors", "adapter_model.safetensors")
     return sum(file.stat().st_size for name in names for file in Path(folder).glob(name))
+
+# %% ../../nbs/api/evaluation/cost.ipynb #899fb97e
+def stopwatch(work: Callable[..., object], *args: Any, **keywords: Any) -> float:
+    "The seconds that a call takes."
+    start = time.perf_counter()
+    work(*args, **keywords)
+    return time.perf_counter() - start
+
+
+def take_turns(
+    jobs: Sequence[Sequence[Callable[[], float]]],  # for each model, as many pieces of work; each returns its seconds
+    rounds: tuple[int, int],  # the fewest and the most
+    seconds: float,  # after the fewest, start no new round once this much has been timed
+) -> list[float]:
+    "The median seconds of each model for all its pieces. They take turns at each piece."
+    table: list[np.ndarray] = []
+    while len(table) < rounds[0] or (len(table) < rounds[1] and np.sum(table) < seconds):
+        table.append(row := np.zeros(len(jobs)))
+        for pieces in zip(*jobs, strict=True):
+            for index in range(len(jobs))[:: 1 if len(table) % 2 else -1]:
+                row[index] += pieces[index]()
+    logs, names = np.log(np.maximum(table, 1e-9)), list(map(str, range(len(jobs))))  # so no draw is negative
+    medians = bootstrap(lambda chosen: dict(zip(names, np.median(logs[chosen], 0), strict=True)), len(logs))
+    return [derived(np.exp, median) for median in medians.values()]
+
+
+def milliseconds(seconds: float) -> float:
+    return derived(lambda value: 1000 * value, seconds)
 
 # %% ../../nbs/api/evaluation/cost.ipynb #7096c65c
 @torch.no_grad()
@@ -32,18 +65,41 @@ def measure_latency(
 ) -> list[float]:
     "Milliseconds for each model's forward pass."
 
-    def once(model: nn.Module) -> float:
+    def forward(model: nn.Module, inputs: Mapping[str, Any]) -> None:
+        model(**inputs)
+        if device_of(model).type == "cuda":
+            torch.cuda.synchronize(device_of(model))
+
+    jobs = []
+    for model in models:
         given = probe_inputs(model, range(5, 5 + tokens)) if isinstance(tokens, int) else tokens
         inputs: dict = {name: tensor.to(device_of(model)) for name, tensor in given.items()}
         if "logits_to_keep" in inspect.signature(base_of(model).forward).parameters:
             inputs["logits_to_keep"] = 1
-        start = time.perf_counter()
-        model(**inputs)
-        if device_of(model).type == "cuda":
-            torch.cuda.synchronize(device_of(model))
-        return time.perf_counter() - start
+        forward(model, inputs)  # a warm-up
+        jobs.append([partial(stopwatch, forward, model, inputs)])
+    return list(map(milliseconds, take_turns(jobs, (5, 25), seconds)))
 
-    rounds = [[once(model) for model in models]]  # a warm-up
-    while len(rounds) < 6 or (len(rounds) < 26 and sum(map(sum, rounds)) < seconds):
-        rounds.append([once(model) for model in models])
-    return [1000 * statistics.median(times) for times in zip(*rounds[1:], strict=True)]
+# %% ../../nbs/api/evaluation/cost.ipynb #27ef8ad2
+class _Clock(BaseStreamer):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, value: Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def measure_token_latency(models: Sequence[Any], seconds: float = 2.0) -> list[float]:
+    "Milliseconds for each new token of each causal model."
+
+    def once(model: Any) -> float:
+        plain = {"do_sample": False, "num_beams": 1, "use_cache": True, "eos_token_id": None, "pad_token_id": 0}
+        with quiet_transformers():
+            model.generate(**probe_inputs(model, range(5, 13)), max_new_tokens=4, streamer=(clock := _Clock()), **plain)
+        _, first, *later = clock.times  # the prompt is handed over too
+        return (later[-1] - first) / len(later)
+
+    return list(map(milliseconds, take_turns([[partial(once, model)] for model in models], (5, 9), seconds)))

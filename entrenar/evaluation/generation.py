@@ -7,15 +7,16 @@ __all__ = []
 
 # %% ../../nbs/api/evaluation/generation.ipynb #509ffda5
 import re
-import statistics
-import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ..data.collator import DistillationCollator
 from ..data.examples import Dataset, Example
+from .cost import milliseconds, stopwatch, take_turns
+from .intervals import derived, mean_of
 from .outputs import device_of
 from ..models.loading import quiet_transformers
 from ..models.surgery import cache_fits
@@ -60,18 +61,6 @@ def rouge_l(text: str, target: str) -> float:
     return 2 * longest[-1] / (len(ours) + len(theirs)) if ours or theirs else 1.0
 
 # %% ../../nbs/api/evaluation/generation.ipynb #ae715bd6
-def _seconds(models: Sequence[Any], inputs: Sequence[Sequence[int]], new_tokens: int) -> list[float]:
-    def once(model: Any, ids: Sequence[int]) -> float:
-        start = time.perf_counter()
-        _generate(model, [ids], new_tokens, min_new_tokens=new_tokens)
-        return time.perf_counter() - start
-
-    rounds = [list(map(once, models, inputs)) for _ in range(3)]
-    while len(rounds) < 9 and sum(map(sum, rounds)) < 1:
-        rounds.append(list(map(once, models, inputs)))
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
-
-
 def _answers(model: Any, dataset: Dataset, tokenizer: Any, most: int) -> tuple[list[str], list[str]]:
     "What `model` writes and what it should, as text."
     inputs, wanted = zip(*((one.input_ids, one.target_ids or []) for one in dataset.take(64)), strict=True)
@@ -88,6 +77,7 @@ def measure_generation(
     readings: Mapping[str, tuple[Dataset, Any]],  # for each, the same examples in its own tokens, and its tokenizer
     window: int,  # the most tokens that a model may hold
     timed: bool = True,
+    seed: int = 0,  # of the intervals
 ) -> dict[str, dict[str, Any]]:
     "The figures of each model under its key, and under `protocol` how they were taken."
     answers = {key: _answers(model, *readings[key], min(128, window - 1)) for key, model in models.items()}
@@ -96,12 +86,12 @@ def measure_generation(
     middle = sorted(range(len(targets)), key=dataset.lengths.__getitem__)[len(targets) // 2]
     for key, (own, _) in answers.items():
         found[key] = {
-            "exact_match": statistics.fmean(_words(a) == _words(b) for a, b in zip(own, targets, strict=True)),
-            "rouge_l": statistics.fmean(map(rouge_l, own, targets)),
+            "exact_match": mean_of((_words(a) == _words(b) for a, b in zip(own, targets, strict=True)), seed),
+            "rouge_l": mean_of(map(rouge_l, own, targets), seed),
             "sample": f" {own[middle]}",
         }
         if key != "before" and "before" in answers:
-            found[key]["same_output"] = statistics.fmean(map(str.__eq__, own, answers["before"][0]))
+            found[key]["same_output"] = mean_of(map(str.__eq__, own, answers["before"][0]), seed)
     protocol = {
         "prompt": tokenizer.decode(dataset[middle].input_ids, skip_special_tokens=True),
         "answered": len(targets),
@@ -109,6 +99,11 @@ def measure_generation(
     if timed:
         count, inputs = min(32, window - 1), [readings[key][0][middle].input_ids for key in models]
         protocol["latency_input"] = f"writing {count} tokens for an input of {len(inputs[0])}"
-        for key, seconds in zip(models, _seconds(list(models.values()), inputs, count), strict=True):
-            found[key] |= {"latency_ms": 1000 * seconds, "tokens_per_second": count / seconds}
+        jobs = [
+            [partial(stopwatch, _generate, model, [ids], count, min_new_tokens=count)]
+            for model, ids in zip(models.values(), inputs, strict=True)
+        ]
+        for key, seconds in zip(models, take_turns(jobs, (4, 9), 1.0), strict=True):
+            speed = derived(lambda time: count / time, seconds)
+            found[key] |= {"latency_ms": milliseconds(seconds), "tokens_per_second": speed}
     return found | {"protocol": protocol}

@@ -6,9 +6,12 @@
 __all__ = ['measure_quality', 'pad_id']
 
 # %% ../../nbs/api/evaluation/quality.ipynb #209acf47
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import starmap
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig
@@ -17,24 +20,39 @@ from ..console import progress
 from ..data.collator import DistillationCollator
 from ..data.examples import IGNORE, Dataset
 from ..errors import DataError
+from .intervals import Estimate, bootstrap, half_samples, numbered
 from .outputs import OutputReader, Outputs, device_of
 from ..models.loading import pad_id
 from ..tasks.base import Answers, Item, Prediction, Task, task_for
 
 # %% ../../nbs/api/evaluation/quality.ipynb #b3be5f55
 class _Means:
-    "The running mean of each named value, over the rows that have it."
+    "The mean of each named value, over the rows that have it."
 
-    def __init__(self) -> None:
-        self.sums, self.counts = dict[str, float](), Counter[str]()
+    def __init__(self, records: int) -> None:
+        self.totals = defaultdict[str, np.ndarray](lambda: np.zeros((records, 2)))  # each record's sum and count
+        self.records = records
 
-    def add(self, values: dict[str, Tensor]) -> None:
+    def add(self, record: int, values: dict[str, Tensor]) -> None:
         for name, rows in values.items():
-            self.sums[name] = self.sums.get(name, 0.0) + rows.double().sum().item()
-            self.counts[name] += len(rows)
+            self.totals[name][record] += rows.double().sum().item(), len(rows)
 
-    def result(self) -> dict[str, float]:
-        return {name: self.sums[name] / count for name, count in self.counts.items() if count}
+    def _of(self, chosen: np.ndarray) -> dict[str, float]:
+        totals = {name: own[chosen].sum(0).tolist() for name, own in self.totals.items()}
+        return {name: total / count for name, (total, count) in totals.items() if count}
+
+    def figures(self, task: Task, seed: int | None) -> dict[str, float]:
+        means: dict[str, Any] = {} if seed is None else bootstrap(self._of, self.records, seed)
+        draws = zip(*(one.draws.tolist() for one in means.values() if isinstance(one, Estimate)), strict=True)
+        each = [task.figures(dict(zip(means, draw, strict=True))) for draw in draws]
+        found = task.figures(self._of(np.arange(self.records)))
+        return {key: Estimate(found[key], [one[key] for one in each]) for key in found} if each else found
+
+
+def _pieces(records: Tensor) -> list[int]:
+    "The sizes of runs of up to 16 rows, each within one record."
+    runs = records.unique_consecutive(return_counts=True)[1].tolist()
+    return [min(16, run - start) for run in runs for start in range(0, run, 16)]
 
 
 def _task_of(model: nn.Module, tokenizer: Any) -> Task:
@@ -48,6 +66,26 @@ def _keep(answers: Answers, outputs: Outputs, item: Item) -> None:
     answers.logits += outputs.logits().cpu().split(sizes)
     answers.targets += item.row_targets.cpu().split(sizes)
 
+# %% ../../nbs/api/evaluation/quality.ipynb #5dc74217
+def over_answers(
+    figures: Callable[..., dict[str, float]], task: Task, seed: int | None, *answers: Answers
+) -> dict[str, float]:
+    "`figures(*answers)`, for what needs all the answers at once; with draws, given a `seed`."
+    if seed is None or {len(one.logits) for one in answers} != {len(answers[0].examples)}:
+        return figures(*answers)
+    examples = [list(one.examples) for one in answers]
+    records = numbered(starmap(task.record_of, enumerate(examples[0])))
+
+    def statistic(chosen: np.ndarray) -> dict[str, float]:
+        rows = np.flatnonzero(np.isin(records, chosen)).tolist()
+        parts = (
+            [[part[row] for row in rows] for part in (own, one.logits, one.targets)]
+            for one, own in zip(answers, examples, strict=True)
+        )
+        return figures(*(Answers(Dataset("a part", own), logits, targets) for own, logits, targets in parts))
+
+    return half_samples(statistic, int(records.max()) + 1, seed)
+
 # %% ../../nbs/api/evaluation/quality.ipynb #66f91328
 @torch.no_grad()
 def measure_quality(
@@ -57,36 +95,40 @@ def measure_quality(
     batch_size: int = 4,
     tokenizer: Any = None,  # a masked model needs it; with it, spare rows of a padded head are left out
     keep: Answers | None = None,  # filled with the model's outputs
+    seed: int | None = None,  # with one, each figure also holds the draws behind its interval
 ) -> dict[str, Any]:
     "The task's metrics on `dataset`, such as perplexity; with `against`, also its distances, such as KL."
     task = _task_of(model, tokenizer)
     readers = [OutputReader(one, _task_of(one, tokenizer)) for one in (model, against) if one is not None]
     vocab_size = None if tokenizer is None else task.vocab_size
     collate = DistillationCollator(pad_id(model), max_length=2**31)
-    means, answers, count = [_Means() for _ in readers], [Answers(dataset, [], []) for _ in readers], 0
+    records = numbered(starmap(task.record_of, enumerate(dataset)))
+    means, answers, count = [_Means(len(set(records))) for _ in readers], [Answers(dataset, [], []) for _ in readers], 0
     answers[0] = keep or answers[0]
     for start in progress(range(0, len(dataset), batch_size), "evaluating"):
         item = task.prepare(collate(dataset[start : start + batch_size]))
         outputs = [reader.read(item.to(device_of(reader.model))) for reader in readers]
         count += item.count
+        owners = torch.from_numpy(records)[start + item.rows // item.counted[0].numel()]
         for kept, output in zip(answers, outputs, strict=True) if keep or task.keeps_answers else ():
             _keep(kept, output, item)
         for rows in (slice(row, row + 256) for row in range(0, item.count, 256)):
             logits = [output.logits(rows)[:, :vocab_size].to(device_of(model)) for output in outputs]
             shared, targets = min(part.shape[1] for part in logits), item.row_targets[rows].to(device_of(model))
-            for *parts, wanted in zip(*(part[:, :shared].split(16) for part in logits), targets.split(16), strict=True):
+            columns, sizes = (*(part[:, :shared] for part in logits), targets, owners[rows]), _pieces(owners[rows])
+            for *parts, wanted, owner in zip(*(column.split(sizes) for column in columns), strict=True):
                 predictions = [Prediction(part) for part in parts]
                 for mean, prediction in zip(means, predictions, strict=True):
-                    mean.add(task.score(prediction, wanted))
+                    mean.add(int(owner[0]), task.score(prediction, wanted))
                 if against is not None:
-                    means[0].add(task.distance(*predictions))
+                    means[0].add(int(owner[0]), task.distance(*predictions))
     if not count:
         raise DataError(f"{dataset.name} has nothing to evaluate on: it is empty, or every label is {IGNORE}.")
     ours, *original = (
-        {"tokens": count, **task.figures(mean.result()), **task.score_all(kept)}
+        {"tokens": count, **mean.figures(task, seed), **over_answers(task.score_all, task, seed, kept)}
         for mean, kept in zip(means, answers, strict=True)
     )
-    ours |= task.distance_all(*answers) if original else {}
+    ours |= over_answers(task.distance_all, task, seed, *answers) if original else {}
     return ours | {"against": original[0]} if original else ours
 
 # %% ../../nbs/api/evaluation/quality.ipynb #2d59227f

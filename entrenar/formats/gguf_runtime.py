@@ -26,6 +26,7 @@ from ..artifact import Artifact
 from ..console import collect_warnings, log, progress
 from ..data.examples import Dataset
 from ..errors import DataError, EntrenarError, ModelError
+from ..evaluation.intervals import with_error
 from .gguf_layout import gguf_layout
 from ..models.tokenizer_files import as_published
 
@@ -64,10 +65,13 @@ def _divergence(*arguments: object) -> dict[str, float]:
     tries, deadline = 0, time.monotonic() + 10  # the shorter the run, the more often it is cut short
     while (tries := tries + 1) <= 5 or time.monotonic() < deadline:
         printed = _run("llama-perplexity", *arguments, "--kl-divergence")
-        if found := re.search(r"Mean +KLD: *(\S+) .*Same top p: *(\S+) ", printed, re.DOTALL):
+        if found := re.search(r"Mean +KLD: *(\S+) +\S+ +(\S+).*Same top p: *(\S+) +\S+ +(\S+)", printed, re.DOTALL):
             if not math.isfinite(kl := float(found[1])):
                 break
-            return {"kl": max(0.0, kl), "top1_agreement": float(found[2]) / 100}
+            return {
+                "kl": with_error(max(0.0, kl), float(found[2])),
+                "top1_agreement": with_error(float(found[3]) / 100, float(found[4]) / 100),
+            }
     raise ChildProcessError("llama-perplexity printed no finite KL")
 
 
@@ -84,7 +88,9 @@ def _measure(
             found[key] = _divergence("-m", files[key], *scoring)
         timing = ["-p", 0, "-n", min(32, window), "-r", 3, "-o", "json", *machine]
         (bench,) = json.loads(_run("llama-bench", "-m", files[key], *timing))
-        found[key]["tokens_per_second"] = statistics.median(bench["samples_ts"])
+        found[key]["tokens_per_second"] = with_error(
+            statistics.median(speeds := bench["samples_ts"]), statistics.stdev(speeds), seed=list(files).index(key)
+        )
     runtime = {"name": "llama.cpp", "tokens": count * (window - 1 - window // 2), "window": window, "original": "f16"}
     runtime |= {"commit": bench["build_commit"], "backends": bench["backends"], "threads": bench["n_threads"]}
     return found | {"protocol": {"runtime": runtime}}

@@ -18,6 +18,7 @@ from ..artifact import Artifact
 from ..console import format_bytes, log
 from ..data.examples import Dataset
 from ..errors import ModelError, require
+from ..evaluation.intervals import derived
 from ..files import writing
 from .base import Format
 from .onnx_graph import traceable, write_graph
@@ -101,5 +102,5 @@ class ONNX(Format):
         timing |= {"examples": sum(map(len, groups)), "batch_size": len(groups[0])}
         found: dict[str, dict[str, Any]] = {"before": {}, "after": {}, "protocol": {"timing": timing}}
         for (key, name), seconds in zip(work, seconds_for(list(work.values())), strict=True):
-            found[key][name] = sum(map(len, groups)) / seconds
+            found[key][name] = derived(lambda time: timing["examples"] / time, seconds)
         return found

@@ -7,8 +7,8 @@ __all__ = []
 
 # %% ../../nbs/api/formats/onnx_runtime.ipynb #ad9bfb60
 import statistics
-import time
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from transformers.utils import ModelOutput
 from ..data.collator import DistillationCollator
 from ..data.examples import Dataset
 from ..errors import require
+from ..evaluation.cost import stopwatch, take_turns
 from ..models.loading import pad_id
 from ..tasks.base import Task
 
@@ -71,18 +72,11 @@ def batch_inputs(
 @torch.no_grad()
 def seconds_for(
     work: Sequence[tuple[nn.Module, Sequence[Mapping[str, Tensor]]]],  # each model, and as many batches for each
-    patience: float = 5.0,  # start no new round after this many seconds
+    patience: float = 5.0,  # after three rounds, start no new one after this many seconds
 ) -> list[float]:
     "The median time of each model for its batches. They take turns at each, so that a busy machine slows them alike."
 
-    def once(model: nn.Module, inputs: Mapping[str, Tensor]) -> float:
-        start = time.perf_counter()
-        model(**inputs)
-        return time.perf_counter() - start
-
     for model, batches in work:  # a warm-up
-        once(model, {name: values[:2] for name, values in batches[0].items()})
-    rounds: list[list[list[float]]] = []
-    while len(rounds) < 5 and np.sum(rounds) < patience:
-        rounds.append([[once(model, batches[i]) for model, batches in work] for i in range(len(work[0][1]))])
-    return np.median(rounds, 0).sum(0).tolist()
+        model(**{name: values[:2] for name, values in batches[0].items()})
+    jobs = [[partial(stopwatch, model, **inputs) for inputs in batches] for model, batches in work]
+    return take_turns(jobs, (3, 9), patience)

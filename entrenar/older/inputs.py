@@ -89,7 +89,10 @@ def compare(
 ) -> dict[str, Any]:
     artifacts = {key: Artifact.of(folder, source.tokenizer, source.trust) for key, folder in folders.items()}
     options = PipelineOptions(device=str(device), batch_size=batch_size)
-    return evaluate.compare(artifacts, Context(options, [source.artifact], window, evaluation=dataset))
+    last = "after" if "after" in artifacts else list(artifacts)[-1]
+    artifacts["after"] = artifacts.pop(last)
+    found = evaluate.compare(artifacts, Context(options, [source.artifact], window, evaluation=dataset))
+    return {last if key == "after" else key: figures for key, figures in found.items()}
 
 # %% ../../nbs/api/older/inputs.ipynb #390bcf30
 Feed = StepLoader

@@ -131,7 +131,7 @@ def load_result(step: Step, parent: Artifact, context: Context) -> Result | None
     return Result(artifact.stored(place / "model"), content["findings"], content["seconds"], notes, reused=True)
 
 # %% ../../nbs/api/pipeline/results.ipynb #660b1b8a
-_REPORT_KEYS = ("verb", "status", "source", "task", "metrics", "options", "steps", "stage_seconds", "notes")
+_REPORT_KEYS = ("verb", "status", "source", "task", "metrics", "options", "steps", "stage_seconds", "notes", "verdict")
 
 
 def run_step(step: Step, artifact: Artifact, context: Context) -> Result:

@@ -34,6 +34,7 @@ from .resume import begin, failure, is_finished, record_failure
 from .run import Run, become
 from ..report.page import write_report
 from ..report.provenance import copy_licence, provenance
+from ..report.verdict import judge
 from ..scratch import scratch_folder
 from ..steps import Context, Cost, Distill, Evaluate, Export, Merge, Prune, Step
 from ..steps.references import with_references
@@ -91,7 +92,8 @@ def _work(steps: Sequence[Step], contexts: Sequence[Context], head: dict[str, An
     except Exception as error:
         record_failure(first, assemble(head | failure(error, steps[len(results)].name), steps, results, notes))
         raise
-    return assemble(head | {"status": "complete"}, steps, results, notes) if first.is_main else {}
+    report = assemble(head | {"status": "complete"}, steps, results, notes) if first.is_main else {}
+    return {"verdict": judge(report), **report} if report else {}
 
 # %% ../../nbs/api/pipeline/runner.ipynb #4c2ce74b
 @atexit.register

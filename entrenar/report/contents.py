@@ -41,15 +41,28 @@ def format_count(count: float) -> str:
     return f"{count / 1e9:.2f} B" if count >= 1e9 else f"{count / 1e6:.1f} M" if count >= 1e6 else f"{count:,.0f}"
 
 
+def _perplexity(value: float) -> str:
+    return f"{value:,.2f}" if value < 1e6 else f"{value:.2e}"
+
+
+_ANSWER_COUNTS = {
+    "looping_answers": "answers that loop",
+    "empty_answers": "answers that are empty",
+    "endless_answers": "answers that never stop",
+}
 QUANTITIES: dict[str, tuple[str, Callable[[float], str]]] = {
     "parameters": ("parameters", format_count),
     "block_parameters": ("block parameters", format_count),
     "bytes": ("size", format_bytes),
     "latency_ms": ("latency", "{:,.1f} ms".format),
+    "token_latency_ms": ("latency, each new token", "{:,.1f} ms".format),
     "tokens_per_second": ("tokens a second", "{:,.1f}".format),
     "examples_per_second": ("examples a second, onnxruntime", "{:,.1f}".format),
     "torch_examples_per_second": ("examples a second, torch", "{:,.1f}".format),
-    "perplexity": ("perplexity", lambda value: f"{value:,.2f}" if value < 1e6 else f"{value:.2e}"),
+    "chat_kl": ("KL from original, on chats", "{:.4f}".format),
+    "chat_top1_agreement": ("top-1 agreement, on chats", "{:.1%}".format),
+    "chat_perplexity": ("perplexity, on chats", _perplexity),
+    "perplexity": ("perplexity", _perplexity),
     "accuracy": ("accuracy", "{:.1%}".format),
     "kl": ("KL from original", "{:.4f}".format),
     "top1_agreement": ("top-1 agreement", "{:.1%}".format),
@@ -70,14 +83,54 @@ def task_in(report: Report) -> "type[Task]":
 
 def quantities(report: Report) -> dict[str, tuple[str, Callable[[float], str]]]:
     "The usual ones, and then any other number that was measured, under the label that its task gave it."
-    others = [key for key, value in (report.get("after") or {}).items() if key not in QUANTITIES and is_number(value)]
-    task = task_in(report)
+    after, task = report.get("after") or {}, task_in(report)
+    usual = {
+        key: (label + ", on the data" * (f"chat_{key}" in after), show) for key, (label, show) in QUANTITIES.items()
+    }
+    if "token_latency_ms" in after:
+        usual["latency_ms"] = ("latency, prompt", usual["latency_ms"][1])
+    of_all = f"{{:.0f}} of {len((report.get('answers') or {}).get('prompts', ()))}".format
+    counts = {key: (label, of_all) for key, label in _ANSWER_COUNTS.items()}
+    counts["broken_answers"] = ("answers with any of these", "{:.0%}".format)
+    others = [key for key, value in after.items() if key not in usual | counts and is_number(value)]
     labels = (report.get("metrics") or {}) | task.distances
     order = [key for key in labels if key in others] + [key for key in others if key not in labels]
-    return QUANTITIES | {
+    own = {
         key: (printable(labels.get(key, key.replace("_", " "))), ("{:.1%}" if key in task.shares else "{:.4g}").format)
         for key in order
     }
+    return usual | own | counts
+
+
+def interval_in(report: Report, section: str, key: str) -> list[float] | None:
+    "The interval of `key`, for a model or for a comparison of two. Earlier releases recorded none."
+    ends = ((report.get("intervals") or {}).get(section) or {}).get(key)
+    return ends if ends and all(map(is_number, ends)) else None
+
+
+def within_noise(report: Report, key: str) -> bool:
+    "Whether the result's difference from the original has an interval, and it holds 0."
+    ends = interval_in(report, "difference", key)
+    return ends is not None and ends[0] <= 0 <= ends[1]
+
+
+def margins(report: Report) -> list[list[str]]:
+    "For each cell of `comparison`, the distance to the further end of its interval, or an empty string."
+
+    def margin(section: str, key: str, show: Callable[[float], str]) -> str:
+        value = ratios(report).get(key) if section == "ratio" else report[section].get(key)
+        ends = None if section == "ratio" and within_noise(report, key) else interval_in(report, section, key)
+        return (
+            f"±{show(max(abs(end - value) for end in ends))}".removesuffix(" ms") if ends and is_number(value) else ""
+        )
+
+    sections, table = [key for key in ("before", "before_training", "after") if report.get(key)], comparison(report)
+    rows = [
+        ["", *(margin(section, key, show) for section in sections), margin("ratio", key, "{:.2f}".format)]
+        for key, (_, show) in quantities(report).items()
+        if any(is_number(report[section].get(key)) for section in sections)
+    ]
+    return [row[: len(cells)] for row, cells in zip([[""] * 5, *rows], table, strict=False)]
 
 # %% ../../nbs/api/report/contents.ipynb #4724a79d
 def measured_models(report: Report) -> dict[str, Report]:
@@ -90,7 +143,9 @@ def measured_models(report: Report) -> dict[str, Report]:
 def ratios(report: Report) -> dict[str, float]:
     "The result over the original, for each quantity that both have and that is not itself a comparison."
     before, after = report.get("before") or {}, report.get("after") or {}
-    keys = [key for key in quantities(report) if key not in task_in(report).distances]
+    keys = [
+        key for key in quantities(report) if key not in (*task_in(report).distances, *_ANSWER_COUNTS, "broken_answers")
+    ]
     return {k: after[k] / before[k] for k in keys if is_number(after.get(k)) and is_number(before.get(k)) and before[k]}
 
 
@@ -102,6 +157,7 @@ def comparison(report: Report) -> list[list[str]]:
         values = [model.get(key) for model in models.values()]
         if any(map(is_number, values)):
             ratio = f"{changes[key]:,.2f}x" if key in changes else ""
+            ratio = "no change" if within_noise(report, key) else ratio
             rows.append([label, *(show(value) if is_number(value) else "-" for value in values), ratio])  # type: ignore[arg-type]
     return [row if changes else row[:-1] for row in rows] if len(rows) > 1 else []
 
@@ -181,12 +237,25 @@ _TIMING = (
 )
 
 
+def _speed(report: Report) -> str:
+    "The result's speed over the original's, in torch."
+    changes, parts = ratios(report), {"latency_ms": " for the prompt", "token_latency_ms": " for each new token"}
+    return ", ".join(
+        ("no change" if within_noise(report, key) else f"{1 / changes[key]:.2f}x the original's")
+        + part * ("token_latency_ms" in changes)
+        for key, part in parts.items()
+        if changes.get(key)
+    )
+
+
 def _gains(report: Report) -> str:
     "The speed of an ONNX file over that of the original, in each runtime."
     keys = {"torch": "torch_examples_per_second", "onnxruntime": "examples_per_second"}
     ours, theirs = report["after"]["examples_per_second"], report["before"]
     return ", ".join(
-        f"{ours / theirs[key]:.2f}x the original's in {name}" for name, key in keys.items() if key in theirs
+        ("no change" if within_noise(report, key) else f"{ours / theirs[key]:.2f}x the original's") + f" in {name}"
+        for name, key in keys.items()
+        if key in theirs
     )
 
 
@@ -207,7 +276,7 @@ _STEPS: dict[str, tuple[str, Callable[[Report], str]]] = {
 # %% ../../nbs/api/report/contents.ipynb #0ef31b25
 def other_findings(report: Report) -> dict[str, Report]:
     "The steps' findings that have no wording of their own, by their key."
-    worded = {*_STEPS, "student", "files", "before", "before_training", "after"}
+    worded = {*_STEPS, "student", "files", "before", "before_training", "after", "answers", "intervals"}
     keys = [key for step in report.get("steps") or () for key in step["findings"] if key not in worded]
     return {key: report[key] if isinstance(report[key], Mapping) else {"": report[key]} for key in keys}
 
@@ -231,8 +300,7 @@ def summarize(report: Report) -> Summary:
         facts["Failed"] = printable(report.get("error") or "the cause was not recorded")
     if report.get("student"):
         facts["Student"] = printable(report["student"])
-    if latency := ratios(report).get("latency_ms"):
-        facts["Speed"] = f"{1 / latency:.2f}x the original's"
+    facts["Speed"] = _speed(report)
     if timing := (report.get("protocol") or {}).get("timing"):
         facts["Speed"] = _gains(report)
     task = report.get("task")
@@ -242,6 +310,8 @@ def summarize(report: Report) -> Summary:
     if unit["unit"] == "images":  # which are never cut
         parts["protocol"]["window"] = None
     facts |= {label: word(parts.get(key) or {}) for key, (label, word) in _STEPS.items()}
+    if report.get("intervals"):
+        facts["Intervals"] = "± reaches the further end of a 95% interval; no change is a difference within the noise"
     facts["Compared"] = printable(parts["protocol"].get("compared") or "")
     if runtime := parts["protocol"].get("runtime"):
         facts["Runtime"] = printable(_RUNTIME.format(**runtime))

@@ -16,7 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter
 
 from ..errors import ConfigError, did_you_mean
-from .contents import Report, is_number, printable, quantities, ratios, task_in
+from .contents import Report, is_number, printable, quantities, ratios, task_in, within_noise
 
 # %% ../../nbs/api/report/figures.ipynb #6ba39bd1
 class NothingToPlot(ConfigError):
@@ -66,7 +66,9 @@ def _logarithmic(ax: Axes) -> None:
 # %% ../../nbs/api/report/figures.ipynb #eca43be2
 def plot_before_after(report: Report, ax: Axes | None = None) -> Axes:
     "Each measured quantity of the result, as a multiple of the original's."
-    changes = {quantities(report)[key][0]: ratio for key, ratio in ratios(report).items()}
+    changes = {
+        quantities(report)[key][0]: 1.0 if within_noise(report, key) else ratio for key, ratio in ratios(report).items()
+    }
     if not changes:
         raise NothingToPlot("This report does not compare two models.")
     ax = _axes(ax, "Result against original", "multiple of the original")

@@ -18,6 +18,7 @@ from ..files import write_json, write_text
 from .contents import Report, flatten, other_findings, summarize, task_in
 from .figures import PLOTS, NothingToPlot
 from .table import summary_html, summary_text, templates
+from .verdict import judge, limits_text
 
 # %% ../../nbs/api/report/page.ipynb #e371a807
 _FIGURES = templates.from_string("""\
@@ -65,6 +66,7 @@ summary { cursor: pointer; font-weight: 600 }
 <h1>entrenar {{ title }}</h1>
 {{ summary|safe }}
 {% if compared %}<p class="reading">{{ explanation }}</p>{% endif %}
+{% if limits %}<p class="reading">{{ limits }}</p>{% endif %}
 {% if figures %}<h2>Figures</h2>{{ figures|safe }}{% endif %}
 {% if sections %}<h2>Details</h2>{% endif %}
 {% for name, rows in sections.items() %}
@@ -86,6 +88,7 @@ def report_html(report: Report) -> str:
         summary=summary_html(report, titled=False),
         compared=task_in(report).distances.keys() & (report.get("after") or {}),
         explanation=task_in(report).explanation,
+        limits=judge(report).get("level") and limits_text(report),
         figures=figures_html(report),
         sections={name: rows for name, section in sections.items() if (rows := list(flatten(section)))},
     )
@@ -137,7 +140,7 @@ def model_card(report: Report) -> str:
 {summary}
 {fence}
 
-`report.html` has the figures and the protocol, and `report.json` the numbers.
+`report.html` has the figures, any whole answers and the protocol, and `report.json` the numbers.
 The licences of the source models still apply.
 
 ```python

@@ -7,16 +7,26 @@ __all__ = ['templates', 'summary_text', 'summary_html']
 
 # %% ../../nbs/api/report/table.ipynb #ed14fcf5
 import textwrap
+from itertools import zip_longest
 
 from jinja2 import Environment
 
-from .contents import Report, summarize
+from .answers import Exchange, exchanges, first_few
+from .contents import Report, margins, printable, summarize
+from .verdict import judge
 
 # %% ../../nbs/api/report/table.ipynb #522349da
-def _columns(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
-    return ["   ".join(line).rstrip() for line in lines]
+def _columns(rows: list[list[str]], beside: list[list[str]]) -> list[str]:
+    "Each cell with its margin, so that both line up."
+    widths, extras = ([max(map(len, column)) for column in zip(*one, strict=True)] for one in (rows, beside))
+    lines = []
+    for row, own in zip(rows, beside, strict=True):
+        cells = zip(row, widths, own, extras, strict=True)
+        _, *others = (
+            cell.rjust(width) + f" {margin:{extra or ''}}" * bool(extra) for cell, width, margin, extra in cells
+        )
+        lines.append("   ".join([row[0].ljust(widths[0]), *others]).rstrip())
+    return lines
 
 
 def _hanging(items: list[tuple[str, str]], width: int) -> list[str]:
@@ -26,15 +36,35 @@ def _hanging(items: list[tuple[str, str]], width: int) -> list[str]:
     return [label.ljust(margin) + ("\n" + " " * margin).join(wrapper.wrap(text.strip())) for label, text in items]
 
 
+def _side_by_side(exchange: Exchange, width: int, most: int = 12) -> list[str]:
+    "The prompt, and under it a column for each answer, of at most `most` lines."
+    room, columns = max(12, width // len(exchange.replies) - 3), []
+    for reply in exchange.replies:
+        lines = [part for line in reply.lines for part in textwrap.wrap(line, room) or [""]]
+        lines = lines if len(lines) <= most else [*lines[: most - 1], f"[{len(lines) - most + 1} more lines]"]
+        columns.append([reply.model + f" ({reply.remark})" * bool(reply.remark) + ":", *lines])
+    prompt = [f"> {part}".rstrip() for line in exchange.prompt for part in textwrap.wrap(line, width - 2) or [""]]
+    rows = zip_longest(*columns, fillvalue="")
+    return [*prompt[-most:], *(("  " + " | ".join(cell.ljust(room) for cell in row)).rstrip() for row in rows)]
+
+
+def _opening(report: Report) -> tuple[str | None, list[str]]:
+    "The verdict's level and its sentences. A stored one stands, since its task may not be defined here."
+    verdict = report.get("verdict") or judge(report)
+    return verdict.get("level"), [printable(verdict[key]) for key in ("sentence", "disagreement") if key in verdict]
+
+
 def summary_text(report: Report, width: int = 100) -> str:
-    "The before/after table, what each step did, the samples and the notes, as plain text."
-    summary = summarize(report)
-    prompt = [("prompt", summary.prompt)] if summary.prompt else []
+    "The verdict, the before/after table, what each step did, a few answers and the notes, as plain text."
+    summary, every = summarize(report), exchanges(report)
+    shown = first_few(every)
     paragraphs = [
         [summary.title],
-        _columns(summary.table),
+        [line for sentence in _opening(report)[1] for line in textwrap.wrap(sentence, width)],
+        _columns(summary.table, margins(report)),
         _hanging(list(summary.facts.items()), width),
-        ["Samples", *_hanging([*prompt, *summary.samples.items()], width)] if summary.samples else [],
+        ["Samples" + f": {len(shown)} of the {len(every)} in the report" * (shown != every)] if shown else [],
+        *(_side_by_side(one, width) for one in shown),
         _hanging([("Note", note) for note in summary.notes], width),
     ]
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
@@ -56,33 +86,73 @@ _SUMMARY = templates.from_string("""\
 .entrenar dl { display: grid; grid-template-columns: fit-content(35%) 1fr; gap: .3em 1.2em; margin: 1em 0 }
 .entrenar dt, .entrenar dd { margin: 0; padding: 0; width: auto; float: none }
 .entrenar dt { font-weight: 600; overflow-wrap: normal }
-.entrenar .prompt-text { opacity: .6 }
+.entrenar td small, .entrenar .who { opacity: .75 }
+.entrenar .verdict { border-left: 5px solid #888; background: #8881; padding: .6em .9em; margin: 1em 0 }
+.entrenar .verdict p { margin: .2em 0 }
+.entrenar .verdict p:first-child { font-weight: 600 }
+.entrenar .close { border-color: #2e9e5b }
+.entrenar .care { border-color: #e0a010 }
+.entrenar .damaged { border-color: #d6453d }
+.entrenar .asked { font-weight: 600; white-space: pre-wrap; margin: 1.2em 0 .4em }
+.entrenar .replies { display: grid; grid-auto-flow: column; grid-auto-columns: minmax(0, 1fr); gap: .5em 1em }
+.entrenar .reply { border-left: 3px solid #8886; padding-left: .7em; font-size: .9em }
+.entrenar .reply.broken { border-color: #d6453d }
+.entrenar .who { font-size: .85em; font-style: italic }
+.entrenar .said { white-space: pre-wrap }
 @media (max-width: 560px) {
   .entrenar th, .entrenar td { padding: .3em; font-size: .8rem }
   .entrenar dl { grid-template-columns: 1fr; gap: 0 }
   .entrenar dd { margin-bottom: .5em }
+  .entrenar td small { display: block }
+  .entrenar .replies { grid-auto-flow: row }
 }
 </style>
 {% if titled %}<p><strong>{{ title }}</strong></p>{% endif %}
+{% if opening %}
+<div class="verdict {{ tone }}">{% for sentence in opening %}<p>{{ sentence }}</p>{% endfor %}</div>
+{% endif %}
 {% if table %}
 <div class="scroll"><table data-quarto-disable-processing="true">
 <thead><tr>{% for cell in table[0] %}<th scope="col">{{ cell }}</th>{% endfor %}</tr></thead>
 <tbody>
 {% for row in table[1:] %}
-<tr><th scope="row">{{ row[0] }}</th>{% for cell in row[1:] %}<td>{{ cell }}</td>{% endfor %}</tr>
+{% set beside = margins[loop.index] %}
+<tr><th scope="row">{{ row[0] }}</th>
+{% for cell in row[1:] %}
+<td>{{ cell }}{% if beside[loop.index] %} <small>{{ beside[loop.index] }}</small>{% endif %}</td>
+{% endfor %}
+</tr>
 {% endfor %}
 </tbody></table></div>
 {% endif %}
 <dl>
 {% for label, text in facts.items() %}<dt>{{ label }}</dt><dd>{{ text }}</dd>{% endfor %}
-{% for label, text in samples.items() %}
-<dt>Sample, {{ label }}</dt><dd><span class="prompt-text">{{ prompt }}</span>{{ text }}</dd>
-{% endfor %}
 {% for note in notes %}<dt>Note</dt><dd>{{ note }}</dd>{% endfor %}
 </dl>
+{% macro listed(exchanges) %}
+{% for prompt, replies in exchanges %}
+<div class="asked">{{ prompt|join("\\n") }}</div>
+<div class="replies">
+{% for one in replies %}
+<div class="reply{{ " broken" if one.is_broken }}"><div class="who">{{ one.model }}{{ ": " ~ one.remark if one.remark }}</div>
+<div class="said">{{ one.lines|join("\\n") }}</div></div>
+{% endfor %}
+</div>
+{% endfor %}
+{% endmacro %}
+{{ listed(shown) }}
+{% if others %}<details><summary>{{ others|length }} more prompts</summary>{{ listed(others) }}</details>{% endif %}
 </div>""")
 
 
 def summary_html(report: Report, titled: bool = True) -> str:
     "What `summary_text` says, as a piece of HTML that carries its own styles."
-    return _SUMMARY.render(vars(summarize(report)), titled=titled)
+    (level, opening), every = _opening(report), exchanges(report)
+    shown, tone = (
+        first_few(every),
+        {"close": "close", "usable with care": "care", "damaged": "damaged"}.get(str(level), ""),
+    )
+    answers = {"shown": shown, "others": [one for one in every if one not in shown]}
+    return _SUMMARY.render(
+        vars(summarize(report)) | answers, titled=titled, opening=opening, tone=tone, margins=margins(report)
+    )

@@ -6,9 +6,11 @@
 __all__ = ['Evaluate']
 
 # %% ../../nbs/api/steps/evaluate.ipynb #c3e48d6d
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,19 +20,23 @@ from transformers import PreTrainedTokenizerBase
 from ..artifact import Artifact
 from ..console import log
 from ..data.examples import Dataset
-from ..distillation.sampling import continue_prompts, prompt_of
+from ..data.tokenizing import encode
+from ..distillation.sampling import prompt_of
 from ..errors import ModelError
-from ..evaluation.cost import measure_latency
+from ..evaluation.cost import measure_latency, measure_token_latency
 from ..evaluation.generation import measure_generation
+from ..evaluation.intervals import intervals_of
 from ..evaluation.quality import measure_quality
 from ..formats.base import FORMATS
 from ..models.anatomy import block_parameters
 from ..models.memory import available_memory, empty_model
+from .answers import Speaker, measure_answers
 from .base import Cost, Step, pass_flops, shape_of
 from .context import Context
 from .distill import Distill
 from .untrimmed import against_untrimmed
 from .verification import try_model
+from ..tasks.base import Task
 
 # %% ../../nbs/api/steps/evaluate.ipynb #f9c040b0
 def sizes(artifact: Artifact) -> dict[str, int]:
@@ -43,10 +49,15 @@ def sizes(artifact: Artifact) -> dict[str, int]:
 
 
 def side_by_side(
-    original: nn.Module | None, result: nn.Module, dataset: Dataset, batch_size: int, tokenizer: PreTrainedTokenizerBase
+    original: nn.Module | None,
+    result: nn.Module,
+    dataset: Dataset,
+    batch_size: int,
+    tokenizer: PreTrainedTokenizerBase,
+    seed: int | None = None,
 ) -> tuple[dict[str, Any], dict[str, Any], int]:
     "The quality of `original`, if there is one; that of `result`; and the number of tokens behind both."
-    after = measure_quality(result, dataset, original, batch_size, tokenizer)
+    after = measure_quality(result, dataset, original, batch_size, tokenizer, seed=seed)
     before, tokens = after.pop("against", {}), after.pop("tokens")
     before.pop("tokens", None)
     return before, after, tokens
@@ -59,57 +70,105 @@ def _sample_prompt(dataset: Dataset, tokenizer: PreTrainedTokenizerBase, window:
     prompt = example.input_ids[:16] if all(learnt[1:]) else prompt_of(example.input_ids, learnt, 0)
     return prompt[: max(1, window // 2)]
 
+# %% ../../nbs/api/steps/evaluate.ipynb #49d1205f
+Found = dict[str, dict[str, Any]]  # the figures of each model under its key, and other sections under theirs
 
-def compare(artifacts: Mapping[str, Artifact], context: Context, timed: bool = True) -> dict[str, Any]:
-    "The figures of each artifact under its key, and under `protocol` how they were taken. `before` is the original."
-    found: dict[str, Any] = {key: sizes(artifact) for key, artifact in artifacts.items()}
-    whole = context.untrimmed.original if context.untrimmed and "before" in artifacts else None
-    found |= {"before": sizes(whole)} if whole else {}
-    dataset, device, last = context.evaluation, context.device, list(artifacts.values())[-1]
-    if dataset is None:
-        return found
+
+def _merged(*parts: Mapping[str, Mapping[str, Any]]) -> Found:
+    found: Found = {}
+    for part in parts:
+        for key, figures in part.items():
+            found.setdefault(key, {}).update(figures)
+    return found
+
+
+def _same_tokens(first: Artifact, second: Artifact) -> bool:
+    fewer, more = sorted((one.tokenizer.get_vocab() for one in (first, second)), key=len)
+    return fewer.items() <= more.items()
+
+
+def _written(artifacts: Mapping[str, Artifact], models: Mapping[str, Any], context: Context, timed: bool) -> Found:
+    "What causal models write. Those that share their tokens all read the result's layout of a chat."
+    last, first = artifacts["after"], artifacts.get("before", artifacts["after"])
+    aligned = not context.untrimmed and _same_tokens(first, last)
+    speakers = {key: Speaker(one, models[key], (last if aligned else one).tokenizer) for key, one in artifacts.items()}
+    if last.format != "transformers" and aligned:  # one file has no generation_config.json, which lists the end markers
+        models["after"].generation_config = models.get("before_training", models["before"]).generation_config
+    found = measure_answers(speakers, aligned, context.options) if timed or last.tokenizer.chat_template else {}
+    if timed and context.evaluation:
+        prompt = _sample_prompt(context.evaluation, last.tokenizer, context.window)
+        text, room = last.tokenizer.decode(prompt), min(32, context.window - len(prompt))
+        for key, one in speakers.items():
+            ids = prompt
+            if key == "before" and not aligned:
+                kept = last.kept_tokens
+                ids = [kept[index] for index in prompt] if kept else encode(one.tokenizer, [text])[0]
+            (answer,) = one.answer([ids], room)
+            found = _merged(found, {key: {"sample": one.tokenizer.decode(answer.ids)}, "protocol": {"prompt": text}})
+    return found
+
+
+def _latencies(models: Mapping[str, nn.Module], last: Artifact, dataset: Dataset) -> Found:
+    tokens = min(128, max(dataset.lengths))
+    image = None if last.task.reads_text else {"pixel_values": dataset[0].pixel_values[None]}
+    times = {"latency_ms": measure_latency(list(models.values()), image or tokens)}
+    if last.task.continues_text:
+        times["token_latency_ms"] = measure_token_latency(list(models.values()))
+    found: Found = {key: {name: own[place] for name, own in times.items()} for place, key in enumerate(models)}
+    given = "one image" if image else f"1 x {tokens} tokens"
+    return found | {"protocol": {"latency_input": f"one forward pass over {given}"}}
+
+# %% ../../nbs/api/steps/evaluate.ipynb #507a5c81
+def _device_for(artifacts: Mapping[str, Artifact], found: Found, context: Context) -> torch.device | None:
+    "Where the models are measured, or None if only their sizes are."
+    device, last = context.device, artifacts["after"]
     if device.type == "cuda" and 1.2 * sum(one["bytes"] for one in found.values()) > available_memory(device):
         log.warning(f"The models do not fit on {device} together, so they are measured on the CPU.")
         device = torch.device("cpu")
-    shipped = FORMATS[last.format].measure(artifacts, dataset, context.window, device) if "before" in found else {}
-    if "before" in found:
-        theirs = context.untrimmed and context.untrimmed.evaluation or dataset
-        shipped |= FORMATS[last.format].speeds(whole or artifacts["before"], theirs, last, dataset)
+    if context.evaluation is not None:
+        return device
+    is_merge = any("merge" in one.findings for one in last.history)  # which otherwise never holds a whole model
+    if is_merge or not (last.task.continues_text and last.tokenizer.chat_template):
+        return None
+    if 4.4 * sum(one["parameters"] for one in found.values()) > available_memory(torch.device("cpu")):
+        log.warning("The models do not fit in memory together, so they were not compared on chats.")
+        return None
+    return device
+
+
+def compare(artifacts: Mapping[str, Artifact], context: Context, timed: bool = True) -> dict[str, Any]:
+    "The figures of each artifact under its key, and under `protocol` how they were taken. `before` is the original."
+    whole = context.untrimmed.original if context.untrimmed and "before" in artifacts else None
+    true = {**artifacts, "before": whole} if whole else artifacts
+    found: Found = {key: sizes(artifact) for key, artifact in true.items()}
+    dataset, options, last = context.evaluation, context.options, artifacts["after"]
+    if (device := _device_for(artifacts, found, context)) is None:
+        return found
+    theirs, shipped = context.untrimmed and context.untrimmed.evaluation or dataset, Found()
+    if dataset and theirs and "before" in found:
+        shipped = FORMATS[last.format].measure(artifacts, dataset, context.window, device)
+        shipped |= FORMATS[last.format].speeds(true["before"], theirs, last, dataset)
     dtype = "float32" if device.type == "cpu" else "auto"
     models = {key: FORMATS[one.format].load(one, dtype).to(device) for key, one in artifacts.items()}
-    protocol: dict[str, Any] = {"device": str(device)}
+    protocol = found["protocol"] = {"device": str(device)}
     for key in [key for key in models if key != "before"]:
-        before, after, protocol["tokens"] = side_by_side(
-            models.get("before"), models[key], dataset, context.options.batch_size, last.tokenizer
-        )
-        found[key] |= after
-        if before:
-            found["before"] |= before
+        if dataset is not None:
+            before, after, protocol["tokens"] = side_by_side(
+                models.get("before"), models[key], dataset, options.batch_size, last.tokenizer, options.seed
+            )
+            found = _merged(found, {key: after}, {"before": before} if before else {})
     if whole:  # its quality is taken later, and its head is part of its time
         models["before"] = FORMATS[whole.format].load(whole, dtype).to(device)
-    if timed and last.task.continues_text:
-        prompt = _sample_prompt(dataset, last.tokenizer, context.window)
-        protocol["prompt"], room = last.tokenizer.decode(prompt), min(32, context.window - len(prompt))
-        for key, model in models.items():
-            reader, ids = last.tokenizer, prompt
-            if whole and last.kept_tokens and key == "before":
-                reader, ids = whole.tokenizer, [last.kept_tokens[index] for index in prompt]
-            (written,) = continue_prompts(model, [ids], room, 0, len(reader))
-            found[key]["sample"] = reader.decode(written.input_ids[len(prompt) :])
-    if timed and all(one.format == "transformers" for one in artifacts.values()):  # torch is no other format's runtime
-        tokens = min(128, max(dataset.lengths))
-        image = None if last.task.reads_text else {"pixel_values": dataset[0].pixel_values[None]}
-        protocol["latency_input"] = f"one forward pass over {'one image' if image else f'1 x {tokens} tokens'}"
-        for key, milliseconds in zip(models, measure_latency(list(models.values()), image or tokens), strict=True):
-            found[key]["latency_ms"] = milliseconds
-    if timed and last.task.answers_inputs:
-        plain = all(one.format == "transformers" for one in artifacts.values())
+    if last.task.continues_text:
+        found = _merged({key: {} for key in found}, _written(true, models, context, timed), found)  # chats lead
+    plain = all(one.format == "transformers" for one in artifacts.values())  # torch is no other format's runtime
+    if timed and dataset and plain:
+        found = _merged(found, _latencies(models, last, dataset))
+    if timed and dataset and last.task.answers_inputs:
         readings = dict.fromkeys(models, (dataset, last.tokenizer))
-        if whole and context.untrimmed and context.untrimmed.evaluation:
-            readings["before"] = (context.untrimmed.evaluation, whole.tokenizer)
-        for key, figures in measure_generation(models, readings, context.window, plain).items():
-            (protocol if key == "protocol" else found[key]).update(figures)
-    return {key: figures | shipped.get(key, {}) for key, figures in (found | {"protocol": protocol}).items()}
+        readings |= {"before": (theirs, whole.tokenizer)} if whole and theirs else {}
+        found = _merged(found, measure_generation(models, readings, context.window, plain, options.seed))
+    return _merged(found, shipped)
 
 # %% ../../nbs/api/steps/evaluate.ipynb #92dda2a3
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -117,7 +176,7 @@ class Evaluate(Step):
     "Measure the model against the original."
 
     name, learns = "evaluating", False
-    brief: bool = False  # no latency or samples, and with no data, sizes alone
+    brief: bool = False  # no latency or samples; and with no data, only sizes and a chat model's answers
 
     def check(self, artifact: Artifact, context: Context) -> None:
         if not self.brief:
@@ -143,18 +202,33 @@ class Evaluate(Step):
         if context.untrimmed:
             found = against_untrimmed(found, artifacts, context)
         if trained and trained.quantization:  # the copy from before training is on its grids, but not packed
-            for key in ("bytes", "latency_ms", "tokens_per_second"):
+            for key in ("bytes", "latency_ms", "token_latency_ms", "tokens_per_second"):
                 found["before_training"].pop(key, None)
+        if intervals := intervals_of(found, partial(_bounds, artifact.task)):
+            found["intervals"] = intervals
         if trained and artifact.format == "transformers" and artifact.parent is trained:
             _warn_if_harmed(trained, found)
         return artifact, found
 
 # %% ../../nbs/api/steps/evaluate.ipynb #a257a54e
+def _bounds(task: Task, key: str, value: float) -> tuple[float, float]:
+    "Shares and correlations end at 1, and what is better for being lower ends at 0."
+    key = key.removeprefix("chat_")
+    if key in (*task.shares, "broken_answers"):
+        return 0, 1
+    is_score = key in task.metrics | task.distances and key not in task.lower_is_better
+    return -math.inf if is_score or value < 0 else 0, 1 if is_score and value <= 1 else math.inf
+
+
 def _warn_if_harmed(trained: Artifact, found: Mapping[str, Any]) -> None:
     step, kept_untrained = trained.made_by, "kept_untrained" in trained.findings["training"]
-    meant_to_recover = isinstance(step, Distill) and step.alpha == 1 and not kept_untrained
-    if meant_to_recover and trained.task.remoteness(found["after"]) > trained.task.remoteness(found["before_training"]):
+    if not isinstance(step, Distill) or step.alpha != 1 or kept_untrained:  # it was not meant only to recover
+        return
+    changes, task = found.get("intervals", {}).get("training", {}), trained.task
+    low, high = next((changes[key] for key in task.distances if key in changes), (1, 1))
+    on_data = low * high > 0 and task.remoteness(found["after"]) > task.remoteness(found["before_training"])
+    if on_data or changes.get("chat_kl", [0])[0] > 0:
         log.warning(
-            "Training lowered its own loss, but on the held-out data it left the model further from the original than "
-            "it was. Give more data, or lower --lr."
+            f"Training lowered its own loss, but on {'the held-out data' if on_data else 'chats'} it left the model "
+            f"further from the original than it was. {'Give more data' if on_data else 'Train on chats'}, or lower --lr."
         )

@@ -20,7 +20,8 @@ from ..data.corpus import Corpus
 from ..data.examples import Dataset
 from ..data.shared_template import with_template
 from ..errors import DataError
-from ..evaluation.quality import measure_quality
+from ..evaluation.intervals import raised
+from ..evaluation.quality import measure_quality, over_answers
 from ..formats.base import FORMATS
 from ..models.loading import pad_id
 from .context import Context, read_corpus
@@ -77,7 +78,10 @@ def _measured(artifact: Artifact, context: Context, device: str) -> tuple[dict[s
     model = FORMATS[artifact.format].load(artifact, "float32" if device == "cpu" else "auto").to(device)
     answers = Answers(context.evaluation, [], [])
     keep = None if artifact.task.predicts_tokens else answers
-    figures = measure_quality(model, context.evaluation, None, context.options.batch_size, artifact.tokenizer, keep)
+    options = context.options
+    figures = measure_quality(
+        model, context.evaluation, None, options.batch_size, artifact.tokenizer, keep, options.seed
+    )
     return {key: value for key, value in figures.items() if key != "tokens"}, answers
 
 
@@ -100,9 +104,12 @@ def against_untrimmed(found: Mapping[str, Any], artifacts: Mapping[str, Artifact
     compared = ["each model read the held-out text with its own tokenizer"]
     for key in (key for key in artifacts if key != "before"):
         if not task.predicts_tokens:
-            found[key] |= (true := _distances(task, _measured(artifacts[key], context, device)[1], theirs))
+            ours = _measured(artifacts[key], context, device)[1]
+            found[key] |= (
+                true := over_answers(lambda *both: _distances(task, *both), task, context.options.seed, ours, theirs)
+            )
         elif task.generates and found[key].get("perplexity"):
-            found[key]["perplexity"] **= _predicted(context) / _predicted(first)
+            found[key]["perplexity"] = raised(found[key]["perplexity"], _predicted(context) / _predicted(first))
     compared += ["perplexity is per token of the original"] * task.generates
     if partial := [key for key in task.distances if key in found["after"] and key not in (*true, "same_output")]:
         names = " and ".join(task.distances[key].removesuffix(" from original") for key in partial)

@@ -9,7 +9,7 @@ __all__ = ['QuestionAnswering']
 import re
 import string
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from statistics import mean
 from typing import Any
@@ -129,6 +129,7 @@ class QuestionAnswering(Task):
     metrics = {"answer_f1": "answer F1", "exact_match": "exact match"}
     distances = Task.distances | {"same_answer": "same answer", "f1_with_original": "answer F1 with original"}
     shares = (*metrics, "top1_agreement", "same_answer", "f1_with_original")
+    limits = {"f1_with_original": (0.95, 0.8)}
     explanation = (
         "Exact match and answer F1 compare a model's answers with the data's, as SQuAD does: the same words, and the share "
         "of words in common. The other figures compare it with the original: its answers, and for each start and end its "
@@ -206,6 +207,9 @@ class QuestionAnswering(Task):
 
     def score(self, ours: Prediction, targets: Tensor) -> dict[str, Tensor]:
         return {}
+
+    def record_of(self, index: int, example: Example) -> Hashable:
+        return getattr(example, "question", index)
 
     def score_all(self, ours: Answers) -> dict[str, float]:
         pairs = [(answer, right) for answer, right in _answered(ours) if right is not None]

@@ -8,7 +8,7 @@ __all__ = ['Item', 'Prediction', 'Answers', 'Task', 'task_for']
 # %% ../../nbs/api/tasks/base.ipynb #747053a7
 import inspect
 import shutil
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -23,7 +23,7 @@ from transformers import PretrainedConfig
 from ..data.batching import plan_batches
 from ..data.collator import Batch, DistillationCollator
 from ..data.corpus import Corpus
-from ..data.examples import IGNORE, Dataset
+from ..data.examples import IGNORE, Dataset, Example
 from ..errors import DataError, ModelError, with_article
 from ..losses.divergences import Distribution, distribution, divergence_terms
 from ..losses.logits import DistillationLoss
@@ -131,7 +131,13 @@ class _Measures:
         "KL divergence (in nats; lower is closer) and top-1 agreement (the share of equal predictions) compare a model "
         "with the original. Perplexity and accuracy do not: they also improve when a model adapts to the data."
     )
+    # For a report's verdict: how far each distance may go for "close to the original", and where "damaged" begins.
+    limits: ClassVar[dict[str, tuple[float, float]]] = {"kl": (0.15, 0.7)}
     keeps_answers: ClassVar[bool] = False
+
+    def record_of(self, index: int, example: Example) -> Hashable:
+        "A key that is the same for examples that are scored together, so that an interval resamples them together."
+        return index
 
     def score(self, ours: Prediction, targets: Tensor) -> dict[str, Tensor]:
         "How good each prediction is."

@@ -27,6 +27,7 @@ class Classification(Task):
     name, auto_class, pipeline_tag = "classification", "AutoModelForSequenceClassification", "text-classification"
     unit, reads_labels, probe_tokens = "texts", True, 2048
     metrics = {"accuracy": "accuracy"}
+    limits = {"top1_agreement": (0.97, 0.85)}
 
     @classmethod
     def matches(cls, config: PretrainedConfig, architecture: str) -> bool:

@@ -7,7 +7,7 @@ __all__ = ['Embedding']
 
 # %% ../../nbs/api/tasks/embedding.ipynb #06bdad4b
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from ..console import log
 from ..data.corpus import Corpus
-from ..data.examples import IGNORE
+from ..data.examples import IGNORE, Example
 from ..errors import ConfigError, ModelError
 from ..losses.logits import DistillationLoss
 from ..models.loading import load_tokenizer
@@ -57,6 +57,7 @@ class _VectorMeasures(Task):
         "neighbours_in_index": "10 nearest kept, old index",
     }
     lower_is_better, shares, keeps_answers = (), ("neighbours", "neighbours_in_index"), True
+    limits = {"cosine": (0.98, 0.9), "neighbours": (0.85, 0.6)}
     explanation = (
         "Cosine to original is between a text's two vectors. 10 nearest kept is the share of each text's ten nearest "
         "neighbours, among the others measured, that stay so: with all texts embedded anew, or searching the original's "
@@ -68,6 +69,10 @@ class _VectorMeasures(Task):
 
     def distance(self, ours: Prediction, original: Prediction) -> dict[str, Tensor]:
         return {"cosine": F.cosine_similarity(ours.logits, original.logits)}
+
+    def record_of(self, index: int, example: Example) -> Hashable:
+        "The second text of a pair holds its score."
+        return index - math.isfinite((example.scores or [math.nan])[0])
 
     def score_all(self, ours: Answers) -> dict[str, float]:
         scores = torch.tensor([(example.scores or [math.nan])[0] for example in ours.examples])

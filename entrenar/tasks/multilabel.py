@@ -88,6 +88,7 @@ class MultiLabel(SeparateOutputs):
         "same_labels": "texts with the same labels",
     }
     lower_is_better, shares = ("kl",), (*metrics, *list(distances)[1:])
+    limits = {"micro_f1_to_original": (0.95, 0.8)}
     explanation = (
         "A label applies if its probability is above a half. KL is in nats, for one label of one text. "
         "F1 against the original takes its decisions as the truth; the other F1 takes the data's labels."

@@ -127,6 +127,7 @@ class Regression(SeparateOutputs):
         "pearson_to_original": "Pearson with original",
     }
     lower_is_better = ("absolute_error", "score_error")
+    limits = {"pearson_to_original": (0.99, 0.9)}
     explanation = (
         "The error from the original is the mean absolute difference of the two models' outputs, in their own units. "
         "Figures that do not name the original compare a model with the data's labels."

@@ -6,6 +6,7 @@
 __all__ = ['Reranking']
 
 # %% ../../nbs/api/tasks/reranking.ipynb #24eab74f
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -82,6 +83,7 @@ class Reranking(Regression):
     distances = {"kendall_to_original": "Kendall's tau with original", "same_best": "same best passage"}
     distances |= Regression.distances
     shares, defaults = ("same_best",), {"batch_size": 16, "lr": 2e-5}
+    limits = {"kendall_to_original": (0.9, 0.7), **Regression.limits}
     explanation = (
         "Kendall's tau compares the order of each query's passages with the original's: 1 is the same, and 0 is chance. "
         "The error from the original is the mean absolute difference of the raw scores. nDCG and MRR use the labels, "
@@ -136,6 +138,9 @@ class Reranking(Regression):
                 "If the model predicts the labels themselves, set problem_type to regression in its config."
             )
         return F.binary_cross_entropy_with_logits(outputs, labels, reduction="sum")
+
+    def record_of(self, index: int, example: Example) -> Hashable:
+        return getattr(example, "query", None) or index
 
     def score_all(self, ours: Answers) -> dict[str, float]:
         (scores, labels), lists = outputs_and_labels(ours), _lists(ours.examples)

@@ -71,6 +71,7 @@ class Tagging(Classification):
     }
     distances = Task.distances | {"entity_agreement": "entity F1 with original"}
     shares = (*metrics, "top1_agreement", "entity_agreement")
+    limits = {"entity_agreement": (0.95, 0.8), **Classification.limits}
     explanation = (
         "An entity is right if its type and both its ends are. Entity F1, precision and recall compare a model with the "
         "data's tags, and so does accuracy, which counts words. The other figures compare it with the original: its "
