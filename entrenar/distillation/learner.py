@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ..console import log
 from ..data.examples import IGNORE
+from .aligned import AlignedOutputs
 from .config import TrainerConfig
 from .teachers import Teacher, TeacherOutput, teacher_outputs
 from ..errors import ConfigError, DataError, ModelError
@@ -121,6 +122,8 @@ class Learner(nn.Module):
 
     def output_term(self, loss: Callable, ours: Outputs, theirs: Outputs | TopK | None, item: Item) -> Tensor:
         "The task's own loss, if it has one and the user gave none; or else `loss` on the logits."
+        if isinstance(theirs, AlignedOutputs):
+            return theirs.loss(ours, item.row_targets, loss)
         task = self.reader.model_task
         if isinstance(loss, DistillationLoss) and not task.predicts_tokens and not isinstance(theirs, TopK):
             own = task.loss(ours.logits(), None if theirs is None else theirs.logits(), item, loss)

@@ -19,6 +19,7 @@ from torch import nn
 
 from ..console import log
 from ..data.examples import Dataset
+from .aligned import AlignedTeacher
 from .cache import CachedTeacher
 from entrenar.distillation.callbacks import (
     KeepUntrained,
@@ -57,7 +58,9 @@ def start_run(
     config, teacher, cleanup, on_policy = trainer.config, trainer.teacher, trainer.cleanup, trainer.on_policy
     if trainer.student is None:
         raise ConfigError("fit needs a student. Pass one to DistillationTrainer.")
-    trainer.tokenizer, trainer.vocab_size = _check_models([trainer.student, *_models_of(teacher)], trainer.tokenizer)
+    apart = [one.model for _, one in members(teacher) if isinstance(one, AlignedTeacher)]
+    alike = [model for model in _models_of(teacher) if model not in apart]
+    trainer.tokenizer, trainer.vocab_size = _check_models([trainer.student, *alike], trainer.tokenizer)
     task = task_for(trainer.student, trainer.tokenizer)
     if on_policy and (config.fsdp or not task.continues_text):
         raise ConfigError("on_policy needs a causal language model that is not sharded.")

@@ -21,6 +21,7 @@ from ..console import log
 from ..data.corpus import Corpus, load_corpus
 from ..data.examples import Dataset
 from ..data.shared_template import check_templates, template_owner, with_template
+from ..data.translation import Translator
 from ..errors import ConfigError, DataError
 from ..models.loading import check_same_tokens, context_length, resolve_device
 from ..models.memory import empty_model
@@ -113,6 +114,7 @@ class Context:
     processes: int = 1
     is_main: bool = True  # whether this is the first of them, which alone writes
     untrimmed: "Context | None" = None  # once the vocabulary is trimmed: the models and the data as they were
+    translator: Translator | None = None  # if the teacher has another tokenizer; the data is in the student's
 
     @property
     def original(self) -> Artifact:

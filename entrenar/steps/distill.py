@@ -34,6 +34,7 @@ from ..options.verbs import FREE_TO_CHANGE, DistillOptions, RunOptions, TrainerO
 from ..pruning.schedules import HoldMasks, ScheduledPruning
 from ..pruning.zeros import find_masks
 from ..quantization.training import QuantizationAware
+from .aligned import fidelity_of, teacher_fidelity, teacher_for
 from .base import Cost, Step, pass_flops, shape_of
 from .checkpoints import claim_checkpoints
 from .context import Context, window_length
@@ -157,8 +158,9 @@ class Distill(Step, TrainerOptions):
             callbacks.append(SimpleNamespace(on_fit_start=lambda trainer: compare(trainer.student)))
         if not validates and all(one.finished for one in schedules):  # the start of a schedule is too dense
             callbacks.append(KeepUntrainedBySample())
-        precision = self.teacher_precision
-        teachers = (checked_teacher(one, precision, device, fidelity, not self.fsdp) for one in context.originals)
+        precision, theirs = self.teacher_precision, teacher_fidelity(fidelity, context)
+        loaded = (checked_teacher(one, precision, device, theirs, not self.fsdp) for one in context.originals)
+        teachers = (teacher_for(one, context) for one in loaded)
         teacher = open_cache(self, context, fidelity) if self.cache else Ensemble(list(teachers), self.teacher_weights)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(context.options.seed)
@@ -178,7 +180,7 @@ class Distill(Step, TrainerOptions):
             return artifact, {}
         with collect_warnings(echo=False):  # `check` has given these
             train, valid = self.datasets(context)
-        fidelity = Fidelity(context.models, train)
+        fidelity = fidelity_of(context, train)
         train = written_by_teacher(self, context, train) if self.generate and artifact.task.continues_text else train
         if context.is_main:
             claim_checkpoints(context.workspace)

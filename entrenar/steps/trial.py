@@ -35,6 +35,7 @@ from ..models.experts import checkpoint_names
 from ..models.loading import pad_id
 from ..models.memory import available_memory
 from ..models.quantized import freeze_quantized
+from .aligned import check_apart, fidelity_of, teacher_fidelity, teacher_for
 from .base import shape_of
 from .context import Context
 from .memory import method_of
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
 def check_options(step: "Distill", artifact: Artifact, context: Context) -> None:
     "Refuse training options that this model, these teachers or this machine cannot use."
     task, teachers = artifact.task, len(context.originals)
+    check_apart(step, context)
     precision_for(context.device, step.mixed_precision)
     if step.finetune == "qlora" or step.teacher_precision.startswith("int"):
         require("bitsandbytes", "bitsandbytes")
@@ -131,8 +133,10 @@ def _one_step(
 
     if step.cache and context.student:  # the run may never load this teacher, and must not hold it
         held.callback(context.original.release)
-    models = [_teacher(step, one, artifact, context, fidelity, held) for one in context.originals]
-    teacher: Teacher = Ensemble(models)
+    models = [
+        _teacher(step, one, artifact, context, teacher_fidelity(fidelity, context), held) for one in context.originals
+    ]
+    teacher: Teacher = Ensemble([teacher_for(model, context) for model in models])
     if step.generate and task.continues_text:
         write_dataset(models[0], rows, 2, context.window, sampling, vocab_size)
     if step.cache:
@@ -168,7 +172,7 @@ def try_training(step: "Distill", config: TrainerConfig, artifact: Artifact, con
     "Refuse a run that cannot take one step, and name the options that may be the cause."
     try:
         with collect_warnings(echo=False), torch.enable_grad(), ExitStack() as held:
-            _one_step(step, config, artifact, context, Fidelity(context.models, train), held)
+            _one_step(step, config, artifact, context, fidelity_of(context, train), held)
     except EntrenarError:
         raise
     except Exception as error:  # each family fails in its own way
