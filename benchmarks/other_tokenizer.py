@@ -90,7 +90,10 @@ def main() -> None:
                 models[name], best[name] = model, loss
 
     table = []
-    for title, held_out in (("the teacher's", test), ("real", text_windows(args.real, tokenizer, REAL, LENGTH).tolist())):
+    for title, held_out in (
+        ("the teacher's", test),
+        ("real", text_windows(args.real, tokenizer, REAL, LENGTH).tolist()),
+    ):
         found = {name: losses(model, held_out) for name, model in models.items()}
         gap = difference(found["with the teacher"], found["labels alone"])
         table.append([title, *(f"{mean(*one):.3f}" for one in found.values()), gap])
