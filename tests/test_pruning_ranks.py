@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+from entrenar.distillation.worker import _leave_group
 from entrenar.options.pruning import PruningOptions
 from entrenar.pruning.schedules import ScheduledPruning
 
@@ -37,7 +38,7 @@ def main(rank, store):
     alone = train(sharded=False)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     weights, masks = train(sharded=True)
-    dist.destroy_process_group()
+    _leave_group()
     torch.testing.assert_close((weights, masks), alone)
     for name, mask in masks.items():
         assert torch.equal(weights[name] != 0, mask) and mask.float().mean() == 0.25

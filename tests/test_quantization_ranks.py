@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
+from entrenar.distillation.worker import _leave_group
 from entrenar.options.quantization import QuantizationOptions
 from entrenar.quantization.solvers import quantize_model
 from entrenar.quantization.training import QuantizationAware
@@ -47,7 +48,7 @@ def one_rank(rank, meeting_place):
     weight = sharded.get_parameter("0.weight").full_tensor()
     assert_close(weight, whole[0].weight)
     assert not weight.equal(start) and not weight[:, ::4].any()
-    dist.destroy_process_group()
+    _leave_group()
 
 
 def test_two_ranks_that_stop_and_resume_match_one_process(tmp_path):

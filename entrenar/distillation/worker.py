@@ -6,6 +6,8 @@
 __all__ = []
 
 # %% ../../nbs/api/distillation/worker.ipynb #ac593a9b
+import atexit
+import time
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import cached_property
@@ -17,6 +19,12 @@ from accelerate import Accelerator, PartialState
 from accelerate.state import is_initialized
 from accelerate.tracking import GeneralTracker
 from accelerate.utils import get_cpu_distributed_information
+
+# %% ../../nbs/api/distillation/worker.ipynb #29735855
+def _leave_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    time.sleep(0.5)
 
 # %% ../../nbs/api/distillation/worker.ipynb #937bb7f4
 class Worker:
@@ -33,6 +41,8 @@ class Worker:
             PartialState(device.type == "cpu", **how)
             if not dist.is_initialized():  # an earlier Accelerator took this for a single process
                 dist.init_process_group(**how)
+            atexit.unregister(_leave_group)  # an earlier worker's
+            atexit.register(_leave_group)
         self.process_index, self.num_processes = (dist.get_rank(), dist.get_world_size()) if several else (0, 1)
         self.is_main_process = self.process_index == 0
 

@@ -6,7 +6,6 @@
 __all__ = ['Pipeline']
 
 # %% ../../nbs/api/pipeline/runner.ipynb #bc831d17
-import atexit
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import is_dataclass, replace
@@ -15,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from ..artifact import Artifact
 from ..console import collect_warnings
@@ -96,12 +94,6 @@ def _work(steps: Sequence[Step], contexts: Sequence[Context], head: dict[str, An
     return {"verdict": judge(report), **report} if report else {}
 
 # %% ../../nbs/api/pipeline/runner.ipynb #4c2ce74b
-@atexit.register
-def _leave() -> None:
-    if dist.is_available() and dist.is_initialized():
-        dist.destroy_process_group()
-
-
 @contextmanager
 def claimed(context: Context, files: Sequence[Path], inputs: Sequence[Path] = ()) -> Iterator[None]:
     "Join the other processes, and hold the run's folder and `files`."
