@@ -80,6 +80,7 @@ class Corpus:
     spans: np.ndarray  # (count, 3): document, start, stop
     reading: dict[str, Any]  # how the data was read
     chats: Sequence[Record] = ()  # the first of each shape, on which to try another template
+    source: tuple[Any, DataOptions] | None = None  # what was read and how, if it has chats to lay out in another
 
     @cached_property
     def _ends(self) -> np.ndarray:
@@ -180,7 +181,8 @@ def load_corpus(
         reading["labelled"] = encoder.counts["labelled"]
     spans = np.stack([kept, np.zeros_like(kept), lengths[kept]], axis=1)
     fitter = Fitter(store, tokenizer, reader.model_task, encoder.findings)
-    return Corpus(reader.name, fitter, spans, reading, [*encoder.chats.values()])
+    chats = [*encoder.chats.values()]
+    return Corpus(reader.name, fitter, spans, reading, chats, (reader.data, reader.options) if chats else None)
 
 # %% ../../nbs/api/data/corpus.ipynb #ab24ffdc
 TASKS = ("causal", "masked", "classification", "seq2seq")

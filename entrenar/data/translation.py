@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/data/translation.ipynb #9edfcae2
+import hashlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -37,6 +38,11 @@ class Translator:
         self.opening, self._places = Frame.of(theirs).prefix, dict[int, int]()
         self._adds_space = self.spellings[0][encode(ours, ["a"])[0][0]].startswith(b" ")
         self._chats = TokenStore(chat for reader in chats for chat in self._laid_out(reader, window))
+
+    @property
+    def fingerprint(self) -> str:
+        "A hash of their vocabulary, and of their layout of the chats."
+        return hashlib.sha256(repr((self.spellings[1], self.opening, self._chats.fingerprint)).encode()).hexdigest()
 
     def _laid_out(self, reader: RecordReader, window: int | None) -> Iterator[Document]:
         ours, theirs = (ChatEncoder(one, reader.options.use_chat_template) for one in self.tokenizers)

@@ -45,15 +45,15 @@ def predictions(
 
 # %% ../../nbs/api/evaluation/bits.ipynb #c7cf2f6e
 @torch.no_grad()
-def bits_and_bytes(
+def chunk_costs(
     model: nn.Module,  # in eval mode
     dataset: Dataset,  # in the student's tokens
     translator: Translator,
     is_teacher: bool = False,
     batch_size: int = 4,
 ) -> np.ndarray:
-    "For each example, the bits that `model` needs for its chunks, and their bytes: (examples, 2)."
-    reader, spellings, found = OutputReader(model), translator.spellings[is_teacher], list[tuple[float, int]]()
+    "For each example, the bits that `model` needs for its chunks, their bytes, and its tokens in them: (examples, 3)."
+    reader, spellings, found = OutputReader(model), translator.spellings[is_teacher], list[tuple[float, int, int]]()
     for start in progress(range(0, len(dataset), batch_size), "evaluating"):
         rows = []
         for example in dataset[start : start + batch_size]:
@@ -67,5 +67,5 @@ def bits_and_bytes(
             logits = outputs.logits(some)[:, : len(spellings)]
             nats[some] = nn.functional.cross_entropy(logits, targets[some], reduction="none").cpu()
         for row, own in zip(tokens, nats.split(list(map(len, tokens))), strict=True):
-            found.append((own.sum().item() / math.log(2), sum(len(spellings[token]) for token in row)))
+            found.append((own.sum().item() / math.log(2), sum(len(spellings[token]) for token in row), len(row)))
     return np.array(found)

@@ -16,9 +16,12 @@ from ..artifact import Artifact
 from ..console import log
 from ..errors import ConfigError, ModelError
 from ..options.verbs import PipelineOptions
+from ..steps.aligned import reads_apart, refuse_apart, with_translator
 from ..steps.base import Step
 from ..steps.context import Context, Splits, check_comparable, evaluation_set, window_length, with_splits
+from ..steps.distill import Distill
 from ..steps.evaluate import Evaluate
+from ..steps.export import Export
 from ..steps.references import with_inputs
 
 # %% ../../nbs/api/pipeline/opening.ipynb #eb93f29a
@@ -73,6 +76,19 @@ def check_embeddings(context: Context) -> None:
             log.warning(f"{problem}. The data has none of the tokens beyond them.")
 
 
+def _check_apart(context: Context, steps: Sequence[Step]) -> Artifact:
+    "Refuse what two tokenizers cannot do. Returns the student, who reads the data."
+    if len(context.originals) > 1:
+        refuse_apart(context, "Learning from several teachers", "Give one teacher.")
+    if context.options.chat_template:
+        refuse_apart(context, "chat_template", "Drop --chat-template: each model reads chats in its own.")
+    for step in steps:
+        if not (isinstance(step, Distill | Evaluate) or (isinstance(step, Export) and step.format == "transformers")):
+            refuse_apart(context, repr(step), "Run that step on the student alone.")
+    check_comparable(context.original)
+    return check_comparable(context.models[0])
+
+
 def with_data(context: Context, steps: Sequence[Step], data: Any, eval_data: Any) -> Context:
     "The context with its window and its data."
     options, learns = context.options, any(step.learns for step in steps)
@@ -81,11 +97,14 @@ def with_data(context: Context, steps: Sequence[Step], data: Any, eval_data: Any
         return replace(context, window=window_length(None, *context.models))
     if learns:
         check_trainable(context)
-    if any(step.rereads for step in steps):
+    apart = needs_data and reads_apart(context)
+    if apart or any(step.rereads for step in steps):
         data, eval_data = (list(one) if isinstance(one, Iterator) else one for one in (data, eval_data))
-    reader = check_comparable(*context.models) if needs_data else context.original
+    reader = (
+        _check_apart(context, steps) if apart else check_comparable(*context.models) if needs_data else context.original
+    )
     window = window_length(options.seq_len, *context.models)
-    if needs_data:
+    if needs_data and not apart:
         context = with_splits(replace(context, window=window), reader, data, eval_data, learns)
     else:
         context = replace(context, window=window, splits=Splits.read(reader, data, eval_data, options, learns))
@@ -93,4 +112,5 @@ def with_data(context: Context, steps: Sequence[Step], data: Any, eval_data: Any
     context = with_inputs(context, steps)
     for step in steps:
         context = step.adjust(context)
-    return replace(context, evaluation=evaluation_set(context.data.held_out, context.window, options.max_windows))
+    context = replace(context, evaluation=evaluation_set(context.data.held_out, context.window, options.max_windows))
+    return with_translator(context) if apart else context

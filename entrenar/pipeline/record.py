@@ -57,7 +57,7 @@ def hashes(report: Mapping[str, Any]) -> dict[str, str | None]:
 def side_hash(steps: Sequence[Step], context: Context) -> str:
     "Of the other files that reach the result: the settings for generating, and any that a step reads."
     files = [context.models[0].folder / "generation_config.json", *(path for step in steps for path in step.inputs())]
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(context.translator.fingerprint.encode() if context.translator else b"")
     for path in filter(Path.is_file, files):
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())

@@ -62,6 +62,7 @@ QUANTITIES: dict[str, tuple[str, Callable[[float], str]]] = {
     "chat_kl": ("KL from original, on chats", "{:.4f}".format),
     "chat_top1_agreement": ("top-1 agreement, on chats", "{:.1%}".format),
     "chat_perplexity": ("perplexity, on chats", _perplexity),
+    "bits_per_byte": ("bits per byte", "{:.4f}".format),
     "perplexity": ("perplexity", _perplexity),
     "accuracy": ("accuracy", "{:.1%}".format),
     "kl": ("KL from original", "{:.4f}".format),

@@ -7,8 +7,12 @@ __all__ = []
 
 # %% ../../nbs/api/steps/aligned.ipynb #c6aa6085
 import copy
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
+import numpy as np
 from torch import nn
 
 from ..console import collect_warnings, log
@@ -17,6 +21,8 @@ from ..data.records import RecordReader
 from ..data.translation import Translator
 from ..distillation.aligned import AlignedTeacher
 from ..errors import ConfigError, DataError
+from ..evaluation.bits import chunk_costs
+from ..evaluation.intervals import bootstrap, derived
 from ..options.verbs import TrainerOptions
 from .context import Context
 from .precision import Fidelity
@@ -41,10 +47,10 @@ def refuse_apart(context: Context, what: str, fix: str) -> None:
 def with_translator(context: Context) -> Context:
     "The context, whose data is in the student's tokens, with the means to put it in the teacher's."
     splits, student, teacher = context.data, context.models[0], context.original
-    given = zip(splits.given, (splits.whole, splits.held_out), strict=True)
-    chats = [
-        RecordReader(data, context.options, student.task) for data, read in given if data is not None and read.chats
-    ]
+    sources = {
+        one.fitter: one.source for one in (splits.whole, splits.held_out) if one.source
+    }  # a part shares its fitter
+    chats = [RecordReader(*source, student.task) for source in sources.values()]
     with collect_warnings(echo=False):  # the first reading gave these
         translator = Translator(student.tokenizer, teacher.tokenizer, chats, context.window)
     if not any(translator(example)[1] for example in context.evaluation or ()):
@@ -56,21 +62,11 @@ def with_translator(context: Context) -> Context:
     return replace(context, translator=translator)
 
 # %% ../../nbs/api/steps/aligned.ipynb #5fff02ef
-_ONE_TOKENIZER = {
-    "cache": "Drop --cache.",
-    "hidden_weight": "Drop --hidden-weight.",
-    "attention_weight": "Drop --attention-weight.",
-    "on_policy": "Drop --on-policy.",
-    "generate": "Drop --generate.",
-    "fsdp": "Drop --fsdp.",
-}
-
-
 def check_apart(options: TrainerOptions, context: Context) -> None:
     "Refuse the training options that cannot serve two tokenizers."
-    for name, fix in _ONE_TOKENIZER.items():
+    for name in ("cache", "hidden_weight", "attention_weight", "on_policy", "generate", "fsdp"):
         if context.translator and getattr(options, name):
-            refuse_apart(context, name, fix)
+            refuse_apart(context, name, f"Drop --{name.replace('_', '-')}.")
 
 
 def teacher_for(model: nn.Module, context: Context) -> nn.Module | AlignedTeacher:
@@ -91,3 +87,28 @@ def teacher_fidelity(fidelity: Fidelity, context: Context) -> Fidelity:
     examples = [context.translator(example)[0] for example in fidelity.train.shuffle().take(8)]
     own.task, own.vocab_size, own.train = task, task.vocab_size, Dataset("", [one for one in examples if len(one)])
     return own
+
+# %% ../../nbs/api/steps/aligned.ipynb #51d419e2
+def _bits_per_byte(costs: np.ndarray, chosen: np.ndarray) -> dict[str, float]:
+    bits, size, _ = costs[chosen].sum(0)
+    return {"bits_per_byte": bits / size}
+
+
+def quality_apart(models: Mapping[str, nn.Module], context: Context) -> dict[str, dict[str, Any]]:
+    "The figures of each model under its key, and under `protocol` how they were taken. `before` is the teacher."
+    assert context.evaluation and context.translator
+    how, found = context.options, dict[str, dict[str, Any]]()
+    costs = {
+        key: chunk_costs(model, context.evaluation, context.translator, key == "before", how.batch_size)
+        for key, model in models.items()
+    }
+    _, size, tokens = map(int, costs["before"].sum(0))
+    for key, own in costs.items():
+        own = own[own[:, 1] > 0]
+        found[key] = bootstrap(partial(_bits_per_byte, own), len(own), how.seed)
+        found[key]["perplexity"] = derived(lambda bits: np.exp2(bits * size / tokens), found[key]["bits_per_byte"])
+    compared = (
+        f"each model read the same {size:,} bytes with its own tokenizer; perplexity is per token of the original; "
+        "their tokens do not line up, so KL and top-1 agreement are left out"
+    )
+    return found | {"protocol": {"tokens": tokens, "compared": compared}}

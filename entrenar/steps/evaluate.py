@@ -19,7 +19,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ..artifact import Artifact
 from ..console import log
-from ..data.examples import Dataset
+from ..data.examples import Dataset, Example
 from ..data.tokenizing import encode
 from ..distillation.sampling import prompt_of
 from ..errors import ModelError
@@ -30,6 +30,7 @@ from ..evaluation.quality import measure_quality
 from ..formats.base import FORMATS
 from ..models.anatomy import block_parameters
 from ..models.memory import available_memory, empty_model
+from .aligned import quality_apart
 from .answers import Speaker, measure_answers
 from .base import Cost, Step, pass_flops, shape_of
 from .context import Context
@@ -103,6 +104,10 @@ def _written(artifacts: Mapping[str, Artifact], models: Mapping[str, Any], conte
             if key == "before" and not aligned:
                 kept = last.kept_tokens
                 ids = [kept[index] for index in prompt] if kept else encode(one.tokenizer, [text])[0]
+            if key == "before" and context.translator:  # which cannot lay out a part of a chat
+                ids = context.translator(Example(prompt))[0].input_ids
+                if context.data.held_out.chats or not one.fits(ids, room):
+                    continue
             (answer,) = one.answer([ids], room)
             found = _merged(found, {key: {"sample": one.tokenizer.decode(answer.ids)}, "protocol": {"prompt": text}})
     return found
@@ -145,14 +150,16 @@ def compare(artifacts: Mapping[str, Artifact], context: Context, timed: bool = T
     if (device := _device_for(artifacts, found, context)) is None:
         return found
     theirs, shipped = context.untrimmed and context.untrimmed.evaluation or dataset, Found()
-    if dataset and theirs and "before" in found:
+    if dataset and theirs and "before" in found and not context.translator:
         shipped = FORMATS[last.format].measure(artifacts, dataset, context.window, device)
         shipped |= FORMATS[last.format].speeds(true["before"], theirs, last, dataset)
     dtype = "float32" if device.type == "cpu" else "auto"
     models = {key: FORMATS[one.format].load(one, dtype).to(device) for key, one in artifacts.items()}
     protocol = found["protocol"] = {"device": str(device)}
+    if context.translator:
+        found = _merged(found, quality_apart(models, context))
     for key in [key for key in models if key != "before"]:
-        if dataset is not None:
+        if dataset is not None and not context.translator:
             before, after, protocol["tokens"] = side_by_side(
                 models.get("before"), models[key], dataset, options.batch_size, last.tokenizer, options.seed
             )
