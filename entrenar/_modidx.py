@@ -834,6 +834,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                                              'entrenar/distillation/answers.py'),
                                                'entrenar.distillation.answers.AnswerCache._chosen': ( 'api/distillation/answers.html#answercache._chosen',
                                                                                                       'entrenar/distillation/answers.py'),
+                                               'entrenar.distillation.answers.AnswerCache.check': ( 'api/distillation/answers.html#answercache.check',
+                                                                                                    'entrenar/distillation/answers.py'),
                                                'entrenar.distillation.answers.AnswerCache.fill': ( 'api/distillation/answers.html#answercache.fill',
                                                                                                    'entrenar/distillation/answers.py'),
                                                'entrenar.distillation.answers._is_stored': ( 'api/distillation/answers.html#_is_stored',

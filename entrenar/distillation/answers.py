@@ -78,7 +78,7 @@ class AnswerCache:
             raise ModelError(f"The server at {server.url} lists no model. Load one in it.")
         if wanted and wanted not in listed:
             raise ConfigError(f"The server at {server.url} has no model {wanted!r}. {did_you_mean(wanted, listed)}")
-        self._check_model(listed)
+        self._check_model([wanted] if wanted else listed)
         if not (wanted or self.model) and len(listed) > 1:
             raise ConfigError(f"The server has several models: {server.quoted(listed)}. Name one with --served-model.")
         return wanted or self.model or listed[0]
@@ -113,24 +113,29 @@ class AnswerCache:
                 "model and chat template. If the model reasons before it answers, raise --max-new-tokens."
             )
 
-    def fill(self, url: str, requests: Sequence[Mapping[str, Any]], options: ServerOptions) -> None:
-        "Make sure that each of `requests`, which differ and name no model, has its answer here."
-        if options.served_model:
-            self._check_model([options.served_model])
+    def check(self, url: str, requests: Sequence[Mapping[str, Any]], options: ServerOptions) -> None:
+        "Refuse a server that is needed and cannot serve, or that has another model than the cache."
         with closing(Server(url, options)) as server:
-            if missing := [one for one in requests if not _is_stored(self.folder / _name(one))]:
-                self.model, first = self._chosen(server), requests[:16]
-                log.info(f"Asking {self.model!r} for {len(missing):,} of {len(requests):,} answers.")
-                with locked(self.folder):
-                    write_json(self.folder / "cache.json", {"identity": {"kind": "answers", "model": self.model}})
-                    self._ask(server, [one for one in missing if one in first])
-                    self._check_written(server, first)
-                    self._ask(server, [one for one in missing if one not in first])
-                return
-            if not options.served_model:
+            if options.served_model:
+                self._check_model([options.served_model])
+            if not all((self.folder / _name(one)).exists() for one in requests):
+                self._chosen(server)
+            elif not options.served_model:
                 with suppress(ModelError):  # it is gone; but if it now has another model, that may be the one meant
                     self._check_model(server.models(patient=False) or [str(self.model)])
+
+    def fill(self, url: str, requests: Sequence[Mapping[str, Any]], options: ServerOptions) -> None:
+        "Make sure that each of `requests`, which differ and name no model, has its answer here."
+        if not (missing := [one for one in requests if not _is_stored(self.folder / _name(one))]):
             log.info(f"All {len(requests):,} answers of {self.model!r} are in the cache.")
+            return
+        with closing(Server(url, options)) as server, locked(self.folder):
+            self.model, first = self._chosen(server), requests[:16]
+            log.info(f"Asking {self.model!r} for {len(missing):,} of {len(requests):,} answers.")
+            write_json(self.folder / "cache.json", {"identity": {"kind": "answers", "model": self.model}})
+            self._ask(server, [one for one in missing if one in first])
+            self._check_written(server, first)
+            self._ask(server, [one for one in missing if one not in first])
 
     def __getitem__(self, request: Mapping[str, Any]) -> Answer:
         return _read(self.folder / _name(request))
