@@ -50,7 +50,8 @@ class AlignedOutputs(Outputs):
         if count <= size:
             return summed(student.values, slice(0, count)) / max(count, 1)
         parts = (slice(start, min(start + size, count)) for start in range(0, count, size))
-        return sum(checkpoint(summed, student.values[rows], rows, use_reentrant=False) for rows in parts) / count
+        sums = [checkpoint(summed, student.values[rows], rows, use_reentrant=False) for rows in parts]
+        return torch.stack(sums).sum() / count
 
 # %% ../../nbs/api/distillation/aligned.ipynb #b236f61c
 def _documents(item: Item) -> Iterator[tuple[Example, list[int]]]:

@@ -115,7 +115,7 @@ class Server:
 
     def models(self, patient: bool = True) -> list[str]:
         "The names that it lists. Unless `patient`, it gets one short try."
-        reply = self._call("/models", **({} if patient else {"max_retries": 0, "timeout": 5}))
+        reply = self._call("/models") if patient else self._call("/models", max_retries=0, timeout=5)
         try:
             return [str(model["id"]) for model in reply["data"]]
         except (LookupError, TypeError):

@@ -78,11 +78,12 @@ def over_answers(
 
     def statistic(chosen: np.ndarray) -> dict[str, float]:
         rows = np.flatnonzero(np.isin(records, chosen)).tolist()
-        parts = (
-            [[part[row] for row in rows] for part in (own, one.logits, one.targets)]
-            for one, own in zip(answers, examples, strict=True)
-        )
-        return figures(*(Answers(Dataset("a part", own), logits, targets) for own, logits, targets in parts))
+
+        def part(whole: Any) -> list[Any]:
+            return [whole[row] for row in rows]
+
+        pairs = zip(answers, examples, strict=True)
+        return figures(*(Answers(Dataset("a part", part(own)), part(a.logits), part(a.targets)) for a, own in pairs))
 
     return half_samples(statistic, int(records.max()) + 1, seed)
 

@@ -121,9 +121,9 @@ def margins(report: Report) -> list[list[str]]:
     def margin(section: str, key: str, show: Callable[[float], str]) -> str:
         value = ratios(report).get(key) if section == "ratio" else report[section].get(key)
         ends = None if section == "ratio" and within_noise(report, key) else interval_in(report, section, key)
-        return (
-            f"±{show(max(abs(end - value) for end in ends))}".removesuffix(" ms") if ends and is_number(value) else ""
-        )
+        if not ends or value is None or not is_number(value):
+            return ""
+        return f"±{show(max(abs(end - value) for end in ends))}".removesuffix(" ms")
 
     sections, table = [key for key in ("before", "before_training", "after") if report.get(key)], comparison(report)
     rows = [
