@@ -65,8 +65,7 @@ def main() -> None:
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--student", default="distilbert/distilgpt2")
     parser.add_argument("--steps", type=int, default=25)
-    parser.add_argument("--label-rates", type=float, nargs="+", default=[2e-5, 5e-5, 2e-4])
-    parser.add_argument("--teacher-rates", type=float, nargs="+", default=[5e-5])
+    parser.add_argument("--rates", type=float, nargs="+", default=[3e-5, 1e-4, 3e-4], help="each is given as --lr")
     args = parser.parse_args()
 
     args.out.mkdir(parents=True, exist_ok=True)
@@ -78,7 +77,7 @@ def main() -> None:
 
     models, best = {"untrained": untrained}, dict.fromkeys(ALPHAS, math.inf)
     for name, alpha in ALPHAS.items():
-        for rate in args.teacher_rates if alpha else args.label_rates:
+        for rate in args.rates:
             folder, began = args.out / f"alpha-{alpha:g}-lr-{rate:g}", time.process_time()
             if not (folder / "config.json").exists():
                 options = {"steps": args.steps, "batch_size": BATCH, "seq_len": LENGTH, "alpha": alpha, "lr": rate}
