@@ -46,7 +46,7 @@ $(TOOLS)/bin/quarto:
 		quarto=1.9.38 "llama.cpp=*=cpu*"
 
 demo: $(INSTALLED) ## Compress DistilGPT-2 on the built-in text, into runs/demo
-	entrenar compress distilbert/distilgpt2 --keep 0.5 --calibration-samples 8 --calibration-seq-len 256 \
+	entrenar compress distilbert/distilgpt2 --data builtin --keep 0.5 --calibration-samples 8 --calibration-seq-len 256 \
 		--steps 55 --lr 5e-5 --batch-size 4 --seq-len 128 --max-windows 16 --out runs/demo --overwrite
 
 test: test-notebooks test-python ## Run the notebooks and pytest

@@ -56,7 +56,10 @@ class Verb:
 
 
 _DATA = Argument(
-    "data", "PATH ...", "Files, folders, globs or a Hub data set. By default, the Python language reference."
+    "data",
+    "PATH ...",
+    "Files, folders, globs or a Hub data set; bare prompts, for the model to answer; or `builtin`, the Python language "
+    "reference. By default a causal model writes its own, and others read `builtin`.",
 )
 _EVAL_DATA = Argument("eval_data", "PATH ...", "The data to measure on. By default, a held-out part of --data.")
 _YARDSTICK = _DATA._replace(help="With data, the report says how far the result is from its input.")

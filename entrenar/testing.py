@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['tiny_model', 'tiny_tokenizer', 'tiny_wordpiece', 'sample_text', 'tiny_image_processor', 'save_images', 'save_tiny',
-           'trained_tokenizer']
+           'trained_tokenizer', 'tiny_chat_model']
 
 # %% ../nbs/api/testing.ipynb #c8a98ce6
 import string
@@ -146,3 +146,14 @@ def trained_tokenizer(kind: str) -> PreTrainedTokenizerFast:
     if kind != "BPE":
         core.post_processor = processors.BertProcessing(("</s>", 2), ("<s>", 1))
     return PreTrainedTokenizerFast(tokenizer_object=core, mask_token="<mask>", **special)
+
+# %% ../nbs/api/testing.ipynb #79b76db2
+def tiny_chat_model(**overrides: Any) -> tuple[PreTrainedModel, PreTrainedTokenizerFast]:
+    "A tiny Llama that writes only letters, spaces and its end marker; and its tokenizer."
+    model, tokenizer = tiny_model(**{"max_position_embeddings": 256, **overrides}), tiny_tokenizer()
+    with torch.no_grad():
+        model.get_input_embeddings().weight[:, 0] = 0.1
+        model.lm_head.weight[:, 0] = -4
+        model.lm_head.weight[tokenizer(f"{string.ascii_letters} ").input_ids, 0] = 0
+        model.lm_head.weight[tokenizer.eos_token_id, 0] = -1
+    return model, tokenizer

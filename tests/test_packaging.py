@@ -58,7 +58,7 @@ for module in pkgutil.walk_packages(entrenar.__path__, "entrenar."):
 
 def test_the_installed_command_compresses(programs, tmp_path):
     model = save_tiny(tmp_path / "model")
-    flags = ["--keep", "0.7", "--steps", "2", "--seq-len", "32", "--out", "small", "--json"]
+    flags = ["--data", "builtin", "--keep", "0.7", "--steps", "2", "--seq-len", "32", "--out", "small", "--json"]
     report = json.loads(run(programs / "entrenar", "compress", model, *flags, cwd=tmp_path))
     assert report["after"]["block_parameters"] <= 0.7 * report["before"]["block_parameters"]
     assert (tmp_path / "small" / "report.html").exists()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ..errors import ConfigError
 from .common import CommonOptions, OutputOptions
-from .data import DataOptions
+from .data import DataOptions, WritingOptions
 from .quantization import FileOptions
 from .schema import option
 from .verbs import CalibrationOptions
@@ -46,5 +46,5 @@ class FormatOptions(FileOptions):
 
 
 @dataclass(kw_only=True)
-class ExportOptions(DataOptions, CommonOptions, OutputOptions, CalibrationOptions, FormatOptions):
+class ExportOptions(WritingOptions, DataOptions, CommonOptions, OutputOptions, CalibrationOptions, FormatOptions):
     "The options of `export`."

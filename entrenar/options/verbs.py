@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from ..errors import ConfigError
 from .common import DTYPES, CommonOptions, OutputOptions
-from .data import DataOptions
+from .data import DataOptions, WritingOptions
 from .pruning import BudgetOptions, PruningOptions, VocabularyOptions
 from .quantization import FileOptions, QuantizationOptions
 from .schema import Options, option
@@ -46,7 +46,7 @@ class TrainerOptions(MemoryOptions, TransferOptions, TrainingOptions, ObjectiveO
 
 # %% ../../nbs/api/options/verbs.ipynb #ffc387bd
 @dataclass(kw_only=True)
-class PipelineOptions(DataOptions, OutputOptions, CommonOptions):
+class PipelineOptions(WritingOptions, DataOptions, OutputOptions, CommonOptions):
     "The run"
 
     resume: bool = option(False, "Carry on the run in --out, and reuse what other options leave as it was.")
@@ -157,7 +157,7 @@ class QuantizeOptions(RunOptions, CalibrationOptions, QuantizationOptions):
 
 # %% ../../nbs/api/options/verbs.ipynb #42c08146
 @dataclass(kw_only=True)
-class EvaluateOptions(DataOptions, CommonOptions):
+class EvaluateOptions(WritingOptions, DataOptions, CommonOptions):
     "Evaluation"
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
+from ..data.sources import is_builtin
 from ..options.schema import Options
 from .results import Result, as_json
 from ..steps.base import Step
@@ -23,7 +24,11 @@ from ..steps.context import Context
 # %% ../../nbs/api/pipeline/record.ipynb #bfe4dc78
 def _as_paths(data: Any, flag: str) -> list[str] | str:
     items = data if isinstance(data, list | tuple) else [data]
-    named = isinstance(data, str) or all(isinstance(item, str | os.PathLike) and os.path.exists(item) for item in items)  # noqa: PTH110
+    items = ["./builtin" if isinstance(item, Path) and str(item) == "builtin" else item for item in items]
+    named = isinstance(data, str) or all(
+        isinstance(item, str | os.PathLike) and (os.path.exists(item) or is_builtin(item))  # noqa: PTH110
+        for item in items
+    )
     return list(map(str, items)) if named else f"<the data was given in Python: name it with {flag}>"
 
 

@@ -48,6 +48,11 @@ def complete_report(folder: Path) -> dict[str, Any] | None:
     return report if report.get("status") == "complete" else None
 
 
+def holds_other_model(folder: Path) -> bool:
+    "For a folder with no report: whether it has a model, and no run has begun to write data for a new one."
+    return (folder / "config.json").exists() and not any(folder.glob("checkpoints/writing-*"))
+
+
 def failure(error: Exception, step: str) -> dict[str, str]:
     "What a report says of an error."
     cause = str(error) if isinstance(error, EntrenarError) else f"{type(error).__name__}: {error}"
@@ -109,7 +114,7 @@ def _compare(head: Mapping[str, Any], steps: Sequence[Step], contexts: Sequence[
             write_json(path.with_name("training.json"), {"workspace": "training-" + "0" * 16})
         elif is_version_1:
             _migrate(earlier, steps, contexts)
-    elif resume and (folder / "config.json").exists():
+    elif resume and holds_other_model(folder):
         raise StorageError(f"{folder} holds a model but no run to resume. Pass --overwrite to replace it.")
 
 # %% ../../nbs/api/pipeline/resume.ipynb #4d62c48e

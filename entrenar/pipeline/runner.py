@@ -9,6 +9,7 @@ __all__ = ['Pipeline']
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import is_dataclass, replace
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -21,15 +22,17 @@ from ..distillation.engine import make_accelerator
 from ..errors import ConfigError
 from ..files import jsonable
 from ..models.loading import quiet_transformers
+from ..options.config import write_config
 from ..options.schema import Options
 from ..options.verbs import PipelineOptions
 from ..options.wording import keywords_of, speaking_of
-from .guard import check_outputs, may_replace_file, run_file, run_folder
+from .guard import CONFIG_FILE, check_outputs, may_replace_file, run_file, run_folder
 from .opening import with_data, with_folder, with_models
 from .record import assemble, hashes, opening, repeatable, run_config, side_hash
 from .results import Result, as_json, clear_work, load_result, result_of, separate, workspaces
 from .resume import begin, failure, is_finished, record_failure
 from .run import Run, become
+from .written import Writing
 from ..report.page import write_report
 from ..report.provenance import copy_licence, provenance
 from ..report.verdict import judge
@@ -110,6 +113,15 @@ def claimed(context: Context, files: Sequence[Path], inputs: Sequence[Path] = ()
         context.wait()
 
 
+def _claim(
+    held: ExitStack, context: Context, files: Sequence[Path], inputs: Sequence[Path], config: dict[str, Any]
+) -> None:
+    "A folder with a config is a run's, which can be resumed even if it has only begun to write its data."
+    held.enter_context(claimed(context, files, inputs))
+    if context.is_main and not (context.folder / CONFIG_FILE).exists():
+        write_config(context.folder / CONFIG_FILE, config)
+
+
 def _finish(report: dict[str, Any], steps: Sequence[Step], contexts: Sequence[Context]) -> None:
     copy_licence(_sources(steps, contexts[0]), contexts[0].folder)
     write_report(contexts[0].folder, jsonable(report))
@@ -154,7 +166,7 @@ class Pipeline:
     def run(
         self,
         model: Any,  # a Hub name, a folder or a loaded model; or a list of them, as teachers or to merge
-        data: Any = None,  # paths, texts, dicts or a data set; by default the built-in text
+        data: Any = None,  # paths, texts, dicts or a data set; by default what the model writes
         out: str | Path | None = None,  # by default a temporary folder that lasts as long as the result
         *,
         student: Any = None,  # the model to start from, if not the first of `model`
@@ -169,14 +181,26 @@ class Pipeline:
         files = [Path(step.file).expanduser() for step in exports if step.file]
         has_folder = out is not None or len(files) < len(exports)
         keywords = keywords_of(PipelineOptions, *map(type, steps), arguments=["data", "out", "eval_data"])
-        with speaking_of(keywords), collect_warnings() as notes, quiet_transformers(), torch.inference_mode(False):
+        with (
+            speaking_of(keywords),
+            collect_warnings() as notes,
+            quiet_transformers(),
+            torch.inference_mode(False),
+            ExitStack() as held,
+        ):
             context = with_models(model, student, tokenizer, PipelineOptions.of(settings))
             context = with_folder(context, out, scratch_folder(run), shared=has_folder)
             inputs = check_outputs(context, steps, files, [data, eval_data, tokenizer])
-            context = with_data(context, steps, data, eval_data)
-
             recorded = repeatable(settings) | ({} if self.options else _step_options(steps))
+            names, student_name = [one.name for one in context.originals], context.student and context.student.name
+            config = run_config(self.verb, names, settings, data, eval_data, student_name) | recorded
+            claim = cache(partial(_claim, held, context, files, inputs, config))
+
+            sources, beside = {"data": data, "eval_data": eval_data}, files[0] if files and not has_folder else None
+            writing = Writing(steps, context, sources, inputs, beside)
+            context = with_data(context, steps, *writing.write(lambda one: _check(steps, _contexts(steps, one)), claim))
             head = opening(self.verb, recorded, context, resumable=hasattr(settings, "resume"))
+            head["protocol"] |= {"written": writing.record} if writing.record else {}
             if has_folder:
                 head["protocol"]["side_hash"] = side_hash(steps, context)
                 head["provenance"] = provenance(_sources(steps, context))
@@ -185,14 +209,12 @@ class Pipeline:
             contexts = [replace(own, workspace=place) for own, place in places]
             _check(steps, contexts)
 
-            with claimed(context, files, inputs):
-                names = [one.name for one in context.originals]
-                config = run_config(self.verb, names, settings, data, eval_data, head.get("student")) | recorded
-                if not is_finished(head, config, context):
-                    begin(head, config, steps, contexts)
-                    run.report = jsonable({"format_version": 1, **_work(steps, contexts, head, notes)})
-                    if has_folder and context.is_main:
-                        _finish(run.report, steps, contexts)
+            claim()
+            if not is_finished(head, config, context):
+                begin(head, config, steps, contexts)
+                run.report = jsonable({"format_version": 1, **_work(steps, contexts, head, notes)})
+                if has_folder and context.is_main:
+                    _finish(run.report, steps, contexts)
         if has_folder:
             run.report, run.folder = Run.open(context.folder).report, context.folder
         return become(model if student is None else student, run) if inplace else run

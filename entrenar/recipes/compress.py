@@ -21,7 +21,7 @@ from ..steps import Distill, ExportGGUF, ExportONNX, Prune, Quantize, Step, Trim
 @takes(CompressOptions)
 def compress(
     model: Any,  # a Hub name, a folder or a loaded model
-    data: Any = None,  # paths, texts, dicts or a data set; by default the built-in text
+    data: Any = None,  # paths, texts, dicts or a data set; by default what the model writes
     out: str | Path | None = None,  # by default a temporary folder that lasts as long as the result
     *,
     eval_data: Any = None,  # by default, a part of `data` that is held out

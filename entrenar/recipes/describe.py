@@ -16,9 +16,10 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from ..console import collect_warnings
+from ..console import collect_warnings, log
 from ..data.decoding import TextFile
 from ..data.display import html_table, shorten
+from ..data.prompts import for_prompts, read_prompts
 from ..data.questions import Questions
 from ..data.records import DataLayout, Record, RecordReader
 from ..data.sources import DataSource
@@ -156,6 +157,16 @@ def _describe_images(corpus: Any, classes: list[str]) -> dict[str, Any]:
     return {**corpus.summary, **found, "sources": sources, "source_count": 1}
 
 
+def _as_prompts(source: Any, options: DataOptions) -> dict[str, Any] | None:
+    task = cast("Task", _NoModel())
+    if isinstance(source, Iterator) or not read_prompts(source, options, task):
+        return None
+    log.warning("These are prompts with no answers. In a run, the original writes the answers.")
+    with collect_warnings(echo=False):  # they have been given
+        deque(reader := _Tally(source, options, for_prompts(task)), 0)
+    return reader.summary | reader.found
+
+
 def _read_for(model: str | Path, source: Any, options: DataOptions) -> dict[str, Any]:
     from entrenar.artifact import Artifact, unwrapped
     from entrenar.data.corpus import load_corpus  # these import torch
@@ -171,6 +182,8 @@ def _read_for(model: str | Path, source: Any, options: DataOptions) -> dict[str,
     tokenizer = task.tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
     if not task.reads_text:
         return _describe_images(task.read_corpus(source, options), task.label_names or []) | {"model": str(model)}
+    if task.continues_text and (found := _as_prompts(source, options)):
+        return found
     corpus, views = load_corpus(reader := _Tally(source, options, task), tokenizer), []
     for span in corpus.spans[:3]:
         example = task.example(corpus.fitter, span, 256 if corpus.fitter.can_cut(span[0]) else 4096)
@@ -195,9 +208,8 @@ def describe_data(
     "Read `source` through, and say what was understood: format, columns, counts, unused fields and the first records."
     chosen = DataOptions.from_mapping(options)
     with collect_warnings() as notes:
-        if model is None:
+        found = _as_prompts(source, chosen) if model is None else _read_for(model, source, chosen)
+        if found is None:
             deque(reader := _Tally(source, chosen, cast("Task", _NoModel())), 0)
             found = reader.summary | reader.found
-        else:
-            found = _read_for(model, source, chosen)
     return DataDescription({"verb": "data", **found, "notes": notes})

@@ -21,7 +21,7 @@ from ..steps import Artifact, Distill, Step, TakeBlocks
 @takes(DistillOptions)
 def distill(
     teacher: Any,  # a Hub name, a folder or a loaded model; or a list of them
-    data: Any = None,  # paths, texts, dicts or a data set; by default the built-in text
+    data: Any = None,  # paths, texts, dicts or a data set; by default what the model writes
     out: str | Path | None = None,  # by default a temporary folder that lasts as long as the result
     *,
     student: Any = None,  # by default, `student_layers` of the first teacher's blocks, or half of them

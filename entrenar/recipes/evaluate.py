@@ -19,7 +19,7 @@ from ..steps import Evaluate
 @takes(EvaluateOptions)
 def evaluate(
     model: Any,  # a Hub name, a folder or a loaded model
-    data: Any = None,  # all of it is used, up to `max_windows`; by default the built-in text
+    data: Any = None,  # all of it is used, up to `max_windows`; by default what `against` writes, or the built-in text
     *,
     against: Any = None,  # the original to compare with
     eval_data: Any = None,  # the same as `data`, so that one config serves every verb

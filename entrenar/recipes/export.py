@@ -69,7 +69,9 @@ def export(
     step = ExportGGUF(**shared, method=method, file=out, calibration_samples=settings.samples)
     report = Pipeline([step, Evaluate(brief=True)], "export", settings).run(artifact, data, eval_data=eval_data).report
     if method != settings.method and not is_packed and settings.type != "f16":
-        log.info("Each weight was rounded alone. For a better file of the same size, give --data to calibrate on.")
+        log.info(
+            "Each weight was rounded alone. For a better file of the same size, calibrate: give --method gptq, or --data."
+        )
     return Exported(report, Path(out).expanduser(), artifact.config, artifact.tokenizer)
 
 # %% ../../nbs/api/recipes/export.ipynb #8cf3ec94

@@ -41,6 +41,10 @@ class Step:
         "The next artifact, or the same one; and the findings, as JSON, each under its key in the report."
         raise NotImplementedError(f"{self.name} has no run method.")
 
+    def tokens_read(self, context: Context) -> float:
+        "How many tokens of the training data it can use. A model that writes the data writes no more than that."
+        return float("inf") if self.learns else 0
+
     def adjust(self, context: Context) -> Context:
         "The context, with anything that all the steps must allow for."
         return context

@@ -34,6 +34,9 @@ class Calibrated(Step, Options):
         samples, length, seed = self.calibration_samples, self._length(artifact, context), context.options.seed
         return artifact.task.calibration_batches(context.data.train, samples, length, seed, self.spread)
 
+    def tokens_read(self, context: Context) -> float:
+        return self.calibration_samples * self._length(context.models[0], context)
+
     def cost(self, artifact: Artifact, context: Context) -> Cost:
         shape, tokens = shape_of(artifact), self.calibration_samples * self._length(artifact, context)
         memory = {"weights": 4 * shape.parameters, "activations": 2 * 4 * tokens * shape.width}

@@ -21,6 +21,7 @@ from ..console import log
 from ..data.corpus import Corpus, load_corpus
 from ..data.examples import Dataset
 from ..data.shared_template import check_templates, template_owner, with_template
+from ..data.sources import is_builtin
 from ..data.translation import Translator
 from ..errors import ConfigError, DataError
 from ..models.loading import check_same_tokens, context_length, resolve_device
@@ -55,8 +56,18 @@ def window_length(seq_len: int | None, *sources: Artifact, reserved: int = 0) ->
     return seq_len or min([512, *limits.values(), *filter(None, (one.task.usual_length for one in sources))])
 
 # %% ../../nbs/api/steps/context.ipynb #ff5f4e50
+class WrittenFile(str):
+    "The path of data that the original wrote. The options that describe the user's files do not apply to it."
+
+
 def read_corpus(reader: Artifact, data: Any, options: DataOptions | None = None) -> Corpus:
     "`data`, or with None the built-in text, tokenised for a model and its task."
+    if isinstance(data, WrittenFile):
+        corpus = read_corpus(
+            reader, Path(data), DataOptions(use_chat_template=not options or options.use_chat_template)
+        )
+        name = f"what the original wrote ({Path(data).name})"
+        return replace(corpus, name=name, reading=corpus.reading | {"name": name})
     if data is None and reader.task.reads_text:
         log.warning("No --data was given, so the text is the Python language reference that ships with Python.")
     return load_corpus(data, reader.tokenizer, options, reader.task, reader.task.label_names)
@@ -85,6 +96,7 @@ class Splits:
     is_builtin: bool = False
     new_template: bool = False  # whether the student reads its chats in a template that it did not come with
     given: tuple[Any, Any] = (None, None)  # the sources of `whole` and, if it has its own, of `held_out`
+    is_stand_in: bool = False  # whether it only has the form of data that the original has yet to write
 
     @classmethod
     def read(cls, reader: Artifact, data: Any, eval_data: Any, options: PipelineOptions, learns: bool) -> "Splits":
@@ -95,7 +107,7 @@ class Splits:
             train, held_out = whole.split(0.1, reader.task.held_out_tokens, options.seed)
         else:
             train, held_out = whole, read_corpus(reader, eval_data, options) if learns else whole
-        return cls(reader.tokenizer, whole, train, held_out, is_builtin=data is None, given=given)
+        return cls(reader.tokenizer, whole, train, held_out, is_builtin=data is None or is_builtin(data), given=given)
 
 # %% ../../nbs/api/steps/context.ipynb #a6e80047
 @dataclass(frozen=True)
@@ -135,7 +147,7 @@ class Context:
     def data(self) -> Splits:
         "The data, for a step that cannot do without."
         if self.splits is None:
-            raise DataError("This step needs data. Give some, or set `learns = True` on it for the built-in text.")
+            raise DataError("This step needs data. Give some, or set `learns = True` on it for the default data.")
         return self.splits
 
     def fitted(self, artifact: Artifact) -> Artifact:

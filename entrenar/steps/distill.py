@@ -93,6 +93,12 @@ class Distill(Step, TrainerOptions):
         rows = context.options.batch_size * self.accumulate * context.processes
         return self.steps or (self.epochs or 0) * examples / rows
 
+    def tokens_read(self, context: Context) -> float:
+        if self.steps is None or (self.cache and self.steps):  # a cache serves later runs too, of any length
+            return float("inf")
+        rows = self.steps * context.options.batch_size * self.accumulate * context.processes
+        return min(rows, self.generate or rows) * context.window
+
     def packs(self, context: Context) -> bool:
         "Whether packing was asked for, and is safe."
         return self.pack and self.finetune != "prefix" and all(one.can_pack for one in context.models)
@@ -112,7 +118,7 @@ class Distill(Step, TrainerOptions):
         if self.alpha == 0:
             artifact.task.check_labels(context.data.train)
         train, _ = self.datasets(context)
-        if self.cache:
+        if self.cache and not context.data.is_stand_in:
             open_cache(self, context, Fidelity(context.models, train))
         if self.memory_check:
             self.check_memory(artifact, replace(context, window=max(train.lengths)))

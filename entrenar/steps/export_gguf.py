@@ -86,6 +86,10 @@ class ExportGGUF(Export):
     def adjust(self, context: Context) -> Context:
         return super().adjust(context.with_validation() if self.steps else context)
 
+    def tokens_read(self, context: Context) -> float:
+        trained = self.steps * context.options.batch_size * context.window
+        return max(Calibrated.of(self).tokens_read(context), trained) if self.learns else 0
+
     def check(self, artifact: Artifact, context: Context) -> None:
         self.target.check(artifact, self._type)
         if self.size:

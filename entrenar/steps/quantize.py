@@ -27,6 +27,9 @@ class Quantize(Calibrated, QuantizationOptions):
     def adjust(self, context: Context) -> Context:
         return context.for_blocks_of(256, 128) if self.group_size >= 128 else context
 
+    def tokens_read(self, context: Context) -> float:
+        return 0 if self.method == "rtn" else super().tokens_read(context)
+
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         if artifact.quantization:
             raise ConfigError("The model is quantized already, and a file holds one scheme. Use one Quantize.")
@@ -35,5 +38,6 @@ class Quantize(Calibrated, QuantizationOptions):
         return artifact.planned(quantization=Quantization({"bits": self.bits}))
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
-        result = quantize_model(model := artifact.take(), self.batches(artifact, context), self, context.device)
+        batches = None if self.method == "rtn" else self.batches(artifact, context)
+        result = quantize_model(model := artifact.take(), batches, self, context.device)
         return artifact.changed(model, quantization=result), {"quantization": result.details}

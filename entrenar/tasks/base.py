@@ -312,14 +312,19 @@ class Task(DocumentRules, ExampleRules, _Measures, _Objectives, _Files):
             raise DataError(f"alpha is 0, so only labels count, and {corpus.name} has none. Raise --alpha.")
 
     def calibration_batches(self, corpus: Corpus, samples: int, length: int, seed: int, spread: bool) -> list[Batch]:
-        "About `samples * length` tokens. Of running text they are the first windows, or with `spread` a sample of all."
+        "About `samples * length` tokens: whole records or chats; or of running text, the first windows or a `spread` of all."
         length = min(length, context_length(self.config) or length)
+        # Windows would cut chats from their template's opening. Long ones are cut so all the same, to reach their answers.
+        longest, wanted = int(np.diff(corpus.spans[:, 1:]).max()), samples * length
+        is_short = longest <= min(max(length, 512), context_length(self.config) or longest)
+        if whole_chats := bool(corpus.chats) and is_short and corpus.tokens >= wanted:
+            length = max(length, longest)
         collate = DistillationCollator(pad_id(self), length)
-        if not (self.whole_texts or self.reads_completions):
+        if not (self.whole_texts or self.reads_completions or whole_chats):
             windows = corpus.windows(samples, length, seed if spread else None)
             return collate.batch_dataset(windows, max(1, 512 // length))
         examples = corpus.examples(length).shuffle(seed)
-        examples = examples.take(int(np.searchsorted(np.cumsum(examples.lengths), samples * length)) + 1)
+        examples = examples.take(int(np.searchsorted(np.cumsum(examples.lengths), wanted)) + 1)
         rows = max(1, 512 * len(examples) // sum(examples.lengths))
         return [collate(examples[index] for index in batch) for batch in plan_batches(examples.lengths, rows, seed)]
 
