@@ -99,7 +99,7 @@ def test_bad_input_is_refused_before_any_writing(model):
             entrenar.prune(model, out="never", eval_data="missing.txt", **SIZES)
         with pytest.raises(ConfigError, match="smallest file"):
             entrenar.export(model, out="never.gguf", size="1kB")
-        with pytest.raises(DataError, match="Raise --seq-len"):
+        with pytest.raises(DataError, match="Raise `seq_len`"):
             entrenar.prune(model, PROMPTS, "never", **SIZES | {"seq_len": 16})
         with pytest.raises(StorageError, match="This run reads"):
             entrenar.prune(model, "run/written.jsonl", "run", overwrite=True, **SIZES)

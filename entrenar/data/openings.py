@@ -75,7 +75,7 @@ How does a knight move in chess?
 What causes the seasons?
 How do vaccines work?
 What is DNA?
-Why does ice float?
+Why do onions make us cry?
 What is a black hole?
 How do aeroplanes stay in the air?
 Which planet is closest to the Sun?
@@ -134,7 +134,7 @@ How can I take better photos?
 What are the benefits of regular exercise?
 List five ways to use less plastic.
 I want to open a small bakery. What are the first steps?
-My laptop is very slow. What should I check?
+Why does my printer keep jamming?
 How do I say no without being rude?
 Suggest a morning routine for a busy student.
 Write a short poem about the sea.
@@ -145,11 +145,11 @@ Tell me a bedtime story about a rabbit.
 Write the first paragraph of a mystery novel.
 Write an email asking my manager for Friday off.
 Write a thank-you note to a teacher.
-Write a birthday message for my sister.
+Congratulate my sister on her wedding.
 Draft a polite complaint about a late delivery.
 Write a product description for a steel water bottle.
 Come up with a slogan for a coffee shop.
-Suggest five names for a black kitten.
+Come up with five titles for a cookery blog.
 Write a short cover letter for a job in a library.
 Describe a sunset over the mountains.
 Write a dialogue between a waiter and a customer.
@@ -166,7 +166,7 @@ What is 9 times 8?
 Calculate 144 divided by 12.
 What is 20% of 150?
 Solve 3x + 5 = 20.
-Tom has 12 apples and gives away 5. How many are left?
+A box holds 12 pencils. How many are in 5 boxes?
 A train travels 180 km in 3 hours. What is its average speed?
 What is the area of a rectangle 7 m long and 4 m wide?
 Is 29 a prime number?
@@ -199,7 +199,7 @@ How do I add up a column in Excel?
 Give me a JSON object that describes a book.
 How do I sort a dictionary by value in Python?
 Make this more polite: Send me the report now.
-Correct the grammar: She don't like going to school on mondays.
+Fix the grammar: Me and him goes to school on mondays.
 Rewrite this formally: hey, can't make it today, sorry
 Say this more simply: The committee endeavoured to ascertain the cause.
 Put this in the past tense: I walk to the shop and buy some milk.
@@ -233,7 +233,7 @@ What's your favourite season?
 Will it rain tomorrow?
 Ask me a riddle.
 Do you think money can buy happiness?
-can u explain what a mortgage is
+can u explain what a pension is
 best way to clean an oven
 ¿Cuál es la capital de Argentina?
 Dame tres consejos para ahorrar dinero.
@@ -392,7 +392,7 @@ _SUBJECTS = {
     ): (
         "Spain, France, Italy, Greece, Norway, Sweden, Poland, Ireland, Hungary, Switzerland, Russia, Turkey, "
         "Morocco, Kenya, Nigeria, South Africa, Ethiopia, India, China, Japan, Thailand, Vietnam, Indonesia, South "
-        "Korea, Australia, New Zealand, Mexico, Brazil, Chile, Colombia, Cuba, the United States"
+        "Korea, Argentina, New Zealand, Mexico, Brazil, Chile, Colombia, Cuba, the United States"
     ),
     ("Who was {}?", "What is {} famous for?", "Tell me about {} in two sentences."): (
         "Albert Einstein, Isaac Newton, Charles Darwin, Galileo, Alan Turing, Thomas Edison, Cleopatra, Julius "
@@ -430,11 +430,11 @@ _SUBJECTS = {
         "Write two sentences about {}.",
     ): (
         "dogs, cats, horses, elephants, penguins, dolphins, owls, spiders, butterflies, wolves, sharks, trees, "
-        "flowers, rivers, mountains, deserts, volcanoes, clouds, rain, snow, autumn, spring, the moon, the stars, "
+        "flowers, rivers, mountains, deserts, volcanoes, clouds, wind, snow, autumn, spring, the moon, the stars, "
         "trains, ships, castles, robots, books, music, coffee, chocolate, football, friendship, love, childhood"
     ),
     ("How do I make {}?", "What do I need for {}?", "What goes well with {}?"): (
-        "scrambled eggs, tomato soup, pasta, pizza, fried rice, a salad, a sandwich, a smoothie, lemonade, porridge, "
+        "French toast, tomato soup, pasta, pizza, fried rice, a salad, a sandwich, a smoothie, lemonade, porridge, "
         "mashed potatoes, roast chicken, a vegetable curry, guacamole, cookies, banana bread, a chocolate cake, an "
         "apple pie"
     ),

@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ..distillation.authors import Answerer, Author
 
 from ..console import Progress, log
+from ..distillation.authors import Answerer, Author
 from ..distillation.lockstep import Lockstep
 from ..errors import ModelError
 from ..files import read_json, write_json, write_text, writing
+from ..models.loading import cpu_is_quick_in_bf16
 from ..models.memory import available_memory
 from .base import Step, shape_of
 from .context import Context
@@ -57,6 +58,8 @@ def _writer(author: Author, steps: Sequence[Step], context: Context) -> Lockstep
     ):
         log.warning(f"{original.name} does not fit on {device}, so it writes on the CPU.")
         device = type(device)("cpu")
+    if precision == "auto" and device.type == "cpu" and cpu_is_quick_in_bf16() and shape_of(original).width >= 256:
+        precision = "bf16"
     return author.writer(load_teacher(original, precision, device, shared=True).to(device))
 
 # %% ../../nbs/api/steps/writing.ipynb #db662523
