@@ -27,7 +27,6 @@ def main() -> None:
     context = with_models(given.model, None, None, PipelineOptions(device="cpu"))
     tokenizer = context.original.tokenizer
     author = (ChatAuthor if tokenizer.chat_template else Author)(tokenizer, given.length, context.options.seed)
-    context.original.read("float32")
     with tempfile.TemporaryDirectory() as work:
         began = time.process_time()
         found = write_records(author, given.tokens, [], context, Path(work), given.out)

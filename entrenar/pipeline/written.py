@@ -15,11 +15,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from ..console import collect_warnings, log
 from ..data.prompts import read_prompts
 from ..distillation.authors import Answerer, Author, ChatAuthor
-from ..steps.writing import save_records, write_records
-
-from ..console import collect_warnings, log
 from ..errors import DataError, ModelError
 from ..files import check_same, read_json, remove
 from ..models.loading import context_length
@@ -31,6 +29,7 @@ from ..steps.base import Step
 from ..steps.context import Context, WrittenFile, window_length
 from ..steps.evaluate import Evaluate
 from ..steps.merge import Merge
+from ..steps.writing import save_records, write_records
 
 # %% ../../nbs/api/pipeline/written.ipynb #7462f84c
 MOST_TOKENS = 65_536
