@@ -22,8 +22,13 @@ from ..files import locked, read_json, remove, write_json, write_text, writing
 from ..options.server import ServerOptions
 
 # %% ../../nbs/api/distillation/answers.ipynb #7c50de37
+def request_key(request: Mapping[str, Any]) -> str:
+    "A hash of all that is asked."
+    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:32]
+
+
 def _name(request: Mapping[str, Any]) -> str:
-    return f"answer-{hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:32]}.json"
+    return f"answer-{request_key(request)}.json"
 
 
 def _write(path: Path, request: Mapping[str, Any], answer: Answer) -> None:

@@ -6,6 +6,7 @@
 __all__ = ['end_tokens', 'ServedTeacher']
 
 # %% ../../nbs/api/distillation/served.ipynb #0b5dc84f
+import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -72,9 +73,15 @@ class ServedTeacher:
                 found[place] = top
         return found
 
-    def add(self, prompt: Sequence[Mapping[str, Any]], answer: Answer) -> Example | None:
+    def add(
+        self,
+        prompt: Sequence[Mapping[str, Any]],
+        answer: Answer,
+        keywords: Mapping[str, Any] | None = None,  # for the student's chat template
+    ) -> Example | None:
         "The example for an answer to these messages, unless it has nothing to learn within the window."
-        ids, labels = self.chat([*map(dict, prompt), {"role": "assistant", "content": answer.text}], len(prompt))
+        chat = [*map(dict, prompt), {"role": "assistant", "content": answer.text}]
+        ids, labels = self.chat(chat, len(prompt), keywords=keywords)
         places = [place for place, label in enumerate(labels) if place and label != IGNORE]
         tops = self._tops([ids[place] for place in places], answer)
         if not answer.stopped:  # it was cut short, so the student must not learn to stop there
@@ -111,6 +118,14 @@ class ServedTeacher:
         if not item.count:
             return TopK(item.rows.new_empty(0, self.k), item.rows.new_empty(0, self.k + 1).float())
         return self.rows(item)[0]
+
+    @property
+    def fingerprint(self) -> str:
+        "A hash of all that it teaches."
+        digest = hashlib.sha256()
+        for ids, (indices, log_probs, _) in self.targets.items():
+            digest.update(ids + indices.numpy().tobytes() + log_probs.numpy().round(4).tobytes())
+        return digest.hexdigest()
 
     @property
     def summary(self) -> dict[str, float]:
