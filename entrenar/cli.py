@@ -62,6 +62,10 @@ _DATA = Argument(
     "reference. By default a causal model writes its own, and others read `builtin`.",
 )
 _EVAL_DATA = Argument("eval_data", "PATH ...", "The data to measure on. By default, a held-out part of --data.")
+_LESSONS = _DATA._replace(
+    help=f"{_DATA.help} A server answers these prompts, or built-in ones, by default with --max-new-tokens 256 and "
+    "--top-k 20. Its answers are kept in --cache, or else in the run's folder."
+)
 _YARDSTICK = _DATA._replace(help="With data, the report says how far the result is from its input.")
 _STUDENT = Argument("student", "MODEL", "The student. By default, it is made from the teacher's blocks.")
 _AGAINST = Argument("against", "MODEL", "The original, to compare with.")
@@ -71,7 +75,13 @@ _RUN = [_DATA, _EVAL_DATA, _OUT]
 
 VERBS = {
     "compress": Verb("Prune a model to a budget, then distil it from the original.", verbs.CompressOptions, _RUN),
-    "distill": Verb("Train a student to match its teachers.", verbs.DistillOptions, [_STUDENT, *_RUN], "TEACHER", True),
+    "distill": Verb(
+        "Train a student to match its teachers, or the model at a server's URL.",
+        verbs.DistillOptions,
+        [_STUDENT, _LESSONS, _EVAL_DATA, _OUT],
+        "TEACHER",
+        True,
+    ),
     "prune": Verb("Remove weights, neurons, heads or blocks.", verbs.PruneOptions, _RUN),
     "quantize": Verb("Store the weights as 4- or 8-bit integers.", verbs.QuantizeOptions, _RUN),
     "merge": Verb("Combine checkpoints or LoRA adapters.", MergeOptions, [_YARDSTICK, _OUT], several=True),

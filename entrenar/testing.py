@@ -4,14 +4,21 @@
 
 # %% auto #0
 __all__ = ['tiny_model', 'tiny_tokenizer', 'tiny_wordpiece', 'sample_text', 'tiny_image_processor', 'save_images', 'save_tiny',
-           'trained_tokenizer', 'tiny_chat_model']
+           'trained_tokenizer', 'tiny_chat_model', 'completion', 'MockServer']
 
 # %% ../nbs/api/testing.ipynb #c8a98ce6
+import json
+import math
 import string
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
+from threading import Thread
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -157,3 +164,66 @@ def tiny_chat_model(**overrides: Any) -> tuple[PreTrainedModel, PreTrainedTokeni
         model.lm_head.weight[tokenizer(f"{string.ascii_letters} ").input_ids, 0] = 0
         model.lm_head.weight[tokenizer.eos_token_id, 0] = -1
     return model, tokenizer
+
+# %% ../nbs/api/testing.ipynb #6a6e10bc
+def completion(
+    text: str,
+    tokens: Sequence[dict[bytes, float]] | None = None,  # the probabilities at each place, the written token's first
+    finish_reason: str = "stop",
+) -> dict[str, Any]:
+    "A server's reply. By default each byte of `text` is a token with probability 3/4, and `~` has 1/8."
+
+    def entry(token: bytes, probability: float) -> dict[str, Any]:
+        return {"token": token.decode(errors="replace"), "bytes": list(token), "logprob": math.log(probability)}
+
+    if tokens is None:
+        tokens = [{token: 0.75, b"~": 0.125} for token in [*(bytes([byte]) for byte in text.encode()), b""]]
+    tops = [[entry(*pair) for pair in place.items()] for place in tokens]
+    logprobs = {"content": [top[0] | {"top_logprobs": top} for top in tops]}
+    message = {"role": "assistant", "content": text}
+    return {"choices": [{"index": 0, "message": message, "logprobs": logprobs, "finish_reason": finish_reason}]}
+
+# %% ../nbs/api/testing.ipynb #e0350613
+@dataclass
+class MockServer:
+    "Serves at `url` inside a `with` block."
+
+    reply: Callable[[dict[str, Any]], Any]  # from a request to JSON or bytes, or to (status, headers, either)
+    models: Sequence[str] = ("mock",)
+    requests: list[dict[str, Any]] = field(default_factory=list)  # for completions, each with its `authorization`
+
+    def __enter__(self) -> Self:
+        mock = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def send(self, reply: Any) -> None:
+                status, headers, body = reply if isinstance(reply, tuple) else (200, {}, reply)
+                body = body if isinstance(body, bytes) else json.dumps(body).encode()
+                with suppress(ConnectionError):  # the client has gone
+                    self.send_response(status)
+                    for name, value in {"Content-Length": len(body), **headers}.items():
+                        self.send_header(name, str(value))
+                    self.end_headers()
+                    self.wfile.write(body)
+
+            def do_GET(self) -> None:
+                listed = {"data": [{"id": name} for name in mock.models]}
+                self.send(listed if self.path == "/v1/models" else (404, {}, b"Not found"))
+
+            def do_POST(self) -> None:
+                request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+                mock.requests.append(request | {"authorization": self.headers["Authorization"]})
+                self.send(mock.reply(request) if self.path == "/v1/chat/completions" else (404, {}, b"Not found"))
+
+            def log_message(self, *_: Any) -> None:
+                pass
+
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+        self._server.socket.listen(128)
+        self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
+        Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._server.shutdown()
+        self._server.server_close()

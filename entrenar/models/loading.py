@@ -30,6 +30,7 @@ from .image_processor import ImageTokenizer
 from .kinds import other_kind
 from .sentence_modules import SentenceModules
 from .weight_files import NO_SAFETENSORS, check_weights, fetch_model, stored_apart
+from ..options.server import is_url
 from ..registry import TASKS
 
 # %% ../../nbs/api/models/loading.ipynb #7d7ba971
@@ -99,6 +100,8 @@ def _stated_config(name: str | Path, trust_remote_code: bool) -> PretrainedConfi
 
 def load_config(name: str | Path, trust_remote_code: bool = False) -> PretrainedConfig:
     "The config of a model, without its weights. It calls the head tied only if the files agree."
+    if is_url(name):  # which is not repeated, since it may hold a key
+        raise ModelError("Only the teacher of distill can be a URL. Give a Hub name, such as OWNER/NAME, or a folder.")
     config = _stated_config(name, trust_remote_code)
     # A config may come with no weights, no task or no connection. Then it is taken at its word.
     with suppress(Exception), quiet_transformers():

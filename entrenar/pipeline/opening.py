@@ -15,10 +15,11 @@ from typing import Any
 from ..artifact import Artifact
 from ..console import log
 from ..errors import ConfigError, ModelError
+from ..options.server import base_url, is_url
 from ..options.verbs import PipelineOptions
 from ..steps.aligned import reads_apart, refuse_apart, with_translator
 from ..steps.base import Step
-from ..steps.context import Context, Splits, check_comparable, evaluation_set, window_length, with_splits
+from ..steps.context import Context, Served, Splits, check_comparable, evaluation_set, window_length, with_splits
 from ..steps.distill import Distill
 from ..steps.evaluate import Evaluate
 from ..steps.export import Export
@@ -28,6 +29,11 @@ from ..steps.references import with_inputs
 def with_models(model: Any, student: Any, tokenizer: Any, options: PipelineOptions) -> Context:
     "A context that has its models and nothing else."
     trust, given = options.trust_remote_code, model if isinstance(model, list | tuple) and model else [model]
+    if student is not None and any(map(is_url, given)):
+        if len(given) > 1:
+            raise ConfigError("A server must be the only teacher. Leave the others out.")
+        served = Served(base_url(given[0]))
+        return replace(with_models(student, None, tokenizer, options), served=served)
     originals = [replace(Artifact.of(one, tokenizer, trust), dtype=options.dtype) for one in given]
     if student is not None:
         is_new = getattr(student, "name_or_path", None) == ""  # built from a config, so it borrows a tokenizer

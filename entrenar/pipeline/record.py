@@ -63,6 +63,8 @@ def side_hash(steps: Sequence[Step], context: Context) -> str:
     "Of the other files that reach the result: the settings for generating, and any that a step reads."
     files = [context.models[0].folder / "generation_config.json", *(path for step in steps for path in step.inputs())]
     digest = hashlib.sha256(context.translator.fingerprint.encode() if context.translator else b"")
+    if context.served and context.served.teacher:
+        digest.update(context.served.teacher.fingerprint.encode())
     for path in filter(Path.is_file, files):
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -71,7 +73,7 @@ def side_hash(steps: Sequence[Step], context: Context) -> str:
 
 def opening(verb: str, options: Mapping[str, Any], context: Context, resumable: bool) -> dict[str, Any]:
     "The part of the report that no step writes."
-    names, task, splits = [one.name for one in context.originals], context.original.task, context.splits
+    (names, student), task, splits = context.names, context.original.task, context.splits
     protocol: dict[str, Any] = {"seed": context.options.seed, "versions": versions()}
     if resumable:
         protocol["model_hash"] = "+".join(dict.fromkeys(one.fingerprint for one in context.models))
@@ -80,8 +82,9 @@ def opening(verb: str, options: Mapping[str, Any], context: Context, resumable: 
         protocol |= {"eval_data": splits.held_out.summary | {"used": context.evaluation.summary}}
         protocol |= {"data_hash": splits.whole.fingerprint, "eval_hash": splits.held_out.fingerprint}
         protocol |= {"window": context.window, "device": str(context.device)}
+    protocol |= {"served": context.served.record} if context.served else {}
     head = {"verb": verb, "status": "running", "source": names if len(names) > 1 else names[0]}
-    head |= {"student": context.student.name} if context.student else {}
+    head |= {"student": student} if student else {}
     return as_json(
         head | {"task": task.name, "unit": task.unit, "metrics": task.metrics, "protocol": protocol, "options": options}
     )

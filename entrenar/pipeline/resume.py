@@ -48,6 +48,14 @@ def complete_report(folder: Path) -> dict[str, Any] | None:
     return report if report.get("status") == "complete" else None
 
 
+def earlier_report(context: Context) -> dict[str, Any] | None:
+    "The report of the run that is resumed, or its opening part. None if that run had not got so far."
+    if not context.options.resume:
+        return None
+    path = context.folder / "checkpoints" / "progress.json"
+    return read_json(path, newest=2)["report"] if path.exists() else complete_report(context.folder)
+
+
 def holds_other_model(folder: Path) -> bool:
     "For a folder with no report: whether it has a model, and no run has begun to write data for a new one."
     return (folder / "config.json").exists() and not any(folder.glob("checkpoints/writing-*"))

@@ -26,6 +26,7 @@ from ..options.config import write_config
 from ..options.schema import Options
 from ..options.verbs import PipelineOptions
 from ..options.wording import keywords_of, speaking_of
+from .asking import with_answers
 from .guard import CONFIG_FILE, check_outputs, may_replace_file, run_file, run_folder
 from .opening import with_data, with_folder, with_models
 from .record import assemble, hashes, opening, repeatable, run_config, side_hash
@@ -81,6 +82,11 @@ def _check(steps: Sequence[Step], contexts: Sequence[Context]) -> list[Artifact]
         planned = saved.artifact if saved else step.check(artifact, context) or artifact
         artifact = artifact if planned is artifact else replace(planned, made_by=step)
     return inputs
+
+
+def _rehearse(steps: Sequence[Step], context: Context) -> None:
+    "Check the steps on a stand-in for data that has yet to be written."
+    _check(steps, _contexts(steps, context))
 
 
 def _work(steps: Sequence[Step], contexts: Sequence[Context], head: dict[str, Any], notes: list[str]) -> dict[str, Any]:
@@ -192,15 +198,19 @@ class Pipeline:
             context = with_folder(context, out, scratch_folder(run), shared=has_folder)
             inputs = check_outputs(context, steps, files, [data, eval_data, tokenizer])
             recorded = repeatable(settings) | ({} if self.options else _step_options(steps))
-            names, student_name = [one.name for one in context.originals], context.student and context.student.name
+            names, student_name = context.names
             config = run_config(self.verb, names, settings, data, eval_data, student_name) | recorded
             claim = cache(partial(_claim, held, context, files, inputs, config))
 
             sources, beside = {"data": data, "eval_data": eval_data}, files[0] if files and not has_folder else None
-            writing = Writing(steps, context, sources, inputs, beside)
-            context = with_data(context, steps, *writing.write(lambda one: _check(steps, _contexts(steps, one)), claim))
+            check, written = partial(_rehearse, steps), dict[str, Any]()
+            if context.served:
+                context = with_answers(context, steps, [data, eval_data], check, claim)
+            else:
+                writing = Writing(steps, context, sources, inputs, beside)
+                context, written = with_data(context, steps, *writing.write(check, claim)), writing.record
             head = opening(self.verb, recorded, context, resumable=hasattr(settings, "resume"))
-            head["protocol"] |= {"written": writing.record} if writing.record else {}
+            head["protocol"] |= {"written": written} if written else {}
             if has_folder:
                 head["protocol"]["side_hash"] = side_hash(steps, context)
                 head["provenance"] = provenance(_sources(steps, context))

@@ -19,11 +19,11 @@ from ..console import collect_warnings, log
 from ..data.prompts import read_prompts
 from ..distillation.authors import Answerer, Author, ChatAuthor
 from ..errors import DataError, ModelError
-from ..files import check_same, read_json, remove
+from ..files import check_same, remove
 from ..models.loading import context_length
 from .guard import check_file
 from .opening import with_data
-from .resume import complete_report, holds_other_model
+from .resume import earlier_report, holds_other_model
 from ..scratch import Scratch
 from ..steps.base import Step
 from ..steps.context import Context, WrittenFile, window_length
@@ -66,12 +66,9 @@ def _prompts(data: Any, context: Context) -> tuple[Any, Any]:
 
 def _earlier(context: Context) -> dict[str, Any] | None:
     "What the run that is resumed had written: nothing, if it used other data. None if it had not got that far."
-    folder, path = context.folder, context.folder / "checkpoints" / "progress.json"
-    if not context.options.resume:
-        return None
-    if report := read_json(path, newest=2)["report"] if path.exists() else complete_report(folder):
+    if report := earlier_report(context):
         return report["protocol"].get("written", {})
-    return {} if holds_other_model(folder) else None
+    return {} if context.options.resume and holds_other_model(context.folder) else None
 
 
 def _digest(content: Any) -> str:

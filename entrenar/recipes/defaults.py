@@ -16,6 +16,7 @@ from ..artifact import location_of, unwrapped
 from ..errors import ModelError
 from ..models.loading import load_config
 from ..options.schema import Options
+from ..options.server import is_url
 from ..tasks.base import task_for
 
 # %% ../../nbs/api/recipes/defaults.ipynb #817a6e96
@@ -25,6 +26,8 @@ _Settings = TypeVar("_Settings", bound=Options)
 def settings_for(kind: type[_Settings], model: Any, options: Mapping[str, Any]) -> _Settings:
     "A verb's `options`, with the defaults of the task of `model`."
     settings, defaults = kind.from_mapping(options), dict[str, Any]()
+    if is_url(model):  # vLLM, as it comes, lists at most 20 tokens
+        defaults = {"top_k": 20, "max_new_tokens": 256}
     model, _ = unwrapped(getattr(model, "transformers_model", model))
     with suppress(ModelError):  # the run says what is wrong with the model
         if isinstance(model, str | os.PathLike):

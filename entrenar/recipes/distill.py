@@ -11,6 +11,7 @@ from typing import Any
 
 from ..errors import ConfigError
 from ..options.schema import takes
+from ..options.server import is_url
 from ..options.verbs import DistillOptions
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
@@ -20,7 +21,7 @@ from ..steps import Artifact, Distill, Step, TakeBlocks
 # %% ../../nbs/api/recipes/distill.ipynb #e70c52d7
 @takes(DistillOptions)
 def distill(
-    teacher: Any,  # a Hub name, a folder or a loaded model; or a list of them
+    teacher: Any,  # a Hub name, a folder or a loaded model; a list of them; or the URL of an OpenAI-compatible server
     data: Any = None,  # paths, texts, dicts or a data set; by default what the model writes
     out: str | Path | None = None,  # by default a temporary folder that lasts as long as the result
     *,
@@ -35,7 +36,11 @@ def distill(
     settings = settings_for(DistillOptions, given[0], options)
     if student is not None and settings.student_layers:
         raise ConfigError("student and student_layers both choose the student. Give one of them.")
-    teachers = [Artifact.of(one, tokenizer, settings.trust_remote_code) for one in given]
+    if (is_served := any(map(is_url, given))) and student is None:
+        raise ConfigError("A student cannot be made from a server's blocks. Name one with --student.")
+    if settings.served_model and not is_served:
+        raise ConfigError("served_model is for a teacher that is a URL, such as http://HOST:PORT/v1. Leave it out.")
+    teachers: Any = given if is_served else [Artifact.of(one, tokenizer, settings.trust_remote_code) for one in given]
     if settings.hidden_weight is None:  # on by default where it was measured to help
         from_teacher = student is None and teachers[0].task.continues_text and settings.finetune == "full"
         settings.hidden_weight = float(from_teacher and settings.alpha > 0 and not settings.cache)

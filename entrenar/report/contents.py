@@ -67,6 +67,7 @@ QUANTITIES: dict[str, tuple[str, Callable[[float], str]]] = {
     "accuracy": ("accuracy", "{:.1%}".format),
     "kl": ("KL from original", "{:.4f}".format),
     "top1_agreement": ("top-1 agreement", "{:.1%}".format),
+    "topk_kl": ("KL from the teacher's top k", "{:.4f}".format),
 }
 
 
@@ -233,6 +234,10 @@ _RUNTIME = (
     "{name} gave the speed, and the KL and agreement on {tokens:,} tokens, with the original in {original}; "
     "the rest is simulated in torch"
 )
+_SERVED = (
+    "{model}, on a server: {answers:,} answers, of which {cut_short:,} were cut short; its top {asked[top_k]} apply to "
+    "{aligned_share:.1%} of their tokens, and there hold {kept_mass:.1%} of its probability"
+)
 _TIMING = (
     "{runtime} gave the result's figures; timed on {examples:,} examples sorted by length, in batches of {batch_size}"
 )
@@ -299,6 +304,8 @@ def summarize(report: Report) -> Summary:
     source, facts = _show(report.get("source") or ""), {}
     if report.get("status") == "failed":
         facts["Failed"] = printable(report.get("error") or "the cause was not recorded")
+    if served := (report.get("protocol") or {}).get("served"):
+        facts["Teacher"] = printable(_SERVED.format(**served))
     if report.get("student"):
         facts["Student"] = printable(report["student"])
     facts["Speed"] = _speed(report)

@@ -77,6 +77,8 @@ def _disagreement(report: Report) -> str:
 def _unjudged(report: Report) -> str:
     if report["verb"] == "merge":
         reason = "a merge is not meant to match any one of its models"
+    elif (report.get("protocol") or {}).get("served"):
+        reason = "a teacher on a server cannot be measured beside this model"
     elif not report.get("before"):
         reason = "no original was measured beside this model"
     else:

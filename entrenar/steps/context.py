@@ -7,7 +7,7 @@ __all__ = ['Context']
 
 # %% ../../nbs/api/steps/context.ipynb #ce4329de
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from ..data.examples import Dataset
 from ..data.shared_template import check_templates, template_owner, with_template
 from ..data.sources import is_builtin
 from ..data.translation import Translator
+from ..distillation.served import ServedTeacher
 from ..errors import ConfigError, DataError
 from ..models.loading import check_same_tokens, context_length, resolve_device
 from ..models.memory import empty_model
@@ -109,6 +110,15 @@ class Splits:
             train, held_out = whole, read_corpus(reader, eval_data, options) if learns else whole
         return cls(reader.tokenizer, whole, train, held_out, is_builtin=data is None or is_builtin(data), given=given)
 
+# %% ../../nbs/api/steps/context.ipynb #5f59490c
+@dataclass(frozen=True)
+class Served:
+    "A teacher at `url`, and what it said once it has been asked."
+
+    url: str
+    teacher: ServedTeacher | None = None
+    record: dict[str, Any] = field(default_factory=dict)  # for the report
+
 # %% ../../nbs/api/steps/context.ipynb #a6e80047
 @dataclass(frozen=True)
 class Context:
@@ -127,6 +137,7 @@ class Context:
     is_main: bool = True  # whether this is the first of them, which alone writes
     untrimmed: "Context | None" = None  # once the vocabulary is trimmed: the models and the data as they were
     translator: Translator | None = None  # if the teacher has another tokenizer; the data is in the student's
+    served: Served | None = None  # if the teacher is a server; the student is then the only original
 
     @property
     def original(self) -> Artifact:
@@ -137,6 +148,13 @@ class Context:
     def models(self) -> list[Artifact]:
         "Every model that the run was given, first the one that it starts from."
         return [self.student, *self.originals] if self.student else list(self.originals)
+
+    @property
+    def names(self) -> tuple[list[str], str | None]:
+        "Those of the originals and of the student, as the user gave them."
+        if self.served:
+            return [self.served.url], self.original.name
+        return [one.name for one in self.originals], self.student.name if self.student else None
 
     @property
     def device(self) -> torch.device:

@@ -30,6 +30,7 @@ from ..losses.features import AttentionTransfer, ProgressiveDistillation
 from ..losses.logits import DistillationLoss
 from ..models.adapters import attach
 from ..options.schema import like
+from ..options.server import ServerOptions
 from ..options.verbs import FREE_TO_CHANGE, DistillOptions, RunOptions, TrainerOptions
 from ..pruning.schedules import HoldMasks, ScheduledPruning
 from ..pruning.zeros import find_masks
@@ -62,7 +63,7 @@ def trainer_config(options: RunOptions, window: int, folder: Path | None) -> Tra
 
 # %% ../../nbs/api/steps/distill.ipynb #d0614e95
 @dataclass(kw_only=True, repr=False)
-class Distill(Step, TrainerOptions):
+class Distill(Step, ServerOptions, TrainerOptions):
     "Train for `steps` or `epochs`, with the run's originals as teachers."
 
     name = "training"
@@ -118,7 +119,7 @@ class Distill(Step, TrainerOptions):
         if self.alpha == 0:
             artifact.task.check_labels(context.data.train)
         train, _ = self.datasets(context)
-        if self.cache and not context.data.is_stand_in:
+        if self.cache and not (context.data.is_stand_in or context.served):
             open_cache(self, context, Fidelity(context.models, train))
         if self.memory_check:
             self.check_memory(artifact, replace(context, window=max(train.lengths)))
@@ -126,7 +127,10 @@ class Distill(Step, TrainerOptions):
         return artifact.planned()
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
-        teachers, student = [] if self.cache else list(map(shape_of, context.originals)), shape_of(artifact)
+        teachers, student = (
+            [] if self.cache or context.served else list(map(shape_of, context.originals)),
+            shape_of(artifact),
+        )
         examples = context.splits.train.tokens // context.window if context.splits else 0
         tokens = self._steps(context, examples) * self.accumulate * context.options.batch_size * context.window
         passes = [student] * (3 if self.finetune == "full" else 2) + teachers
@@ -135,7 +139,7 @@ class Distill(Step, TrainerOptions):
 
     def advice(self, artifact: Artifact, context: Context, free: int) -> str:
         "The flags with which it would fit in `free` bytes."
-        teachers = [] if self.cache else list(map(shape_of, context.originals))
+        teachers = [] if self.cache or context.served else list(map(shape_of, context.originals))
         return advice(teachers, shape_of(artifact), self.settings(context), context.window, free)
 
     def check_memory(self, artifact: Artifact, context: Context) -> None:
@@ -167,7 +171,9 @@ class Distill(Step, TrainerOptions):
         precision, theirs = self.teacher_precision, teacher_fidelity(fidelity, context)
         loaded = (checked_teacher(one, precision, device, theirs, not self.fsdp) for one in context.originals)
         teachers = (teacher_for(one, context) for one in loaded)
-        teacher = open_cache(self, context, fidelity) if self.cache else Ensemble(list(teachers), self.teacher_weights)
+        teacher: Any = context.served and context.served.teacher
+        if not teacher:
+            teacher = open_cache(self, context, fidelity) if self.cache else Ensemble([*teachers], self.teacher_weights)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(context.options.seed)
             student = attach(model, method_of(self), masks, device)

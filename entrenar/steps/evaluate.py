@@ -35,6 +35,7 @@ from .answers import Speaker, measure_answers
 from .base import Cost, Step, pass_flops, shape_of
 from .context import Context
 from .distill import Distill
+from .served import served_quality
 from .untrimmed import against_untrimmed
 from .verification import try_model
 from ..tasks.base import Task
@@ -164,6 +165,8 @@ def compare(artifacts: Mapping[str, Artifact], context: Context, timed: bool = T
                 models.get("before"), models[key], dataset, options.batch_size, last.tokenizer, options.seed
             )
             found = _merged(found, {key: after}, {"before": before} if before else {})
+        if dataset is not None and context.served and context.served.teacher:
+            found[key] |= served_quality(models[key], context.served.teacher, dataset, options.seed)
     if whole:  # its quality is taken later, and its head is part of its time
         models["before"] = FORMATS[whole.format].load(whole, dtype).to(device)
     if last.task.continues_text:
@@ -200,7 +203,7 @@ class Evaluate(Step):
         # A schedule prunes as it trains, so its start was never a model of the same size.
         trained = next((a for a in artifact.history if "training" in a.findings and "pruning" not in a.findings), None)
         chosen = {
-            "before": None if artifact is context.original else context.original,
+            "before": None if artifact is context.original or context.served else context.original,
             "before_training": trained and trained.parent,
             "after": artifact,
         }
@@ -234,6 +237,7 @@ def _warn_if_harmed(trained: Artifact, found: Mapping[str, Any]) -> None:
     changes, task = found.get("intervals", {}).get("training", {}), trained.task
     low, high = next((changes[key] for key in task.distances if key in changes), (1, 1))
     on_data = low * high > 0 and task.remoteness(found["after"]) > task.remoteness(found["before_training"])
+    on_data = on_data or changes.get("topk_kl", [0])[0] > 0
     if on_data or changes.get("chat_kl", [0])[0] > 0:
         log.warning(
             f"Training lowered its own loss, but on {'the held-out data' if on_data else 'chats'} it left the model "
