@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -37,7 +38,7 @@ def key(monkeypatch):
 
 @pytest.fixture(scope="module")
 def student(tmp_path_factory):
-    return save_tiny(tmp_path_factory.mktemp("student"), num_hidden_layers=1)
+    return Path(save_tiny(tmp_path_factory.mktemp("student"), num_hidden_layers=1))
 
 
 @pytest.fixture
@@ -98,9 +99,9 @@ def test_a_run_resumes_exactly_from_a_fault_in_asking_and_in_training(student, t
 
     with MockServer(shout) as mock:
         run(mock.url, "whole")
-    with MockServer(lambda request: shout(request) if len(mock.requests) < 7 else (500, {}, b"Broken")) as mock:
-        with pytest.raises(ModelError, match="Broken"):
-            run(mock.url, "cut", concurrency=1)
+    breaking = MockServer(lambda request: shout(request) if len(breaking.requests) < 7 else (500, {}, b"Broken"))
+    with breaking, pytest.raises(ModelError, match="Broken"):
+        run(breaking.url, "cut", concurrency=1)
     with patch.object(Engine, "update", autospec=True, side_effect=failing) as updates:
         with MockServer(shout) as mock, pytest.raises(OSError, match="cut off"):  # at another address
             run(mock.url, "cut", resume=True)
