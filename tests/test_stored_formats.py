@@ -16,7 +16,9 @@ from torch.testing import assert_close
 import entrenar
 from entrenar import Run
 from entrenar.cli import main
+from entrenar.distillation.answers import AnswerCache
 from entrenar.distillation.checkpoints import checkpoints_in
+from entrenar.distillation.server import Answer
 from entrenar.report.page import report_html
 from entrenar.testing import sample_text, save_tiny
 
@@ -54,6 +56,16 @@ def test_a_cache_serves_without_its_teacher(stored, kind):
         cached = entrenar.distill("teacher", "text.txt", **SIZES, **CACHES[kind])
     fresh = entrenar.distill("teacher", "text.txt", **SIZES, **CACHES[kind] | {"cache": "new"})
     assert_close(*(run.report["training"]["loss_history"] for run in (cached, fresh)), atol=1e-5, rtol=1e-4)
+
+
+def test_a_servers_answer_of_format_1_is_found_and_read(tmp_path):
+    (tmp_path / "cache.json").write_text('{"format_version":1,"identity":{"kind":"answers","model":"large"}}')
+    (tmp_path / "answer-fa304700a63bcf4ff24b1b831262b3ce.json").write_text(
+        r'{"format_version":1,"text":"\u00e9","stopped":true,"tokens":["\udcc3","\udca9"],"tops":[{"\udcc3":-0.5},{}]}'
+    )
+    cache = AnswerCache(tmp_path)
+    answer = cache[{"seed": 1, "messages": [{"role": "user", "content": "?"}]}]
+    assert cache.model == "large" and answer == Answer("é", True, [b"\xc3", b"\xa9"], [{b"\xc3": -0.5}, {}])
 
 
 @pytest.mark.parametrize("verb", ["compress", "distill"])

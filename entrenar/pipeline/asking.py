@@ -108,7 +108,7 @@ def _to_ask(data: Any, step: Distill, context: Context) -> tuple[Requests, list[
 class _Rows(RecordReader):
     "The options that describe the user's files do not apply to these."
 
-    name = "the server's answers"
+    name = "what the server wrote"
 
     def __init__(self, rows: Sequence[Any], context: Context) -> None:
         super().__init__(rows, DataOptions(), context.original.task)
@@ -146,7 +146,9 @@ def _trainer(context: Context, steps: Sequence[Step]) -> Distill:
         case [Distill() as step, Export(format="transformers")]:
             check_served(step)
         case _:
-            raise ConfigError("A server can only be the teacher of one Distill. Run other steps on the result.")
+            raise ConfigError(
+                "A server can only be the teacher of distill, or of one Distill step. Run the rest on its result."
+            )
     if context.options.chat_template == "teacher":
         raise ConfigError("A server does not give its chat template. Drop --chat-template: each model uses its own.")
     if context.options.write_tokens:
