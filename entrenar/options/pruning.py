@@ -40,7 +40,7 @@ def parse_pattern(text: str) -> tuple[str, int, int]:
 
 # %% ../../nbs/api/options/pruning.ipynb #c017d3fb
 SPARSE_METHODS = ("magnitude", "wanda", "sparsegpt", "admm")
-STRUCTURED_METHODS = ("depth", "width")
+STRUCTURED_METHODS = ("depth", "width", "experts")
 
 
 @dataclass(kw_only=True)
@@ -49,12 +49,12 @@ class PruningOptions(LayerChoice):
 
     method: str = option(
         "admm",
-        "depth, width and vocabulary shrink the model; the others set weights to zero.",
+        "depth, width, experts and vocabulary shrink the model; the others set weights to zero.",
         choices=(*SPARSE_METHODS, *STRUCTURED_METHODS, "vocabulary"),
     )
     sparsity: float | None = option(
         None,
-        "The share of weights, or tokens, to remove. By default 0.5, or what an N:M pattern implies.",
+        "The share of weights, experts or tokens to remove. By default 0.5, or what an N:M pattern implies.",
         at_least=0,
         below=1,
     )
@@ -97,7 +97,11 @@ class BudgetOptions(Options):
     "How much of a model to keep."
 
     keep: float = option(0.7, "The share of the blocks' parameters that stays.", above=0, at_most=1)
-    shrink: tuple[str, ...] = option(("blocks", "neurons", "heads"), "What may be removed.", choices=AXIS_NAMES)
+    shrink: tuple[str, ...] = option(
+        ("blocks", "neurons", "heads"),
+        "What may be removed. The default includes a mixture's experts.",
+        choices=AXIS_NAMES,
+    )
     width_multiple: int = option(
         32,
         "MLP widths are a multiple of this, and from 128 on the heads' too. --bits raises the default for a wide model.",

@@ -24,7 +24,7 @@ def check_prunable(model: nn.Module, options: PruningOptions | BudgetOptions) ->
         sparse_layers(model, options)
         return
     shape = shape_of(model)
-    if list_plans(model, shape, as_budget(options)) != [Plan(shape.depth)]:
+    if list_plans(model, shape, as_budget(options, model)) != [Plan(shape.depth)]:
         inputs = task_for(model).probe_inputs(torch.arange(8)[None])
         recorded(
             model,

@@ -14,11 +14,12 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from ..errors import ConfigError, ModelError
-from ..models.anatomy import block_parameters, block_stacks, find_blocks
+from ..models.anatomy import block_parameters, block_stacks, expert_modules, find_blocks
 from ..models.surgery import is_encoder_decoder
 from ..models.units import Units
 from ..options.pruning import BudgetOptions, PruningOptions
 from .axes.base import AXES, Axis
+from .axes.experts import RoutedExperts
 from .axes.standard import Blocks, Heads, Neurons
 from .stack_axes import axis_of
 
@@ -97,7 +98,7 @@ def shape_of(model: PreTrainedModel) -> Shape:
     return Shape(len(blocks), sizes, axes=axes)
 
 # %% ../../nbs/api/pruning/plans.ipynb #b9ad6f7b
-def as_budget(options: BudgetOptions | PruningOptions) -> BudgetOptions:
+def as_budget(options: BudgetOptions | PruningOptions, model: PreTrainedModel | None = None) -> BudgetOptions:
     "The budget that a structured method and its sparsity amount to."
     if isinstance(options, BudgetOptions):
         return options
@@ -105,6 +106,10 @@ def as_budget(options: BudgetOptions | PruningOptions) -> BudgetOptions:
         raise ConfigError(f"method {options.method} keeps every shape. Call prune_sparse for it.")
     if options.method == "vocabulary":
         raise ConfigError("method vocabulary changes the tokenizer too. Use TrimVocabulary, or entrenar.prune.")
+    if options.method == "experts":
+        if model is None:
+            raise ConfigError("What a share of the experts weighs depends on the model. Pass it too.")
+        return RoutedExperts.of(model).budget(model, options.sparsity or 0)
     shrink = ("blocks",) if options.method == "depth" else ("neurons", "heads")
     return BudgetOptions(keep=1 - (options.sparsity or 0), shrink=shrink)
 
@@ -132,6 +137,8 @@ def list_plans(model: PreTrainedModel, shape: Shape, budget: BudgetOptions) -> l
         raise ModelError(
             f"{type(model).__name__} has several stacks of blocks. Distil it into a smaller model instead."
         )
+    if budget.shrink == BudgetOptions.shrink and expert_modules(model):  # a mixture has these in place of neurons
+        budget = BudgetOptions.of(budget, shrink=("blocks", "experts", "heads"))
     steps, obstacles, smallest = {}, [], Plan(shape.depth)
     for name in budget.shrink:
         try:

@@ -144,7 +144,7 @@ def prune_structured(
     "Shrink `model` to at most its budget of block parameters."
     options = options or BudgetOptions()
     shape, total, watch = shape_of(model), block_parameters(model), Stopwatch()
-    plans = list_plans(model, shape, as_budget(options))
+    plans = list_plans(model, shape, budget := as_budget(options, model))
     method = "budget" if isinstance(options, BudgetOptions) else options.method
     details: dict[str, Any] = {"method": method, "pattern": "structured"}
     if plans == [Plan(shape.depth)]:
@@ -156,11 +156,11 @@ def prune_structured(
         ranking = _rank(recording, shape.depth - plans[-1].depth, shape.block_sizes if uneven else None, device)
         if uneven:  # now it is known what each depth saves
             uneven.ranking = ranking
-            plans = list_plans(model, shape, as_budget(options))
+            plans = list_plans(model, shape, budget)
         axes = {name: axis for name, axis in shape.axes.items() if axis.repairs or any(name in p.sizes for p in plans)}
         for axis in axes.values():
             axis.prepare(recording)
-        if not any(axis.repairs for axis in axes.values()):
+        if "experts" not in axes and not any(axis.repairs for axis in axes.values()):
             log.warning(f"The MLPs of {type(model).__name__} cannot be refitted, so they are left as they are.")
         plan, kept, estimates = _choose(recording, axes, plans, ranking, device)
         watch.charge(PruningStage.COMPUTING_IMPORTANCE)
@@ -183,6 +183,7 @@ def prune_structured(
         "layer_errors": {names[index]: error for index, error in drift.items()},
         "outliers": outliers,
     }
-    after = shape.counts(plan) if uneven else [size - shape.removed(plan) for size in shape.block_sizes]
+    own = [sum(p.numel() for p in block.parameters()) for block in recording.blocks]  # a dense one loses no experts
+    after = shape.counts(plan) if uneven else list(map(min, own, shape.block_sizes))
     shares = {names[i]: (size - after[i]) / size if i in kept else 1.0 for i, size in enumerate(shape.block_sizes)}
     return PruningResult(total, total - left, shares, details, watch.seconds, kept_blocks=kept)
