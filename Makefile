@@ -61,7 +61,7 @@ test-package: $(INSTALLED) ## Build a wheel from the sdist and run it in a new e
 	pytest -m packaging tests/test_packaging.py
 
 sweep: $(INSTALLED) ## Run every verb on a tiny model of every family
-	pytest -m "sweep or not sweep" tests/test_families.py tests/test_pruning_families.py
+	pytest -m "sweep or not sweep" tests/test_families.py tests/test_pruning_families.py tests/test_axes.py
 
 tutorials: $(TUTORIALS) ## Run every tutorial at reduced size (downloads models)
 	@test -n "$^" || { echo "There are no tutorials." >&2; exit 1; }

@@ -1,14 +1,13 @@
-"""Which quarter of a mixture's experts to remove: entrenar's choice beside four others, from one calibration pass.
+"""Which quarter of a mixture's experts to remove: `--method experts` beside four other choices. No training.
 
-    python benchmarks/experts.py wikitext2-valid.txt --kept kept.json
-    python benchmarks/experts.py wikitext2-valid.txt --kept kept.json --test wikitext2-test.txt
+    python benchmarks/experts.py wikitext2-valid.txt --test wikitext2-test.txt
+    python benchmarks/experts.py wikitext2-valid.txt --search 0.77
 
-The first measures on other windows of the calibration file, and the second on the test file. Experts are masked in
-stock transformers, by a router that takes the softmax of its best logits, as those of Granite and Mixtral do.
+The other choices are masked in stock transformers, by a router that takes the softmax of its best logits, as those of
+Granite and Mixtral do. `--search` prints the plans that the search for that `--keep` weighs.
 """
 
 import argparse
-import json
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -17,13 +16,13 @@ import torch
 from harness import hardware, print_table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from entrenar.calibration.inputs import model_calls
+from entrenar.models.mixtures import find_mixtures
 from entrenar.models.modes import forwarding
-from entrenar.options.pruning import BudgetOptions
-from entrenar.pruning.axes.experts import RoutedExperts
-from entrenar.pruning.structured import recorded
+from entrenar.options.pruning import BudgetOptions, PruningOptions
+from entrenar.pruning.structured import prune_structured
 
-LENGTH, CALIBRATION, VALIDATION, TEST = 128, 32, 8, 16  # tokens in a window, and windows for each purpose
+LENGTH, CALIBRATION, SEARCH, TEST = 128, 32, 16, 16  # tokens in a window, and windows for each purpose
+SPARSITY, OURS = 0.25, "change in the output (`--method experts`)"
 
 
 def spread_windows(path, tokenizer, count):
@@ -43,79 +42,76 @@ def tallied(forward, use, contribution, tokens, chosen, weights):
     return each.view(*chosen.shape, -1).sum(1)
 
 
-def choose(model, windows, sparsity):
-    "The experts that each criterion keeps in each block. All see the original's hidden states."
-    axis, recording = RoutedExperts.of(model), recorded(model, model_calls(model, windows.split(16)))
-    size = max(one for one in axis.sizes(model, BudgetOptions()) if one <= (1 - sparsity) * axis.count)
-    kept, random = {}, torch.Generator().manual_seed(0)
-    for index, mixture in enumerate(axis.mixtures):
-        kept.setdefault("change in the output (entrenar)", []).append(
-            axis.measure(recording, index, None)(size).kept.tolist()
-        )
-        use, contribution, experts = torch.zeros(axis.count), torch.zeros(axis.count), mixture.experts.module
-        with forwarding({experts: partial(tallied, experts.forward, use, contribution)}):
-            recording.advance(index)
-        scores = {
-            "routed contribution, summed": contribution,
-            "routed contribution, mean (REAP)": contribution / use.clamp(min=1),
-            "use": use,
-            "random": torch.rand(axis.count, generator=random),
-        }
-        for name, score in scores.items():
-            kept.setdefault(name, []).append(sorted(score.topk(size).indices.tolist()))
-    return kept
+def other_choices(model, windows):
+    "For each criterion, the experts that it keeps: (blocks, kept)."
+    experts, count = [mixture.experts.module for mixture in find_mixtures(model)], model.config.num_local_experts
+    use, contribution = torch.zeros(2, len(experts), count)
+    with forwarding({one: partial(tallied, one.forward, use[i], contribution[i]) for i, one in enumerate(experts)}):
+        for ids in windows.split(8):
+            model.base_model(ids, use_cache=False)
+    scores = {
+        "routed contribution, summed": contribution,
+        "routed contribution, mean (REAP)": contribution / use.clamp(min=1),
+        "use": use,
+        "random": torch.rand(use.shape, generator=torch.Generator().manual_seed(0)),
+    }
+    return {name: score.topk(int((1 - SPARSITY) * count)).indices for name, score in scores.items()}
 
 
 def masked(kept, router, args, output):
     best = output[0][:, kept].topk(router.top_k)
-    return output[0], best.values.softmax(-1), torch.tensor(kept)[best.indices]
+    return output[0], best.values.softmax(-1), kept[best.indices]
 
 
-def measure(model, windows, kept):
-    "For each criterion, the KL from the original and the loss of each window."
-    routers = [mixture.router for mixture in RoutedExperts.of(model).mixtures]
-    found = {name: [] for name in ["original", *kept]}
-    for ids in windows.split(8):
-        for name, rows in found.items():
-            with ExitStack() as hooks:
-                for router, own in zip(routers, kept.get(name, ()), strict=False):
-                    hooks.enter_context(router.register_forward_hook(partial(masked, own)))
-                ours = model(ids, use_cache=False).logits.log_softmax(-1)
-            if name == "original":
-                theirs = ours
-            kl = torch.stack([(p.exp() * (p - q)).sum(-1).mean() for p, q in zip(theirs, ours, strict=True)])
-            rows.append(torch.stack([kl, -ours[:, :-1].gather(2, ids[:, 1:, None]).mean((1, 2))]))
-    return {name: torch.cat(rows, 1) for name, rows in found.items()}
+def log_probabilities(model, windows, kept=()):
+    "One tensor for each window, with only the experts `kept` if they are given."
+    with ExitStack() as hooks:
+        for mixture, own in zip(find_mixtures(model), kept, strict=False):
+            hooks.enter_context(mixture.router.register_forward_hook(partial(masked, own)))
+        return [row for ids in windows.split(8) for row in model(ids, use_cache=False).logits.log_softmax(-1)]
+
+
+def compare(model, calibration, test):
+    expected = log_probabilities(model, test)
+
+    def judged(rows):
+        kl = torch.stack([(p.exp() * (p - q)).sum(-1).mean() for p, q in zip(expected, rows, strict=True)])
+        loss = torch.stack([-q[:-1].gather(1, ids[1:, None]).mean() for q, ids in zip(rows, test, strict=True)])
+        return kl, f"{loss.mean().exp():.1f}"
+
+    others = other_choices(model, calibration)
+    others = {name: judged(log_probabilities(model, test, kept)) for name, kept in others.items()}
+    prune_structured(model, calibration.split(8), PruningOptions(method="experts", sparsity=SPARSITY))
+    ours, perplexity = judged(log_probabilities(model, test))
+    rows = [["nothing", "", "", judged(expected)[1]], [OURS, f"{ours.mean():.3f}", "", perplexity]]
+    for name, (kl, perplexity) in others.items():
+        gap = kl - ours
+        rows.append([name, f"{kl.mean():.3f}", f"{gap.mean():+.3f} ± {gap.std() / len(gap) ** 0.5:.3f}", perplexity])
+    print_table(["Removed by", "KL", "Difference ± standard error", "Perplexity"], rows)
 
 
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("calibration", help="a text file")
-    parser.add_argument("--test", help="a text file to measure on")
-    parser.add_argument("--kept", type=Path, help="where the choices are saved, or read from if they are there")
+    job = parser.add_mutually_exclusive_group(required=True)
+    job.add_argument("--test", help="a text file to measure on")
+    job.add_argument("--search", type=float, help="the share of the blocks' parameters to keep")
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-    parser.add_argument("--sparsity", type=float, default=0.25)
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     if model.config.model_type not in ("granitemoe", "mixtral"):
         raise SystemExit("This benchmark can mask only the routers of Granite and Mixtral.")
-    calibration, windows = spread_windows(args.calibration, tokenizer, CALIBRATION + VALIDATION).split(CALIBRATION)
-    if args.kept and args.kept.exists():
-        kept = json.loads(args.kept.read_bytes())
+    calibration = spread_windows(args.calibration, tokenizer, CALIBRATION)
+    print(f"{args.model}; {hardware()}\n")
+    if args.test:
+        compare(model, calibration, spread_windows(args.test, tokenizer, TEST))
     else:
-        kept = choose(model, calibration, args.sparsity)
-        if args.kept:
-            args.kept.write_text(json.dumps(kept), encoding="utf-8")
-    windows = spread_windows(args.test, tokenizer, TEST) if args.test else windows
-    found, rows = measure(model, windows, kept), []
-    for name, (kl, loss) in found.items():
-        gap = kl - found[next(iter(kept))][0]
-        against = f"{gap.mean():+.3f} ± {gap.std() / len(gap) ** 0.5:.3f}" if name in list(kept)[1:] else ""
-        rows.append([name, f"{kl.mean():.3f}", against, f"{loss.mean().exp():.1f}"])
-    print(f"{args.model}, {windows.numel()} tokens of {Path(args.test or args.calibration).name}; {hardware()}\n")
-    print_table(["Removed by", "KL", "Less entrenar's, ± standard error over windows", "Perplexity"], rows)
+        plans = prune_structured(model, calibration[:SEARCH].split(8), BudgetOptions(keep=args.search)).details["plans"]
+        print_table(
+            ["Plan", "Estimated KL", ""], [[p["plan"], f"{p['kl']:.2f}", "chosen" * p["chosen"]] for p in plans]
+        )
 
 
 if __name__ == "__main__":

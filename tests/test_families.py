@@ -74,6 +74,7 @@ COMMANDS = {
     "prefix": f"distill model --student other {DATA} --steps 1 --finetune prefix --prefix-length 2 --out out",
     "prune 2:4": f"prune model {DATA} --samples 4 --method sparsegpt --pattern 2:4 --out out",
     "prune width": f"prune model {DATA} --samples 4 --method width --sparsity 0.1 --out out",
+    "prune experts": f"prune model {DATA} --samples 4 --method experts --sparsity 0.2 --out out",
     "quantize": f"quantize model {DATA} --samples 4 --out out",
     "merge": "merge model other --out out",
     "merge LoRA": "merge adapter --out out",

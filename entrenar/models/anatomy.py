@@ -125,8 +125,8 @@ def linear_layers(
             raise ConfigError(f"{pattern!r} matches no layer of {kind}. Its linear layers begin: {examples}.")
     if experts := [name for name in expert_modules(model) if is_chosen(name, include, exclude)]:
         raise ModelError(
-            f"{kind} is a mixture of experts ({experts[0]}), and experts cannot be pruned. "
-            "To prune its other layers, pass --exclude experts."
+            f"{kind} is a mixture of experts ({experts[0]}), and experts cannot be made sparse. "
+            "To prune its other layers, pass --exclude experts. To remove whole experts, pass --method experts."
         )
     chosen = {}
     for name, layer in linear.items():

@@ -100,7 +100,10 @@ def find_neurons(model: PreTrainedModel) -> Units:
     "The MLP neurons of `model`, or an error that says why they cannot be removed."
     kind, blocks = type(model).__name__, find_blocks(model)
     if experts := expert_modules(model):
-        raise ModelError(f"{kind} is a mixture of experts ({experts[0]}), and experts cannot be narrowed.")
+        raise ModelError(
+            f"{kind} is a mixture of experts ({experts[0]}), and experts cannot be narrowed. "
+            "`prune --method experts` removes whole ones."
+        )
     for key in (key for key in _WIDTH_KEYS if hasattr(getattr(model, "config", None), key)):
         with suppress(ModelError):
             if units := neurons_in(blocks, find_blocks(skeleton(model, {key: 1})), key):

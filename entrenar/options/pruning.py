@@ -111,7 +111,7 @@ class BudgetOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.shrink:
-            raise ConfigError("shrink must name at least one of blocks, neurons and heads.")
+            raise ConfigError(f"shrink must name at least one of {', '.join(AXIS_NAMES)}.")
 
 # %% ../../nbs/api/options/pruning.ipynb #f4ec7a4e
 @dataclass(kw_only=True)

@@ -138,7 +138,7 @@ def _refit(
 def prune_structured(
     model: PreTrainedModel,  # changed in place
     batches: Iterable[Any],  # calibration data
-    options: BudgetOptions | PruningOptions | None = None,  # a budget, or the method depth or width with a sparsity
+    options: BudgetOptions | PruningOptions | None = None,  # a budget, or a structured method with a sparsity
     device: torch.device | str | None = None,  # where each block is worked on
 ) -> PruningResult:
     "Shrink `model` to at most its budget of block parameters."

@@ -22,6 +22,7 @@ from ..options.schema import like
 from ..options.verbs import StudentOptions
 from ..pruning.checks import check_prunable
 from ..pruning.metrics import PruningMetrics, PruningResult, PruningStage
+from ..pruning.plans import as_budget
 from ..pruning.sparse import prune_sparse, sparse_layers
 from ..pruning.structured import prune_structured
 from ..pruning.zeros import find_masks
@@ -96,10 +97,10 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         if artifact.quantization:
             raise ConfigError("Pruning would move the weights off their grids. Put Prune before Quantize.")
-        check_prunable(artifact.read(), self.settings(context))
+        check_prunable(artifact.read(), settings := self.settings(context))
         if not (self.keep or self.structured):
             check_layers_run(sparse_layers(artifact.read(), self), artifact, context)
-        left = 1 - self.target if self.keep or self.structured else 1
+        left = as_budget(settings, artifact.read()).keep if self.keep or self.structured else 1
         if left < 1 and find_masks(artifact.read()):
             log.warning(
                 f"{artifact.name} is sparse, and shrinking it refits each block's output projections, which fills their "
