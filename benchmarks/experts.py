@@ -1,28 +1,29 @@
 """Which quarter of a mixture's experts to remove: `--method experts` beside four other choices. No training.
 
-    python benchmarks/experts.py wikitext2-valid.txt --test wikitext2-test.txt
-    python benchmarks/experts.py wikitext2-valid.txt --search 0.77
+    python benchmarks/experts.py wikitext2-valid.txt wikitext2-test.txt
 
 The other choices are masked in stock transformers, by a router that takes the softmax of its best logits, as those of
-Granite and Mixtral do. `--search` prints the plans that the search for that `--keep` weighs.
+Granite and Mixtral do. It also prints greedy answers to two prompts, before and after `--method experts`.
 """
 
 import argparse
+import time
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 import torch
-from harness import hardware, print_table
+from harness import hardware, peak_bytes, print_table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from entrenar.models.mixtures import find_mixtures
 from entrenar.models.modes import forwarding
-from entrenar.options.pruning import BudgetOptions, PruningOptions
+from entrenar.options.pruning import PruningOptions
 from entrenar.pruning.structured import prune_structured
 
-LENGTH, CALIBRATION, SEARCH, TEST = 128, 32, 16, 16  # tokens in a window, and windows for each purpose
+LENGTH, CALIBRATION, TEST = 128, 24, 12  # tokens in a window, and windows for each purpose
 SPARSITY, OURS = 0.25, "change in the output (`--method experts`)"
+PROMPTS = ["What is the capital of Portugal?", "Write a Python function that reverses a string."]
 
 
 def spread_windows(path, tokenizer, count):
@@ -81,7 +82,11 @@ def compare(model, calibration, test):
 
     others = other_choices(model, calibration)
     others = {name: judged(log_probabilities(model, test, kept)) for name, kept in others.items()}
+    start, before = time.process_time(), model.num_parameters()
     prune_structured(model, calibration.split(8), PruningOptions(method="experts", sparsity=SPARSITY))
+    print(
+        f"{before:,} parameters became {model.num_parameters():,} in {time.process_time() - start:.0f} CPU seconds.\n"
+    )
     ours, perplexity = judged(log_probabilities(model, test))
     rows = [["nothing", "", "", judged(expected)[1]], [OURS, f"{ours.mean():.3f}", "", perplexity]]
     for name, (kl, perplexity) in others.items():
@@ -90,13 +95,19 @@ def compare(model, calibration, test):
     print_table(["Removed by", "KL", "Difference ± standard error", "Perplexity"], rows)
 
 
+def print_answers(model, tokenizer):
+    for prompt in PROMPTS if tokenizer.chat_template else ():
+        chat = [{"role": "user", "content": prompt}]
+        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+        ids = model.generate(**inputs, max_new_tokens=48, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        print(f"\n> {prompt}\n{tokenizer.decode(ids)}\n", flush=True)
+
+
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("calibration", help="a text file")
-    job = parser.add_mutually_exclusive_group(required=True)
-    job.add_argument("--test", help="a text file to measure on")
-    job.add_argument("--search", type=float, help="the share of the blocks' parameters to keep")
+    parser.add_argument("test", help="a text file to measure on")
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
     args = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -105,13 +116,10 @@ def main():
         raise SystemExit("This benchmark can mask only the routers of Granite and Mixtral.")
     calibration = spread_windows(args.calibration, tokenizer, CALIBRATION)
     print(f"{args.model}; {hardware()}\n")
-    if args.test:
-        compare(model, calibration, spread_windows(args.test, tokenizer, TEST))
-    else:
-        plans = prune_structured(model, calibration[:SEARCH].split(8), BudgetOptions(keep=args.search)).details["plans"]
-        print_table(
-            ["Plan", "Estimated KL", ""], [[p["plan"], f"{p['kl']:.2f}", "chosen" * p["chosen"]] for p in plans]
-        )
+    print_answers(model, tokenizer)
+    compare(model, calibration, spread_windows(args.test, tokenizer, TEST))
+    print_answers(model, tokenizer)
+    print(f"Peak resident size: {peak_bytes() / 1e9:.1f} GB")
 
 
 if __name__ == "__main__":
