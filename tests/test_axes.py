@@ -9,7 +9,7 @@ from test_families import FAMILIES, recorded
 from transformers import AutoModelForCausalLM
 
 import entrenar
-from entrenar.distillation.loop import Learner
+from entrenar.distillation.learner import Learner
 from entrenar.formats.gguf_file import read_gguf
 from entrenar.models.anatomy import block_parameters
 from entrenar.options.pruning import PruningOptions
