@@ -7,7 +7,6 @@ __all__ = ['split_calls', 'Probe', 'rank_blocks', 'sizes_of', 'measure_plans']
 
 # %% ../../nbs/api/pruning/search.ipynb #3c65e10f
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
@@ -17,7 +16,7 @@ from ..calibration.inputs import Call
 from ..calibration.recording import Recording, working_on
 from ..console import progress
 from ..errors import ModelError
-from .axes.base import Axis
+from .axes.base import Axis, Fit, applied
 from .axes.standard import Neurons
 from .plans import Plan
 from .refit import ResidualPoint
@@ -62,13 +61,14 @@ class Probe:
             output, given = self.recording.finish(call, hidden), self.recording.calls[call]
         return self.task.probe_rows(self.task.read_output(output, given.kwargs), given.real)
 
-    def divergences(self, candidates: Sequence[Sequence[Tensor]]) -> list[float]:
+    def divergences(self, candidates: Sequence[Sequence[Tensor]], endings: Sequence[Sequence[Fit]] = ()) -> list[float]:
         "For each candidate's final states, the mean divergence from the original's predictions: by default, KL."
         totals, count = torch.zeros(len(candidates), dtype=torch.float64), 0
         for call, original in enumerate(self._original):  # one call's logits at a time
             expected = self._rows(call, original)
             for number, states in enumerate(candidates):
-                totals[number] += self.task.divergence(self._rows(call, states[call]), expected).item()
+                with applied(*(endings[number] if endings else ())):  # what it changes after the last block
+                    totals[number] += self.task.divergence(self._rows(call, states[call]), expected).item()
             count += len(expected)
         return (totals.nan_to_num(1e30) / count).tolist()
 
@@ -125,6 +125,10 @@ def estimate_plans(
 ) -> list[float]:
     "An estimate of each plan's divergence. The model is left as it was."
     sample, states = replace(sample, hidden=list(sample.hidden)), dict.fromkeys(plans, probe.recording.hidden)
+    endings: dict[Plan, list[Fit]] = {plan: [] for plan in plans}
+    for plan, name in ((plan, name) for plan in endings for name in axes if name in plan.sizes):
+        states[plan] = axes[name].enter(states[plan], plan.sizes[name])
+        endings[plan].append(axes[name].leave(plan.sizes[name]))
     for index, block in enumerate(progress(sample.blocks, "Trying the plans on each block")):
         here = [plan for plan in plans if index not in ranking[: len(sample.blocks) - plan.depth]]
         with working_on(block, probe.device):
@@ -133,14 +137,11 @@ def estimate_plans(
                 if sizes := sorted({plan.sizes[name] for plan in here if name in plan.sizes}, reverse=True):
                     fits[name] = dict(zip(sizes, map(axis.measure(sample, index, None), sizes), strict=True))
             for plan in here:
-                with ExitStack() as undo:
-                    for fit in (fits[name][plan.sizes[name]] for name in fits if name in plan.sizes):
-                        fit.swap()
-                        undo.callback(fit.swap)
+                with applied(*(fits[name][plan.sizes[name]] for name in fits if name in plan.sizes)):
                     states[plan] = probe.through(index, states[plan])
             if index < len(sample.blocks) - 1:
                 sample.advance(index)
-    return probe.divergences([states[plan] for plan in plans])
+    return probe.divergences([states[plan] for plan in plans], [endings[plan] for plan in plans])
 
 # %% ../../nbs/api/pruning/search.ipynb #80f572ab
 def sizes_of(plan: Plan) -> dict[str, tuple[int, int] | None]:

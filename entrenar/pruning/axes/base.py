@@ -7,11 +7,12 @@ __all__ = ['Fit', 'Axis']
 
 # %% ../../../nbs/api/pruning/axes/base.ipynb #292044ee
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -34,6 +35,16 @@ class Fit:
             self.changes[owner, attribute] = getattr(owner, attribute)
             setattr(owner, attribute, value)
 
+# %% ../../../nbs/api/pruning/axes/base.ipynb #b706ce2e
+@contextmanager
+def applied(*fits: Fit) -> Iterator[None]:
+    "Swap `fits` in for a while."
+    with ExitStack() as undo:
+        for fit in fits:
+            fit.swap()
+            undo.callback(fit.swap)
+        yield
+
 # %% ../../../nbs/api/pruning/axes/base.ipynb #fb23d3bf
 AXES = Registry[type["Axis"]]("shrink", "entrenar.pruning.axes")
 
@@ -45,6 +56,8 @@ class Axis(ABC):
     order: ClassVar[int] = 20  # axes are planned and fitted from the lowest; the last takes up the rest of the budget
     repairs: ClassVar[bool] = False  # whether to fit it at size None too, to make up for what other axes removed
     risky: ClassVar[bool] = False  # whether a near tie goes to the plan that leaves it alone
+    scales: ClassVar[bool] = False  # whether it shrinks the other axes' tensors too, so that its saving is counted last
+    device: torch.device | str | None = None  # where blocks are worked on; it is set before `prepare`
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -68,6 +81,10 @@ class Axis(ABC):
     def describe(self, size: Any) -> str:
         "`size` in words."
 
+    def allows(self, sizes: Mapping[str, Any]) -> bool:
+        "Whether its size goes with the others of a plan, which `sizes` gives by name."
+        return True
+
     def prepare(self, recording: Recording) -> None:  # noqa: B027 (optional)
         "Look at the whole model on the calibration data, before any block is measured."
 
@@ -78,6 +95,14 @@ class Axis(ABC):
     @abstractmethod
     def measure(self, recording: Recording, index: int, targets: Sequence[Tensor] | None) -> Callable[[Any], Fit]:
         "Measure block `index`, and return a function that fits it at sizes that fall. The search gives no `targets`."
+
+    def enter(self, states: list[Tensor], size: Any) -> list[Tensor]:
+        "What becomes of the first block's input at `size`."
+        return states
+
+    def leave(self, size: Any) -> Fit:
+        "What changes after the last block at `size`. It is for the search: `cut` must make it lasting."
+        return Fit(None)
 
     @abstractmethod
     def cut(self, model: PreTrainedModel, kept: list[Any]) -> None:
