@@ -8,12 +8,15 @@ Granite and Mixtral do. It also prints greedy answers to two prompts, before and
 
 import argparse
 import time
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from harness import hardware, peak_bytes, print_table
+from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from entrenar.models.mixtures import find_mixtures
@@ -26,7 +29,7 @@ SPARSITY, OURS = 0.25, "change in the output (`--method experts`)"
 PROMPTS = ["What is the capital of Portugal?", "Write a Python function that reverses a string."]
 
 
-def spread_windows(path, tokenizer, count):
+def spread_windows(path: str, tokenizer: Any, count: int) -> Tensor:
     "`count` windows from all over a file, in a seeded order."
     ids = tokenizer(Path(path).read_text(encoding="utf-8"), add_special_tokens=False, verbose=False).input_ids
     windows = torch.tensor(ids[: len(ids) // LENGTH * LENGTH]).view(-1, LENGTH)
@@ -35,7 +38,9 @@ def spread_windows(path, tokenizer, count):
     return windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))[:count]]
 
 
-def tallied(forward, use, contribution, tokens, chosen, weights):
+def tallied(
+    forward: Callable, use: Tensor, contribution: Tensor, tokens: Tensor, chosen: Tensor, weights: Tensor
+) -> Tensor:
     "What the experts give, while each one's tokens and its routed contribution are summed."
     each = forward(tokens.repeat_interleave(chosen.shape[1], 0), chosen.reshape(-1, 1), weights.reshape(-1, 1))
     use += chosen.flatten().bincount(minlength=len(use))
@@ -43,7 +48,7 @@ def tallied(forward, use, contribution, tokens, chosen, weights):
     return each.view(*chosen.shape, -1).sum(1)
 
 
-def other_choices(model, windows):
+def other_choices(model: Any, windows: Tensor) -> dict[str, Tensor]:
     "For each criterion, the experts that it keeps: (blocks, kept)."
     experts, count = [mixture.experts.module for mixture in find_mixtures(model)], model.config.num_local_experts
     use, contribution = torch.zeros(2, len(experts), count)
@@ -59,12 +64,12 @@ def other_choices(model, windows):
     return {name: score.topk(int((1 - SPARSITY) * count)).indices for name, score in scores.items()}
 
 
-def masked(kept, router, args, output):
+def masked(kept: Tensor, router: Any, args: tuple, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     best = output[0][:, kept].topk(router.top_k)
     return output[0], best.values.softmax(-1), kept[best.indices]
 
 
-def log_probabilities(model, windows, kept=()):
+def log_probabilities(model: Any, windows: Tensor, kept: Iterable[Tensor] = ()) -> list[Tensor]:
     "One tensor for each window, with only the experts `kept` if they are given."
     with ExitStack() as hooks:
         for mixture, own in zip(find_mixtures(model), kept, strict=False):
@@ -72,10 +77,10 @@ def log_probabilities(model, windows, kept=()):
         return [row for ids in windows.split(8) for row in model(ids, use_cache=False).logits.log_softmax(-1)]
 
 
-def compare(model, calibration, test):
+def compare(model: Any, calibration: Tensor, test: Tensor) -> None:
     expected = log_probabilities(model, test)
 
-    def judged(rows):
+    def judged(rows: list[Tensor]) -> tuple[Tensor, str]:
         kl = torch.stack([(p.exp() * (p - q)).sum(-1).mean() for p, q in zip(expected, rows, strict=True)])
         loss = torch.stack([-q[:-1].gather(1, ids[1:, None]).mean() for q, ids in zip(rows, test, strict=True)])
         return kl, f"{loss.mean().exp():.1f}"
@@ -95,7 +100,7 @@ def compare(model, calibration, test):
     print_table(["Removed by", "KL", "Difference ± standard error", "Perplexity"], rows)
 
 
-def print_answers(model, tokenizer):
+def print_answers(model: Any, tokenizer: Any) -> None:
     for prompt in PROMPTS if tokenizer.chat_template else ():
         chat = [{"role": "user", "content": prompt}]
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt", return_dict=True)
@@ -104,7 +109,7 @@ def print_answers(model, tokenizer):
 
 
 @torch.no_grad()
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("calibration", help="a text file")
     parser.add_argument("test", help="a text file to measure on")

@@ -21,7 +21,9 @@ from entrenar.pruning.structured import prune_structured
 
 
 def pruned(original: Any, windows: torch.Tensor, method: str, sparsity: float) -> Any:
-    prune_structured(model := copy.deepcopy(original), windows.split(4), PruningOptions(method=method, sparsity=sparsity))
+    prune_structured(
+        model := copy.deepcopy(original), windows.split(4), PruningOptions(method=method, sparsity=sparsity)
+    )
     return model
 
 
@@ -29,7 +31,9 @@ def activity(model: Any, windows: torch.Tensor) -> torch.Tensor:
     "For each channel, the magnitude of the norms' outputs, summed over tokens and norms."
     seen: list[torch.Tensor] = []
     norms = [model.get_submodule(name) for name in find_stream(model).readers]
-    hooks = [norm.register_forward_hook(lambda _, args, output: seen.append(output.abs().sum((0, 1)))) for norm in norms]
+    hooks = [
+        norm.register_forward_hook(lambda _, args, output: seen.append(output.abs().sum((0, 1)))) for norm in norms
+    ]
     model.base_model(windows, use_cache=False)
     for hook in hooks:
         hook.remove()
@@ -38,7 +42,10 @@ def activity(model: Any, windows: torch.Tensor) -> torch.Tensor:
 
 def with_channels(original: Any, channels: torch.Tensor) -> Any:
     model, width = copy.deepcopy(original), original.config.hidden_size
-    basis, gains = torch.eye(width)[:, channels], [norm_gain(model.get_submodule(n)) for n in find_stream(model).readers]
+    basis, gains = (
+        torch.eye(width)[:, channels],
+        [norm_gain(model.get_submodule(n)) for n in find_stream(model).readers],
+    )
     kept = basis * (len(channels) / width) ** 0.5
     narrow_stream(model, basis, [gain[:, None] * kept for gain in gains])
     return model

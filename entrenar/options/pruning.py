@@ -40,7 +40,7 @@ def parse_pattern(text: str) -> tuple[str, int, int]:
 
 # %% ../../nbs/api/options/pruning.ipynb #c017d3fb
 SPARSE_METHODS = ("magnitude", "wanda", "sparsegpt", "admm")
-STRUCTURED_METHODS = ("depth", "width", "experts")
+STRUCTURED_METHODS = ("depth", "width", "hidden", "experts")
 
 
 @dataclass(kw_only=True)
@@ -49,7 +49,7 @@ class PruningOptions(LayerChoice):
 
     method: str = option(
         "admm",
-        "depth, width, experts and vocabulary shrink the model; the others set weights to zero.",
+        "depth, width, hidden, experts and vocabulary shrink the model; the others set weights to zero.",
         choices=(*SPARSE_METHODS, *STRUCTURED_METHODS, "vocabulary"),
     )
     sparsity: float | None = option(
@@ -104,7 +104,7 @@ class BudgetOptions(Options):
     )
     width_multiple: int = option(
         32,
-        "MLP widths are a multiple of this, and from 128 on the heads' too. --bits raises the default for a wide model.",
+        "MLP and hidden widths are a multiple of this, and from 128 on the heads' too. --bits raises the default for a wide model.",
         at_least=1,
     )
 

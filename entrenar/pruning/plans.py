@@ -78,7 +78,7 @@ class Shape:
     def counts(self, plan: Plan) -> list[int]:
         "The same, for each block."
         counts, sizes = self.block_sizes, plan.sizes
-        for name, axis in self.axes.items():
+        for name, axis in sorted(self.axes.items(), key=lambda item: item[1].scales):
             counts = axis.remaining(counts, sizes[name]) if name in sizes else counts
         return counts
 
@@ -110,7 +110,7 @@ def as_budget(options: BudgetOptions | PruningOptions, model: PreTrainedModel | 
         if model is None:
             raise ConfigError("What a share of the experts weighs depends on the model. Pass it too.")
         return RoutedExperts.of(model).budget(model, options.sparsity or 0)
-    shrink = ("blocks",) if options.method == "depth" else ("neurons", "heads")
+    shrink = {"depth": ("blocks",), "hidden": ("hidden",)}.get(options.method, ("neurons", "heads"))
     return BudgetOptions(keep=1 - (options.sparsity or 0), shrink=shrink)
 
 
@@ -126,6 +126,15 @@ def _fitting(plan: Plan, steps: list[tuple[str, Sequence[Any]]], fits: Callable[
                 yield smaller
                 return
             yield from _fitting(smaller, steps[1:], fits)
+
+
+def _few(plans: list[Plan]) -> list[Plan]:
+    "The first two that leave the hidden width alone, and the first at two such widths: the least, and one halfway."
+    by_width: dict[int, list[Plan]] = {}
+    for plan in plans:
+        by_width.setdefault(plan.sizes.get("hidden", 0), []).append(plan)
+    whole, narrow = by_width.pop(0, []), [own[0] for own in by_width.values()]
+    return list(dict.fromkeys([*whole[:2], *narrow[(len(narrow) - 1) // 2 :][:1], *narrow[-1:]]))
 
 
 def list_plans(model: PreTrainedModel, shape: Shape, budget: BudgetOptions) -> list[Plan]:
@@ -149,9 +158,12 @@ def list_plans(model: PreTrainedModel, shape: Shape, budget: BudgetOptions) -> l
     if not steps:
         raise ModelError(" ".join(obstacles))
 
+    def fits(plan: Plan) -> bool:
+        return shape.size(plan) <= allowed and all(axis.allows(plan.sizes) for axis in shape.axes.values())
+
     fitting: dict[int, list[Plan]] = {}
     ordered = sorted(steps.items(), key=lambda step: AXES[step[0]].order)
-    for plan in _fitting(Plan(shape.depth), ordered, lambda plan: shape.size(plan) <= allowed):
+    for plan in _fitting(Plan(shape.depth), ordered, fits):
         fitting.setdefault(plan.depth, []).append(plan)
     if not fitting:
         least = shape.size(smallest)
@@ -159,4 +171,4 @@ def list_plans(model: PreTrainedModel, shape: Shape, budget: BudgetOptions) -> l
             f"Removing {' and '.join(budget.shrink)} cannot bring {type(model).__name__} to {budget.keep:.1%} of its "
             f"block parameters: at least {least / block_parameters(model):.1%} must stay. Remove less. {' '.join(obstacles)}".strip()
         )
-    return [plan for depth in _spread(list(fitting), 4) for plan in fitting[depth][:2]]
+    return [plan for depth in _spread(list(fitting), 4) for plan in _few(fitting[depth])]

@@ -114,6 +114,8 @@ def _refit(
     axes = {name: axis for name, axis in axes.items() if name in plan.sizes or axis.repairs}
     parts: dict[str, list[Any]] = {name: [] for name in axes}
     drift, outliers = {}, dict[str, float]()
+    for name, axis in axes.items():
+        pruned.hidden = axis.enter(pruned.hidden, plan.sizes.get(name))
     _original_pass(original, range(kept[0]), {}, device)
     for place, (index, end) in enumerate(progress(list(pairwise([*kept, len(pruned.blocks)])), "Refitting blocks")):
         targets = _original_pass(original, range(index, end), axes, device)
@@ -159,6 +161,7 @@ def prune_structured(
             plans = list_plans(model, shape, budget)
         axes = {name: axis for name, axis in shape.axes.items() if axis.repairs or any(name in p.sizes for p in plans)}
         for axis in axes.values():
+            axis.device = device
             axis.prepare(recording)
         if "experts" not in axes and not any(axis.repairs for axis in axes.values()):
             log.warning(f"The MLPs of {type(model).__name__} cannot be refitted, so they are left as they are.")

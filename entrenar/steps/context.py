@@ -138,6 +138,7 @@ class Context:
     untrimmed: "Context | None" = None  # once the vocabulary is trimmed: the models and the data as they were
     translator: Translator | None = None  # if the teacher has another tokenizer; the data is in the student's
     served: Served | None = None  # if the teacher is a server; the student is then the only original
+    in_blocks: bool = False  # whether a later step can quantize only rows that are a multiple of 32 long
 
     @property
     def original(self) -> Artifact:

@@ -84,6 +84,7 @@ class ExportGGUF(Export):
         return size - header
 
     def adjust(self, context: Context) -> Context:
+        context = replace(context, in_blocks=self._type != "f16")
         return super().adjust(context.with_validation() if self.steps else context)
 
     def tokens_read(self, context: Context) -> float:

@@ -78,7 +78,8 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
     def settings(self, context: Context) -> BudgetOptions | PruningOptions:
         "The options that apply. Unless they say otherwise, widths suit the steps that follow."
         is_default = self.width_multiple == BudgetOptions.width_multiple
-        multiple = max(self.width_multiple, context.width_multiple * is_default)
+        needed = 64 if context.in_blocks and "hidden" in self.shrink else 1  # at 32, that axis may take finer steps
+        multiple = max(self.width_multiple, max(context.width_multiple, needed) * is_default)
         return BudgetOptions.of(self, width_multiple=multiple) if self.keep else PruningOptions.of(self)
 
     @property
