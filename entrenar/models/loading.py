@@ -213,7 +213,7 @@ def resolve_device(name: str | torch.device = "auto") -> torch.device:
 
 def cpu_is_quick_in_bf16() -> bool:
     "Whether this CPU has matrix units for bfloat16 (AMX)."
-    return bool(getattr(torch.cpu, "get_capabilities", dict)().get("amx_bf16"))
+    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 # %% ../../nbs/api/models/loading.ipynb #7c6a51a1
 def build_model(config: PretrainedConfig, **arguments: Any) -> Any:
