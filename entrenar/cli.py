@@ -82,7 +82,7 @@ VERBS = {
         "TEACHER",
         True,
     ),
-    "prune": Verb("Remove weights, neurons, heads, experts or blocks.", verbs.PruneOptions, _RUN),
+    "prune": Verb("Remove weights, neurons, heads, hidden channels, experts or blocks.", verbs.PruneOptions, _RUN),
     "quantize": Verb("Store the weights as 4- or 8-bit integers.", verbs.QuantizeOptions, _RUN),
     "merge": Verb("Combine checkpoints or LoRA adapters.", MergeOptions, [_YARDSTICK, _OUT], several=True),
     "export": Verb(
