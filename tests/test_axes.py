@@ -9,7 +9,7 @@ from test_families import FAMILIES, recorded
 from transformers import AutoModelForCausalLM
 
 import entrenar
-from entrenar.distillation.learner import Learner
+from entrenar.distillation.engine import Engine
 from entrenar.formats.gguf_file import read_gguf
 from entrenar.models.anatomy import block_parameters
 from entrenar.options.pruning import PruningOptions
@@ -18,13 +18,11 @@ from entrenar.testing import sample_text, save_tiny, tiny_model
 
 IDS = torch.randint(4, 260, (16, 16), generator=torch.Generator().manual_seed(0))
 SMALL = {"seq_len": 16, "max_windows": 2, "batch_size": 2}
-METHODS = ["experts"]
 QUICK = ["granitemoe"]
 CASES = [
-    pytest.param(method, family, marks=[pytest.mark.sweep] * (family not in QUICK))
-    for method in METHODS
+    pytest.param(family, marks=[pytest.mark.sweep] * (family not in QUICK))
     for family, row in recorded().items()
-    if f"prune {method}" in row["works"]
+    if "prune experts" in row["works"]
 ]
 
 
@@ -34,12 +32,12 @@ def no_figures():
         yield
 
 
-@pytest.mark.parametrize(("method", "family"), CASES)
+@pytest.mark.parametrize("family", CASES)
 @torch.no_grad()
-def test_stock_transformers_loads_the_same_function(method, family, tmp_path):
+def test_stock_transformers_loads_the_same_function(family, tmp_path):
     model = tiny_model(family, **FAMILIES[family])
     total, original = block_parameters(model), model(IDS).logits
-    result = prune_structured(model, [IDS], PruningOptions(method=method, sparsity=0.2))
+    result = prune_structured(model, [IDS], PruningOptions(method="experts", sparsity=0.2))
     model.save_pretrained(tmp_path)
     stock, info = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(info.values()) and block_parameters(stock) == total - result.pruned < total
@@ -48,20 +46,19 @@ def test_stock_transformers_loads_the_same_function(method, family, tmp_path):
     assert torch.equal(*(stock.generate(IDS[:1], max_new_tokens=3, use_cache=use) for use in (True, False)))
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_a_run_that_is_stopped_in_training_resumes_exactly(method, tmp_path):
+def test_a_run_that_is_stopped_in_training_resumes_exactly(tmp_path):
     source = save_tiny(tmp_path / "model", "mixtral", num_local_experts=8, tie_word_embeddings=True)
-    options = SMALL | {"method": method, "sparsity": 0.25, "samples": 16, "steps": 4, "save_every": 2}
-    options |= {"hidden_weight": 0.5}
-    forward, calls = Learner.forward, itertools.count(1)
+    options = SMALL | {"method": "experts", "sparsity": 0.25, "samples": 16, "steps": 4, "save_every": 2}
+    options |= {"hidden_weight": 0.5, "alpha": 0.5}
+    update, calls = Engine.update, itertools.count(1)
 
-    def interrupted(learner, *args, **kwargs):
-        if learner.model.training and next(calls) == 4:
+    def interrupted(engine, *args):
+        if engine.config.output_dir and next(calls) == 4:  # a trial step has no folder
             raise KeyboardInterrupt
-        return forward(learner, *args, **kwargs)
+        return update(engine, *args)
 
     whole = entrenar.prune(source, [sample_text()], tmp_path / "whole", **options)
-    with patch.object(Learner, "forward", interrupted):
+    with patch.object(Engine, "update", interrupted):
         with pytest.raises(KeyboardInterrupt):
             entrenar.prune(source, [sample_text()], tmp_path / "again", **options)
         again = entrenar.prune(source, [sample_text()], tmp_path / "again", resume=True, **options)

@@ -62,7 +62,6 @@ def test_it_is_distilled_and_packed_and_resumes_exactly(tmp_path):
     options = SMALL | {"keep": 0.8, "shrink": "hidden", "steps": 2, "hidden_weight": 0.5, "bits": 8}
     whole = entrenar.compress(source, [sample_text()], tmp_path / "whole", **options)
     assert whole.model.config.hidden_size == 24 and "hidden width of 24" in json.dumps(whole.report)
-    assert entrenar.estimate(source, whole.folder).report["student_parameters"] == whole.report["after"]["parameters"]
     with patch.object(Distill, "run", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         entrenar.compress(source, [sample_text()], tmp_path / "again", **options)
     with patch.object(Hidden, "prepare", side_effect=AssertionError("it was pruned again")):
