@@ -55,7 +55,7 @@ class Shape:
     heads: Units | None = None
     per_neuron: int = 0
     per_head: tuple[int, int] = (0, 0)  # parameters in a query head, and in a KV head
-    axes: dict[str, Axis] = field(default_factory=dict)  # by name, in their order
+    axes: dict[str, Axis] = field(default_factory=dict, compare=False)  # by name, in their order
 
     def __post_init__(self) -> None:
         if not self.axes:
