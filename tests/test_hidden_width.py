@@ -57,6 +57,13 @@ def test_a_classifier():
     assert model.score.in_features == 24 and model(IDS).logits.shape == (16, 2)
 
 
+def test_estimate_counts_a_narrower_student(tmp_path):
+    source = save_tiny(tmp_path / "model", tie_word_embeddings=True)
+    run = entrenar.compress(source, [sample_text()], tmp_path / "out", keep=0.8, shrink="hidden", steps=0, **SMALL)
+    assert run.model.config.hidden_size == 24
+    assert entrenar.estimate(source, run.folder).report["student_parameters"] == run.report["after"]["parameters"]
+
+
 def test_it_is_distilled_and_packed_and_resumes_exactly(tmp_path):
     source = save_tiny(tmp_path / "model", tie_word_embeddings=True)
     options = SMALL | {"keep": 0.8, "shrink": "hidden", "steps": 2, "hidden_weight": 0.5, "bits": 8}

@@ -133,10 +133,8 @@ class ChatAuthor(Author):
                 lead = self._lead(question := waiting.pop(0), not used)
             else:
                 opening = self.to_user if used else commonprefix([self._lead(one, True) for one in ("A", "z?z")])
-                if (
-                    not self.to_answer
-                    or (most := min(48, self.room - used - len(opening) - len(self.to_answer) - 16)) < 1
-                ):
+                most = min(48, self.room - used - len(opening) - len(self.to_answer) - 16) if self.to_answer else 0
+                if most < 1:
                     break
                 asked = yield Cue(list(opening), most, 8)
                 question, lead, used = self.words(asked), list(self.to_answer), used + len(opening) + len(asked)
