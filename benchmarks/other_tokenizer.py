@@ -71,8 +71,9 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     texts = written(args.teacher, TEST + VALID + BATCH * args.steps, args.out / "texts.json")
     untrained, tokenizer = load(args.student)
-    # As ids, because a text would get an end token where the teacher was merely cut off.
-    rows = [ids[:LENGTH] for ids in tokenizer(texts).input_ids]
+    # As ids, because a text would get an end token where the teacher was merely cut off. Each row opens with the
+    # token that the teacher wrote from: without it, the teacher would be asked about another context than it had.
+    rows = [[tokenizer.eos_token_id, *ids][:LENGTH] for ids in tokenizer(texts).input_ids]
     test, valid, train = rows[:TEST], rows[TEST : TEST + VALID], rows[TEST + VALID :]
 
     models, best = {"untrained": untrained}, dict.fromkeys(ALPHAS, math.inf)

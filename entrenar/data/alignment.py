@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/data/alignment.ipynb #495852a4
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from difflib import SequenceMatcher
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -80,11 +80,16 @@ def align(ours: Sequence[bytes], theirs: Sequence[bytes]) -> list[Chunk]:
     return chunks
 
 # %% ../../nbs/api/data/alignment.ipynb #9f4fef24
-def shared_groups(ours: Sequence[bytes], theirs: Sequence[bytes]) -> tuple[list[int], list[int]]:
+def shared_groups(
+    ours: Sequence[bytes],
+    theirs: Sequence[bytes],
+    firsts: Mapping[bytes, bytes] | None = None,  # for a token of one vocabulary, the first that the other cuts it into
+) -> tuple[list[int], list[int]]:
     "The group of each token of two spelt vocabularies. Group 0 has those that begin with no shared token."
     numbers = {token: number for number, token in enumerate(sorted({b""} | (set(ours) & set(theirs))))}
 
     def group(token: bytes) -> int:
+        token = (firsts or {}).get(token, token)
         return next(numbers[token[:size]] for size in range(len(token), -1, -1) if token[:size] in numbers)
 
     return list(map(group, ours)), list(map(group, theirs))

@@ -10,7 +10,7 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .alignment import END, Chunk, align, token_bytes
+from .alignment import END, Chunk, align, shared_groups, token_bytes
 from .chat import ChatEncoder
 from .examples import Example
 from .records import RecordReader
@@ -22,6 +22,18 @@ from ..errors import DataError
 def _spelt(example: Example, spellings: list[bytes], answers_only: bool = False) -> list[bytes]:
     tokens = zip(example.input_ids, example.is_target, strict=True)
     return [spellings[index] if is_target or not answers_only else b"" for index, is_target in tokens]
+
+
+def _adds_space(tokenizer: Any, spellings: list[bytes]) -> bool:
+    return spellings[encode(tokenizer, ["a"])[0][0]].startswith(b" ")
+
+
+def _first_tokens(tokenizer: Any, spellings: list[bytes], others: list[bytes]) -> dict[bytes, bytes]:
+    "How `tokenizer` begins each of the `others` that it lacks."
+    lacking, space = sorted(set(others) - set(spellings)), b" " * _adds_space(tokenizer, spellings)
+    cut = encode(tokenizer, [token.removeprefix(space).decode(errors="ignore") for token in lacking] or [""])
+    firsts = {token: spellings[ids[0]] for token, ids in zip(lacking, cut, strict=False) if ids}
+    return {token: first for token, first in firsts.items() if first and token.startswith(first)}
 
 
 class Translator:
@@ -36,13 +48,18 @@ class Translator:
     ) -> None:
         self.tokenizers, self.spellings = (ours, theirs), (token_bytes(ours), token_bytes(theirs))
         self.opening, self._places = Frame.of(theirs).prefix, dict[int, int]()
-        self._adds_space = self.spellings[0][encode(ours, ["a"])[0][0]].startswith(b" ")
+        self._adds_space = _adds_space(ours, self.spellings[0])
         self._chats = TokenStore(chat for reader in chats for chat in self._laid_out(reader, window))
 
     @property
     def fingerprint(self) -> str:
         "A hash of their vocabulary, and of their layout of the chats."
         return hashlib.sha256(repr((self.spellings[1], self.opening, self._chats.fingerprint)).encode()).hexdigest()
+
+    def groups(self) -> tuple[list[int], list[int]]:
+        "The group of each of our tokens, and of each of theirs."
+        (first, second), (ours, theirs) = self.tokenizers, self.spellings
+        return shared_groups(ours, theirs, _first_tokens(first, ours, theirs) | _first_tokens(second, theirs, ours))
 
     def _laid_out(self, reader: RecordReader, window: int | None) -> Iterator[Document]:
         ours, theirs = (ChatEncoder(one, reader.options.use_chat_template) for one in self.tokenizers)

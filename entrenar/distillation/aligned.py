@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..data.alignment import shared_groups
 from ..data.examples import IGNORE, Example
 from ..data.translation import Translator
 from .teachers import ModuleTeacher
@@ -69,7 +68,7 @@ class AlignedTeacher(ModuleTeacher):
 
     def __init__(self, model: nn.Module, translator: Translator) -> None:
         super().__init__(model)
-        self.translator, self.groups = translator, shared_groups(*translator.spellings)
+        self.translator, self.groups = translator, translator.groups()
         self._tensors = [torch.tensor(one) for one in self.groups]
 
     @torch.no_grad()
