@@ -8,7 +8,7 @@ import multiprocessing
 import platform
 import resource
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,16 @@ def perplexity(model: Any, windows: torch.Tensor) -> float:
     "exp of the mean of the model's own loss over `windows`."
     rows = windows.to(model.device).split(1)
     return math.exp(sum(model(input_ids=row, labels=row, use_cache=False).loss.item() for row in rows) / len(rows))
+
+
+@torch.no_grad()
+def divergence(original: Any, model: Any, rows: Iterable[torch.Tensor]) -> torch.Tensor:
+    "The KL of `model` from `original` after each token of `rows`, all in one tensor."
+    found = []
+    for row in rows:
+        p, q = (one(input_ids=row[None], use_cache=False).logits[0].log_softmax(-1) for one in (original, model))
+        found.append((p.exp() * (p - q)).sum(-1))
+    return torch.cat(found)
 
 
 def in_own_process(function: Callable[..., Any], *args: Any) -> Any:

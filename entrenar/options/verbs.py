@@ -87,6 +87,12 @@ class CompressOptions(RunOptions, VocabularyOptions, BudgetOptions, FileOptions)
 
     calibration_samples: int = option(128, "Windows to calibrate on, drawn from all over the data.", at_least=1)
     calibration_seq_len: int = option(256, "Tokens in a calibration window, up to the model's context.", at_least=2)
+    fit_tokens: int | None = option(
+        None,
+        "Tokens on which each MLP is fitted to the original, before training. By default, for a causal model, "
+        "twice those that training reads, up to 131,072; for another, none.",
+        at_least=0,
+    )
     bits: int | None = option(
         None, "Also quantize, with GPTQ. Training then works on the quantized weights.", choices=(4, 8)
     )

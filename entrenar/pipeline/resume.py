@@ -56,6 +56,13 @@ def earlier_report(context: Context) -> dict[str, Any] | None:
     return read_json(path, newest=2)["report"] if path.exists() else complete_report(context.folder)
 
 
+def recorded_options(folder: Path) -> dict[str, Any] | None:
+    "Those of the run in `folder`, finished or not. None if there is none."
+    path = folder / "checkpoints" / "progress.json"
+    report = read_json(path, newest=2)["report"] if path.exists() else complete_report(folder)
+    return report and report["options"]
+
+
 def holds_other_model(folder: Path) -> bool:
     "For a folder with no report: whether it has a model, and no run has begun to write data for a new one."
     return (folder / "config.json").exists() and not any(folder.glob("checkpoints/writing-*"))

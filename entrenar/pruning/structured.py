@@ -22,9 +22,11 @@ from ..calibration.two_stacks import record_two_stacks, two_stack_calls
 from ..console import log, progress
 from ..errors import ModelError
 from ..models.anatomy import block_parameters, block_stacks
+from ..models.modes import fused_activations
 from ..models.surgery import can_keep, check_keep_blocks, is_encoder_decoder
 from ..options.pruning import BudgetOptions, PruningOptions
 from .axes.base import Axis
+from .axes.standard import Neurons
 from .metrics import PruningResult, PruningStage, Stopwatch
 from .plans import Plan, as_budget, list_plans, shape_of
 from .search import Probe, estimate_plans, rank_blocks, split_calls
@@ -76,7 +78,8 @@ def _choose(
     model, depth, best, estimates = recording.model, len(recording.blocks), plans[0], {}
     if len(plans) > 1:
         tokens, few = sum(call.ids.numel() for call in recording.calls), task_for(model).probe_tokens
-        probe_calls, fit_calls = _split(recording, min(max(tokens // 8, few), 4096), 32768)
+        enough = max(6 * neurons.units.count, 8192) if isinstance(neurons := axes.get("neurons"), Neurons) else 32768
+        probe_calls, fit_calls = _split(recording, min(max(tokens // 8, few), 4096), min(enough, 32768))
         probe, sample = Probe(recorded(model, probe_calls), device), recorded(model, fit_calls)
         estimates = dict(zip(plans, estimate_plans(probe, sample, axes, plans, ranking), strict=True))
         close = [plan for plan in plans if estimates[plan] <= _NEAR_TIE * max(min(estimates.values()), 0)]
@@ -84,7 +87,7 @@ def _choose(
     return best, [index for index in range(depth) if index not in ranking[: depth - best.depth]], estimates
 
 # %% ../../nbs/api/pruning/structured.ipynb #bfe13a9e
-def _original_pass(original: Recording, span: range, axes: dict[str, Axis], device: _Device) -> dict[str, list[Tensor]]:
+def original_pass(original: Recording, span: range, axes: dict[str, Axis], device: _Device) -> dict[str, list[Tensor]]:
     "Advance through a kept block and the dropped ones after it. Returns what each axis should aim at in that block."
     targets: dict[str, list[Tensor]] = {name: [] for name in axes}
     for index in span:
@@ -94,7 +97,7 @@ def _original_pass(original: Recording, span: range, axes: dict[str, Axis], devi
             original.advance(index)
     return {name: seen or original.hidden for name, seen in targets.items()}
 
-
+# %% ../../nbs/api/pruning/structured.ipynb #b23c20a2
 def _drift(pruned: Recording, original: Recording) -> float:
     "The distance between the two streams relative to the original's size, averaged over tokens."
     ratios = [
@@ -116,9 +119,9 @@ def _refit(
     drift, outliers = {}, dict[str, float]()
     for name, axis in axes.items():
         pruned.hidden = axis.enter(pruned.hidden, plan.sizes.get(name))
-    _original_pass(original, range(kept[0]), {}, device)
+    original_pass(original, range(kept[0]), {}, device)
     for place, (index, end) in enumerate(progress(list(pairwise([*kept, len(pruned.blocks)])), "Refitting blocks")):
-        targets = _original_pass(original, range(index, end), axes, device)
+        targets = original_pass(original, range(index, end), axes, device)
         if end == place + 1 and plan == Plan(plan.depth):  # nothing has been lost so far
             pruned.hidden, drift[index] = list(original.hidden), 0.0
             continue
@@ -152,7 +155,7 @@ def prune_structured(
     if plans == [Plan(shape.depth)]:
         return PruningResult(total, 0, {}, {**details, "choice": "Kept everything."}, {}, {}, list(range(shape.depth)))
 
-    with measuring(model):
+    with measuring(model), fused_activations(model):
         recording = recorded(model, (two_stack_calls if is_encoder_decoder(model) else model_calls)(model, batches))
         uneven = blocks if isinstance(blocks := shape.axes["blocks"], StackBlocks) else None
         ranking = _rank(recording, shape.depth - plans[-1].depth, shape.block_sizes if uneven else None, device)

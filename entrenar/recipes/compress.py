@@ -12,10 +12,11 @@ from typing import Any
 from ..errors import ConfigError
 from ..options.schema import takes
 from ..options.verbs import CompressOptions
+from ..pipeline.resume import recorded_options
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
-from .defaults import settings_for
-from ..steps import Distill, ExportGGUF, ExportONNX, Prune, Quantize, Step, TrimVocabulary
+from .defaults import settings_for, task_of
+from ..steps import Distill, ExportGGUF, ExportONNX, FitBlocks, Prune, Quantize, Step, TrimVocabulary
 
 # %% ../../nbs/api/recipes/compress.ipynb #7ebe841e
 @takes(CompressOptions)
@@ -43,6 +44,8 @@ def compress(
     if not prunes and options.get("steps") is None:
         settings.steps = 0
     steps: list[Step] = [Prune.of(settings)] if prunes else []
+    if settings.keep < 1 and (tokens := _tokens_to_fit(model, out, settings)):
+        steps.append(FitBlocks.of(settings, tokens=tokens))
     if settings.bits:
         steps.append(Quantize.of(settings))
     if prunes and settings.steps != 0:
@@ -56,6 +59,17 @@ def compress(
         steps.insert(0, TrimVocabulary(size=settings.vocabulary_size, keep=share))
     pipeline = Pipeline(steps, "compress", settings)
     return pipeline.run(model, data, out, eval_data=eval_data, tokenizer=tokenizer, inplace=inplace)
+
+# %% ../../nbs/api/recipes/compress.ipynb #69ae0893
+def _tokens_to_fit(model: Any, out: str | Path | None, settings: CompressOptions) -> int:
+    if settings.fit_tokens is None and (task := task_of(model, settings.trust_remote_code)) and task.continues_text:
+        earlier = recorded_options(Path(out).expanduser()) if settings.resume and out is not None else None
+        if not earlier or earlier.get("fit_tokens", 0) != 0:
+            steps = FitBlocks.tokens if settings.steps is None else settings.steps  # by epochs, it is the most
+            read = steps * settings.accumulate * settings.batch_size * (settings.seq_len or 512)
+            return min(2 * read, FitBlocks.tokens)
+        settings.fit_tokens = 0
+    return settings.fit_tokens or 0
 
 # %% ../../nbs/api/recipes/compress.ipynb #017f2f3a
 def _export(settings: CompressOptions, prunes: bool) -> ExportGGUF:

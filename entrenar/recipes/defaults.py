@@ -17,10 +17,20 @@ from ..errors import ModelError
 from ..models.loading import load_config
 from ..options.schema import Options
 from ..options.server import is_url
-from ..tasks.base import task_for
+from ..tasks.base import Task, task_for
 
 # %% ../../nbs/api/recipes/defaults.ipynb #817a6e96
 _Settings = TypeVar("_Settings", bound=Options)
+
+
+def task_of(model: Any, trust: bool = False) -> Task | None:
+    "The task of a name, a folder or a loaded model. None if it has none: the run then says what is wrong."
+    model, _ = unwrapped(getattr(model, "transformers_model", model))
+    with suppress(ModelError):
+        if isinstance(model, str | os.PathLike):
+            model = load_config(location_of(model), trust)
+        return getattr(model, "task", None) or task_for(model)
+    return None
 
 
 def settings_for(kind: type[_Settings], model: Any, options: Mapping[str, Any]) -> _Settings:
@@ -28,11 +38,8 @@ def settings_for(kind: type[_Settings], model: Any, options: Mapping[str, Any]) 
     settings, defaults = kind.from_mapping(options), dict[str, Any]()
     if is_url(model):  # vLLM, as it comes, lists at most 20 tokens
         defaults = {"top_k": 20, "max_new_tokens": 256}
-    model, _ = unwrapped(getattr(model, "transformers_model", model))
-    with suppress(ModelError):  # the run says what is wrong with the model
-        if isinstance(model, str | os.PathLike):
-            model = load_config(location_of(model), getattr(settings, "trust_remote_code", False))
-        defaults = (getattr(model, "task", None) or task_for(model)).defaults
+    if task := task_of(model, getattr(settings, "trust_remote_code", False)):
+        defaults = task.defaults
     names = {field.name for field in fields(kind)} - {str(name).replace("-", "_") for name in options}
     names -= set() if getattr(settings, "finetune", None) == "full" else {"lr"}  # adapters have rates of their own
     return kind.from_mapping({**options, **{name: value for name, value in defaults.items() if name in names}})

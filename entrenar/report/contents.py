@@ -265,6 +265,12 @@ def _gains(report: Report) -> str:
     )
 
 
+def _fitting(section: Report) -> str:
+    if not (left := section.get("error_left")):
+        return ""
+    return f"block by block, on {section['tokens']:,} tokens: an MLP's error fell by {1 - sum(left) / len(left):.0%} on average"
+
+
 _VOCABULARY = (
     "{tokens:,} of {tokens_before:,} tokens; held-out text is {longer_by:.1%} longer, "
     "and {unknown:.2%} of its tokens are unknown ({unknown_before:.2%} before)"
@@ -272,6 +278,7 @@ _VOCABULARY = (
 _STEPS: dict[str, tuple[str, Callable[[Report], str]]] = {
     "vocabulary": ("Vocabulary", lambda section: _VOCABULARY.format(**section) if section else ""),
     "pruning": ("Pruning", _pruning),
+    "fitting": ("Fitting", _fitting),
     "training": ("Training", lambda section: _phrases(section, _TRAINING)),
     "quantization": ("Quantization", _settings),
     "merge": ("Merge", _merge),

@@ -77,7 +77,7 @@ summary { cursor: pointer; font-weight: 600 }
 </body>
 </html>
 """)
-_SECTIONS = ("protocol", "vocabulary", "pruning", "training", "quantization", "merge", "export", "options")
+_SECTIONS = ("protocol", "vocabulary", "pruning", "fitting", "training", "quantization", "merge", "export", "options")
 
 
 def report_html(report: Report) -> str:
