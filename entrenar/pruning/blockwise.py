@@ -25,6 +25,7 @@ from ..models.feedforward import FeedForward, find_feedforward
 from ..models.modes import forwarding, fused_activations
 from ..models.surgery import is_encoder_decoder
 from ..models.units import find_neurons
+from .axes.base import Axis
 from .axes.standard import Neurons
 from .descent import descend
 from .refit import ResidualPoint, find_residual_point
@@ -75,7 +76,7 @@ def fit_blocks(
 ) -> list[float]:
     "Fit every MLP in turn. Returns the share of each one's held-out error that is left."
     (layout, point), both = find_layout(model, batches[:1]), nn.ModuleList([model, original])
-    axes, left = {"neurons": Neurons(point.units, 0, point=point)}, []
+    axes, left = dict[str, Axis](neurons=Neurons(point.units, 0, point=point)), []
     with measuring(both), fused_activations(both):
         ours, theirs = (recorded(one, model_calls(one, batches)) for one in (model, original))
         edges = [*(kept or range(len(theirs.blocks))), len(theirs.blocks)]

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/pruning/descent.ipynb #9dbcdbf2
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -69,8 +70,7 @@ def descend(
     device, count = first.weight.device, len(inputs) - min(len(inputs) // 16, 2048)
     batch, held_out = min(max(count // 32, 1), _BATCH), torch.arange(count, len(inputs))
     coordinates = Coordinates.of(inputs[:: 1 + count // 16384].to(device), centred=first.bias is not None)
-    copies = (Affine(*(one if one is None else one.clone() for one in own)) for own in (first, second))
-    layers = coordinates.enter(next(copies)), next(copies)
+    layers = coordinates.enter(first), copy.deepcopy(second)
 
     def error(rows: Tensor) -> Tensor:
         given, wanted, scale = (one[rows].to(device) for one in (inputs, targets, scales))
