@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../nbs/api/package.ipynb #9ced9ee4
+import gc
 import importlib
 import warnings
 from typing import TYPE_CHECKING, Any
@@ -43,12 +44,23 @@ _HOMES = {
 __all__ = [name for names in _HOMES.values() for name in names]
 
 
+def _imported(module: str) -> Any:
+    "A third of the time that torch and transformers take to load is the garbage collector's, which finds nothing."
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        return importlib.import_module(f"entrenar.{module}")
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def __getattr__(name: str) -> Any:
     if name == "steps":
-        return importlib.import_module("entrenar.steps")
+        return _imported("steps")
     for module, names in _HOMES.items():
         if name in names:
-            return getattr(importlib.import_module(f"entrenar.{module}"), name)
+            return getattr(_imported(module), name)
     raise AttributeError(f"module 'entrenar' has no attribute {name!r}")
 
 

@@ -4,6 +4,7 @@ nbdev_test runs many in one process, where a task, axis or format that one of th
 """
 
 import multiprocessing
+import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -13,11 +14,10 @@ from nbdev.config import get_config
 from nbdev.doclinks import nbglob
 from nbdev.test import test_nb
 
-SLOW_IMPORTS = ["nbdev.test", "matplotlib.pyplot", "transformers.models.llama.modeling_llama"]
-
 if __name__ == "__main__":
     config, context = get_config(), multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(SLOW_IMPORTS)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parent)]))
+    context.set_forkserver_preload(["nbdev.test", "warm"])  # the server does not inherit sys.path
     found = nbglob(*sys.argv[1:], as_path=True)
     files = sorted(Path(file).absolute() for file in found if not file.with_name(".notest").exists())
     with ProcessPoolExecutor(mp_context=context, max_tasks_per_child=1) as pool:

@@ -1,0 +1,1 @@
+import warm  # noqa: F401
