@@ -35,7 +35,7 @@ install: $(INSTALLED) ## Make .venv, with the tested versions of everything
 
 $(INSTALLED): constraints.txt settings.ini setup.py
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --no-compile --constraint constraints.txt --editable ".[all,dev]"
+	.venv/bin/pip install --quiet --constraint constraints.txt --editable ".[all,dev]"
 	touch $@
 
 tools: $(TOOLS)/bin/quarto ## Install Quarto and llama.cpp from conda-forge into .tools
