@@ -24,6 +24,7 @@ _HOMES = {
     "recipes.evaluate": ["evaluate"],
     "recipes.estimate": ["estimate"],
     "recipes.describe": ["describe_data"],
+    "recipes.compare": ["compare"],
     "pipeline.runner": ["Pipeline"],
     "pipeline.run": ["Run"],
     "data.examples": ["Example", "Dataset"],
@@ -91,6 +92,7 @@ if TYPE_CHECKING:
     from entrenar.pipeline.run import Run
     from entrenar.pipeline.runner import Pipeline
     from entrenar.pruning.metrics import PruningMetrics, PruningStage
+    from entrenar.recipes.compare import compare
     from entrenar.recipes.compress import compress
     from entrenar.recipes.describe import describe_data
     from entrenar.recipes.distill import distill

@@ -28,7 +28,7 @@ from .options import verbs
 from .options.config import read_config
 from .options.data import DataOptions
 from .options.export import ExportOptions
-from .options.flags import FlagParser, add_flag, flag
+from .options.flags import FlagParser, add_flag, describe, flag
 from .options.merging import MergeOptions
 from .options.schema import Options
 from .options.wording import keywords_of, speaking_of
@@ -74,7 +74,7 @@ _OUT = Argument("out", "DIR", "The folder for the model and its report. Required
 _RUN = [_DATA, _EVAL_DATA, _OUT]
 
 VERBS = {
-    "compress": Verb("Prune a model to a budget, then distil it from the original.", verbs.CompressOptions, _RUN),
+    "compress": Verb("Make a model smaller and faster: to a size, a speed or a loss.", verbs.CompressOptions, _RUN),
     "distill": Verb(
         "Train a student to match its teachers, or the model at a server's URL.",
         verbs.DistillOptions,
@@ -99,11 +99,70 @@ VERBS = {
         verbs.EvaluateOptions,
         [_AGAINST, _DATA, _EVAL_DATA._replace(help="The same as --data, under the name that other verbs use.")],
     ),
+    "compare": Verb(
+        "Put finished runs side by side.",
+        Options,
+        [Argument("figure", "FILE", "Also draw quality against size, in this PNG file.")],
+        "DIR",
+        several=True,
+    ),
     "estimate": Verb("Estimate a distillation's memory from configs.", verbs.EstimateOptions, [_STUDENT], "TEACHER"),
     "data": Verb(
         "Show how a data file is read.", DataOptions, [_READER], "FILE", several=True, function="describe_data"
     ),
 }
+
+# %% ../nbs/api/cli.ipynb #b6175bae
+_CHAT, _EMBEDDER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
+_SHORT_HELP = {  # the flags, and the examples
+    "compress": (
+        "size speedup max_loss keep format time trim_vocabulary dry_run steps data out resume",
+        f"{_CHAT} --size 85MB --format gguf --out small",
+        f"{_EMBEDDER} --speedup 3 --format onnx --data texts.txt --time 10m --out fast",
+    ),
+    "distill": (
+        "student student_layers steps lr batch_size seq_len finetune data eval_data out resume",
+        "openai-community/gpt2 --student-layers 6 --data texts.txt --out half",
+        f"HuggingFaceTB/SmolLM2-360M-Instruct --student {_CHAT} --out taught",
+    ),
+    "prune": (
+        "method sparsity pattern samples steps data eval_data out resume",
+        "openai-community/gpt2 --pattern 2:4 --data texts.txt --out sparse",
+        "openai-community/gpt2 --method depth --sparsity 0.25 --steps 100 --out shallow",
+    ),
+    "quantize": (
+        "bits method group_size samples steps data eval_data out resume",
+        f"{_CHAT} --bits 4 --out int4",
+        f"{_CHAT} --bits 8 --method rtn --out int8",
+    ),
+    "merge": ("method weights base density data out", "tuned-a tuned-b --out both", "my-adapter --out folded"),
+    "export": (
+        "format type size method samples steps data out overwrite",
+        f"{_CHAT} --size 92MB --out small.gguf",
+        f"{_EMBEDDER} --format onnx --out served",
+    ),
+    "evaluate": ("against data tasks max_windows seq_len device", "small --data texts.txt", f"small --against {_CHAT}"),
+    "compare": ("figure", "small smaller", "small smaller --figure both.png"),
+    "estimate": (
+        "student student_layers finetune batch_size seq_len device",
+        "openai-community/gpt2",
+        "openai-community/gpt2 --finetune lora --batch-size 8",
+    ),
+    "data": ("model data_format encoding text_column label_column", "reviews.csv", f"chats.jsonl --model {_CHAT}"),
+}
+
+
+def short_help(name: str) -> str:
+    "The text of `entrenar VERB --help`."
+    verb, (names, *examples) = VERBS[name], _SHORT_HELP[name]
+    flags = {one.name: (one.takes, one.help, "") for one in verb.arguments}
+    for one in dataclasses.fields(verb.options):
+        flags[one.name] = (describe(one)[0], one.metadata["help"], describe(one)[1])
+    parser = FlagParser(f"entrenar {name}", f"%(prog)s {verb.subject}{'...' * verb.several} [flags]", verb.summary)
+    for key in names.split():
+        add_flag(parser, key, *flags[key])
+    shown = "".join(f"\n  entrenar {name} {one}" for one in examples)
+    return f"{parser.format_help()}\nexamples:{shown}\n\nFor every flag:  entrenar {name} --help-all"
 
 # %% ../nbs/api/cli.ipynb #a1f64a01
 def verb_parser(name: str) -> argparse.ArgumentParser:
@@ -121,7 +180,8 @@ def verb_parser(name: str) -> argparse.ArgumentParser:
     inputs.add_argument("--config", metavar="FILE", help="Read settings from a YAML file. Flags override it.")
     inputs.add_argument("--json", action="store_true", help="Print the report as one JSON object.")
     inputs.add_argument("--verbose", action="store_true", help="Show other libraries' warnings, and tracebacks.")
-    inputs.add_argument("-h", "--help", action="help", help="Show this text.")
+    inputs.add_argument("-h", "--help", action="help", help="Show the flags that most people need.")
+    inputs.add_argument("--help-all", action="help", help="Show this text.")
     parser.add_options(verb.options)
     return parser
 
@@ -136,7 +196,7 @@ Make a Hugging Face model smaller and faster, and see what that cost. A MODEL is
 {lines}
 
 For a verb's flags:  entrenar VERB --help
-To start:            entrenar compress distilbert/distilgpt2 --keep 0.7 --out small"""
+To start:            entrenar compress {_CHAT} --size 85MB --format gguf --out small"""
 
 # %% ../nbs/api/cli.ipynb #a86bc4d0
 @dataclass
@@ -156,7 +216,7 @@ def _flags(name: str, words: Sequence[str]) -> dict[str, Any]:
         if word.startswith("-"):
             typed, known = word.partition("=")[0], [f for action in parser._actions for f in action.option_strings]
             hint = did_you_mean(typed, known)
-            hint = hint if hint.endswith("?") else f"See: {parser.prog} --help"  # a list of every flag helps nobody
+            hint = hint if hint.endswith("?") else f"See: {parser.prog} --help-all"  # a list of every flag helps nobody
             raise ConfigError(f"{name} has no flag {typed}. {hint}")
     flags = vars(namespace)
     subjects = flags.pop("subjects", []) + left
@@ -192,7 +252,7 @@ def parse(words: Sequence[str]) -> Command:
         raise ConfigError(f"{name} takes one {verb.subject}, but got {subjects}. Is a flag missing?")
     for key, takes, _ in verb.arguments:
         values = _listed(settings.get(key))
-        if key == "out" and not values:
+        if key == "out" and not values and not keywords.get("dry_run"):
             raise ConfigError(f"{name} needs --out {takes}, the place for its result.")
         if not all(values):
             raise ConfigError(f"{flag(key)} is empty. Give it a value, or leave it out.")
@@ -243,6 +303,9 @@ def main(words: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a sample may hold what the terminal cannot show
     if not words or words[0] in ("-h", "--help", "help", "--version"):
         print(f"entrenar {entrenar.__version__}" if "--version" in words else overview())
+        return 0
+    if words[0] in VERBS and {"-h", "--help"} & set(words):
+        print(short_help(words[0]))
         return 0
     first_rank, verbose = os.environ.get("RANK", "0") == "0", "--verbose" in words
     try:

@@ -50,6 +50,8 @@ _collectors: list[tuple[list[str], bool]] = []  # the messages and the `echo` of
 
 # %% ../nbs/api/console.ipynb #2cbbc449
 wording: ContextVar[Callable[[str], str]] = ContextVar("wording", default=str)  # the entry point may reword messages
+# Given the seconds that a progress bar has left, a run says how long it has left in all.
+outlook: ContextVar[Callable[[float], str]] = ContextVar("outlook", default=lambda seconds: "")
 
 # %% ../nbs/api/console.ipynb #b79aa02c
 class _Log(logging.LoggerAdapter):
@@ -82,7 +84,7 @@ class Progress:
 
     def __init__(self, description: str, total: int | None, line_every: float = 30.0) -> None:
         self.description, self.total, self.done, self.line_every = description, total, 0, line_every
-        self._last_line = time.monotonic()
+        self._began = self._last_line = time.monotonic()
         self._bar: tqdm | None = None
         if log.isEnabledFor(logging.INFO) and _is_first_process() and (_in_notebook() or sys.stderr.isatty()):
             layout: dict[str, Any] = {"position": 0, "ncols": 110} if _in_notebook() else {"dynamic_ncols": True}
@@ -92,11 +94,15 @@ class Progress:
         "Count `count` more items as done, and show `status` beside them."
         self.done += count
         if self._bar is not None:
-            self._bar.set_postfix_str(status, refresh=False)
+            self._bar.set_postfix_str(self._with_outlook(status), refresh=False)
             self._bar.update(count)
         elif time.monotonic() - self._last_line >= self.line_every:
             self._last_line = time.monotonic()
-            log.info(f"{self.description} {self.done}/{self.total or '?'} {status}".rstrip())
+            log.info(f"{self.description} {self.done}/{self.total or '?'} {self._with_outlook(status)}".rstrip())
+
+    def _with_outlook(self, status: str) -> str:
+        left = (time.monotonic() - self._began) * max((self.total or 0) - self.done, 0) / max(self.done, 1)
+        return f"{status} ({words})".lstrip() if (words := outlook.get()(left)) else status
 
     def close(self) -> None:
         "Remove the bar."
@@ -124,3 +130,9 @@ def format_bytes(count: float) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count:.0f} B"
+
+# %% ../nbs/api/console.ipynb #04954788
+def format_duration(seconds: float) -> str:
+    "In seconds, in minutes, or in hours and minutes."
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{seconds:.0f} s" if seconds < 90 else f"{hours} h " * bool(hours) + f"{minutes} min"

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['EntrenarError', 'ConfigError', 'DataError', 'ModelError', 'StorageError', 'NewerFormatError', 'NumericalError',
-           'MissingExtraError', 'did_you_mean', 'require']
+           'GoalError', 'MissingExtraError', 'did_you_mean', 'require']
 
 # %% ../nbs/api/errors.ipynb #44d7b528
 import importlib
@@ -39,6 +39,12 @@ class NewerFormatError(StorageError):
 
 class NumericalError(EntrenarError, ArithmeticError):
     "A computation left the finite numbers."
+
+
+class GoalError(EntrenarError):
+    "A goal cannot be met. `run` is the nearest result, if one was made."
+
+    run: object = None
 
 
 class MissingExtraError(EntrenarError, ImportError):

@@ -7,7 +7,7 @@ __all__ = ['Format']
 
 # %% ../../nbs/api/formats/base.ipynb #eee46214
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -17,6 +17,7 @@ from torch import nn
 from ..artifact import Artifact
 from ..data.examples import Dataset
 from ..errors import ConfigError, did_you_mean
+from ..evaluation.cost import measure_latency, measure_token_latency
 from ..registry import Registry
 
 # %% ../../nbs/api/formats/base.ipynb #4ef4146a
@@ -64,6 +65,15 @@ class Format(ABC):
     def speeds(self, before: Artifact, theirs: Dataset, after: Artifact, ours: Dataset) -> dict[str, dict[str, Any]]:
         "Like `measure`, for timings alone. Each model has the same examples, in its own tokens."
         return {}
+
+    def times(self, artifacts: Sequence[Artifact], dataset: Dataset, device: torch.device) -> list[float]:
+        "The time of each written artifact for the same work, in the format's runtime: a new token, or else one input."
+        dtype, task = "float32" if device.type == "cpu" else "auto", artifacts[0].task
+        models = [self.load(one, dtype).to(device) for one in artifacts]
+        if task.continues_text:
+            return measure_token_latency(models, seconds=2.0 * len(models))
+        given = min(128, max(dataset.lengths)) if task.reads_text else {"pixel_values": dataset[0].pixel_values[None]}
+        return measure_latency(models, given, seconds=1.5 * len(models))
 
     def stored_size(self, artifact: Artifact) -> int:
         "The bytes that it really takes there."

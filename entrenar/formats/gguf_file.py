@@ -10,7 +10,7 @@ import copy
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ from .gguf_blocks import pack_blocks
 from .gguf_ids import tokenizer_caveats
 from .gguf_layout import gguf_layout
 from .gguf_mixes import usual_type
-from .gguf_runtime import measure_in_llama_cpp
+from .gguf_runtime import measure_in_llama_cpp, token_seconds
 from .gguf_tokenizer import tokenizer_metadata
 from ..merging.checkpoints import adapter_config
 from ..models.loading import auto_class
@@ -266,6 +266,9 @@ class GGUF(Format):
         self, artifacts: Mapping[str, Artifact], dataset: Dataset, window: int, device: torch.device
     ) -> dict[str, dict[str, Any]]:
         return measure_in_llama_cpp(artifacts, dataset, window, device, lambda one, file: self.write(one, file, "f16"))
+
+    def times(self, artifacts: Sequence[Artifact], dataset: Dataset, device: torch.device) -> list[float]:
+        return token_seconds([Path(str(one.location)) for one in artifacts], device)
 
     def source(self, artifact: Artifact) -> PreTrainedModel:
         "The model to write, unpacked if it was packed."

@@ -69,8 +69,8 @@ def sensitivities_of(model: PreTrainedModel, calls: Sequence[Call], seed: int = 
     }
 
 # %% ../../nbs/api/formats/gguf_plan.ipynb #3ae9be5a
-def choose_types(model: PreTrainedModel, budget: int, sensitivities: Mapping[str, Sensitivity]) -> dict[str, str]:
-    "The type of each tensor, so that they take at most `budget` bytes."
+def type_damages(model: PreTrainedModel, sensitivities: Mapping[str, Sensitivity]) -> dict[str, dict[str, float]]:
+    "For each tensor that has a choice, what each type would cost: twice the KL, summed over the tokens measured."
     layout, sizes = gguf_layout(model.config), type_sizes(model)
     tensors = layout.tensors(model) | {_name(layout, layer): layer.weight for layer in _layers(model)}  # (out, in)
     shares, stakes = {}, dict[str, float]()
@@ -80,9 +80,15 @@ def choose_types(model: PreTrainedModel, budget: int, sensitivities: Mapping[str
         guess = (weight.numel() * (4 if is_head else 1), None)
         stakes[name], cost = stake(weight, sensitivities[name]) if sensitivities else guess
         shares[name] = lost_shares(weight, [BLOCK_TYPES[kind] for kind in sizes[name]], cost)
+    return {name: {kind: stakes[name] * share for kind, share in own.items()} for name, own in shares.items()}
+
+
+def choose_types(model: PreTrainedModel, budget: int, sensitivities: Mapping[str, Sensitivity]) -> dict[str, str]:
+    "The type of each tensor, so that they take at most `budget` bytes."
+    damages = type_damages(model, sensitivities)
     choices = {
-        name: {kind: (size, stakes[name] * shares[name][kind] if name in shares else 0) for kind, size in own.items()}
-        for name, own in sizes.items()
+        name: {kind: (size, damages[name][kind] if name in damages else 0) for kind, size in own.items()}
+        for name, own in type_sizes(model).items()
     }
     return allocate(choices, budget)
 

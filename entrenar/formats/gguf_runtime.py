@@ -14,8 +14,9 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from ..artifact import Artifact
 from ..console import collect_warnings, log, progress
 from ..data.examples import Dataset
 from ..errors import DataError, EntrenarError, ModelError
+from ..evaluation.cost import take_turns
 from ..evaluation.intervals import with_error
 from .gguf_layout import gguf_layout
 from ..models.tokenizer_files import as_published
@@ -134,3 +136,37 @@ def measure_in_llama_cpp(
         return {"protocol": {"simulated": str(error)}}
     except EntrenarError as error:
         return {"protocol": {"simulated": str(error)}}
+
+# %% ../../nbs/api/formats/gguf_runtime.ipynb #9d740673
+def token_seconds(files: Sequence[Path], device: torch.device) -> list[float]:
+    "The seconds that llama.cpp takes for each new token of each file."
+    if not shutil.which("llama-bench"):
+        raise ModelError(
+            "The speed of a GGUF file is measured by llama-bench, which is not on PATH. Install llama.cpp."
+        )
+    flags = [
+        "-p",
+        0,
+        "-n",
+        16,
+        "-r",
+        1,
+        "-o",
+        "json",
+        "-t",
+        torch.get_num_threads(),
+        "-ngl",
+        999 * (device.type != "cpu"),
+    ]
+    with tempfile.TemporaryDirectory(prefix="entrenar-") as folder:
+        links = [Path(folder, f"{number}.gguf") for number in range(len(files))]
+        for link, file in zip(links, files, strict=True):
+            link.symlink_to(file.resolve())
+
+        def once(link: Path) -> float:
+            try:
+                return 1 / json.loads(_run("llama-bench", "-m", link, *flags))[0]["avg_ts"]
+            except (OSError, json.JSONDecodeError) as error:
+                raise ModelError(f"llama.cpp could not time the model: {error}") from error
+
+        return take_turns([[partial(once, link)] for link in links], (3, 5), 0.2 * len(files))

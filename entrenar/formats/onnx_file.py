@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/formats/onnx_file.ipynb #f785164b
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -86,6 +86,10 @@ class ONNX(Format):
 
     def load(self, artifact: Artifact, dtype: torch.dtype | str = "auto") -> nn.Module:
         return OnnxModel(str(artifact.location), artifact.config)
+
+    def times(self, artifacts: Sequence[Artifact], dataset: Dataset, device: torch.device) -> list[float]:
+        batches = batch_inputs(dataset, serving_groups(dataset.lengths, 2048), artifacts[0].task)
+        return seconds_for([(self.load(one), batches) for one in artifacts])
 
     def speeds(self, before: Artifact, theirs: Dataset, after: Artifact, ours: Dataset) -> dict[str, dict[str, Any]]:
         groups, original = serving_groups(ours.lengths[: len(theirs)]), before.read(torch.float32).cpu()

@@ -35,3 +35,11 @@ class OutputOptions(Options):
     "Output"
 
     overwrite: bool = option(False, "Replace what is already at --out.")
+
+# %% ../../nbs/api/options/common.ipynb #0abf14df
+@dataclass(kw_only=True)
+class TaskOptions(Options):
+    "Benchmarks"
+
+    tasks: tuple[str, ...] = option((), "Tasks of lm-eval to run before and after: names, or YAML files of your own.")
+    task_limit: int | None = option(None, "Examples of each of those tasks. By default, all.", at_least=1)

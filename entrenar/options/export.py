@@ -36,6 +36,10 @@ class FormatOptions(FileOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._fit_format(self.format)
+        if self.format == "onnx" and self.size:
+            raise ConfigError(
+                "size is for a GGUF file here. For ONNX, run `entrenar compress MODEL --format onnx --size N`."
+            )
         if self.format == "onnx" and (self.method or self.steps):
             raise ConfigError(f"{'method' if self.method else 'steps'} is for a GGUF file, not for ONNX. Leave it out.")
         if self.steps and (self.method == "rtn" or self.type == "f16"):

@@ -96,7 +96,9 @@ AXIS_NAMES += [module.name for module in _modules if module.name not in ("base",
 class BudgetOptions(Options):
     "How much of a model to keep."
 
-    keep: float = option(0.7, "The share of the blocks' parameters that stays.", above=0, at_most=1)
+    keep: float = option(
+        0.7, "The share of the blocks' parameters that stays. With a goal, it is found by search.", above=0, at_most=1
+    )
     shrink: tuple[str, ...] = option(
         ("blocks", "neurons", "heads"),
         "What may be removed. The default includes a mixture's experts.",

@@ -48,15 +48,16 @@ class FileOptions(Options):
         choices=GGUF_TYPES + ONNX_TYPES,
     )
     size: str | None = option(
-        None, "The most that a GGUF file may take, such as 85MB. Each tensor's type is chosen to suit."
+        None, "The most that the weight files may take, such as 85MB. In GGUF, each tensor's type is chosen to suit."
     )
 
     def __post_init__(self) -> None:
         self.type = self.type.lower() if isinstance(self.type, str) else self.type  # llama.cpp writes Q4_K_M
         super().__post_init__()
         if self.size is not None:
-            bytes_of(self.size)
-            if self.type != FileOptions.type:
+            if not bytes_of(self.size):
+                raise ConfigError(f"size must be above 0, such as 85MB, not {self.size!r}.")
+            if self.type not in (FileOptions.type, *ONNX_TYPES):
                 raise ConfigError("type and size cannot be used together. Drop one of them.")
 
     def _fit_format(self, format: str) -> None:
@@ -66,5 +67,5 @@ class FileOptions(Options):
             raise ConfigError(f"type cannot be {self.type!r} for onnx. Choose from: {', '.join(ONNX_TYPES)}.")
         if format != "onnx" and self.type in ONNX_TYPES:
             raise ConfigError(f"type {self.type} is for an ONNX file. Pass --format onnx too.")
-        if format != "gguf" and (self.size or self.type not in (FileOptions.type, *ONNX_TYPES)):
-            raise ConfigError(f"{'size' if self.size else 'type'} is for a GGUF file. Pass --format gguf too.")
+        if format != "gguf" and self.type not in (FileOptions.type, *ONNX_TYPES):
+            raise ConfigError("type is for a GGUF file. Pass --format gguf too.")

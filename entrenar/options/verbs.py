@@ -10,11 +10,12 @@ __all__ = ['TrainerOptions', 'PipelineOptions', 'RunOptions', 'CalibrationOption
 from dataclasses import dataclass
 
 from ..errors import ConfigError
-from .common import DTYPES, CommonOptions, OutputOptions
+from .common import DTYPES, CommonOptions, OutputOptions, TaskOptions
 from .data import DataOptions, WritingOptions
+from .goal import GoalOptions
 from .pruning import BudgetOptions, PruningOptions, VocabularyOptions
 from .quantization import FileOptions, QuantizationOptions
-from .schema import Options, option
+from .schema import Options, like, option
 from .server import ServerOptions
 from .training import MemoryOptions, ObjectiveOptions, TrainingOptions, TransferOptions
 
@@ -46,7 +47,7 @@ class TrainerOptions(MemoryOptions, TransferOptions, TrainingOptions, ObjectiveO
 
 # %% ../../nbs/api/options/verbs.ipynb #ffc387bd
 @dataclass(kw_only=True)
-class PipelineOptions(WritingOptions, DataOptions, OutputOptions, CommonOptions):
+class PipelineOptions(TaskOptions, WritingOptions, DataOptions, OutputOptions, CommonOptions):
     "The run"
 
     resume: bool = option(False, "Carry on the run in --out, and reuse what other options leave as it was.")
@@ -82,9 +83,10 @@ class CalibrationOptions(Options):
 
 
 @dataclass(kw_only=True)
-class CompressOptions(RunOptions, VocabularyOptions, BudgetOptions, FileOptions):
+class CompressOptions(RunOptions, VocabularyOptions, BudgetOptions, FileOptions, GoalOptions):
     "Calibration and quantization"
 
+    keep: float | None = like(BudgetOptions, "keep")  # type: ignore[assignment]  # None leaves it to a goal
     calibration_samples: int = option(128, "Windows to calibrate on, drawn from all over the data.", at_least=1)
     calibration_seq_len: int = option(256, "Tokens in a calibration window, up to the model's context.", at_least=2)
     fit_tokens: int | None = option(
@@ -105,7 +107,10 @@ class CompressOptions(RunOptions, VocabularyOptions, BudgetOptions, FileOptions)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.default_steps(200)
+        if not self.has_goal:
+            self.keep = self.keep or BudgetOptions.keep
+        if not (self.has_goal or self.time):
+            self.default_steps(200)
         self._fit_format(self.format)
         if self.format == "onnx" and self.bits:
             raise ConfigError("bits is not for an ONNX file, which is int8 unless --type says f32. Leave it out.")
@@ -115,6 +120,13 @@ class CompressOptions(RunOptions, VocabularyOptions, BudgetOptions, FileOptions)
             raise ConfigError("With keep 1, trim_vocabulary would keep every token. Give vocabulary_size.")
         if self.bits:
             self.needs_full_training("Training with --bits")
+        if self.time and self.epochs:
+            raise ConfigError("time and epochs both set the length of training. Give one of them.")
+
+    @property
+    def has_goal(self) -> bool:
+        "Whether a size, a speed or a loss was asked for."
+        return bool(self.size or self.speedup or self.max_loss)
 
 
 @dataclass(kw_only=True)
@@ -163,7 +175,7 @@ class QuantizeOptions(RunOptions, CalibrationOptions, QuantizationOptions):
 
 # %% ../../nbs/api/options/verbs.ipynb #42c08146
 @dataclass(kw_only=True)
-class EvaluateOptions(WritingOptions, DataOptions, CommonOptions):
+class EvaluateOptions(TaskOptions, WritingOptions, DataOptions, CommonOptions):
     "Evaluation"
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..artifact import Artifact
 from ..console import log
+from ..distillation.callbacks import Callback
 from ..errors import ConfigError, ModelError
 from ..options.server import base_url, is_url
 from ..options.verbs import PipelineOptions
@@ -41,6 +42,17 @@ def with_models(model: Any, student: Any, tokenizer: Any, options: PipelineOptio
             Artifact.of(student, originals[0].tokenizer if is_new else tokenizer, trust), dtype=options.dtype
         )
     return Context(options, originals, window=0, student=student)
+
+
+def with_own(context: Context, metric: Any, callbacks: Any) -> Context:
+    "The context with the user's functions."
+    if metric is not None and not callable(metric):
+        raise ConfigError(f"metric must be a function of a model and its tokenizer, not {metric!r}.")
+    callbacks = tuple(callbacks) if isinstance(callbacks, list | tuple) else (callbacks,)
+    for one in callbacks:
+        if isinstance(one, type) or not any(hasattr(one, name) for name in vars(Callback) if name.startswith("on_")):
+            raise ConfigError(f"A callback is an object with a method of Callback, such as on_step, not {one!r}.")
+    return replace(context, metric=metric, callbacks=callbacks)
 
 
 def with_folder(context: Context, out: str | Path | None, scratch: Path, shared: bool) -> Context:
@@ -118,5 +130,7 @@ def with_data(context: Context, steps: Sequence[Step], data: Any, eval_data: Any
     context = with_inputs(context, steps)
     for step in steps:
         context = step.adjust(context)
-    context = replace(context, evaluation=evaluation_set(context.data.held_out, context.window, options.max_windows))
+    context = replace(
+        context, evaluation=evaluation_set(context.data.held_out, context.window, context.options.max_windows)
+    )
     return with_translator(context) if apart else context

@@ -82,6 +82,11 @@ def opening(verb: str, options: Mapping[str, Any], context: Context, resumable: 
         protocol |= {"eval_data": splits.held_out.summary | {"used": context.evaluation.summary}}
         protocol |= {"data_hash": splits.whole.fingerprint, "eval_hash": splits.held_out.fingerprint}
         protocol |= {"window": context.window, "device": str(context.device)}
+    protocol |= (
+        {"metric": getattr(context.metric, "__name__", "metric").replace("<lambda>", "metric")}
+        if context.metric
+        else {}
+    )
     protocol |= {"served": context.served.record} if context.served else {}
     head = {"verb": verb, "status": "running", "source": names if len(names) > 1 else names[0]}
     head |= {"student": student} if student else {}

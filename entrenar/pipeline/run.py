@@ -19,6 +19,7 @@ from ..files import read_json
 from ..formats.base import FORMATS
 from ..formats.onnx_runtime import OnnxModel
 from ..models.loading import load_tokenizer
+from .hub import upload
 from ..report.page import figures_html
 from ..report.table import summary_html, summary_text
 from ..scratch import keep_folder
@@ -59,6 +60,12 @@ class Run:
         if self.folder is None:
             raise StorageError(f"{self.report['verb']} saves no tokenizer.")
         return load_tokenizer(self.folder, self._trust)
+
+    def push_to_hub(self, name: str, private: bool = True, token: str | None = None) -> str:
+        "Upload the model, its card and its report to the repository `name`. Returns the address of the commit."
+        if self.folder is None:
+            raise StorageError(f"{self.report['verb']} saves no model in a folder, so there is none to upload.")
+        return upload(self.folder, self.report, name, private, token)
 
     def __repr__(self) -> str:
         page = self.folder and self.folder / "report.html"

@@ -6,7 +6,7 @@
 __all__ = ['Pipeline']
 
 # %% ../../nbs/api/pipeline/runner.ipynb #bc831d17
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import is_dataclass, replace
 from functools import cache, partial
@@ -27,8 +27,9 @@ from ..options.schema import Options
 from ..options.verbs import PipelineOptions
 from ..options.wording import keywords_of, speaking_of
 from .asking import with_answers
+from .countdown import countdown, counting_down
 from .guard import CONFIG_FILE, check_outputs, may_replace_file, run_file, run_folder
-from .opening import with_data, with_folder, with_models
+from .opening import with_data, with_folder, with_models, with_own
 from .record import assemble, hashes, opening, repeatable, run_config, side_hash
 from .results import Result, as_json, clear_work, load_result, result_of, separate, workspaces
 from .resume import begin, failure, is_finished, record_failure
@@ -86,15 +87,27 @@ def _check(steps: Sequence[Step], contexts: Sequence[Context]) -> list[Artifact]
 
 def _rehearse(steps: Sequence[Step], context: Context) -> None:
     "Check the steps on a stand-in for data that has yet to be written."
-    _check(steps, _contexts(steps, context))
+    inputs = _check(steps, contexts := _contexts(steps, context))
+    countdown().expect(lambda: [0, *_seconds(steps, inputs, contexts)])  # the writing has its own bar
 
 
-def _work(steps: Sequence[Step], contexts: Sequence[Context], head: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+def _seconds(steps: Sequence[Step], inputs: Sequence[Artifact], contexts: Sequence[Context]) -> list[float]:
+    return [step.cost(one, own).seconds(own.device) for step, one, own in zip(steps, inputs, contexts, strict=True)]
+
+
+def _work(
+    steps: Sequence[Step],
+    planned: Sequence[Artifact],
+    contexts: Sequence[Context],
+    head: dict[str, Any],
+    notes: list[str],
+) -> dict[str, Any]:
     first, results = contexts[0], list[Result]()
     try:
         if (answered := with_references(first, steps)) is not first:
             contexts = [replace(one, splits=answered.splits, evaluation=answered.evaluation) for one in contexts]
-        for step, context in zip(steps, contexts, strict=True):
+        for number, (step, context) in enumerate(zip(steps, contexts, strict=True)):
+            countdown().expect(partial(_seconds, steps[number:], planned[number:], contexts[number:]))
             results.append(result_of(step, results[-1].artifact if results else first.models[0], context))
     except Exception as error:
         record_failure(first, assemble(head | failure(error, steps[len(results)].name), steps, results, notes))
@@ -179,6 +192,8 @@ class Pipeline:
         eval_data: Any = None,  # by default, a part of `data` that is held out
         tokenizer: Any = None,  # for models that were built in memory
         inplace: bool = False,  # turn the loaded model that it starts from into the result
+        metric: Callable[[Any, Any], float] | None = None,  # of a model and its tokenizer; higher is better
+        callbacks: Sequence[object] = (),  # for the trainer; each has some of the methods of `Callback`
         **options: Any,  # those of `PipelineOptions`: seq_len, batch_size, seed, device, resume, overwrite and so on
     ) -> Run:
         "Check every step, run those whose result is not saved already, and report."
@@ -192,9 +207,11 @@ class Pipeline:
             collect_warnings() as notes,
             quiet_transformers(),
             torch.inference_mode(False),
+            counting_down(),
             ExitStack() as held,
         ):
             context = with_models(model, student, tokenizer, PipelineOptions.of(settings))
+            context = with_own(context, metric, callbacks)
             context = with_folder(context, out, scratch_folder(run), shared=has_folder)
             inputs = check_outputs(context, steps, files, [data, eval_data, tokenizer])
             recorded = repeatable(settings) | ({} if self.options else _step_options(steps))
@@ -217,12 +234,12 @@ class Pipeline:
             keyed = hashes(head) | {"side_hash": head["protocol"].get("side_hash")}
             places = zip(_contexts(steps, context), workspaces(steps, context, keyed), strict=True)
             contexts = [replace(own, workspace=place) for own, place in places]
-            _check(steps, contexts)
+            planned = _check(steps, contexts)
 
             claim()
             if not is_finished(head, config, context):
                 begin(head, config, steps, contexts)
-                run.report = jsonable({"format_version": 1, **_work(steps, contexts, head, notes)})
+                run.report = jsonable({"format_version": 1, **_work(steps, planned, contexts, head, notes)})
                 if has_folder and context.is_main:
                     _finish(run.report, steps, contexts)
         if has_folder:

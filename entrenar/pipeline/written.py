@@ -152,6 +152,10 @@ class Writing:
             check(context)
         return authors, context
 
+    def stand_in(self) -> Context:
+        "The context with its data, or with a stand-in for what would have to be written."
+        return self._checked(lambda _: None)[1] if self.prompts else with_data(self.context, self.steps, **self.sources)
+
     def write(
         self,
         check: Callable[[Context], Any],  # refuses a run that cannot work

@@ -130,6 +130,9 @@ class StackNeurons(_StackUnits):
         encoder, decoder = (layers[0].describe(count) for layers, count in zip(self.layers, size, strict=True))
         return encoder if encoder == decoder else f"{encoder} in the encoder, {decoder} in the decoder"
 
+    def resize(self, model: PreTrainedModel, size: tuple[int, int]) -> None:
+        keep_stack_neurons(model, [[range(n)] * depth for n, depth in zip(size, stack_depths(model), strict=True)])
+
     def cut(self, model: PreTrainedModel, kept: list[Any]) -> None:
         keep_stack_neurons(model, [[rows[0] for side, rows in kept if side == own] for own in (0, 1)])
 

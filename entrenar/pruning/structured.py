@@ -28,7 +28,7 @@ from ..options.pruning import BudgetOptions, PruningOptions
 from .axes.base import Axis
 from .axes.standard import Neurons
 from .metrics import PruningResult, PruningStage, Stopwatch
-from .plans import Plan, as_budget, list_plans, shape_of
+from .plans import Plan, Shape, as_budget, list_plans, shape_of
 from .search import Probe, estimate_plans, rank_blocks, split_calls
 from .stack_axes import StackBlocks
 from ..tasks.base import task_for
@@ -71,17 +71,33 @@ def _rank(recording: Recording, count: int, sizes: list[int] | None, device: _De
     )
 
 
+def _prepared(recording: Recording, shape: Shape, plans: Sequence[Plan], device: _Device) -> dict[str, Axis]:
+    "The axes that `plans` need."
+    axes = {name: axis for name, axis in shape.axes.items() if axis.repairs or any(name in p.sizes for p in plans)}
+    for axis in axes.values():
+        axis.device = device
+        axis.prepare(recording)
+    return axes
+
+
+def _estimate(
+    recording: Recording, axes: dict[str, Axis], plans: Sequence[Plan], ranking: list[int], device: _Device
+) -> dict[Plan, float]:
+    model, tokens = recording.model, sum(call.ids.numel() for call in recording.calls)
+    enough = max(6 * neurons.units.count, 8192) if isinstance(neurons := axes.get("neurons"), Neurons) else 32768
+    judged = min(max(tokens // 8, task_for(model).probe_tokens), 4096)
+    probe_calls, fit_calls = _split(recording, judged, min(enough, 32768))
+    probe, sample = Probe(recorded(model, probe_calls), device), recorded(model, fit_calls)
+    return dict(zip(plans, estimate_plans(probe, sample, axes, plans, ranking), strict=True))
+
+
 def _choose(
     recording: Recording, axes: dict[str, Axis], plans: list[Plan], ranking: list[int], device: _Device
 ) -> tuple[Plan, list[int], dict[Plan, float]]:
     "The best plan, the blocks that it keeps, and the estimates behind the choice."
-    model, depth, best, estimates = recording.model, len(recording.blocks), plans[0], {}
+    depth, best, estimates = len(recording.blocks), plans[0], {}
     if len(plans) > 1:
-        tokens, few = sum(call.ids.numel() for call in recording.calls), task_for(model).probe_tokens
-        enough = max(6 * neurons.units.count, 8192) if isinstance(neurons := axes.get("neurons"), Neurons) else 32768
-        probe_calls, fit_calls = _split(recording, min(max(tokens // 8, few), 4096), min(enough, 32768))
-        probe, sample = Probe(recorded(model, probe_calls), device), recorded(model, fit_calls)
-        estimates = dict(zip(plans, estimate_plans(probe, sample, axes, plans, ranking), strict=True))
+        estimates = _estimate(recording, axes, plans, ranking, device)
         close = [plan for plan in plans if estimates[plan] <= _NEAR_TIE * max(min(estimates.values()), 0)]
         best = min(close, key=lambda plan: (plan.depth, any(axes[name].risky for name in plan.sizes), estimates[plan]))
     return best, [index for index in range(depth) if index not in ranking[: depth - best.depth]], estimates
@@ -145,11 +161,14 @@ def prune_structured(
     batches: Iterable[Any],  # calibration data
     options: BudgetOptions | PruningOptions | None = None,  # a budget, or a structured method with a sparsity
     device: torch.device | str | None = None,  # where each block is worked on
+    plan: Plan | None = None,  # in place of a budget, a plan that has been chosen already
+    dropped: Sequence[int] = (),  # the blocks that it loses
 ) -> PruningResult:
     "Shrink `model` to at most its budget of block parameters."
     options = options or BudgetOptions()
     shape, total, watch = shape_of(model), block_parameters(model), Stopwatch()
-    plans = list_plans(model, shape, budget := as_budget(options, model))
+    budget = as_budget(options, model)
+    plans = [plan] if plan else list_plans(model, shape, budget)
     method = "budget" if isinstance(options, BudgetOptions) else options.method
     details: dict[str, Any] = {"method": method, "pattern": "structured"}
     if plans == [Plan(shape.depth)]:
@@ -158,14 +177,12 @@ def prune_structured(
     with measuring(model), fused_activations(model):
         recording = recorded(model, (two_stack_calls if is_encoder_decoder(model) else model_calls)(model, batches))
         uneven = blocks if isinstance(blocks := shape.axes["blocks"], StackBlocks) else None
-        ranking = _rank(recording, shape.depth - plans[-1].depth, shape.block_sizes if uneven else None, device)
+        count, sizes = shape.depth - plans[-1].depth, shape.block_sizes if uneven else None
+        ranking = list(dropped) if plan else _rank(recording, count, sizes, device)
         if uneven:  # now it is known what each depth saves
             uneven.ranking = ranking
-            plans = list_plans(model, shape, budget)
-        axes = {name: axis for name, axis in shape.axes.items() if axis.repairs or any(name in p.sizes for p in plans)}
-        for axis in axes.values():
-            axis.device = device
-            axis.prepare(recording)
+            plans = [plan] if plan else list_plans(model, shape, budget)
+        axes = _prepared(recording, shape, plans, device)
         if "experts" not in axes and not any(axis.repairs for axis in axes.values()):
             log.warning(f"The MLPs of {type(model).__name__} cannot be refitted, so they are left as they are.")
         plan, kept, estimates = _choose(recording, axes, plans, ranking, device)
@@ -180,10 +197,10 @@ def prune_structured(
     watch.charge(PruningStage.PRUNING)
 
     left = block_parameters(model)
-    dropped = ", ".join(names[index] if uneven else str(index) for index in range(shape.depth) if index not in kept)
+    gone = ", ".join(names[index] if uneven else str(index) for index in range(shape.depth) if index not in kept)
     details |= {
         "choice": f"Kept {shape.describe(plan)}: {left / total:.1%} of the block parameters."
-        + (f" Blocks dropped: {dropped}." if dropped else "")
+        + (f" Blocks dropped: {gone}." if gone else "")
         + (f" Chosen from {len(estimates)} plans by measured divergence." if estimates else ""),
         "plans": [{"plan": shape.describe(p), "kl": kl, "chosen": p == plan} for p, kl in estimates.items()],
         "layer_errors": {names[index]: error for index, error in drift.items()},
@@ -193,3 +210,15 @@ def prune_structured(
     after = shape.counts(plan) if uneven else list(map(min, own, shape.block_sizes))
     shares = {names[i]: (size - after[i]) / size if i in kept else 1.0 for i, size in enumerate(shape.block_sizes)}
     return PruningResult(total, total - left, shares, details, watch.seconds, kept_blocks=kept)
+
+# %% ../../nbs/api/pruning/structured.ipynb #f71c0a99
+def survey(
+    model: PreTrainedModel, batches: Iterable[Any], plans: Sequence[Plan], device: _Device = None
+) -> tuple[list[int], dict[Plan, float]]:
+    "The order in which blocks should go, and an estimate of each plan's divergence."
+    shape = shape_of(model)
+    with measuring(model), fused_activations(model):
+        recording = recorded(model, (two_stack_calls if is_encoder_decoder(model) else model_calls)(model, batches))
+        sizes = shape.block_sizes if is_encoder_decoder(model) else None
+        ranking = _rank(recording, shape.depth - min(plan.depth for plan in plans), sizes, device)
+        return ranking, _estimate(recording, _prepared(recording, shape, plans, device), plans, ranking, device)

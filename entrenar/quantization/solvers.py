@@ -108,6 +108,11 @@ def _group_size(layers: Iterable[Matrix], wanted: int) -> int:
         log.warning(f"Groups of {wanted} do not divide the widths {', '.join(map(str, widths))}, so {instead}.")
     return size
 
+# %% ../../nbs/api/quantization/solvers.ipynb #1fd9d5f9
+def chosen_matrices(model: nn.Module, options: QuantizationOptions) -> dict[str, Matrix]:
+    "Every matrix that `options` would put on a grid, the experts' too. `model` need have no storage."
+    return _matrices(check_quantizable(model, options), _chosen_experts(model, options))
+
 # %% ../../nbs/api/quantization/solvers.ipynb #fc0567c8
 def quantize_model(
     model: nn.Module,

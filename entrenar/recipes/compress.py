@@ -6,14 +6,17 @@
 __all__ = ['compress']
 
 # %% ../../nbs/api/recipes/compress.ipynb #569be132
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigError
+from ..errors import ConfigError, GoalError
+from ..goals.forecast import forecast
+from ..goals.pursue import Pursue
 from ..options.schema import takes
 from ..options.verbs import CompressOptions
 from ..pipeline.resume import recorded_options
-from ..pipeline.run import Run
+from ..pipeline.run import Run, become
 from ..pipeline.runner import Pipeline
 from .defaults import settings_for, task_of
 from ..steps import Distill, ExportGGUF, ExportONNX, FitBlocks, Prune, Quantize, Step, TrimVocabulary
@@ -28,15 +31,33 @@ def compress(
     eval_data: Any = None,  # by default, a part of `data` that is held out
     tokenizer: Any = None,  # for a model that was built in memory
     inplace: bool = False,  # turn a loaded model into the result
+    metric: Callable[[Any, Any], float]
+    | None = None,  # your own measure of a model and its tokenizer; higher is better
+    callbacks: Sequence[object] = (),  # for the trainer
     **options: Any,
 ) -> Run:
-    "Make `model` smaller and faster, keeping the share `keep` of its blocks' parameters."
-    settings = settings_for(CompressOptions, model, options)
-    if settings.size and "keep" not in options:  # fewer bits cost less than fewer weights
-        settings.keep = 1.0
-    prunes = settings.keep < 1 or settings.format == "transformers"
+    "Make `model` smaller and faster: to a `size`, a `speedup` or a `max_loss`, or to the share `keep` of its blocks."
+    settings = _settings(model, options)
     if settings.format == "onnx" and inplace:
         raise ConfigError("A loaded model cannot become an ONNX file. Leave out inplace, and use the result's model.")
+    steps: list[Step] = []
+    if settings.trim_vocabulary:  # first, so that the other steps have less to hold
+        share = settings.keep if settings.keep and settings.keep < 1 else TrimVocabulary.keep
+        steps.append(TrimVocabulary(size=settings.vocabulary_size, keep=share))
+    if settings.has_goal or settings.time or settings.dry_run:
+        pursue = Pursue(settings=settings, format=settings.format)
+        if settings.dry_run:
+            return forecast(steps, pursue, model, data, eval_data, tokenizer)  # type: ignore[return-value]
+        steps.append(pursue)
+    else:
+        steps += _recipe(model, out, settings, options)
+    own = {"eval_data": eval_data, "tokenizer": tokenizer, "metric": metric, "callbacks": callbacks}
+    run = _if_met(Pipeline(steps, "compress", settings).run(model, data, out, **own))
+    return become(model, run) if inplace else run
+
+# %% ../../nbs/api/recipes/compress.ipynb #771c5660
+def _recipe(model: Any, out: str | Path | None, settings: CompressOptions, options: dict[str, Any]) -> list[Step]:
+    prunes = settings.keep != 1 or settings.format == "transformers"
     if settings.format == "onnx" and not prunes and (options.get("steps") or settings.epochs):
         raise ConfigError("With nothing pruned, an ONNX file has nothing to train. Lower --keep, or leave out --steps.")
     if not prunes and settings.epochs:
@@ -44,7 +65,7 @@ def compress(
     if not prunes and options.get("steps") is None:
         settings.steps = 0
     steps: list[Step] = [Prune.of(settings)] if prunes else []
-    if settings.keep < 1 and (tokens := _tokens_to_fit(model, out, settings)):
+    if settings.keep != 1 and (tokens := _tokens_to_fit(model, out, settings)):
         steps.append(FitBlocks.of(settings, tokens=tokens))
     if settings.bits:
         steps.append(Quantize.of(settings))
@@ -54,11 +75,25 @@ def compress(
         steps.append(_export(settings, prunes))
     if settings.format == "onnx":
         steps.append(ExportONNX(type=settings.type, calibration_samples=min(32, settings.calibration_samples)))
-    if settings.trim_vocabulary:  # first, so that the other steps have less to hold
-        share = settings.keep if settings.keep < 1 else TrimVocabulary.keep
-        steps.insert(0, TrimVocabulary(size=settings.vocabulary_size, keep=share))
-    pipeline = Pipeline(steps, "compress", settings)
-    return pipeline.run(model, data, out, eval_data=eval_data, tokenizer=tokenizer, inplace=inplace)
+    return steps
+
+# %% ../../nbs/api/recipes/compress.ipynb #eacc3ee2
+def _settings(model: Any, options: dict[str, Any]) -> CompressOptions:
+    settings = settings_for(CompressOptions, model, options)
+    if settings.has_goal:
+        settings.keep = settings.keep if "keep" in options else None
+        task, given = task_of(model, settings.trust_remote_code), {name.replace("-", "_") for name in options}
+        if task and task.whole_texts and not task.generates and "batch_size" not in given | task.defaults.keys():
+            settings.batch_size = 32
+    return settings
+
+
+def _if_met(run: Run) -> Run:
+    if (goal := run.report.get("goal", {})).get("met", True):
+        return run
+    error = GoalError(f"The goal was not met ({goal['sentence']}). The nearest model that was made is in {run.folder}.")
+    error.run = run
+    raise error
 
 # %% ../../nbs/api/recipes/compress.ipynb #69ae0893
 def _tokens_to_fit(model: Any, out: str | Path | None, settings: CompressOptions) -> int:
@@ -73,7 +108,7 @@ def _tokens_to_fit(model: Any, out: str | Path | None, settings: CompressOptions
 
 # %% ../../nbs/api/recipes/compress.ipynb #017f2f3a
 def _export(settings: CompressOptions, prunes: bool) -> ExportGGUF:
-    own = {name: getattr(settings, name) for name in ("type", "size", "calibration_samples", "calibration_seq_len")}
+    own = {name: getattr(settings, name) for name in ("type", "calibration_samples", "calibration_seq_len")}
     if prunes:
         return ExportGGUF(**own, steps=0 if settings.type == "f16" else (settings.steps or 0) // 4)
     return ExportGGUF(**own, steps=settings.steps or 0, lr=settings.lr or ExportGGUF.lr)

@@ -6,6 +6,7 @@
 __all__ = ['distill']
 
 # %% ../../nbs/api/recipes/distill.ipynb #9f5f158d
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,9 @@ def distill(
     eval_data: Any = None,  # by default, a part of `data` that is held out
     tokenizer: Any = None,  # for models that were built in memory
     inplace: bool = False,  # turn a loaded student into the result
+    metric: Callable[[Any, Any], float]
+    | None = None,  # your own measure of a model and its tokenizer; higher is better
+    callbacks: Sequence[object] = (),  # for the trainer
     **options: Any,
 ) -> Run:
     "Distil `teacher` into a student. The report compares the student with the first teacher."
@@ -46,4 +50,14 @@ def distill(
         settings.hidden_weight = float(from_teacher and settings.alpha > 0 and not settings.cache)
     steps: list[Step] = [TakeBlocks.of(settings)] if student is None else []
     pipeline = Pipeline([*steps, Distill.of(settings)], "distill", settings)
-    return pipeline.run(teachers, data, out, student=student, eval_data=eval_data, tokenizer=tokenizer, inplace=inplace)
+    return pipeline.run(
+        teachers,
+        data,
+        out,
+        student=student,
+        eval_data=eval_data,
+        tokenizer=tokenizer,
+        inplace=inplace,
+        metric=metric,
+        callbacks=callbacks,
+    )

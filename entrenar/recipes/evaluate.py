@@ -6,6 +6,7 @@
 __all__ = ['evaluate']
 
 # %% ../../nbs/api/recipes/evaluate.ipynb #d2cb2e6d
+from collections.abc import Callable
 from typing import Any
 
 from ..errors import ConfigError
@@ -24,6 +25,8 @@ def evaluate(
     against: Any = None,  # the original to compare with
     eval_data: Any = None,  # the same as `data`, so that one config serves every verb
     tokenizer: Any = None,  # for models that were built in memory
+    metric: Callable[[Any, Any], float]
+    | None = None,  # your own measure of a model and its tokenizer; higher is better
     **options: Any,
 ) -> Run:
     "Size, latency, and perplexity or accuracy; with `against`, also KL and top-1 agreement."
@@ -31,7 +34,7 @@ def evaluate(
     if model is None:
         raise ConfigError("model must be a Hub name, a folder or a loaded model, not None.")
     if against is None:
-        return pipeline.run(model, data, eval_data=eval_data, tokenizer=tokenizer)
-    run = pipeline.run(against, data, student=model, eval_data=eval_data, tokenizer=tokenizer)
+        return pipeline.run(model, data, eval_data=eval_data, tokenizer=tokenizer, metric=metric)
+    run = pipeline.run(against, data, student=model, eval_data=eval_data, tokenizer=tokenizer, metric=metric)
     run.report |= {"against": run.report["source"], "source": run.report.pop("student")}
     return run

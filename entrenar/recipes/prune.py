@@ -7,6 +7,7 @@ __all__ = ['prune']
 
 # %% ../../nbs/api/recipes/prune.ipynb #145c125c
 import copy
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,9 @@ def prune(
     eval_data: Any = None,  # by default, a part of `data` that is held out
     tokenizer: Any = None,  # for a model that was built in memory
     inplace: bool = False,  # turn a loaded model into the result
+    metric: Callable[[Any, Any], float]
+    | None = None,  # your own measure of a model and its tokenizer; higher is better
+    callbacks: Sequence[object] = (),  # for the trainer
     **options: Any,
 ) -> Run:
     "Prune `model` to a sparsity, calibrating on the first `samples` windows of `data`."
@@ -63,4 +67,6 @@ def prune(
     if settings.steps != 0:
         steps.append(Distill.of(settings))
     pipeline = Pipeline(steps, "prune", settings)
-    return pipeline.run(model, data, out, eval_data=eval_data, tokenizer=tokenizer, inplace=inplace)
+    return pipeline.run(
+        model, data, out, eval_data=eval_data, tokenizer=tokenizer, inplace=inplace, metric=metric, callbacks=callbacks
+    )

@@ -6,6 +6,7 @@
 __all__ = ['quantize']
 
 # %% ../../nbs/api/recipes/quantize.ipynb #5a932f57
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,9 @@ def quantize(
     eval_data: Any = None,  # by default, a part of `data` that is held out
     tokenizer: Any = None,  # for a model that was built in memory
     inplace: bool = False,  # turn a loaded model into the result
+    metric: Callable[[Any, Any], float]
+    | None = None,  # your own measure of a model and its tokenizer; higher is better
+    callbacks: Sequence[object] = (),  # for the trainer
     **options: Any,
 ) -> Run:
     "Quantize `model` to `bits`, calibrating on the first `samples` windows of `data`."
@@ -36,4 +40,6 @@ def quantize(
     if settings.steps != 0:
         steps.append(Distill.of(settings))
     pipeline = Pipeline(steps, "quantize", settings)
-    return pipeline.run(model, data, out, eval_data=eval_data, tokenizer=tokenizer, inplace=inplace)
+    return pipeline.run(
+        model, data, out, eval_data=eval_data, tokenizer=tokenizer, inplace=inplace, metric=metric, callbacks=callbacks
+    )

@@ -289,7 +289,7 @@ _STEPS: dict[str, tuple[str, Callable[[Report], str]]] = {
 # %% ../../nbs/api/report/contents.ipynb #0ef31b25
 def other_findings(report: Report) -> dict[str, Report]:
     "The steps' findings that have no wording of their own, by their key."
-    worded = {*_STEPS, "student", "files", "before", "before_training", "after", "answers", "intervals"}
+    worded = {*_STEPS, "goal", "student", "files", "before", "before_training", "after", "answers", "intervals"}
     keys = [key for step in report.get("steps") or () for key in step["findings"] if key not in worded]
     return {key: report[key] if isinstance(report[key], Mapping) else {"": report[key]} for key in keys}
 
@@ -313,6 +313,9 @@ def summarize(report: Report) -> Summary:
         facts["Failed"] = printable(report.get("error") or "the cause was not recorded")
     if served := (report.get("protocol") or {}).get("served"):
         facts["Teacher"] = printable(_SERVED.format(**served))
+    if goal := report.get("goal"):
+        facts["Goal"] = printable(goal.get("sentence", ""))
+        facts["Choice"] = printable(f"{goal.get('why', '')} {goal.get('advice', '')}".strip())
     if report.get("student"):
         facts["Student"] = printable(report["student"])
     facts["Speed"] = _speed(report)

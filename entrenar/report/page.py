@@ -9,6 +9,8 @@ __all__ = ['figures_html', 'report_html', 'model_card', 'write_report']
 import base64
 import io
 import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import yaml
@@ -20,6 +22,14 @@ from .figures import PLOTS, NothingToPlot
 from .table import summary_html, summary_text, templates
 from .verdict import judge, limits_text
 
+# %% ../../nbs/api/report/page.ipynb #5c3b1e2b
+def figure_png(plot: Callable[..., object], report: Report, dpi: int) -> bytes:
+    "What `plot` draws of `report`."
+    figure, file = Figure(figsize=(5.2, 3.1), layout="constrained"), io.BytesIO()
+    plot(report, figure.subplots())
+    figure.savefig(file, format="png", dpi=dpi, metadata={"Software": None})
+    return file.getvalue()
+
 # %% ../../nbs/api/report/page.ipynb #e371a807
 _FIGURES = templates.from_string("""\
 <div style="display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 340px), 1fr)); gap: 1em">
@@ -29,17 +39,12 @@ _FIGURES = templates.from_string("""\
 </div>""")
 
 
-def figures_html(report: Report, dpi: int = 130) -> str:
+def figures_html(report: Report, dpi: int = 130, plots: Mapping[str, Callable[..., object]] = PLOTS) -> str:
     "Every figure that `report` has numbers for, as a piece of HTML. Empty if there is none."
     images = {}
-    for description, plot in PLOTS.items():
-        figure, file = Figure(figsize=(5.2, 3.1), layout="constrained"), io.BytesIO()
-        try:
-            plot(report, figure.subplots())
-        except NothingToPlot:
-            continue
-        figure.savefig(file, format="png", dpi=dpi, metadata={"Software": None})
-        images[description] = base64.b64encode(file.getvalue()).decode()
+    for description, plot in plots.items():
+        with suppress(NothingToPlot):
+            images[description] = base64.b64encode(figure_png(plot, report, dpi)).decode()
     return _FIGURES.render(images=images) if images else ""
 
 # %% ../../nbs/api/report/page.ipynb #3d58fc6e

@@ -9,6 +9,7 @@ __all__ = ['Step', 'Cost']
 import timeit
 from collections.abc import Mapping
 from dataclasses import FrozenInstanceError, dataclass, field, fields
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -110,11 +111,17 @@ class Cost:
 
     memory: Mapping[str, int] = field(default_factory=dict)  # bytes, by what they hold
     flops: float = 0.0  # of its passes through the model
+    solving: float = 0.0  # its other work, such as solvers and files, as the arithmetic that would take as long
 
     def seconds(self, device: torch.device | str = "cpu") -> float:
-        "The least time that those passes can take on `device`."
-        square = torch.ones(1024, 1024, device=device)
-        return self.flops / (2 * 1024**3) * min(timeit.repeat(lambda: (square @ square)[0, 0].item(), number=1))
+        "The least time that it can take on `device`."
+        return (self.flops + self.solving) * _seconds_a_flop(torch.device(device))
+
+
+@cache
+def _seconds_a_flop(device: torch.device) -> float:
+    square = torch.ones(1024, 1024, device=device)
+    return min(timeit.repeat(lambda: (square @ square)[0, 0].item(), number=1)) / (2 * 1024**3)
 
 # %% ../../nbs/api/steps/base.ipynb #b6465e77
 def shape_of(artifact: Artifact) -> ModelShape:

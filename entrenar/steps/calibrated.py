@@ -13,7 +13,7 @@ from ..data.collator import Batch
 from ..models.loading import context_length
 from ..options.schema import Options, like, option
 from ..options.verbs import CompressOptions
-from .base import Cost, Step, pass_flops, shape_of
+from .base import Cost, Step, shape_of
 from .context import Context
 
 # %% ../../nbs/api/steps/calibrated.ipynb #7d43836c
@@ -40,4 +40,4 @@ class Calibrated(Step, Options):
     def cost(self, artifact: Artifact, context: Context) -> Cost:
         shape, tokens = shape_of(artifact), self.calibration_samples * self._length(artifact, context)
         memory = {"weights": 4 * shape.parameters, "activations": 2 * 4 * tokens * shape.width}
-        return Cost(memory, 2 * pass_flops(shape, tokens) - 4.0 * tokens * shape.vocabulary * shape.width)
+        return Cost(memory, 4.5 * 2 * tokens * shape.linear_weights, 2e4 * shape.linear_weights)

@@ -6,7 +6,7 @@
 __all__ = ['Context']
 
 # %% ../../nbs/api/steps/context.ipynb #ce4329de
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -138,6 +138,8 @@ class Context:
     untrimmed: "Context | None" = None  # once the vocabulary is trimmed: the models and the data as they were
     translator: Translator | None = None  # if the teacher has another tokenizer; the data is in the student's
     served: Served | None = None  # if the teacher is a server; the student is then the only original
+    metric: Callable[[Any, Any], float] | None = None  # the user's own measure of a model and its tokenizer
+    callbacks: Sequence[object] = ()  # the user's, for the trainer
     in_blocks: bool = False  # whether a later step can quantize only rows that are a multiple of 32 long
 
     @property
@@ -204,3 +206,9 @@ def with_splits(context: Context, reader: Artifact, data: Any, eval_data: Any, l
     if check_templates(chats, owner, context.models, options) and student and student is not owner:
         student = replace(student, tokenizer=with_template(student.tokenizer, owner.tokenizer))
     return replace(context, student=student, splits=replace(splits, new_template=student is not context.student))
+
+# %% ../../nbs/api/steps/context.ipynb #32b95295
+def usual_length(context: Context) -> float:
+    "The mean tokens of an example, for predicting a cost."
+    lengths = context.evaluation.lengths if context.evaluation and not context.data.is_stand_in else ()
+    return float(np.mean(lengths)) if len(lengths) else context.window

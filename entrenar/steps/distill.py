@@ -38,7 +38,7 @@ from ..quantization.training import QuantizationAware
 from .aligned import fidelity_of, teacher_fidelity, teacher_for
 from .base import Cost, Step, pass_flops, shape_of
 from .checkpoints import claim_checkpoints
-from .context import Context, window_length
+from .context import Context, usual_length, window_length
 from .memory import advice, memory_for_each_process, memory_parts, method_of
 from .precision import Fidelity
 from .prune import Prune, pruning_findings
@@ -131,11 +131,15 @@ class Distill(Step, ServerOptions, TrainerOptions):
             [] if self.cache or context.served else list(map(shape_of, context.originals)),
             shape_of(artifact),
         )
-        examples = context.splits.train.tokens // context.window if context.splits else 0
-        tokens = self._steps(context, examples) * self.accumulate * context.options.batch_size * context.window
+        length = usual_length(context)
+        steps = self._steps(context, round(context.splits.train.tokens / length) if context.splits else 0)
+        tokens = steps * self.accumulate * context.options.batch_size * length
         passes = [student] * (3 if self.finetune == "full" else 2) + teachers
         memory = memory_parts(teachers, student, self.settings(context), context.window)
-        return Cost(memory, sum(pass_flops(shape, tokens) for shape in passes))
+        checks = (2 + steps // self.eval_every) * sum(pass_flops(one, 4096) for one in [student, *teachers])
+        return Cost(
+            memory, sum(pass_flops(shape, tokens) for shape in passes), 600 * steps * student.parameters + checks
+        )
 
     def advice(self, artifact: Artifact, context: Context, free: int) -> str:
         "The flags with which it would fit in `free` bytes."
@@ -160,7 +164,7 @@ class Distill(Step, ServerOptions, TrainerOptions):
         "The trainer, with its student, its teacher and its callbacks."
         schedules, model, device = self.schedules(artifact, context), artifact.take(), context.device
         masks = {} if self.finetune == "prefix" else _masks(model, artifact, schedules)
-        callbacks: list[object] = [*schedules]
+        callbacks: list[object] = [*schedules, *context.callbacks]
         callbacks += [HoldMasks(masks)] if masks and self.finetune == "full" else []
         callbacks += [QuantizationAware(artifact.quantization)] if artifact.quantization else []
         if self.finetune == "qlora":

@@ -35,6 +35,7 @@ from .answers import Speaker, measure_answers
 from .base import Cost, Step, pass_flops, shape_of
 from .context import Context
 from .distill import Distill
+from .scores import check_scores, scores
 from .served import served_quality
 from .untrimmed import against_untrimmed
 from .verification import try_model
@@ -178,7 +179,7 @@ def compare(artifacts: Mapping[str, Artifact], context: Context, timed: bool = T
         readings = dict.fromkeys(models, (dataset, last.tokenizer))
         readings |= {"before": (theirs, whole.tokenizer)} if whole and theirs else {}
         found = _merged(found, measure_generation(models, readings, context.window, plain, options.seed))
-    return _merged(found, shipped)
+    return _merged(found, shipped, scores(models, true, context))
 
 # %% ../../nbs/api/steps/evaluate.ipynb #92dda2a3
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -191,13 +192,22 @@ class Evaluate(Step):
     def check(self, artifact: Artifact, context: Context) -> None:
         if not self.brief:
             try_model(artifact, context)
+        check_scores(artifact, context)
+
+    def conclude(self, report: Mapping[str, Any]) -> dict[str, Any]:
+        name = report.get("protocol", {}).get("metric")
+        return {"metrics": {**report["metrics"], "metric": name}} if name else {}
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
-        shapes, tokens = (
-            [shape_of(context.original), shape_of(artifact)],
-            sum(context.evaluation.lengths if context.evaluation else []),
-        )
-        return Cost({"weights": sum(4 * s.parameters for s in shapes)}, sum(pass_flops(s, tokens) for s in shapes))
+        shapes = [shape_of(context.original), shape_of(artifact)]
+        tokens = sum(context.evaluation.lengths if context.evaluation else [])
+        if context.splits and context.data.is_stand_in:
+            tokens = min((context.options.max_windows or 16) * context.window, 6144)
+        if artifact.task.continues_text:  # its answers, each token of which takes as long as three that are read
+            tokens += 3 * 4 * 100 * min(context.options.max_windows or 6, 6)
+        rounds = 2 if artifact.kept_share < 1 else 1  # a trained model is compared before and after
+        flops = 1.3 * rounds * sum(pass_flops(one, tokens) for one in shapes)
+        return Cost({"weights": sum(4 * one.parameters for one in shapes)}, flops, 5e11 + 5e3 * shapes[0].parameters)
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         # A schedule prunes as it trains, so its start was never a model of the same size.

@@ -100,10 +100,12 @@ class ExportGGUF(Export):
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
         shape, length = shape_of(artifact), self.calibration_seq_len or context.window
-        flops = 5 * pass_flops(shape, self.calibration_samples * length) * self.learns
+        tokens = self.calibration_samples * length * self.learns
+        flops = 3.5 * 2 * tokens * shape.linear_weights + 3 * pass_flops(shape, min(tokens, 4096))
         flops += 4 * pass_flops(shape, self.steps * context.options.batch_size * context.window)
         # The model and the file as it reads back; or the model, its scaled copy and the original's head.
-        return Cost({"weights": 8 * shape.parameters + 4 * shape.vocabulary * shape.width * bool(self.steps)}, flops)
+        memory = 8 * shape.parameters + 4 * shape.vocabulary * shape.width * bool(self.steps)
+        return Cost({"weights": memory}, flops, (5e3 + 4e4 * self.learns + 3e3 * self.steps) * shape.parameters)
 
     def _train(self, model: PreTrainedModel, grids: dict[Matrix, BlockGrid], context: Context) -> dict[str, Any]:
         if self.steps and context.processes > 1:

@@ -52,7 +52,9 @@ class ExportONNX(Export):
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
         shape, tokens = shape_of(artifact), self.calibration_samples * (self.calibration_seq_len or context.window)
-        return Cost({"weights": 16 * shape.parameters}, 4 * pass_flops(shape, tokens) * self.learns)
+        return Cost(
+            {"weights": 16 * shape.parameters}, 4 * pass_flops(shape, tokens) * self.learns, 1e11 * (4 + shape.layers)
+        )
 
     def _calibrate(self, artifact: Artifact, context: Context) -> dict[str, Any]:
         model, task = artifact.take(torch.float32).to(context.device).requires_grad_(False), artifact.task

@@ -42,9 +42,12 @@ class FitBlocks(Step, Options):
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
         ours, theirs = shape_of(artifact), shape_of(context.original)
-        tokens = min(self.tokens, context.splits.train.tokens if context.splits else self.tokens)
+        tokens = min(
+            self.tokens, context.data.train.tokens if context.splits and not context.data.is_stand_in else 65_536
+        )
         memory = {"weights": 4 * (ours.parameters + theirs.parameters), "activations": 6 * 4 * tokens * ours.width}
-        return Cost(memory, 2.0 * tokens * (theirs.linear_weights + 4 * ours.linear_weights))
+        walk = tokens * (theirs.linear_weights + 1.6 * ours.linear_weights)
+        return Cost(memory, 2 * (walk + 3.4 * min(self.tokens, 2 * tokens) * ours.linear_weights))
 
     def _batches(self, artifact: Artifact, context: Context) -> list[Batch]:
         length = min(self.calibration_seq_len, context.window)

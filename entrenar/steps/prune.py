@@ -109,6 +109,10 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
             )
         return artifact.planned(kept_share=artifact.kept_share * left)
 
+    def shrunk(self, model: Any, batches: Any, context: Context) -> PruningResult:
+        "Change the shapes of `model`."
+        return prune_structured(model, batches, self.settings(context), context.device)
+
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         if self.schedule != "one-shot":
             return artifact.planned(), {}
@@ -117,7 +121,7 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
             result = prune_sparse(model, batches, settings, context.device)
             known = {"masks": {**artifact.masks, **result.masks}}
         else:
-            result = prune_structured(model, batches, settings, context.device)
+            result = self.shrunk(model, batches, context)
             known = _with_blocks(artifact, result.kept_blocks or [])
         return artifact.changed(model, **known), pruning_findings(self.target, result)
 

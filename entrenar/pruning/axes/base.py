@@ -96,6 +96,10 @@ class Axis(ABC):
     def measure(self, recording: Recording, index: int, targets: Sequence[Tensor] | None) -> Callable[[Any], Fit]:
         "Measure block `index`, and return a function that fits it at sizes that fall. The search gives no `targets`."
 
+    def resize(self, model: PreTrainedModel, size: Any) -> None:
+        "Cut `model`, which may have no storage, to `size` by any choice. Only an axis that can is searched for a goal."
+        raise NotImplementedError
+
     def enter(self, states: list[Tensor], size: Any) -> list[Tensor]:
         "What becomes of the first block's input at `size`."
         return states

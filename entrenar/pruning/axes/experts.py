@@ -124,6 +124,12 @@ class RoutedExperts(Axis):
 
         return fit
 
+    def resize(self, model: PreTrainedModel, size: int) -> None:
+        mixtures = filter(None, find_mixtures(model))
+        self.cut(
+            model, [torch.arange(one.count).view(one.groups, -1)[:, : size // one.groups].flatten() for one in mixtures]
+        )
+
     def cut(self, model: PreTrainedModel, kept: list[Tensor | None]) -> None:
         if rows := [row for row in kept if row is not None]:
             keep_experts(model, rows)

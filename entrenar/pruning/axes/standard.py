@@ -151,4 +151,7 @@ class Neurons(UnitAxis):
                 "so damping has to make up for the missing data. Give more samples."
             )
 
+    def resize(self, model: PreTrainedModel, size: int) -> None:
+        keep_neurons(model, [range(size)] * len(find_blocks(model)))
+
     cut = staticmethod(keep_neurons)

@@ -1,0 +1,160 @@
+"""Goals, from the call to the saved file. Times are pretended, so that no test depends on the machine's speed."""
+
+import json
+import shutil
+from unittest.mock import patch
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+import entrenar
+from entrenar.cli import main
+from entrenar.errors import GoalError
+from entrenar.evaluation.cost import weight_bytes
+from entrenar.formats.base import FORMATS
+from entrenar.models.anatomy import block_parameters
+from entrenar.models.memory import empty_model
+from entrenar.testing import sample_text, save_tiny, tiny_model, tiny_tokenizer, trained_tokenizer
+
+TEXT = [sample_text(8000)]
+REVIEWS = [{"text": line, "label": len(line) % 2} for line in sample_text(12_000).splitlines() if line.strip()]
+QUICK = {"seq_len": 32, "calibration_samples": 16, "calibration_seq_len": 32, "max_windows": 2, "steps": 2}
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("goals") / "llama", initializer_range=0.1)
+
+
+def chosen(run):
+    (row,) = [row for row in run.report["goal"]["candidates"] if row["chosen"]]
+    return row
+
+
+def pretending(format, seconds):
+    "A runtime in which a model takes `seconds` of it."
+
+    def times(artifacts, *_):
+        return [seconds(empty_model(one.config)) for one in artifacts]
+
+    return patch.object(FORMATS[format], "times", times)
+
+
+@pytest.mark.parametrize(("size", "is_pruned"), [(120_000, False), (50_000, True)])
+def test_a_folder_spends_bits_first_and_is_as_large_as_predicted(llama, size, is_pruned):
+    run = entrenar.compress(llama, TEXT, size=size, group_size=32, **QUICK)
+    assert 0.9 * chosen(run)["bytes"] < weight_bytes(run.folder) <= chosen(run)["bytes"] <= size
+    assert ("pruning" in run.report) == is_pruned and run.report["goal"]["met"]
+    stock = AutoModelForCausalLM.from_pretrained(run.folder).config
+    assert block_parameters(empty_model(stock)) == round(chosen(run)["keep"] * block_parameters(tiny_model()))
+    assert chosen(run)["words"] in " ".join(repr(run).split())
+    assert "damage against their size" in (run.folder / "report.html").read_text()
+
+
+def test_an_onnx_file_meets_a_size_and_a_speed_together():
+    model = tiny_model("bert", "classification", hidden_size=64, intermediate_size=256, num_hidden_layers=2)
+    with pretending("onnx", lambda one: 10_000 + block_parameters(one)):
+        run = entrenar.compress(
+            model, REVIEWS, tokenizer=tiny_tokenizer(), format="onnx", size="150kB", speedup=1.8, **QUICK
+        )
+    size = (run.folder / "onnx/model.onnx").stat().st_size
+    assert 0.95 * chosen(run)["bytes"] < size <= 150_000
+    assert 10_000 + block_parameters(model) >= 1.8 * (10_000 + run.report["after"]["block_parameters"])
+
+
+def test_a_speed_in_llama_cpp_is_timed_there(llama):
+    if not shutil.which("llama-bench"):
+        pytest.skip("needs llama.cpp")
+    plan = entrenar.compress(llama, TEXT, format="gguf", keep=0.5, dry_run=True, **QUICK)
+    assert plan.report["speedup"] > 0
+    with patch("shutil.which", return_value=None), pytest.raises(entrenar.EntrenarError, match="llama-bench"):
+        entrenar.compress(llama, TEXT, format="gguf", speedup=2, **QUICK)
+
+
+def test_max_loss_gives_the_smallest_model_within_a_metric_of_ones_own(llama):
+    def depth(model, tokenizer):
+        return 96 + model.config.num_hidden_layers
+
+    run = entrenar.compress(
+        llama, TEXT, max_loss="1.5%", metric=depth, shrink=["blocks"], bits=8, **QUICK | {"steps": 0}
+    )
+    assert run.model.config.num_hidden_layers == 3 and "a loss of 1.00% in depth" in run.report["goal"]["sentence"]
+
+
+def test_a_missed_goal_exits_2_and_keeps_the_model(llama, tmp_path, capsys):
+    (text := tmp_path / "text.txt").write_text(TEXT[0], encoding="utf-8")
+    flags = [word for name, value in QUICK.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+
+    def seconds(artifacts, *_):  # the real file is slower than its stand-ins
+        return [9 if "attempt" in str(one.location) else one.config.num_hidden_layers for one in artifacts]
+
+    with patch.object(FORMATS["transformers"], "times", seconds):
+        assert (
+            main(["compress", llama, "--speedup", "1.8", "--data", str(text), "--out", str(tmp_path / "o"), *flags])
+            == 2
+        )
+    assert "missed: 0.44 times as fast" in capsys.readouterr().err
+    assert entrenar.Run.open(tmp_path / "o").model.config.num_hidden_layers == 2
+
+
+def test_an_interrupted_search_resumes_to_the_same_file_and_its_config_repeats_it(llama, tmp_path):
+    class Interrupt:
+        def on_step(self, trainer):
+            raise KeyboardInterrupt
+
+    (text := tmp_path / "text.txt").write_text(TEXT[0], encoding="utf-8")
+    options = {"size": "36kB", "format": "gguf", **QUICK}
+    with pytest.raises(KeyboardInterrupt):
+        entrenar.compress(llama, text, tmp_path / "cut", callbacks=[Interrupt()], **options)
+    with patch("entrenar.goals.pursue.with_damages", side_effect=AssertionError("the trials were run again")):
+        entrenar.compress(llama, text, tmp_path / "cut", resume=True, **options)
+    assert main(["compress", "--config", str(tmp_path / "cut/run_config.yaml"), "--out", str(tmp_path / "whole")]) == 0
+    first, second = ((tmp_path / name / "model.gguf").read_bytes() for name in ("cut", "whole"))
+    assert first == second and len(first) <= 36_000
+    assert json.loads((tmp_path / "cut/report.json").read_text())["export"]["file"] == str(tmp_path / "cut/model.gguf")
+    assert not (tmp_path / "cut/checkpoints").exists()
+
+
+def test_time_sizes_the_training(llama):
+    def steps(time):
+        options = {name: value for name, value in QUICK.items() if name != "steps"}
+        with patch("entrenar.goals.pursue.measure_pace", return_value=2e-5):
+            return entrenar.compress(llama, TEXT, keep=0.6, time=time, **options).report["training"]["steps"]
+
+    assert 4 <= steps("20h") < steps("30h") < 200
+
+
+def test_a_trimmed_vocabulary_counts_towards_a_size():
+    tokenizer = trained_tokenizer("BPE")
+    model, text = (
+        tiny_model("gpt2", vocab_size=len(tokenizer), num_hidden_layers=2),
+        ["the name of the value is the name. " * 200],
+    )
+    with pytest.raises(GoalError, match="add trim_vocabulary=True"):
+        entrenar.compress(model, text, tokenizer=tokenizer, size="50kB", **QUICK)
+    run = entrenar.compress(model, text, tokenizer=tokenizer, size="50kB", vocabulary_size=300, **QUICK)
+    assert weight_bytes(run.folder) <= 50_000 and len(run.tokenizer) == 300
+
+
+@pytest.mark.parametrize(
+    ("goal", "message"),
+    [
+        ({"size": "0MB"}, "size must be above 0"),
+        ({"speedup": "fast"}, "speedup must be a finite number"),
+        ({"size": "1GB"}, "as they are"),
+        ({"size": "1GB", "format": "gguf"}, "as they are"),
+        ({"size": "40kB", "keep": 0.9}, "with keep 0.9 the smallest file"),
+        ({"speedup": 500}, "cannot reach speedup 500"),
+        ({"size": "60kB", "time": "1s"}, "the run needs about"),
+        ({"size": "60kB", "type": "q4_0", "format": "gguf"}, "cannot be used together"),
+    ],
+)
+def test_a_hopeless_goal_is_refused_before_any_data_is_written(llama, tmp_path, goal, message):
+    with pytest.raises(entrenar.EntrenarError, match=message):
+        entrenar.compress(llama, out=tmp_path / "never", **goal)
+    assert not (tmp_path / "never").exists()
+
+
+def test_a_size_that_leaves_no_room_for_a_loss_is_refused_before_training(llama):
+    with pytest.raises(GoalError, match="leave no room"):
+        entrenar.compress(llama, TEXT, size="50kB", max_loss="0.1%", **QUICK)
