@@ -21,6 +21,7 @@ from ..console import log
 from ..errors import ConfigError, NumericalError
 from ..models.anatomy import LinearView, linear_layers
 from ..models.loading import context_length
+from ..models.modes import widest_float
 from ..options.schema import Options, option
 
 # %% ../../nbs/api/calibration/collector.ipynb #c6a2e994
@@ -61,7 +62,7 @@ class LayerActivationStats:
             raise NumericalError(
                 f"The input of {self.name} holds NaN or infinity. Check the weights before it, or use float32."
             )
-        self._sums = self._sums.to(rows.device) + sums
+        self._sums = self._sums.to(widest_float(rows.device)).to(rows.device) + sums
         self.count += len(rows)
         if self.keeps_gram:
             if self._upper is None:

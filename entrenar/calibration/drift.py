@@ -16,22 +16,26 @@ import torch
 from torch import Tensor, nn
 
 from .inputs import measuring, model_calls, real_rows
+from .progress import FinishedBlocks
 from .recording import Recording, StopForward, record, working_on
 from .replay import replay, too_few_tokens
 from .routing import Moments, expert_moments, routing_of
 from ..console import log, progress
 from ..models.anatomy import LinearView
 from ..models.experts import Experts
+from ..models.paging import spilled
 
 # %% ../../nbs/api/calibration/drift.ipynb #2f040aa3
 def _original_inputs(
     recording: Recording, index: int, layers: Sequence[LinearView]
 ) -> list[tuple[list[LinearView], list[Tensor]]]:
     "Advance through a block. Returns each group of `layers` that shares an input, with that input for each call."
-    inputs: dict[LinearView, list[Tensor]] = {}
+    inputs, last = dict[LinearView, list[Tensor]](), list[Tensor]()
 
     def note(layer: LinearView, _: nn.Module, args: tuple[Tensor, ...]) -> None:
-        inputs.setdefault(layer, []).append(args[0])
+        if not last or last[0] is not args[0]:  # neighbours that share an input share its copy
+            last[:] = args[0], spilled(args[0])
+        inputs.setdefault(layer, []).append(last[1])
 
     with ExitStack() as hooks:
         for layer in layers:
@@ -51,30 +55,42 @@ def _moments(recording: Recording, index: int, group: list[LinearView], original
 
     def note(call: int, _: nn.Module, args: tuple[Tensor, ...]) -> None:
         now, before = (real_rows(inputs, recording.calls[call].real) for inputs in (args[0], originals[call]))
-        gram.addmm_(now.T, now)
+        for start in range(0, len(gram), 256):  # it is symmetric, so half of it will do
+            gram[start : start + 256, start:].addmm_(now[:, start : start + 256].T, now[:, start:])
         drift.addmm_((before - now).T, now)
         raise StopForward
 
     for call in range(len(originals)):
         with group[0].module.register_forward_pre_hook(partial(note, call)), suppress(StopForward):
             recording.run(index, call)
-    return Moments(group, gram, drift)
+    return Moments(group, gram.triu_().add_(gram.triu(1).T), drift)
 
 
 def _side_by_side(
-    original: Recording, layers: list[LinearView], mixtures: list[Experts], device: torch.device | str | None
+    original: Recording,
+    layers: list[LinearView],
+    mixtures: list[Experts],
+    device: torch.device | str | None,
+    done: FinishedBlocks,
 ) -> Generator[Moments, None, None]:
     "It removes from the two lists whatever it has been through."
     changed = replace(original, hidden=(record(original.model, original.calls) or original).hidden[:])
     for index, block in enumerate(progress(original.blocks, "Calibrating blocks")):
         inside = set(block.modules())
         with working_on(block, device):
-            for group, inputs in _original_inputs(original, index, [one for one in layers if one.module in inside]):
-                yield _moments(changed, index, group, inputs)
+            groups = _original_inputs(original, index, [one for one in layers if one.module in inside])
+            is_new = not done.restore(index, block)
+            while groups:
+                group, inputs = groups.pop(0)
+                if is_new:
+                    yield _moments(changed, index, group, inputs)
                 layers[:] = [one for one in layers if one not in group]
             for experts in [one for one in mixtures if one.module in inside]:
-                yield from expert_moments(experts, routing_of(experts, changed.calls, partial(changed.run, index)))
+                if is_new:
+                    yield from expert_moments(experts, routing_of(experts, changed.calls, partial(changed.run, index)))
                 mixtures.remove(experts)
+            if is_new:
+                done.save(index, block)
             changed.advance(index)
 
 # %% ../../nbs/api/calibration/drift.ipynb #a030f84b
@@ -85,6 +101,7 @@ def follow(
     mixtures: Sequence[Experts] = (),
     original: Recording | None = None,  # of `batches`, from before any change; without it no drift is measured
     device: torch.device | str | None = None,  # where a block is worked on; by default where it is
+    done: FinishedBlocks | None = None,  # as for `replay`
 ) -> Generator[Moments, None, None]:
     "Yield the moments of each input in turn. The matrices come in float32, and what you write into them is kept."
     calls, layers, mixtures = model_calls(model, batches), list(layers), list(mixtures)
@@ -93,9 +110,11 @@ def follow(
             tokens = sum(call.tokens for call in calls)
             if short := [one for one in layers if tokens < one.weight.shape[1]]:
                 log.warning(too_few_tokens(short[0].name, short[0].weight.shape[1], tokens))
-            yield from _side_by_side(original, layers, mixtures, device)
+            yield from _side_by_side(original, layers, mixtures, device, done or FinishedBlocks())
         if layers:
-            with closing(replay(model, batches, {one.name: one for one in layers}, device)) as groups:
+            with closing(
+                replay(model, batches, {one.name: one for one in layers}, device, done=None if original else done)
+            ) as groups:
                 yield from (Moments(group, stats.gram()) for group, stats in groups)
         for experts in mixtures:
             routing = routing_of(experts, calls, lambda call: calls[call].run(model))

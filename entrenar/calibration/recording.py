@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 from .inputs import Call, measuring
 from ..models.anatomy import block_stacks, find_blocks
 from ..models.modes import forwarding
+from ..models.paging import is_paged, paged, spilled
 
 # %% ../../nbs/api/calibration/recording.ipynb #db803967
 class StopForward(Exception):
@@ -66,11 +67,11 @@ class Recording:
     def advance(self, index: int) -> None:
         "Replace the states held by the output of block `index`, so that there is only ever one copy."
         for call, hidden in enumerate(self.hidden):
-            self.hidden[call] = self.run(index, call).to(hidden.device)
+            self.hidden[call] = spilled(self.run(index, call).to(hidden.device))
 
     def finish(self, call: int, hidden: Tensor) -> Any:
         "The model's output on a call, had its last block returned `hidden`."
-        result = self.wrap(hidden.to(self.hidden[call].device, next(self.model.parameters()).dtype))
+        result = self.wrap(hidden.to(next(self.model.parameters())))
         with standing_in(self.blocks, lambda *args, **kwargs: result):
             return self.calls[call].run(self.model)
 
@@ -80,7 +81,7 @@ def _capture(model: nn.Module, calls: Sequence[Call], wrap: Callable[[Tensor], A
 
     def note(index: int, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if index == 0:
-            recording.hidden.append(hidden)
+            recording.hidden.append(spilled(hidden))
             recording.arguments.append([])
         recording.arguments[-1].append((args, kwargs))
         if index == len(recording.blocks) - 1:
@@ -122,10 +123,15 @@ def record(model: nn.Module, calls: Sequence[Call]) -> Recording | None:
 def working_on(module: nn.Module, device: torch.device | str | None = None) -> Iterator[None]:
     "Hold `module` in float32 on `device`. Changes to its weights are kept, rounded to their own type."
     homes = [(tensor, tensor.device, tensor.dtype) for tensor in (*module.parameters(), *module.buffers())]
+    pages = {tensor: tensor.data for tensor, _, _ in homes if is_paged(tensor)}
     try:
         for tensor, home, dtype in homes:
-            tensor.data = tensor.data.to(device or home, torch.float32 if dtype.is_floating_point else dtype)
+            tensor.data = spilled(tensor.data.to(device or home, torch.float32 if dtype.is_floating_point else dtype))
         yield
     finally:
         for tensor, home, dtype in homes:
             tensor.data = tensor.data.to(home, dtype)
+            if (page := pages.get(tensor)) is not None and page.shape == tensor.shape:
+                tensor.data = page if torch.equal(page, tensor.data) else page.copy_(tensor.data)
+            elif page is not None:
+                tensor.data = paged(tensor.data)

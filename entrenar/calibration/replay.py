@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from .collector import LayerActivationStats
 from .inputs import Call, measuring, model_calls, real_rows
+from .progress import FinishedBlocks
 from .recording import Recording, StopForward, record, working_on
 from ..console import log, progress
 from ..errors import ModelError
@@ -63,13 +64,14 @@ def _gather(layers: Sequence[LinearView], calls: Sequence[Call], run: Callable[[
 
 # %% ../../nbs/api/calibration/replay.ipynb #2b18cf4f
 def _by_block(
-    recording: Recording, layers: list[LinearView], device: torch.device | str | None, gram: bool
+    recording: Recording, layers: list[LinearView], device: torch.device | str | None, gram: bool, done: FinishedBlocks
 ) -> Generator[Group, None, None]:
     owned = [[layer for layer in layers if layer.module in set(block.modules())] for block in recording.blocks]
     for index, block in enumerate(progress(recording.blocks, "Calibrating blocks")):
         with working_on(block, device):
-            if owned[index]:
+            if owned[index] and not done.restore(index, block):
                 yield from _gather(owned[index], recording.calls, partial(recording.run, index), gram)
+                done.save(index, block)
             if not any(owned[index + 1 :]):
                 return
             recording.advance(index)
@@ -102,6 +104,7 @@ def replay(
     layers: Mapping[str, LinearView],  # from `linear_layers`
     device: torch.device | str | None = None,  # where a block is worked on; by default where it is
     gram: bool = True,  # without it, only the statistics per channel are kept
+    done: FinishedBlocks | None = None,  # where blocks are saved; the layers of one that is there are not yielded
 ) -> Generator[Group, None, None]:
     """Yield (layers that share an input, its statistics) through the model, in order.
 
@@ -112,7 +115,7 @@ def replay(
         walks = []
         if recording := record(model, calls):
             inside = set(nn.ModuleList(recording.blocks).modules())
-            walks.append(_by_block(recording, rest, device, gram))
+            walks.append(_by_block(recording, rest, device, gram, done or FinishedBlocks()))
             rest = [layer for layer in rest if layer.module not in inside]
         elif "input_ids" in calls[0].kwargs:
             log.warning(f"The blocks of {type(model).__name__} cannot run alone, so calibration takes a slower path.")

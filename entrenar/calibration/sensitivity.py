@@ -21,6 +21,7 @@ from ..console import progress
 from ..errors import NumericalError
 from ..models.anatomy import LinearView
 from ..models.experts import Experts, stacked_experts
+from ..models.paging import is_paging, paged
 
 # %% ../../nbs/api/calibration/sensitivity.ipynb #c295237d
 @dataclass
@@ -34,7 +35,7 @@ class Sensitivity:
     def empty(cls, weight: Tensor, whole: bool = False) -> "Sensitivity":
         "Before any token has been seen."
         squares = 1 if whole else -(-weight.shape[1] // 512)
-        grams = [weight.new_zeros(len(part), len(part)) for part in weight[0].chunk(squares)]
+        grams = [paged(weight.new_zeros(len(part), len(part))) for part in weight[0].chunk(squares)]
         return cls(weight.new_zeros(len(weight)), grams)
 
     def add(self, inputs: Tensor, gradient: Tensor) -> None:
@@ -70,7 +71,7 @@ def measure_sensitivity(
     stacks = {one.stack: Sensitivity.empty(one.weight) for own in stacked_experts(model) for one in own.matrices[0]}
 
     def watch(layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
-        output.register_hook(partial(found[layer.weight].add, args[0].detach()))  # type: ignore[index]
+        output.register_hook(partial(found[layer.weight].add, paged(args[0].detach(), lasts=False)))  # type: ignore[index]
 
     def watch_experts(experts: Experts, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
         own = [stacks[one.stack] for one in experts.matrices[0]]
@@ -89,6 +90,10 @@ def measure_sensitivity(
 
     generator = torch.Generator(model.device).manual_seed(seed)
     with measuring(model.requires_grad_(False)), torch.enable_grad(), ExitStack() as hooks:
+        if is_paging():  # what the backward pass needs of every block waits on disk too
+            hooks.enter_context(
+                torch.autograd.graph.saved_tensors_hooks(lambda one: paged(one.detach(), False), lambda one: one)
+            )
         for module in model.modules():
             if module is embedding or getattr(module, "weight", None) in found:
                 hooks.enter_context(module.register_forward_hook(start if module is embedding else watch))

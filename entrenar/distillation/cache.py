@@ -37,7 +37,7 @@ def _stored_head(folder: Path, reader: Callable[[], OutputReader], device: torch
             )
         rule = torch.tensor([view.scale, view.softcap or 0], dtype=torch.float64)
         paths = [write_shard(folder, "head", {**view.layer.state_dict(), "rule": rule})]
-    stored = {name: part.to(device) for name, part in load_file(paths[0]).items()}
+    stored = {name: part if name == "rule" else part.to(device) for name, part in load_file(paths[0]).items()}
     scale, softcap = stored["rule"].tolist()
     return Head(stored["weight"], stored.get("bias"), scale, softcap or None)
 
@@ -51,7 +51,7 @@ def _top_tokens(outputs: Outputs, k: int, temperature: float, vocab_size: int | 
 
 
 def _kept_mass(stored: dict[str, Tensor]) -> Tensor:
-    return stored["values"][:, :-1].exp().double().sum()
+    return stored["values"][:, :-1].exp().cpu().double().sum()
 
 # %% ../../nbs/api/distillation/cache.ipynb #16c1da19
 def _check_folder(folder: Path, identity: Mapping[str, Any]) -> None:

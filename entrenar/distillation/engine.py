@@ -26,6 +26,7 @@ from .worker import Worker
 from ..errors import ConfigError, StorageError
 from ..models.anatomy import block_stacks
 from ..models.loading import resolve_device
+from ..models.modes import widest_float
 from ..models.shards import placed_like, whole
 from ..tasks.base import Item
 
@@ -33,7 +34,7 @@ from ..tasks.base import Item
 def precision_for(device: torch.device, wanted: str) -> str:
     "What `auto` means on this device: no, bf16 or fp16."
     if wanted == "fp16" and device.type != "cuda":
-        raise ConfigError("mixed_precision fp16 needs CUDA. On a CPU use bf16, or no.")
+        raise ConfigError("mixed_precision fp16 needs CUDA. Elsewhere use bf16, or no.")
     if wanted == "auto" and device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     return "no" if wanted == "auto" else wanted
@@ -79,7 +80,8 @@ class Engine:
 
     def total(self, *values: Tensor | float) -> list[float]:
         "Each value, summed over the processes."
-        local = torch.stack([torch.as_tensor(value, device=self.accelerator.device).double() for value in values])
+        device = self.accelerator.device
+        local = torch.stack([torch.as_tensor(value, dtype=widest_float(device), device=device) for value in values])
         if self.accelerator.num_processes > 1:
             dist.all_reduce(local)
         return local.tolist()

@@ -132,4 +132,4 @@ class ServedTeacher:
         "The share of targets that have the teacher's probabilities, and how much of those is outside the tail."
         tails = torch.cat([log_probs[is_aligned, -1] for _, log_probs, is_aligned in self.targets.values()])
         share = len(tails) / sum(len(indices) for indices, _, _ in self.targets.values())
-        return {"aligned_share": share, "kept_mass": (1 - tails.double().exp()).sum().item() / max(len(tails), 1)}
+        return {"aligned_share": share, "kept_mass": (1 - tails.cpu().double().exp()).sum().item() / max(len(tails), 1)}

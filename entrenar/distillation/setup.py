@@ -49,6 +49,7 @@ from ..tasks.base import Item, Task, task_for
 
 if TYPE_CHECKING:
     from entrenar.distillation.trainer import DistillationTrainer
+from ..models.modes import forked_rng
 
 # %% ../../nbs/api/distillation/setup.ipynb #0b1f67c4
 def start_run(
@@ -85,7 +86,7 @@ def start_run(
             _check_cache(one, config, task, bool(on_policy), first=number == 0)
             steps = chain.from_iterable(map(trainer.train.items, range(trainer.total_steps)))
             samples = [own.sample_items(trainer) for own in trainer.callbacks if hasattr(own, "sample_items")]
-            autocast = worker.autocast if worker.device.type == "cuda" else nullcontext
+            autocast = nullcontext if worker.device.type == "cpu" else worker.autocast
             one.fill(chain(steps, trainer.valid or (), *samples), worker.device, trainer.vocab_size, autocast=autocast)
     sharded, loaders = config.fsdp and worker.num_processes > 1, list(filter(None, (trainer.train, trainer.valid)))
     for model in _models_of(teacher):
@@ -175,7 +176,7 @@ def _start_worker(config: TrainerConfig, cleanup: ExitStack) -> Worker:
         worker.trackers.append(tracker)
         tracker.start()
         cleanup.callback(tracker.finish)
-    cleanup.enter_context(torch.random.fork_rng([worker.device] if worker.device.type == "cuda" else []))
+    cleanup.enter_context(forked_rng(worker.device))
     torch.manual_seed(config.seed)
     return worker
 

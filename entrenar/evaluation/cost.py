@@ -67,8 +67,8 @@ def measure_latency(
 
     def forward(model: nn.Module, inputs: Mapping[str, Any]) -> None:
         model(**inputs)
-        if device_of(model).type == "cuda":
-            torch.cuda.synchronize(device_of(model))
+        if device_of(model).type != "cpu":
+            torch.accelerator.synchronize(device_of(model))
 
     jobs = []
     for model in models:

@@ -35,7 +35,7 @@ class _Means:
 
     def add(self, record: int, values: dict[str, Tensor]) -> None:
         for name, rows in values.items():
-            self.totals[name][record] += rows.double().sum().item(), len(rows)
+            self.totals[name][record] += rows.cpu().double().sum().item(), len(rows)
 
     def _of(self, chosen: np.ndarray) -> dict[str, float]:
         totals = {name: own[chosen].sum(0).tolist() for name, own in self.totals.items()}

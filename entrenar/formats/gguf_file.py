@@ -15,6 +15,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -192,6 +193,12 @@ def write_gguf(
     }
 
 # %% ../../nbs/api/formats/gguf_file.ipynb #840e06b5
+def _decode(path: str | Path, entry: Any) -> Tensor:
+    "Read past the reader's map of the file, whose pages would stay in memory."
+    data = np.fromfile(path, entry.data.dtype, entry.data.size, offset=entry.data_offset).reshape(entry.data.shape)
+    return torch.from_numpy(require("gguf", "gguf").dequantize(data, entry.tensor_type))
+
+
 def read_gguf(path: str | Path, config: PretrainedConfig) -> PreTrainedModel:
     "An fp32 model of this `config` with the weights that the file holds."
     gguf, layout = require("gguf", "gguf"), gguf_layout(config)
@@ -206,7 +213,7 @@ def read_gguf(path: str | Path, config: PretrainedConfig) -> PreTrainedModel:
     model.tie_weights()
     for name, parameter in layout.tensors(model).items():
         entry = stored.get(name)
-        values = None if entry is None else torch.tensor(gguf.dequantize(entry.data, entry.tensor_type))
+        values = None if entry is None else _decode(path, entry)
         if values is None or values.shape != layout.arrange(name, parameter.data).shape:
             raise ModelError(f"{path} has no {name} of the shape that this config needs. Give the config that made it.")
         parameter.data.copy_(layout.arrange(name, values, undo=True))

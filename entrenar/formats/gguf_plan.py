@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..calibration.drift import follow
 from ..calibration.inputs import Call
+from ..calibration.progress import FinishedBlocks
 from ..calibration.recording import record
 from ..calibration.routing import Moments
 from ..calibration.sensitivity import Sensitivity, measure_sensitivity
@@ -28,8 +29,9 @@ from .gguf_file import file_shapes, padded_size, storage_type
 from .gguf_layout import Layout, gguf_layout
 from ..models.anatomy import LinearView, find_blocks
 from ..models.experts import ExpertView, Matrix, stacked_experts
+from ..models.paging import paged
 from ..quantization.allocation import allocate, lost_shares, stake
-from ..quantization.blocks import BLOCK_TYPES, BlockGrid, fit_grid
+from ..quantization.blocks import BLOCK_TYPES, BlockGrid, Scales, fit_grid
 from ..quantization.rounding import round_layers
 
 # %% ../../nbs/api/formats/gguf_plan.ipynb #6b49b8ac
@@ -93,11 +95,18 @@ def choose_types(model: PreTrainedModel, budget: int, sensitivities: Mapping[str
     return allocate(choices, budget)
 
 # %% ../../nbs/api/formats/gguf_plan.ipynb #609b33ef
+def _grid_from(kind: str, packed: Tensor) -> BlockGrid:
+    "From one tensor that holds its scales and its offsets, each as a unit followed by multiples."
+    return BlockGrid(BLOCK_TYPES[kind], *(Scales(part[..., :1], part[..., 1:]) for part in packed))
+
+
 def round_for_file(
     model: PreTrainedModel,  # in float32; it is changed in place
     calls: Sequence[Call],
     types: Mapping[str, str],  # by name in the file
     sensitivities: Mapping[str, Sensitivity],
+    device: torch.device | None = None,  # where a block is worked on; by default where it is
+    done: FinishedBlocks | None = None,  # where blocks are saved as they are finished
 ) -> dict[Matrix, BlockGrid]:
     "Round every matrix that has a block type. Returns the grids that they now lie on."
     layout = gguf_layout(model.config)
@@ -112,9 +121,20 @@ def round_for_file(
 
     ends = [Moments([one], sensitivities[_name(layout, one)].grams[0]) for one in _ends(model)]
     layers = list(filter(has_blocks, _layers(model)))
-    with closing(follow(model, calls, layers, stacked_experts(model), original)) as blocks:
+    mixtures, done, grids = stacked_experts(model), done or FinishedBlocks(), dict[Matrix, BlockGrid]()
+    with closing(follow(model, calls, layers, mixtures, original, device, done)) as blocks:
         walk = (moments for moments in chain(ends, blocks) if has_blocks(moments.matrices[0]))
-        return {matrix: grid for matrix, grid, _ in round_layers(walk, fit)}
+        for matrix, grid, _ in round_layers(walk, fit):
+            both = (
+                torch.cat([grid.scales.unit, grid.scales.multiple], -1),
+                torch.cat([grid.offsets.unit, grid.offsets.multiple], -1),
+            )
+            grids[matrix] = _grid_from(grid.kind.name, packed := paged(torch.stack(both).to(model.device)))
+            done.note(matrix.name, grid=packed)
+    for matrix in chain(layers, (one for experts in mixtures for three in experts.matrices for one in three)):
+        if matrix.name in done.layers:
+            grids[matrix] = _grid_from(types[_name(layout, matrix)], done.layers[matrix.name]["grid"].to(model.device))
+    return grids
 
 
 def pack_for_file(model: PreTrainedModel, grids: Mapping[Matrix, BlockGrid]) -> dict[str, Tensor]:
@@ -123,5 +143,7 @@ def pack_for_file(model: PreTrainedModel, grids: Mapping[Matrix, BlockGrid]) -> 
     for matrix, grid in grids.items():
         name, packed = _name(layout, matrix), pack_blocks(matrix.weight, grid)
         # A layout only moves whole rows, so it can arrange their bytes. Experts come in order.
-        rows[name].append(packed if isinstance(matrix, ExpertView) else layout.arrange(name, matrix.stored(packed)))
-    return {name: torch.cat(own) for name, own in rows.items()}
+        rows[name].append(
+            paged(packed if isinstance(matrix, ExpertView) else layout.arrange(name, matrix.stored(packed)))
+        )
+    return {name: own[0].contiguous() if len(own) == 1 else paged(torch.cat(own)) for name, own in rows.items()}

@@ -19,6 +19,7 @@ from ..errors import ModelError, require
 from ..files import write_text, writing
 from ..models.experts import checkpoint_names, expert_matrices, routers
 from ..models.loading import quiet_transformers
+from ..models.paging import paged, sharding
 from ..quantization.loadable import packing_fault
 from ..tasks.base import task_for
 
@@ -89,7 +90,7 @@ def save_packed(
             {"weight": exact, "weight_scale": grid.scale, "weight_zero_point": grid.zero_point}, scheme
         )
         parts["weight_scale"] = grid.scale.to(weight.dtype)
-        state |= {f"{stored.get(name, name)}.{part}": tensor.contiguous() for part, tensor in parts.items()}
+        state |= {f"{stored.get(name, name)}.{part}": paged(tensor.contiguous()) for part, tensor in parts.items()}
     with writing(Path(folder)), quiet_transformers():
-        model.save_pretrained(folder, state_dict=state)
+        model.save_pretrained(folder, state_dict=state, **sharding())
         _describe(model, grids, scheme, Path(folder))

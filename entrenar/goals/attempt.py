@@ -126,8 +126,9 @@ class Workshop:
     def loss(self, attempt: Attempt) -> float:
         "On the validation data, with half a standard error added, so that a lucky sample does not decide."
         context, made, options = self.context, attempt.results[-1].artifact, self.context.options
-        dtype = "float32" if context.device.type == "cpu" else "auto"
-        original, model = (FORMATS[one.format].load(one, dtype).to(context.device) for one in (context.original, made))
+        original, model = (
+            FORMATS[one.format].load(one, "float32").to(context.device) for one in (context.original, made)
+        )
         if context.metric:
             before, after = (own_score(one, made.tokenizer, context) for one in (original, model))
         else:

@@ -22,7 +22,7 @@ from .rows import CompiledRows, Head, TeacherRows, TopK, row_terms
 # %% ../../nbs/api/losses/fused.ipynb #94ca4baf
 def chunk_rows(device: torch.device, vocab_size: int) -> int:
     "How many rows to project at a time: as many as fit a buffer of 72 MB on a CPU, or 256 MB on a GPU."
-    return max(64, (256_000_000 if device.type == "cuda" else 72_000_000) // (4 * vocab_size))
+    return max(64, (72_000_000 if device.type == "cpu" else 256_000_000) // (4 * vocab_size))
 
 # %% ../../nbs/api/losses/fused.ipynb #ffd8f829
 _SLICE_VALUES = 420_000  # logits in one slice of the row arithmetic, on a CPU
@@ -98,7 +98,7 @@ def _sweep(plan: _Plan, hidden: Tensor, grads: list[Tensor | None], boost: float
     chunks = counted.tensor_split(math.ceil(len(counted) / plan.chunk)) if len(counted) else ()
     dense = plan.teacher is not None and not isinstance(plan.teacher, TopK)
     buffers = [hidden.new_empty(len(chunks[0]), len(weight), dtype=wide) for _ in range(1 + dense) if chunks]
-    sums = hidden.new_zeros(2, dtype=torch.float64)
+    sums = hidden.new_zeros(2, dtype=torch.float32 if hidden.is_mps else torch.float64)
     for rows in chunks:
         inputs, teacher = hidden[rows].to(weight.dtype), _rows_of(plan.teacher, rows)
         products = _product(inputs, weight.T, wide, buffers[0][: len(rows)])

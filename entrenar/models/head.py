@@ -48,7 +48,7 @@ def find_head(
 
     def logits_from(values: Tensor) -> Tensor:
         with layer.register_forward_hook(lambda _, args, output: values.expand(output.shape).clone()):
-            return forward().logits.flatten(0, -2)[-1].double()
+            return forward().logits.flatten(0, -2)[-1].cpu().double()
 
     probe = torch.linspace(-60, 60, layer.out_features, device=layer.weight.device)
     probe[:2] = torch.tensor([2.0**-20, 2.0**30])
@@ -60,7 +60,7 @@ def find_head(
             forward()
     except (RuntimeError, IndexError):  # the model's own code cannot take our numbers, or no rows
         return None
-    expected = probe.double() * scale
+    expected = probe.cpu().double() * scale
     expected = expected if head.softcap is None else head.softcap * torch.tanh(expected / head.softcap)
     agrees = scale > 0 and logits.shape == expected.shape and torch.allclose(logits, expected, rtol=1e-4, atol=1e-6)
     return head if agrees and len(taken) == 1 else None

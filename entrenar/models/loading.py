@@ -15,6 +15,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,9 @@ from ..console import log
 from ..errors import ConfigError, EntrenarError, ModelError, require
 from .image_processor import ImageTokenizer
 from .kinds import other_kind
+from .paging import is_paging, paged
 from .sentence_modules import SentenceModules
-from .weight_files import NO_SAFETENSORS, check_weights, fetch_model, stored_apart
+from .weight_files import NO_SAFETENSORS, check_weights, fetch_model, stored_apart, stored_tensors
 from ..options.server import is_url
 from ..registry import TASKS
 
@@ -197,13 +199,19 @@ def pad_id(model: Any) -> int:
 
 # %% ../../nbs/api/models/loading.ipynb #2423bd13
 def resolve_device(name: str | torch.device = "auto") -> torch.device:
-    "The device that `name` means. `auto` is this process's GPU where there is CUDA, and otherwise the CPU."
+    "The device that `name` means. `auto` is this process's GPU where there is CUDA, or a Mac's, and otherwise the CPU."
+    is_alone = int(os.environ.get("WORLD_SIZE", 1)) == 1  # torch.distributed has no backend for MPS
+    best = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() and is_alone else "cpu"
     try:
-        device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
+        device = torch.device(best if name == "auto" else name)
     except RuntimeError:
         device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise ConfigError(f"device cannot be {name!r}. Choose from: auto, cpu, cuda, cuda:N.")
+    if device is None or device.type not in ("cpu", "cuda", "mps"):
+        raise ConfigError(f"device cannot be {name!r}. Choose from: auto, cpu, cuda, cuda:N, mps.")
+    if device.type == "mps":
+        if not (torch.backends.mps.is_available() and is_alone):
+            raise ConfigError("device is 'mps', which needs a Mac's GPU and a single process. Use --device cpu.")
+        return torch.device("mps", 0)
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index)
         if device.index >= torch.cuda.device_count():
@@ -258,6 +266,20 @@ def _separate_head(config: PretrainedConfig, trust: bool) -> None:
         _flagged(config, False)
 
 # %% ../../nbs/api/models/loading.ipynb #99cbc29b
+def _from_pages(name: str, config: PretrainedConfig, trust_remote_code: bool, **arguments: Any) -> tuple[Any, Any]:
+    "`from_pretrained`, by way of paged tensors."
+    folder = model_folder(name, trust_remote_code)
+    state = {key: paged(tensor) for key, tensor in stored_tensors(folder)}
+    with torch.device("meta"):
+        kind = type(auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code))
+    os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")  # or its threads convert every tensor before one is paged
+    model, info = kind.from_pretrained(None, config=config, state_dict=state, **arguments)
+    model.name_or_path = model.config.name_or_path = name
+    if model.can_generate() and (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return model, info
+
+
 def load_model(
     name: str | Path,
     dtype: torch.dtype | str = "auto",  # `auto` keeps the type that the weights were saved in
@@ -272,7 +294,8 @@ def load_model(
         extra["quantization_config"] = transformers.CompressedTensorsConfig(dequantize=True)
     # compressed-tensors draws progress bars that have no switch.
     with explained(name), redirect_stderr(io.StringIO()) if extra else nullcontext():
-        model, info = auto_class(config).from_pretrained(
+        load = partial(_from_pages, config=config) if is_paging() else auto_class(config).from_pretrained
+        model, info = load(
             str(name),
             dtype=dtype,
             use_safetensors=True,

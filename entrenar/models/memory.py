@@ -57,6 +57,7 @@ class ModelShape:
     linear_weights: int  # in the blocks: what QLoRA quantizes
     fan: int  # inputs plus outputs of those layers: what LoRA's rank multiplies
     kept: int  # values that one block keeps for each token
+    itemsize: int = 2  # of a weight, as it is stored
 
     @classmethod
     def of(cls, model: nn.Module) -> Self:
@@ -134,6 +135,9 @@ def available_memory(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # there is no such file, or it says "max"
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss)
+    if device.type == "mps":  # which shares the host's memory
+        return min(free, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):  # a container's, under either version of cgroups
+        with suppress(OSError, ValueError):  # there is no such file, or it says "max"
+            free = min(free, int(Path("/sys/fs/cgroup", limit).read_text()) - psutil.Process().memory_info().rss)
     return free

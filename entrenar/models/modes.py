@@ -82,3 +82,15 @@ def returning_attention(model: Any) -> Iterator[None]:
         yield
     finally:
         model.set_attn_implementation(before)
+
+# %% ../../nbs/api/models/modes.ipynb #7b5607f5
+def forked_rng(device: torch.device) -> AbstractContextManager[None]:
+    "A context that leaves the generators of the CPU and of `device` as it found them."
+    return (
+        torch.random.fork_rng([]) if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
+    )
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    "The most exact type that `device` has."
+    return torch.float32 if device.type == "mps" else torch.float64

@@ -133,7 +133,7 @@ def with_reading(norm: nn.Module, basis: Tensor, reading: Tensor) -> nn.Module:
 # %% ../../nbs/api/models/stream.ipynb #39ab0a66
 def _shared(model: PreTrainedModel, basis: Tensor, last: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     "A rotation of the narrow stream, the matrix that narrows the embeddings, and the last gain if the head is tied."
-    values, turn = torch.linalg.eigh((basis.T @ last + last.T @ basis).double())
+    values, turn = torch.linalg.eigh((basis.T @ last + last.T @ basis).cpu().double())
     turn, head = turn.float(), model.get_output_embeddings()
     if head is None or head.weight is not model.get_input_embeddings().weight:
         return turn, basis @ turn, None

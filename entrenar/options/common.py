@@ -8,6 +8,7 @@ __all__ = ['DTYPES', 'CommonOptions', 'OutputOptions']
 # %% ../../nbs/api/options/common.ipynb #def8a48f
 from dataclasses import dataclass
 
+from .quantization import bytes_of
 from .schema import Options, option
 
 # %% ../../nbs/api/options/common.ipynb #4c8da418
@@ -26,8 +27,17 @@ class CommonOptions(Options):
         None, "Evaluate on this many windows or records. By default, 32,768 tokens' worth.", at_least=1
     )
     seed: int = option(42, "Seeds the split, the order of the data and the training.", at_least=0, below=2**32)
-    device: str = option("auto", "auto, cpu, cuda or cuda:N.")
+    device: str = option("auto", "auto, cpu, mps, cuda or cuda:N.")
+    max_memory: str | None = option(
+        None,
+        "The host memory to plan for, such as 16GB; by default what is free. A larger model is streamed from disk.",
+    )
     trust_remote_code: bool = option(False, "Run Python code that comes with a model.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.max_memory is not None:
+            bytes_of(self.max_memory, "max_memory")
 
 
 @dataclass(kw_only=True)

@@ -31,10 +31,10 @@ GGUF_TYPES = ("q8_0", "f16", "q4_0", "q5_0", "iq4_nl", "iq4_xs", "q6_k", *MIXES)
 ONNX_TYPES = ("int8", "f32")
 
 
-def bytes_of(size: str) -> int:
+def bytes_of(size: str, name: str = "size") -> int:
     "The bytes in a size such as 85MB, 1.5 GB or 4GiB."
     if not (found := re.fullmatch(r"(\d*\.?\d+) ?(?:([kmgt])(i?))?b?", size.strip().lower())):
-        raise ConfigError(f"size must be a number and a unit, such as 85MB or 1.5GB, not {size!r}.")
+        raise ConfigError(f"{name} must be a number and a unit, such as 85MB or 1.5GB, not {size!r}.")
     return int(Decimal(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
 
 

@@ -71,7 +71,7 @@ class RunOptions(TrainerOptions, PipelineOptions):
         self.keep_intermediate |= self.keep_checkpoints > 2
 
 # %% ../../nbs/api/options/verbs.ipynb #df26774d
-FREE_TO_CHANGE = {"resume", "overwrite", "device", "trust_remote_code", "memory_check", "tracker"}
+FREE_TO_CHANGE = {"resume", "overwrite", "device", "trust_remote_code", "memory_check", "max_memory", "tracker"}
 FREE_TO_CHANGE |= {"save_every", "keep_checkpoints", "keep_intermediate", "concurrency", "retries", "request_timeout"}
 
 # %% ../../nbs/api/options/verbs.ipynb #102b9062

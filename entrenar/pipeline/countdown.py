@@ -30,7 +30,9 @@ class Countdown:
     def _left(self, now: float, bar: float) -> float:
         with torch.random.fork_rng(devices=[]):
             *ended, (began, (own, *later)) = [(start, predict()) for start, predict in self.stages]
-        factor = (began - self.stages[0][0] + 1.5 * 60) / (sum(one[0] for _, one in ended) + 60)
+        ends = [start for start, _ in self.stages[1:]]
+        known = [(end - start, one[0]) for (start, one), end in zip(ended, ends, strict=True) if one[0]]
+        factor = (sum(took for took, _ in known) + 1.5 * 60) / (sum(least for _, least in known) + 60)
         return max(factor * own - (now - began), bar) + factor * sum(later)
 
     def __call__(self, bar: float = 0) -> str:

@@ -24,6 +24,7 @@ from ..console import collect_warnings, log
 from ..errors import ConfigError, ModelError, NewerFormatError
 from ..files import atomic, read_json, remove, write_json, writing
 from ..models.loading import load_config
+from ..models.paging import sharding
 from .guard import WORK_FILES
 from ..quantization.solvers import Quantization
 from ..steps.base import Step
@@ -75,7 +76,7 @@ def save_result(result: Result, context: Context) -> Result:
                 artifact, answers=probe_logits(artifact.read(), artifact.task, probe_tokens(artifact, context))
             )
         with atomic(place / "model") as new:
-            artifact.read().save_pretrained(new)
+            artifact.read().save_pretrained(new, **sharding())
             artifact.task.save_side_files(new)
             if (place / "adapter").exists():
                 (place / "adapter").rename(new / "adapter")
@@ -93,6 +94,7 @@ def save_result(result: Result, context: Context) -> Result:
     }
     content |= {"learnt_from": context.splits and context.splits.train.fingerprint, "widths": context.width_multiple}
     write_json(place / "result.json", content | {"files": file_sizes(place / "model")})
+    remove(place / "blocks")
     return replace(result, artifact=replace(artifact, location=str(place / "model")))
 
 

@@ -34,6 +34,7 @@ from .record import assemble, hashes, opening, repeatable, run_config, side_hash
 from .results import Result, as_json, clear_work, load_result, result_of, separate, workspaces
 from .resume import begin, failure, is_finished, record_failure
 from .run import Run, become
+from .streaming import streaming
 from .written import Writing
 from ..report.page import write_report
 from ..report.provenance import copy_licence, provenance
@@ -214,6 +215,9 @@ class Pipeline:
             context = with_own(context, metric, callbacks)
             context = with_folder(context, out, scratch_folder(run), shared=has_folder)
             inputs = check_outputs(context, steps, files, [data, eval_data, tokenizer])
+            held.enter_context(
+                streaming(steps, context, [*files, context.folder][0], data is not None or eval_data is not None)
+            )
             recorded = repeatable(settings) | ({} if self.options else _step_options(steps))
             names, student_name = context.names
             config = run_config(self.verb, names, settings, data, eval_data, student_name) | recorded
@@ -233,7 +237,7 @@ class Pipeline:
                 head["provenance"] = provenance(_sources(steps, context))
             keyed = hashes(head) | {"side_hash": head["protocol"].get("side_hash")}
             places = zip(_contexts(steps, context), workspaces(steps, context, keyed), strict=True)
-            contexts = [replace(own, workspace=place) for own, place in places]
+            contexts = [replace(own, workspace=place, may_resume=out is not None) for own, place in places]
             planned = _check(steps, contexts)
 
             claim()

@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from ..calibration.collector import LayerActivationStats
 from ..calibration.inputs import real_rows
 from ..calibration.recording import Recording, StopForward, hidden_of, working_on
+from ..models.paging import spilled
 from ..models.units import Units
 from .elimination import Elimination
 
@@ -81,6 +82,7 @@ class Refit:
         self.stats, weighted = (LayerActivationStats(weight.shape[1], gram, self.name) for gram in (False, True))
         shortfall, total = torch.zeros_like(weight), weight.new_zeros(())
         self.mean_input, self.mean_gap = torch.zeros_like(weight[0]), torch.zeros_like(weight[:, 0])
+        self._passed = list[list[Tensor]]()  # for each call, the projection's input and the block's output
         with (
             self.projection.module.register_forward_pre_hook(lambda _, args: seen.append(args[0])),
             site.watch(block, seen, stop=True),
@@ -89,6 +91,10 @@ class Refit:
                 seen.clear()
                 with suppress(StopForward):
                     recording.run(index, number)
+                if not site.module and type(recording) is Recording:
+                    self._passed.append(
+                        [spilled(one.to(recording.hidden[number].device)) for one in seen[targets is None :]]
+                    )
                 inputs, present = (real_rows(tensor, call.real) for tensor in seen)
                 wanted = present if targets is None else real_rows(targets[number], call.real).to(present)
                 share = 1 / wanted.square().mean(1).clamp(min=1e-12)
@@ -124,6 +130,19 @@ class Refit:
             bias += self.mean_gap - (weight - self.projection.weight) @ self.mean_input
         self.projection.weight.copy_(weight)
         return (elimination.columns[::size] // size).cpu()
+
+    def advance(self, recording: Recording, index: int) -> None:
+        "`recording.advance`, from what was measured if the projection ends its block: only its own change is added."
+        if not self._passed:
+            return recording.advance(index)
+        weight, *bias = (now - was for now, was in zip(self.projection.module.parameters(), self.original, strict=True))
+        for call in reversed(range(len(self._passed))):
+            *inputs, output = self._passed.pop()
+            if inputs:
+                change = nn.functional.linear(inputs[0].to(weight.device), self.projection.stored(weight), *bias)
+                output = spilled(output + change.view_as(output).to(output.device))
+            recording.hidden[call] = output
+        return None
 
     def restore(self) -> None:
         "Put the projection back as it was."

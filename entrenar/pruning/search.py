@@ -40,13 +40,22 @@ def split_calls(
     return probe, fit or pieces
 
 
+def _outside_blocks(recording: Recording) -> nn.Module:
+    "A module that holds the model's other tensors: those of its embeddings, its last norm and its head."
+    blocks, model = nn.ModuleList(recording.blocks), recording.model
+    inside = {*blocks.parameters(), *blocks.buffers()}
+    holder = nn.ParameterList(one for one in model.parameters() if one not in inside)
+    for number, buffer in enumerate(one for one in model.buffers() if one not in inside):
+        holder.register_buffer(f"buffer{number}", buffer)
+    return holder
+
+
 class Probe:
     "Judges a changed model by the hidden states that leave its last block."
 
     def __init__(self, recording: Recording, device: torch.device | str | None = None) -> None:
         self.recording, self.device, original = recording, device, recording.hidden
-        inside = set(nn.ModuleList(recording.blocks).parameters())
-        self._outside = nn.ParameterList(p for p in recording.model.parameters() if p not in inside)
+        self._outside = _outside_blocks(recording)
         for index, block in enumerate(recording.blocks):
             with working_on(block, device):
                 original = self.through(index, original)
@@ -57,19 +66,20 @@ class Probe:
         return [self.recording.run(index, call, hidden) for call, hidden in enumerate(states)]
 
     def _rows(self, call: int, hidden: Tensor) -> Tensor:
-        with working_on(self._outside):
+        with working_on(self._outside, self.device):  # again, for what a candidate has swapped in
             output, given = self.recording.finish(call, hidden), self.recording.calls[call]
         return self.task.probe_rows(self.task.read_output(output, given.kwargs), given.real)
 
     def divergences(self, candidates: Sequence[Sequence[Tensor]], endings: Sequence[Sequence[Fit]] = ()) -> list[float]:
         "For each candidate's final states, the mean divergence from the original's predictions: by default, KL."
         totals, count = torch.zeros(len(candidates), dtype=torch.float64), 0
-        for call, original in enumerate(self._original):  # one call's logits at a time
-            expected = self._rows(call, original)
-            for number, states in enumerate(candidates):
-                with applied(*(endings[number] if endings else ())):  # what it changes after the last block
-                    totals[number] += self.task.divergence(self._rows(call, states[call]), expected).item()
-            count += len(expected)
+        with working_on(self._outside, self.device):
+            for call, original in enumerate(self._original):  # one call's logits at a time
+                expected = self._rows(call, original)
+                for number, states in enumerate(candidates):
+                    with applied(*(endings[number] if endings else ())):  # what it changes after the last block
+                        totals[number] += self.task.divergence(self._rows(call, states[call]), expected).item()
+                count += len(expected)
         return (totals.nan_to_num(1e30) / count).tolist()
 
 # %% ../../nbs/api/pruning/search.ipynb #05183b7a
@@ -140,7 +150,8 @@ def estimate_plans(
                 with applied(*(fits[name][plan.sizes[name]] for name in fits if name in plan.sizes)):
                     states[plan] = probe.through(index, states[plan])
             if index < len(sample.blocks) - 1:
-                sample.advance(index)
+                shorter = [fit.advance for own in fits.values() for fit in own.values() if fit.advance]
+                [type(sample).advance, *shorter][-1](sample, index)
     return probe.divergences([states[plan] for plan in plans], [endings[plan] for plan in plans])
 
 # %% ../../nbs/api/pruning/search.ipynb #80f572ab

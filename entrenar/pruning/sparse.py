@@ -14,10 +14,12 @@ import torch
 from torch import Tensor, nn
 
 from ..calibration.collector import LayerActivationStats
+from ..calibration.progress import FinishedBlocks
 from ..calibration.replay import replay
 from ..calibration.sweep import output_error
 from ..errors import ConfigError, DataError
 from ..models.anatomy import LinearView, linear_layers
+from ..models.paging import paged
 from ..options.pruning import PruningOptions
 from .metrics import PruningResult, PruningStage, Stopwatch
 from .patterns import Pattern
@@ -54,20 +56,21 @@ def prune_sparse(
     options: PruningOptions | None = None,
     device: torch.device | str | None = None,  # where each block is worked on
     pattern: Pattern | None = None,  # in place of that in `options`, for the early rounds of a schedule
+    done: FinishedBlocks | None = None,  # where blocks are saved as they are finished
 ) -> PruningResult:
     "Prune the chosen layers of `model` in one shot."
     options = options or PruningOptions()
     layers, pattern = sparse_layers(model, options), pattern or Pattern.parse(options.pattern, options.sparsity)
-    masks, errors, outliers, watch = {}, {}, {}, Stopwatch()
+    masks, errors, outliers, watch, done = {}, {}, {}, Stopwatch(), done or FinishedBlocks()
 
     def apply(layer: LinearView, weight: Tensor, mask: Tensor) -> None:
         watch.charge(PruningStage.COMPUTING_IMPORTANCE)
         layer.weight.copy_(weight)
-        masks[layer.parameter_name] = layer.stored(mask).contiguous().cpu()
+        masks[layer.parameter_name] = paged(layer.stored(mask).contiguous().cpu())
         watch.charge(PruningStage.PRUNING)
 
     if batches is not None:
-        with closing(replay(model, batches, layers, device)) as walk:
+        with closing(replay(model, batches, layers, device, done=done)) as walk:
             for group, stats in walk:
                 gram = stats.gram()
                 watch.charge(PruningStage.CALIBRATING)
@@ -76,6 +79,14 @@ def prune_sparse(
                     errors[layer.name] = output_error(layer.weight, weight, gram)
                     outliers[layer.name] = outlier_ratio(stats)
                     apply(layer, weight, mask)
+                    figures = torch.tensor([errors[layer.name], outliers[layer.name]])
+                    done.note(layer.name, mask=masks[layer.parameter_name], figures=figures)
+        for name, saved in done.layers.items():
+            masks[layers[name].parameter_name], (errors[name], outliers[name]) = (
+                saved["mask"],
+                saved["figures"].tolist(),
+            )
+        errors, outliers = ({name: own[name] for name in layers} if done.layers else own for own in (errors, outliers))
     elif options.method == "magnitude":
         for layer in layers.values():
             apply(layer, *magnitude(layer.weight, pattern))

@@ -25,7 +25,7 @@ from ..models.anatomy import block_parameters, block_stacks
 from ..models.modes import fused_activations
 from ..models.surgery import can_keep, check_keep_blocks, is_encoder_decoder
 from ..options.pruning import BudgetOptions, PruningOptions
-from .axes.base import Axis
+from .axes.base import Axis, Fit
 from .axes.standard import Neurons
 from .metrics import PruningResult, PruningStage, Stopwatch
 from .plans import Plan, Shape, as_budget, list_plans, shape_of
@@ -142,6 +142,7 @@ def _refit(
             pruned.hidden, drift[index] = list(original.hidden), 0.0
             continue
         with working_on(pruned.blocks[index], device):
+            fit = Fit(None)
             for name, axis in axes.items():
                 fit_at = axis.measure(pruned, index, targets[name])
                 watch.charge(PruningStage.CALIBRATING)
@@ -150,7 +151,7 @@ def _refit(
                 parts[name].append(fit.kept)
                 outliers |= fit.outliers
                 watch.charge(PruningStage.COMPUTING_IMPORTANCE)
-            pruned.advance(index)
+            (fit.advance or type(pruned).advance)(pruned, index)
         drift[index] = _drift(pruned.stack_of(index), original.stack_of(index))
     watch.charge(PruningStage.CALIBRATING)
     return parts | {"blocks": kept}, drift, outliers

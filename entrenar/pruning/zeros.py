@@ -11,6 +11,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from ..models.paging import paged
+
 # %% ../../nbs/api/pruning/zeros.ipynb #c1926dfe
 def _repeats(matrix: Tensor) -> float:
     "In runs of 16 neighbours along a row: the share that repeat the commonest value other than zero."
@@ -36,5 +38,5 @@ def find_masks(model: nn.Module, known: Mapping[str, Tensor] | None = None) -> d
         if parameter.ndim > 1 and id(parameter) not in tables and _is_pruned(parameter.data):
             mask = (parameter.data != 0).cpu()
             if name not in known or (known[name] & ~mask).count_nonzero() > 0.01 * mask.numel():
-                masks[name] = mask
+                masks[name] = paged(mask)
     return masks

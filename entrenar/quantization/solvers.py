@@ -17,11 +17,13 @@ from transformers import PreTrainedModel
 
 from ..calibration.drift import follow
 from ..calibration.inputs import model_calls
+from ..calibration.progress import FinishedBlocks
 from ..calibration.recording import record
 from ..console import log, progress
 from ..errors import ModelError, NumericalError
 from ..models.anatomy import LinearView, expert_modules, is_chosen, linear_layers
 from ..models.experts import Experts, Matrix, checkpoint_names, routers, stacked_experts
+from ..models.paging import paged
 from ..options.quantization import QuantizationOptions
 from .grid import Grid, fitting_group_size, search_grid, span_grid
 from .loadable import whole_groups
@@ -114,11 +116,16 @@ def chosen_matrices(model: nn.Module, options: QuantizationOptions) -> dict[str,
     return _matrices(check_quantizable(model, options), _chosen_experts(model, options))
 
 # %% ../../nbs/api/quantization/solvers.ipynb #fc0567c8
+def _stored(grid: Grid) -> Grid:
+    return Grid(grid.bits, paged(grid.scale.cpu()), paged(grid.zero_point.cpu()))
+
+
 def quantize_model(
     model: nn.Module,
     batches: Iterable[Any] | None,  # calibration data, as for `replay`; rounding does not read it
     options: QuantizationOptions,
     device: torch.device | str | None = None,  # where a block is worked on; by default where it is
+    done: FinishedBlocks | None = None,  # where blocks are saved as they are finished
 ) -> Quantization:
     "Move the chosen weights of `model` onto their grids, in place."
     layers, mixtures, bits = check_quantizable(model, options), _chosen_experts(model, options), options.bits
@@ -128,13 +135,15 @@ def quantize_model(
     result = Quantization(
         {"bits": bits, "method": options.method, "group_size": size, "layers": len(matrices), "weights": count}
     )
-    result.pruned = {name: zeros.cpu() for name, matrix in matrices.items() if (zeros := matrix.weight == 0).any()}
+    result.pruned = {
+        name: paged(zeros.cpu()) for name, matrix in matrices.items() if (zeros := matrix.weight == 0).any()
+    }
 
     if options.method == "rtn":
         for name, matrix in progress(matrices.items(), "Rounding"):
             grid = span_grid(matrix.weight, bits, size, symmetric=symmetric)
             matrix.weight.copy_(grid.snap(matrix.weight))
-            result.grids[name] = grid.to("cpu")
+            result.grids[name] = _stored(grid)
         return result
 
     def fit(_: Matrix, weight: Tensor, costs: Tensor) -> Grid:
@@ -143,8 +152,15 @@ def quantize_model(
     batches, errors = [] if batches is None else list(batches), result.details.setdefault("layer_errors", {})
     # At 8 bits there is no drift worth undoing, but experts are reached far sooner block by block.
     original = record(model, model_calls(model, batches)) if bits < 8 or mixtures else None
-    with closing(follow(model, batches, list(layers.values()), mixtures, original, device)) as walk:
+    done = done or FinishedBlocks()
+    with closing(follow(model, batches, list(layers.values()), mixtures, original, device, done)) as walk:
         for matrix, grid, error in round_layers(walk, fit):
-            result.grids[matrix.name] = grid.to("cpu")
+            result.grids[matrix.name] = _stored(grid)
             errors |= {matrix.name: error} if matrix.name in layers else {}
+            done.note(matrix.name, scale=grid.scale, zero_point=grid.zero_point, error=torch.tensor(error))
+    for name, saved in done.layers.items():
+        result.grids[name] = Grid(bits, saved["scale"], saved["zero_point"])
+        errors |= {name: float(saved["error"])} if name in layers else {}
+    if done.layers:
+        result.details["layer_errors"] = {name: errors[name] for name in layers}
     return result

@@ -80,7 +80,7 @@ def estimate(
         context = step.adjust(replace(context, window=window_length(settings.seq_len, *context.models)))
         small = small or TakeBlocks.of(settings).check(big, context)
         check_options(step, small, context)
-    parts, available = step.cost(small, context).memory, memory_for_each_process(context.device)
+    parts, available = step.cost(small, context).memory, memory_for_each_process(context.device, settings.max_memory)
     total = sum(parts.values())
     report = {
         "verb": "estimate",

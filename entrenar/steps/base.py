@@ -8,7 +8,7 @@ __all__ = ['Step', 'Cost']
 # %% ../../nbs/api/steps/base.ipynb #d3fc795d
 import timeit
 from collections.abc import Mapping
-from dataclasses import FrozenInstanceError, dataclass, field, fields
+from dataclasses import FrozenInstanceError, dataclass, field, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
@@ -126,7 +126,8 @@ def _seconds_a_flop(device: torch.device) -> float:
 # %% ../../nbs/api/steps/base.ipynb #b6465e77
 def shape_of(artifact: Artifact) -> ModelShape:
     "Its sizes, once the steps that are planned for it have run."
-    return ModelShape.of(empty_model(artifact.config, artifact.trust)).scaled(artifact.kept_share)
+    shape = ModelShape.of(empty_model(artifact.config, artifact.trust)).scaled(artifact.kept_share)
+    return replace(shape, itemsize=(artifact.config.dtype or torch.float32).itemsize)
 
 
 def pass_flops(shape: ModelShape, tokens: float) -> float:

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from transformers import PreTrainedTokenizerBase
 
 from ..artifact import Artifact
+from ..calibration.progress import FinishedBlocks
 from ..console import log
 from ..data.corpus import Corpus, load_corpus
 from ..data.examples import Dataset
@@ -27,6 +28,7 @@ from ..distillation.served import ServedTeacher
 from ..errors import ConfigError, DataError
 from ..models.loading import check_same_tokens, context_length, resolve_device
 from ..models.memory import empty_model
+from ..models.paging import is_paging
 from ..options.data import DataOptions
 from ..options.verbs import PipelineOptions
 
@@ -140,6 +142,7 @@ class Context:
     served: Served | None = None  # if the teacher is a server; the student is then the only original
     metric: Callable[[Any, Any], float] | None = None  # the user's own measure of a model and its tokenizer
     callbacks: Sequence[object] = ()  # the user's, for the trainer
+    may_resume: bool = False  # whether the folder outlasts the run
     in_blocks: bool = False  # whether a later step can quantize only rows that are a multiple of 32 long
 
     @property
@@ -170,6 +173,10 @@ class Context:
         if self.splits is None:
             raise DataError("This step needs data. Give some, or set `learns = True` on it for the default data.")
         return self.splits
+
+    def finished_blocks(self) -> FinishedBlocks:
+        "Where the step saves each block, if the run streams and could be resumed."
+        return FinishedBlocks(self.workspace / "blocks" if is_paging() and self.may_resume else None)
 
     def fitted(self, artifact: Artifact) -> Artifact:
         "`artifact`, with the tokens that the data is in."

@@ -148,7 +148,10 @@ class Distill(Step, ServerOptions, TrainerOptions):
 
     def check_memory(self, artifact: Artifact, context: Context) -> None:
         "Refuse a run that is estimated not to fit, and say what would."
-        need, free = sum(self.cost(artifact, context).memory.values()), memory_for_each_process(context.device)
+        need, free = (
+            sum(self.cost(artifact, context).memory.values()),
+            memory_for_each_process(context.device, context.options.max_memory),
+        )
         if need > free:
             sizes = f"about {format_bytes(need)}, and {context.device} has {format_bytes(free)} free"
             hint = self.advice(artifact, context, free)
@@ -209,6 +212,9 @@ class Distill(Step, ServerOptions, TrainerOptions):
                 findings | pruning_findings(schedule.options.sparsity or 0, schedule.result),
                 schedule.masks,
             )
+        trainer.engine.optimizer.state.clear()  # the evaluation needs the room
+        for teacher in context.originals if context.device.type != "cpu" else ():
+            teacher.release()
         model, drift = plain_model(trainer.student, dtype, self.finetune, artifact, context)
         if context.data.new_template:
             add_stop_token(model.generation_config, artifact.tokenizer)

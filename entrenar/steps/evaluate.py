@@ -30,6 +30,7 @@ from ..evaluation.quality import measure_quality
 from ..formats.base import FORMATS
 from ..models.anatomy import block_parameters
 from ..models.memory import available_memory, empty_model
+from ..models.paging import is_paging
 from .aligned import quality_apart
 from .answers import Speaker, measure_answers
 from .base import Cost, Step, pass_flops, shape_of
@@ -129,7 +130,8 @@ def _latencies(models: Mapping[str, nn.Module], last: Artifact, dataset: Dataset
 def _device_for(artifacts: Mapping[str, Artifact], found: Found, context: Context) -> torch.device | None:
     "Where the models are measured, or None if only their sizes are."
     device, last = context.device, artifacts["after"]
-    if device.type == "cuda" and 1.2 * sum(one["bytes"] for one in found.values()) > available_memory(device):
+    need = 4.4 * sum(one["parameters"] for one in found.values())  # in float32, whatever their files take
+    if device.type != "cpu" and (is_paging() or need > available_memory(device)):
         log.warning(f"The models do not fit on {device} together, so they are measured on the CPU.")
         device = torch.device("cpu")
     if context.evaluation is not None:
@@ -137,7 +139,7 @@ def _device_for(artifacts: Mapping[str, Artifact], found: Found, context: Contex
     is_merge = any("merge" in one.findings for one in last.history)  # which otherwise never holds a whole model
     if is_merge or not (last.task.continues_text and last.tokenizer.chat_template):
         return None
-    if 4.4 * sum(one["parameters"] for one in found.values()) > available_memory(torch.device("cpu")):
+    if need > available_memory(torch.device("cpu")):
         log.warning("The models do not fit in memory together, so they were not compared on chats.")
         return None
     return device
@@ -152,12 +154,12 @@ def compare(artifacts: Mapping[str, Artifact], context: Context, timed: bool = T
     if (device := _device_for(artifacts, found, context)) is None:
         return found
     theirs, shipped = context.untrimmed and context.untrimmed.evaluation or dataset, Found()
-    if dataset and theirs and "before" in found and not context.translator:
+    if dataset and theirs and "before" in found and not (context.translator or is_paging()):
         shipped = FORMATS[last.format].measure(artifacts, dataset, context.window, device)
         shipped |= FORMATS[last.format].speeds(true["before"], theirs, last, dataset)
-    dtype = "float32" if device.type == "cpu" else "auto"
+    dtype = "float32"  # on any device, since half precision alone can add half as much again to a small KL
     models = {key: FORMATS[one.format].load(one, dtype).to(device) for key, one in artifacts.items()}
-    protocol = found["protocol"] = {"device": str(device)}
+    protocol = found["protocol"] = {"device": str(device), "dtype": dtype}
     if context.translator:
         found = _merged(found, quality_apart(models, context))
     for key in [key for key in models if key != "before"]:
@@ -173,7 +175,7 @@ def compare(artifacts: Mapping[str, Artifact], context: Context, timed: bool = T
     if last.task.continues_text:
         found = _merged({key: {} for key in found}, _written(true, models, context, timed), found)  # chats lead
     plain = all(one.format == "transformers" for one in artifacts.values())  # torch is no other format's runtime
-    if timed and dataset and plain:
+    if timed and dataset and plain and not is_paging():
         found = _merged(found, _latencies(models, last, dataset))
     if timed and dataset and last.task.answers_inputs:
         readings = dict.fromkeys(models, (dataset, last.tokenizer))

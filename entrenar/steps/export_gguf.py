@@ -23,6 +23,7 @@ from ..formats.gguf_layout import gguf_layout
 from ..formats.gguf_plan import choose_types, pack_for_file, round_for_file, sensitivities_of, type_sizes
 from ..models.experts import Matrix
 from ..models.memory import available_memory, empty_model
+from ..models.paging import is_paging
 from ..options.export import FormatOptions
 from ..options.quantization import MIXES, bytes_of
 from ..options.schema import like
@@ -130,7 +131,11 @@ class ExportGGUF(Export):
             budget = sum(own[types[name]] for name, own in type_sizes(model).items())
         types = types if budget is None else choose_types(model, budget, measured)
         warn_of_zeros(model, types)
-        grids = round_for_file(model, calls, types, measured) if calibrates else {}
+        grids = (
+            round_for_file(model, calls, types, measured, context.device, context.finished_blocks())
+            if calibrates
+            else {}
+        )
         found = {"method": "gptq" if calibrates else "rtn"} | self._train(model, grids, context)
         label = _commonest(model, types) if self.size else self._type
         found = GGUF().write(meant, place, label, types, pack_for_file(model, grids)) | found
@@ -151,7 +156,6 @@ def _commonest(model: PreTrainedModel, types: dict[str, str]) -> str:
 
 
 def _on_device(model: PreTrainedModel, device: torch.device) -> PreTrainedModel:
-    if device.type == "cuda" and 6 * model.num_parameters() > available_memory(device):
-        log.warning(f"The model does not fit on {device} in float32, so it is calibrated on the CPU.")
-        return model
-    return model.to(device)
+    "One that does not fit there has its sensitivities measured on the CPU, and then visits a block at a time."
+    is_too_large = device.type != "cpu" and (is_paging() or 6 * model.num_parameters() > available_memory(device))
+    return model if is_too_large else model.to(device)

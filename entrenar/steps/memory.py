@@ -19,6 +19,7 @@ from ..errors import ConfigError
 from ..models.adapters import Full, LoRA, Method, PrefixTuning, QLoRA
 from ..models.loading import resolve_device
 from ..models.memory import ModelShape, available_memory, inference_memory, training_memory
+from ..options.quantization import bytes_of
 from ..options.training import TrainingOptions
 from ..options.verbs import EstimateOptions, RunOptions
 
@@ -40,22 +41,27 @@ def memory_parts(
     "The bytes that one process needs, by what they hold."
     device, tokens = resolve_device(options.device), options.batch_size * window
     itemsize = 4 if precision_for(device, options.mixed_precision) == "no" else 2
-    teacher_size = {"fp32": 4, "bf16": 2}.get(options.teacher_precision, itemsize)
+    asked = {"fp32": 4, "bf16": 2}.get(options.teacher_precision, 4 if device.type == "cpu" else None)
     frozen = [
-        inference_memory(shape, tokens, teacher_size, {"int8": 8, "int4": 4}.get(options.teacher_precision))
+        inference_memory(shape, tokens, asked or shape.itemsize, {"int8": 8, "int4": 4}.get(options.teacher_precision))
         for shape in teachers
     ]
     trained = training_memory(student, method_of(options), tokens, options.gradient_checkpointing, itemsize)
     held = {"teacher weights": sum(one.weights for one in frozen), "student weights": trained.weights}
     held |= {"gradients": trained.gradients, "optimizer": trained.optimizer}
-    shares = int(os.environ.get("WORLD_SIZE", 1)) if options.fsdp else 1
+    processes = int(os.environ.get("WORLD_SIZE", 1))
+    shares = processes if options.fsdp else 1
+    held |= {"DDP's buckets": trained.gradients} if processes > 1 and not options.fsdp else {}
     activations = trained.activations + max((one.activations for one in frozen), default=0)
     return {name: size // shares for name, size in held.items()} | {"activations": activations}
 
 
-def memory_for_each_process(device: torch.device) -> int:
+def memory_for_each_process(device: torch.device, max_memory: str | None = None) -> int:
     "Processes on one machine have a GPU each, or share its RAM."
-    return available_memory(device) // (int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if device.type == "cpu" else 1)
+    if device.type != "cpu":
+        return available_memory(device)
+    free = min(available_memory(device), bytes_of(max_memory)) if max_memory else available_memory(device)
+    return free // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 # %% ../../nbs/api/steps/memory.ipynb #d20f3192
 def advice(

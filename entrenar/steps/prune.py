@@ -118,7 +118,7 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
             return artifact.planned(), {}
         model, settings, batches = artifact.take(), self.settings(context), self.batches(artifact, context)
         if isinstance(settings, PruningOptions) and not settings.structured:
-            result = prune_sparse(model, batches, settings, context.device)
+            result = prune_sparse(model, batches, settings, context.device, done=context.finished_blocks())
             known = {"masks": {**artifact.masks, **result.masks}}
         else:
             result = self.shrunk(model, batches, context)

@@ -39,5 +39,5 @@ class Quantize(Calibrated, QuantizationOptions):
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         batches = None if self.method == "rtn" else self.batches(artifact, context)
-        result = quantize_model(model := artifact.take(), batches, self, context.device)
+        result = quantize_model(model := artifact.take(), batches, self, context.device, context.finished_blocks())
         return artifact.changed(model, quantization=result), {"quantization": result.details}

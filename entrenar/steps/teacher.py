@@ -18,6 +18,7 @@ from ..data.examples import Dataset, Example
 from ..distillation.cache import CachedTeacher
 from ..distillation.sampling import OnPolicy, write_dataset
 from ..files import read_json, write_json
+from ..models.modes import forked_rng
 from ..models.quantized import freeze_quantized
 from ..options.verbs import TrainerOptions
 from .context import Context
@@ -78,7 +79,7 @@ def written_by_teacher(options: TrainerOptions, context: Context, train: Dataset
         start = next(i for i in (tokenizer.bos_token_id, tokenizer.eos_token_id, 0) if i is not None)
         prompts = [Example([start])] if context.data.is_builtin else train.shuffle(context.options.seed)
         teacher = load_teacher(context.original, options.teacher_precision, device, shared=not options.cache).to(device)
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with forked_rng(device):
             torch.manual_seed(context.options.seed)
             sampling = OnPolicy.of(options)
             written = write_dataset(teacher, prompts, options.generate, context.window, sampling, len(tokenizer))

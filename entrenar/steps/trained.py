@@ -41,10 +41,10 @@ def plain_model(
     if finetune in ("lora", "qlora") and context.evaluation:
         batch = DistillationCollator(pad_id(student), context.window)(context.evaluation[:1])
         item = untrained.task.prepare(batch).to(device_of(student))
-        trained = OutputReader(student.eval()).read(item).logits(slice(256))
-        _cast(model := merge_lora(student), dtype)
+        trained = OutputReader(student.eval()).read(item).logits(slice(256)).cpu()
+        _cast(model := merge_lora(student.cpu()), dtype)  # a card that held the base in few bits may not hold it in 32
         _cast(model, torch.float32)
-        merged = OutputReader(model).read(item).logits(slice(256))
+        merged = OutputReader(model).read(item.to(torch.device("cpu"))).logits(slice(256))
         task = untrained.task
         drift = found[named_for(task, "merge_drift_kl")] = max(mean_divergence(task, merged, trained), 0.0)
         if finetune == "qlora":

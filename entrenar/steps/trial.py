@@ -44,6 +44,7 @@ from .teacher import compare_base, compare_teacher
 
 if TYPE_CHECKING:
     from entrenar.steps.distill import Distill
+from ..models.modes import forked_rng
 
 # %% ../../nbs/api/steps/trial.ipynb #1ab639e4
 def check_options(step: "Distill", artifact: Artifact, context: Context) -> None:
@@ -78,7 +79,7 @@ def check_options(step: "Distill", artifact: Artifact, context: Context) -> None
 
 # %% ../../nbs/api/steps/trial.ipynb #5ebbecc5
 def _sums(model: nn.Module) -> list[float]:
-    return [parameter.data.flatten()[:64].double().abs().sum().item() for parameter in model.parameters()]
+    return [parameter.data.flatten()[:64].cpu().double().abs().sum().item() for parameter in model.parameters()]
 
 
 @contextmanager
@@ -96,7 +97,7 @@ def _borrowed(source: Artifact, dtype: str | None = None) -> Iterator[Any]:
 # %% ../../nbs/api/steps/trial.ipynb #c1475512
 def _device(context: Context) -> torch.device:
     "The run's, if the models fit there before the student is pruned or sharded."
-    if context.device.type == "cuda":
+    if context.device.type != "cpu":
         needed = 5 * sum(shape_of(one).parameters for one in (context.models[0], *context.originals))
         return context.device if needed < available_memory(context.device) else torch.device("cpu")
     return context.device
@@ -124,7 +125,7 @@ def _one_step(
     step: "Distill", config: TrainerConfig, artifact: Artifact, context: Context, fidelity: Fidelity, held: ExitStack
 ) -> None:
     task, device, vocab_size = fidelity.task, _device(context), fidelity.vocab_size
-    held.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+    held.enter_context(forked_rng(device))
     rows = [shortened(one, length, task) for one, length in zip(fidelity.train, (6, 4), strict=False)]
     rows = [replace(one, class_label=0) for one in rows] if task.reads_labels else rows
     batch = pack_examples(Dataset("", rows), 10) if step.packs(context) else rows

@@ -90,7 +90,9 @@ def _distances(task: Task, ours: Answers, original: Answers) -> dict[str, float]
     found = task.distance_all(ours, original)
     if task.unit == "texts":
         rows = task.distance(*(Prediction(torch.cat(one.logits)) for one in (ours, original)))
-        found |= task.figures({name: values.double().mean().item() for name, values in rows.items() if len(values)})
+        found |= task.figures(
+            {name: values.cpu().double().mean().item() for name, values in rows.items() if len(values)}
+        )
     return found
 
 

@@ -51,11 +51,7 @@ def _gather(
 def _writer(author: Author, steps: Sequence[Step], context: Context) -> Lockstep:
     precision = next((step.teacher_precision for step in steps if hasattr(step, "teacher_precision")), "auto")
     device, original = context.device, context.original
-    if (
-        device.type == "cuda"
-        and precision[:3] != "int"
-        and 3 * shape_of(original).parameters > available_memory(device)
-    ):
+    if device.type != "cpu" and precision[:3] != "int" and 3 * shape_of(original).parameters > available_memory(device):
         log.warning(f"{original.name} does not fit on {device}, so it writes on the CPU.")
         device = type(device)("cpu")
     if precision == "auto" and device.type == "cpu" and cpu_is_quick_in_bf16() and shape_of(original).width >= 256:

@@ -46,7 +46,7 @@ def _nearest(queries: Tensor, index: Tensor, count: int = 10) -> Tensor:
 
 
 def _overlap(ours: Tensor, original: Tensor) -> float:
-    return (ours[:, :, None] == original[:, None]).any(-1).double().mean().item()
+    return (ours[:, :, None] == original[:, None]).any(-1).cpu().double().mean().item()
 
 # %% ../../nbs/api/tasks/embedding.ipynb #c8082413
 class _VectorMeasures(Task):

@@ -28,6 +28,7 @@ class Fit:
     kept: Any  # whatever `Axis.cut` will need to know about this block, such as the indices that stay
     changes: dict[tuple[nn.Parameter | nn.Module, str], Any] = field(default_factory=dict)  # by (owner, attribute)
     outliers: dict[str, float] = field(default_factory=dict)  # for the report: `outlier_ratio` by layer
+    advance: Callable[[Recording, int], None] | None = None  # a shorter way past the block, if it was fitted last
 
     def swap(self) -> None:
         "Exchange the values in `changes` with the block's own. A second call undoes the first."

@@ -1,0 +1,64 @@
+"""Every verb on a simulated CUDA card and on a simulated Mac: no mixed devices, and the work lands on the card."""
+
+import pytest
+import torch
+from simulated_gpu import simulated_gpu
+
+import entrenar
+from entrenar.testing import sample_text, save_tiny
+
+TEXT, SHORT = [{"text": sample_text()}], {"seq_len": 32, "max_windows": 2, "batch_size": 2}
+TRAIN = {"steps": 2, "student_layers": 2}
+JOBS = {
+    "compress": (entrenar.compress, {"keep": 0.6, "steps": 2, "calibration_samples": 8, "width_multiple": 8}),
+    "hidden": (entrenar.prune, {"method": "hidden", "sparsity": 0.25, "samples": 4}),
+    "sparse": (entrenar.prune, {"sparsity": 0.5, "samples": 4}),
+    "quantize": (entrenar.quantize, {"samples": 4, "group_size": 32, "steps": 1}),
+    "lora": (entrenar.distill, TRAIN | {"finetune": "lora"}),
+    "cache": (entrenar.distill, TRAIN | {"cache": "cache", "hidden_weight": 0}),
+    "gguf": (entrenar.export, {"type": "q4_0", "samples": 8, "steps": 1, "out": "model.gguf"}),
+}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+def test_it_catches_planted_faults():
+    with simulated_gpu(memory=10_000) as gpu:
+        here, there = torch.ones(4, 4), torch.ones(4, 4, device="cuda")
+        assert (there @ there).device == gpu.card and there.cpu().is_cpu and (there * torch.tensor(2.0)).is_cuda
+        assert gpu.work == {"cuda": 2 * 4**3} and gpu.held[gpu.card] == 64
+        for mixed in (lambda: here + there, lambda: torch.nn.Linear(4, 4)(there), lambda: here[there[0].long()]):
+            with pytest.raises(RuntimeError, match="same device"):
+                mixed()
+        with pytest.raises(TypeError, match="to numpy"):
+            there.numpy()
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.nn.Linear(100, 100).to("cuda")
+    with simulated_gpu("mps"), pytest.raises(TypeError, match="float64"):
+        torch.ones(2).to("mps").double()
+
+
+# A Mac is the stricter of the two, so it takes every job. CUDA adds autocast, and the scaler of fp16.
+@pytest.mark.parametrize(("kind", "job"), [*(("mps", job) for job in JOBS), ("cuda", "compress"), ("cuda", "cache")])
+def test_the_work_lands_on_the_card(kind, job, model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("entrenar.formats.gguf_file.GGUF.measure", lambda *_: {})
+    verb, options = JOBS[job]
+    with simulated_gpu(kind, has_bf16=job != "cache") as gpu:
+        report = verb(model, TEXT, **options, **SHORT).report
+    assert report["protocol"]["device"] == f"{kind}:0" and report["protocol"]["dtype"] == "float32"
+    assert 0 < report["after"]["kl"] < 1
+    assert gpu.work[kind] > 3 * gpu.work["cpu"]  # the rest checks models on a few tokens
+
+
+def test_a_card_that_holds_one_block_is_enough(tmp_path):
+    model = save_tiny(tmp_path, hidden_size=64, intermediate_size=128, num_hidden_layers=16)
+    options = {"sparsity": 0.5, "method": "wanda", "samples": 2, **SHORT}
+    on_cpu, size = entrenar.prune(model, TEXT, **options), (tmp_path / "model.safetensors").stat().st_size
+    with simulated_gpu(memory=size // 2) as gpu:
+        on_card = entrenar.prune(model, TEXT, **options)
+    assert gpu.work["cuda"] and on_card.report["protocol"]["device"] == "cpu"
+    assert all(map(torch.equal, on_cpu.model.parameters(), on_card.model.parameters()))
