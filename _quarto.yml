@@ -27,11 +27,72 @@ website:
     contents:
       - text: Overview
         href: index.ipynb
-      - section: Tutorials
-        contents: tutorials/**
+      - section: Start here
+        contents:
+          - tutorials/00_weights.ipynb
+          - tutorials/01_compress.ipynb
+          - tutorials/04_pruning.ipynb
+          - tutorials/02_distillation.ipynb
+          - tutorials/03_fused_loss.ipynb
+      - section: More jobs
+        contents:
+          - tutorials/09_search.ipynb
+          - tutorials/06_classifier.ipynb
+          - tutorials/05_instructions.ipynb
+          - tutorials/07_ship.ipynb
+          - tutorials/08_extend.ipynb
+      - section: The methods
+        contents:
+          - section: Calibration
+            contents:
+              - api/calibration/collector.ipynb
+              - api/calibration/recording.ipynb
+              - api/calibration/replay.ipynb
+              - api/calibration/sweep.ipynb
+          - section: Pruning
+            contents:
+              - api/pruning/patterns.ipynb
+              - api/pruning/solvers.ipynb
+              - api/pruning/sparse.ipynb
+              - api/pruning/elimination.ipynb
+              - api/pruning/refit.ipynb
+              - api/pruning/search.ipynb
+              - api/pruning/structured.ipynb
+              - api/pruning/axes/hidden.ipynb
+              - api/pruning/axes/experts.ipynb
+              - api/pruning/vocabulary.ipynb
+          - section: Recovery and distillation
+            contents:
+              - api/pruning/descent.ipynb
+              - api/pruning/blockwise.ipynb
+              - api/losses/logits.ipynb
+              - api/losses/divergences.ipynb
+              - api/losses/fused.ipynb
+              - api/losses/features.ipynb
+              - api/distillation/loop.ipynb
+              - api/distillation/trainer.ipynb
+          - section: Quantization
+            contents:
+              - api/quantization/grid.ipynb
+              - api/calibration/drift.ipynb
+              - api/quantization/rounding.ipynb
+              - api/quantization/blocks.ipynb
+              - api/calibration/sensitivity.ipynb
+              - api/quantization/allocation.ipynb
+              - api/quantization/scales.ipynb
+              - api/quantization/dynamic.ipynb
+          - section: Shipping
+            contents:
+              - api/merging/methods.ipynb
+              - api/formats/gguf_file.ipynb
+              - api/formats/onnx_file.ipynb
+              - api/evaluation/quality.ipynb
+              - api/goals/candidates.ipynb
+              - api/goals/trials.ipynb
+              - api/goals/pursue.ipynb
       - section: Reference
         contents: reference/**
-      - section: API
+      - section: Every module
         contents: api/**
 
 metadata-files: [nbdev.yml]

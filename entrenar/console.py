@@ -17,13 +17,14 @@ from typing import Any, TextIO, TypeVar
 
 from tqdm import tqdm
 
-# %% ../nbs/api/console.ipynb #5100faeb
-def _in_notebook() -> bool:
+# %% ../nbs/api/console.ipynb #655d549c
+def in_notebook() -> bool:
+    "Whether this is a Jupyter kernel."
     return type(sys.stderr).__module__.startswith("ipykernel")
 
-
+# %% ../nbs/api/console.ipynb #5100faeb
 def _stream(level: int) -> TextIO:
-    return sys.stdout if level < logging.WARNING and _in_notebook() else sys.stderr
+    return sys.stdout if level < logging.WARNING and in_notebook() else sys.stderr
 
 
 def _is_first_process() -> bool:
@@ -86,8 +87,8 @@ class Progress:
         self.description, self.total, self.done, self.line_every = description, total, 0, line_every
         self._began = self._last_line = time.monotonic()
         self._bar: tqdm | None = None
-        if log.isEnabledFor(logging.INFO) and _is_first_process() and (_in_notebook() or sys.stderr.isatty()):
-            layout: dict[str, Any] = {"position": 0, "ncols": 110} if _in_notebook() else {"dynamic_ncols": True}
+        if log.isEnabledFor(logging.INFO) and _is_first_process() and (in_notebook() or sys.stderr.isatty()):
+            layout: dict[str, Any] = {"position": 0, "ncols": 110} if in_notebook() else {"dynamic_ncols": True}
             self._bar = tqdm(desc=description, total=total, leave=False, file=_stream(logging.INFO), **layout)
 
     def advance(self, count: int = 1, status: str = "") -> None:

@@ -70,6 +70,12 @@ class LayerActivationStats:
             for start in range(0, self.input_dim, _STRIP):
                 self._upper[start : start + _STRIP, start:].addmm_(rows[:, start : start + _STRIP].T, rows[:, start:])
 
+    def __repr__(self) -> str:
+        norms, seen = self.input_norms(), f"{self.name}: {self.count:,} rows of {self.input_dim} channels"
+        if not self.count:
+            return seen
+        return f"{seen}; root mean square {norms.median():.3g} at the median, and {norms.max():.3g} in channel {norms.argmax()}"
+
     def _mean(self, index: int) -> Tensor:
         return (self._sums[index] / max(self.count, 1)).float()
 
@@ -179,6 +185,10 @@ class CalibrationCollector:
     def get_layer_stats(self, name: str) -> LayerActivationStats | None:
         "The statistics of `name`, or None if it is unknown."
         return self._stats.get(name)
+
+    def __repr__(self) -> str:
+        seen = f"CalibrationCollector: {self.samples_processed} of {self.config.num_samples} texts, {len(self._stats)} layers"
+        return "\n".join([seen, *map(repr, list(self._stats.values())[:8]), *["..."] * (len(self._stats) > 8)])
 
     def layer_names(self) -> list[str]:
         "The layers, in the order that they were registered."

@@ -49,6 +49,7 @@ from ..tasks.base import Item, Task, task_for
 
 if TYPE_CHECKING:
     from entrenar.distillation.trainer import DistillationTrainer
+from .live import LiveLoss
 from ..models.modes import forked_rng
 
 # %% ../../nbs/api/distillation/setup.ipynb #0b1f67c4
@@ -110,7 +111,7 @@ def start_run(
     validation = trainer.valid and Validation(validation_loss)
     is_candidate = all(getattr(own, "finished", True) and not hasattr(own, "best_trained") for own in trainer.callbacks)
     untrained = trainer.valid and trainer.total_steps and is_candidate and KeepUntrained()
-    built_in = [untrained, StopOnNonFinite(), validation, ProgressBar(), MetricsLog(), trainer.checkpoints]
+    built_in = [untrained, StopOnNonFinite(), validation, ProgressBar(), LiveLoss(), MetricsLog(), trainer.checkpoints]
     trainer.active_callbacks = [*trainer.callbacks, *filter(None, built_in)]
     trainer.state = TrainingState(trainer.state.clock)
 

@@ -66,7 +66,7 @@ def _shrinking(
 
     return lambda: job.transform(step.name, change)
 
-
+# %% ../../nbs/api/older/stages.ipynb #7e97446f
 def set_aside(job: Job) -> tuple[Corpus, Corpus | None]:
     splits = _context(job).data
     return splits.train, splits.valid
@@ -83,7 +83,7 @@ def calibration_batches(job: Job, samples: int, length: int, spread: bool) -> li
 def record_pruning(report: dict[str, Any], result: PruningResult) -> None:
     report |= pruning_findings(report["pruning"]["target_sparsity"], result)
 
-
+# %% ../../nbs/api/older/stages.ipynb #a8b56e37
 def pruning(job: Job, changes: Changes, options: PruningOptions | BudgetOptions, batches: list[Batch]) -> Stage:
     work = _shrinking(job, changes, step := Prune.of(options), batches)
     job.report["pruning"] = PruningMetrics(step.target).to_dict()
@@ -107,7 +107,7 @@ def quantizing(job: Job, changes: Changes, options: QuantizationOptions, batches
     work = _shrinking(job, changes, Quantize.of(options), batches)
     return lambda: vars(changes).update(quantization=Quantization.from_state_dict(work(), job.report["quantization"]))
 
-
+# %% ../../nbs/api/older/stages.ipynb #1bb661d5
 def check_training(job: Job, changes: Changes, teacher_weights: tuple[float, ...] = ()) -> None:
     step = Distill.of(job.options, teacher_weights=teacher_weights, memory_check=False)
     step.check(_artifact(job, changes), _context(job))
@@ -143,7 +143,7 @@ class Training:
             made, findings = step.run(_artifact(job, self.changes), _context(job))
         job.model, job.report = made.read(), job.report | findings
 
-
+# %% ../../nbs/api/older/stages.ipynb #43f35234
 def exporting(job: Job, changes: Changes) -> Stage:
     def work() -> None:
         with quiet_transformers():
