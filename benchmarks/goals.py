@@ -41,7 +41,7 @@ def megabytes(file: Path) -> str:
 
 
 def chat(data: Path, work: Path) -> None:
-    goals = {"85": "--size 85MB --format gguf --time 5m", "70": "--size 70MB --format gguf --time 12m"}
+    goals = {"85": "--size 85MB --format gguf --time 5m", "70": "--size 70MB --format gguf --time 15m"}
     results = [pursued(CHAT, flags, work / name) for name, flags in goals.items()]
     tokenizer, full, text, matrix = (
         AutoTokenizer.from_pretrained(CHAT),
@@ -95,7 +95,7 @@ def with_baselines(model: str, results: list[tuple[Path, list[str]]], work: Path
 def embedder(data: Path, work: Path) -> None:
     sentences = training_text(data / "stsb-train.csv", data / "stsb-test.csv", data / "wikitext2-valid.txt")
     (text := work / "sentences.txt").write_text("\n".join(sentences), "utf-8")
-    goals = {"fast": "--speedup 4 --format onnx --time 10m", "small": "--size 28MB --format onnx --time 4m"}
+    goals = {"fast": "--speedup 4 --format onnx --time 8m", "small": "--size 28MB --format onnx --time 4m"}
     files = with_baselines(
         EMBEDDER, [pursued(EMBEDDER, flags, work / name, text) for name, flags in goals.items()], work
     )
@@ -123,7 +123,7 @@ def logits_of(runner: Runner, batches: list) -> torch.Tensor:
 
 
 def classifier(data: Path, work: Path) -> None:
-    result = pursued(CLASSIFIER, "--max-loss 1% --format onnx --time 10m", work / "least", data / "sst2-train.tsv")
+    result = pursued(CLASSIFIER, "--max-loss 1% --format onnx --time 8m", work / "least", data / "sst2-train.tsv")
     files, (batches, labels), rows = with_baselines(CLASSIFIER, [result], work), reviews(data), []
     runners = [in_onnxruntime(file) for file, _ in files]
     seconds = seconds_in_turns([(one, batches[::2]) for one in runners], 1)

@@ -48,6 +48,8 @@ class Outlook:
         shape, plans = shape_of(self.predict.artifact), {one.plan for one in self.candidates if one.keep < 1}
         if len(self.candidates) < 2 or not self.predict.settings.has_goal:
             return Cost()
+        if self.likely.keep == 1 and context.original.task.continues_text and not self.predict.settings.max_loss:
+            plans = set()  # the trial of its encodings will most likely rule them out
         tokens, probe = samples * self.predict.settings.calibration_seq_len, context.original.task.probe_tokens
         dropped = shape.layers - min((plan.depth for plan in plans), default=shape.layers)
         passes = (

@@ -93,12 +93,20 @@ class _Planning(Export):
         countdown().deadline = self.began + self.limit if self.settings.time else math.nan
         outlook = self.outlook(artifact, context)
         if self.settings.time:
-            least = sum(outlook.schedule.seconds(*one, context) for one in outlook.steps(context, 0))
-            if (least := least + outlook.evaluation(context)) > 1.5 * self.limit:
-                raise GoalError(
-                    f"time is {self.settings.time}, and on this machine the run needs about {format_duration(least)}."
-                )
+            self._check_time(outlook, context)
         return artifact.planned(kept_share=outlook.likely.keep)
+
+    def _check_time(self, outlook: Outlook, context: Context) -> None:
+        "Warn of a time that is too short, and refuse one that is far too short, unless data has been written in it."
+        least = sum(outlook.schedule.seconds(*one, context) for one in outlook.steps(context, 0))
+        least += outlook.evaluation(context) + outlook.schedule.of(outlook.trials(12, context), context)
+        least += WRITING * 4096 * self.token_seconds(context) * context.data.is_stand_in
+        words = f"time is {self.settings.time}, and on this machine the run needs about {format_duration(least)}."
+        if least > 2 * self.limit and "has begun" not in self._known:
+            raise GoalError(words)
+        self._known["has begun"] = True
+        if least > 1.25 * self.limit:
+            log.warning(words)
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
         outlook, tries = self.outlook(artifact, context), 3 if self.settings.max_loss else 1

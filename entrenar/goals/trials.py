@@ -74,12 +74,24 @@ def _first(batches: Sequence[Batch], tokens: int) -> Sequence[Batch]:
     return batches[: int((sizes < tokens).sum()) + 1]
 
 
+def _hopeful(
+    predict: Forecaster, candidates: Sequence[Candidate], damage: Callable[[Candidate], float]
+) -> list[Candidate]:
+    "Without those that are pruned too far to beat a whole language model."
+    whole = [damage(one) for one in candidates if one.meets and one.keep == 1]
+    if not whole or predict.settings.max_loss or not predict.artifact.task.continues_text:
+        return list(candidates)
+    return [one for one in candidates if one.keep == 1 or (1 - one.keep) / 2 < min(whole)]
+
+
 def with_damages(
     predict: Forecaster, candidates: Sequence[Candidate], batches: Sequence[Batch], device: torch.device
 ) -> list[Candidate]:
     "`candidates` with measured damage, and the blocks that each should drop."
     shapes, model = predict.shapes, predict.artifact.load(torch.float32).requires_grad_(False)
-    pruning = {shapes.whole: 0.0}
+    rounding = _gguf_damage if predict.settings.format == "gguf" else _plain_damage
+    damage, pruning, found = rounding(predict, model.to(device), _first(batches, 2048)), {shapes.whole: 0.0}, []
+    candidates = _hopeful(predict, candidates, damage)
     if plans := list(dict.fromkeys(one.plan for one in candidates if one.plan != shapes.whole)):
         try:
             order, estimates = survey(model, batches, plans, device)
@@ -89,8 +101,6 @@ def with_damages(
             if not any(one.meets and one.plan == shapes.whole for one in candidates):
                 raise
             log.warning(f"No pruning was tried. {error}")
-    rounding = _gguf_damage if predict.settings.format == "gguf" else _plain_damage
-    damage, found = rounding(predict, model.to(device), _first(batches, 2048)), []
     for one in (one for one in candidates if one.plan in pruning):
         one = replace(
             predict(one.plan, one.encoding), dropped=tuple(shapes.dropped(one.plan))

@@ -10,6 +10,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
@@ -69,6 +70,14 @@ def _earlier(context: Context) -> dict[str, Any] | None:
     if report := earlier_report(context):
         return report["protocol"].get("written", {})
     return {} if context.options.resume and holds_other_model(context.folder) else None
+
+
+def _for_a_batch(author: Author, tokens: int) -> Author:
+    "A step of writing costs nearly as much for 8 rows as for 32, so a little data is written as more and shorter records."
+    if not isinstance(author, Answerer) and (length := max(tokens // 32, 192)) < author.length:
+        with suppress(DataError):  # its template leaves no room
+            return type(author)(author.tokenizer, length, author.seed)
+    return author
 
 
 def _digest(content: Any) -> str:
@@ -170,6 +179,7 @@ class Writing:
         claim()
         for name, author in authors.items():
             tokens = tokens_to_write(self.steps, context, self.learns and name == "data")
+            author = _for_a_batch(author, tokens)
             plan = [context.original.fingerprint, author.tokenizer.chat_template, self.record[name]]
             key = _digest([*plan, author.kind, author.length, author.seed, options.use_chat_template, tokens])
             file, work = context.folder / self.record[name]["file"], context.folder / "checkpoints" / f"writing-{key}"

@@ -106,7 +106,7 @@ class ExportGGUF(Export):
         flops += 4 * pass_flops(shape, self.steps * context.options.batch_size * context.window)
         # The model and the file as it reads back; or the model, its scaled copy and the original's head.
         memory = 8 * shape.parameters + 4 * shape.vocabulary * shape.width * bool(self.steps)
-        return Cost({"weights": memory}, flops, (5e3 + 4e4 * self.learns + 3e3 * self.steps) * shape.parameters)
+        return Cost({"weights": memory}, flops, (5e3 + 7e4 * self.learns + 3e3 * self.steps) * shape.parameters)
 
     def _train(self, model: PreTrainedModel, grids: dict[Matrix, BlockGrid], context: Context) -> dict[str, Any]:
         if self.steps and context.processes > 1:
