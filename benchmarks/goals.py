@@ -123,7 +123,7 @@ def logits_of(runner: Runner, batches: list) -> torch.Tensor:
 
 
 def classifier(data: Path, work: Path) -> None:
-    result = pursued(CLASSIFIER, "--max-loss 1% --format onnx --time 8m", work / "least", data / "sst2-train.tsv")
+    result = pursued(CLASSIFIER, "--max-loss 1% --format onnx --time 10m", work / "least", data / "sst2-train.tsv")
     files, (batches, labels), rows = with_baselines(CLASSIFIER, [result], work), reviews(data), []
     runners = [in_onnxruntime(file) for file, _ in files]
     seconds = seconds_in_turns([(one, batches[::2]) for one in runners], 1)
@@ -140,7 +140,6 @@ def grid(data: Path, work: Path) -> None:
         "--size 68MB --time 2m",
         "--keep 0.9 --bits 4 --shrink neurons --dtype bfloat16",
         "--keep 0.45 --bits 8 --shrink neurons --dtype bfloat16",
-        "--keep 0.45 --bits 8 --dtype bfloat16",
         "--keep 0.22 --dtype bfloat16",
     ]
     (batches, labels), rows = reviews(data), []

@@ -77,11 +77,16 @@ class Workshop:
     schedule: Schedule
     context: Context
     journal: Journal
+    _before: dict[str, Any] = field(default_factory=dict)  # the original's own figures on the validation data
 
     def _run(self, step: Step, attempt: Attempt, end: float) -> None:
         context, artifact = self.context, attempt.results[-1].artifact if attempt.results else self.predict.artifact
         place = workspaces([*attempt.steps, step], context, {"goal": context.workspace.name})[-1]
         context = replace(context, workspace=place, callbacks=[*context.callbacks, StopAt(end)])
+        if (valid := context.data.valid) and valid.tokens > 8192:  # it is so large only for the sake of `loss`
+            context = replace(
+                context, splits=replace(context.data, valid=valid.split(0.5, 4096, context.options.seed)[1])
+            )
         if isinstance(step, Export):
             remove(attempt.folder)
             with writing(attempt.folder):
@@ -133,8 +138,9 @@ class Workshop:
             before, after = (own_score(one, made.tokenizer, context) for one in (original, model))
         else:
             valid = (context.data.valid or context.data.train).examples(context.window)
-            found = measure_quality(model, valid, original, options.batch_size, made.tokenizer, seed=options.seed)
-            before, after = found.pop("against"), found
+            against = None if self._before.keys() & made.task.metrics else original
+            after = measure_quality(model, valid, against, options.batch_size, made.tokenizer, seed=options.seed)
+            before = self._before = after.pop("against", self._before)
         for one in (context.original, made):
             one.release()
         _, loss = relative_loss(type(made.task), before, after)

@@ -81,7 +81,7 @@ def _checks(report: Mapping[str, Any]) -> list[tuple[bool, str]]:
         found.append(
             (
                 loss <= limit,
-                f"a loss of {loss:.2%} in {name.removesuffix(', on the data')}, for at most {100 * limit:g}%",
+                f"a loss of {loss:z.2%} in {name.removesuffix(', on the data')}, for at most {100 * limit:g}%",
             )
         )
     return found

@@ -50,4 +50,6 @@ def next_rung(ladder: Sequence[Candidate], losses: Mapping[int, float], limit: f
     rung, loss = [*losses.items()][-1] if losses else (0, ladder[0].damage)
     proportion = loss / max(ladder[rung].damage, 1e-12)
     within = [one for one in between if proportion > 0 and proportion * ladder[one].damage <= limit]
-    return within[0] if within else between[len(between) // 2]
+    if within or (proportion > 0 and high < len(ladder)):
+        return (within or between[-1:])[0]
+    return between[len(between) // 2]

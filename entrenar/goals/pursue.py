@@ -32,7 +32,7 @@ from ..steps.base import pass_flops, shape_of
 from ..steps.calibrated import Calibrated
 
 # %% ../../nbs/api/goals/pursue.ipynb #ae1aa1ec
-WRITING = 2.5  # a token that a model writes takes as long as this many that it reads
+WRITING = 3.0  # a token that a model writes takes as long as this many that it reads
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -77,15 +77,18 @@ class _Planning(Export):
                 lengths = splits.held_out.examples(context.window).lengths
             if tokens < min(sum(lengths), 4 * context.original.task.held_out_tokens):
                 options = replace(options, max_windows=math.ceil(tokens * len(lengths) / sum(lengths)))
+            if context.original.task.continues_text and 80_000 * self.token_seconds(context) > self.limit / 3:
+                options = replace(
+                    options, max_windows=min(options.max_windows or 4, 4)
+                )  # and so fewer, shorter answers
         context = replace(context, options=options, in_blocks=self.format == "gguf")
         return super().adjust(context.with_validation())
 
     def tokens_read(self, context: Context) -> float:
         if self.settings.trim_vocabulary:  # whose step reads all there is
             return 0
-        wanted = max(
-            step.tokens_read(context) for step, _ in self.outlook(context.original, context).steps(context, math.inf)
-        )
+        steps = self.outlook(context.original, context).steps(context, 0.4 * self.limit)  # the rest has other uses
+        wanted = max(step.tokens_read(context) for step, _ in steps)
         return min(wanted, 0.2 * self.limit / (WRITING * self.token_seconds(context)))
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:  # type: ignore[override]
@@ -188,12 +191,14 @@ def smallest_within(
             f"max_loss is {100 * limit:g}%, and the other goals leave no room for that. The nearest, {ladder[-1].words}, "
             f"would raise the perplexity by about {math.expm1(min(ladder[-1].damage, 9)):.1%}."
         )
-    made, losses = dict[int, Attempt](), dict[int, float]()
-    while len(made) < TRIES and (rung := next_rung(ladder, losses, limit, len(made) == TRIES - 1)) is not None:
-        now, left = time.monotonic(), min(TRIES - len(made), max(len(ladder).bit_length() - len(made), 1))
-        if now > end and min(losses.values(), default=1) <= limit:
+    made, losses, began = dict[int, Attempt](), dict[int, float](), time.monotonic()
+    while len(made) < TRIES:
+        now, left = time.monotonic(), min(max(3 - len(made), 1), max(len(ladder).bit_length() - len(made), 1))
+        is_late = bool(made) and now + (now - began) / len(made) / 2 > end
+        rung = next_rung(ladder, losses, limit, is_late or len(made) == TRIES - 1)
+        if rung is None or (is_late and min(losses.values()) <= limit):
             break
-        made[rung] = workshop.make(ladder[rung], f"attempt-{rung}", now + 0.9 * (end - now) / left)
+        made[rung] = workshop.make(ladder[rung], f"attempt-{rung}", now + 0.8 * (end - now) / left)
         losses[rung] = made[rung].measured["loss"] = workshop.journal.once(
             f"loss {rung}", partial(workshop.loss, made[rung])
         )

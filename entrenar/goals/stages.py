@@ -74,9 +74,16 @@ def _recovery(settings: CompressOptions, context: Context) -> tuple[list[Stage],
     if tokens is None and task.continues_text:
         usual = min(round(2 * steps * per_step), FitBlocks.tokens)
         fit = Stage(fit.make, usual, min(usual, 4096), FitBlocks.tokens, 5)
-    train = Stage(lambda count: Distill.of(settings, steps=None if settings.epochs else count), steps)
+
+    def training(count: int) -> Step:
+        rate = settings.lr
+        if not task.generates and settings.finetune == "full" and rate == task.defaults.get("lr"):  # not the user's
+            rate = (rate or 3e-5) * min(count / 200, 1)
+        return Distill.of(settings, steps=None if settings.epochs else count, lr=rate)
+
+    train = Stage(training, steps)
     if settings.steps is None:
-        train = Stage(train.make, steps, 4, 20_000, 3 if fit.usual else 12)
+        train = Stage(train.make, steps, 4, 20_000, 3 if fit.usual else 1 if task.reads_labels else 12)
     return [fit] * bool(fit.usual), [train] * bool(steps)
 
 

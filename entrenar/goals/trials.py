@@ -81,7 +81,7 @@ def _hopeful(
     whole = [damage(one) for one in candidates if one.meets and one.keep == 1]
     if not whole or predict.settings.max_loss or not predict.artifact.task.continues_text:
         return list(candidates)
-    return [one for one in candidates if one.keep == 1 or (1 - one.keep) / 2 < min(whole)]
+    return [one for one in candidates if one.keep == 1 or 1 - one.keep < min(whole)]
 
 
 def with_damages(
@@ -106,5 +106,6 @@ def with_damages(
             predict(one.plan, one.encoding), dropped=tuple(shapes.dropped(one.plan))
         )  # blocks may differ in size
         recovered = 1 if predict.settings.steps == 0 else 0.7
-        found.append(replace(one, damage=recovered * max(pruning[one.plan], 0) + damage(one)))
+        unseen = 0.1 * (1 - one.keep) ** 2 * bool(predict.settings.max_loss and predict.artifact.task.reads_labels)
+        found.append(replace(one, damage=recovered * max(pruning[one.plan], 0) + unseen + damage(one)))
     return found
