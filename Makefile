@@ -45,9 +45,8 @@ $(TOOLS)/bin/quarto:
 	micromamba create --yes --quiet --prefix "$(abspath $(TOOLS))" --override-channels --channel conda-forge \
 		quarto=1.9.38 "llama.cpp=*=cpu*"
 
-demo: $(INSTALLED) ## Compress DistilGPT-2 on the built-in text, into runs/demo
-	entrenar compress distilbert/distilgpt2 --data builtin --keep 0.5 --calibration-samples 8 --calibration-seq-len 256 \
-		--steps 55 --lr 5e-5 --batch-size 4 --seq-len 128 --max-windows 16 --out runs/demo --overwrite
+demo: $(INSTALLED) ## Make a chat model's file for llama.cpp under a third of its size, in runs/demo
+	entrenar compress HuggingFaceTB/SmolLM2-135M-Instruct --size 85MB --format gguf --time 5m --out runs/demo --overwrite
 
 test: test-notebooks test-python ## Run the notebooks and pytest
 
@@ -61,7 +60,7 @@ test-package: $(INSTALLED) ## Build a wheel from the sdist and run it in a new e
 	pytest -m packaging tests/test_packaging.py
 
 sweep: $(INSTALLED) ## Run every verb on a tiny model of every family
-	pytest -m "sweep or not sweep" tests/test_families.py tests/test_pruning_families.py tests/test_axes.py
+	pytest -m "sweep or not sweep" tests/test_families.py tests/test_pruning_families.py tests/test_axes.py tests/test_devices.py
 
 tutorials: $(TUTORIALS) ## Run every tutorial at reduced size (downloads models)
 	@test -n "$^" || { echo "There are no tutorials." >&2; exit 1; }

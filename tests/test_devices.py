@@ -41,8 +41,14 @@ def test_it_catches_planted_faults():
         torch.ones(2).to("mps").double()
 
 
-# A Mac is the stricter of the two, so it takes every job. CUDA adds autocast, and the scaler of fp16.
-@pytest.mark.parametrize(("kind", "job"), [*(("mps", job) for job in JOBS), ("cuda", "compress"), ("cuda", "cache")])
+# A Mac is the stricter of the two. CUDA adds autocast, and the scaler of fp16.
+QUICK = [("mps", "compress"), ("mps", "quantize"), ("cuda", "cache")]
+CASES = [(kind, job) for kind in ("mps", "cuda") for job in JOBS]
+
+
+@pytest.mark.parametrize(
+    ("kind", "job"), [pytest.param(*one, marks=[pytest.mark.sweep] * (one not in QUICK)) for one in CASES]
+)
 def test_the_work_lands_on_the_card(kind, job, model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("entrenar.formats.gguf_file.GGUF.measure", lambda *_: {})
