@@ -19,7 +19,7 @@ endif
 in_copy = copy=$$(mktemp -d); trap 'rm -rf "$$copy"' EXIT; \
 	find settings.ini _quarto.yml $(1) \( -name runs -o -name __pycache__ \) -prune -o ! -type d -print0 \
 	| tar -cf - --null -T - | tar -xf - -C "$$copy"; cd "$$copy"
-render_readme = $(call in_copy,nbs/index.ipynb nbs/*.yml nbs/*.lua); $(WITH_QUARTO) nbdev_readme 2>log || { cat log; exit 1; }
+render_readme = $(call in_copy,nbs/index.ipynb nbs/*.yml nbs/*.lua nbs/*.png); $(WITH_QUARTO) nbdev_readme 2>log || { cat log; exit 1; }
 
 # nbs/definitions.py takes the place of nbdev's show_doc. The steps that drop exported and hidden cells move after it.
 SITE_SETTINGS := "skip_procs = add_show_docs,exec_show_docs,rm_export,hide_,add_fold,mv_exports" \

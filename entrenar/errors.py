@@ -41,7 +41,7 @@ class NumericalError(EntrenarError, ArithmeticError):
     "A computation left the finite numbers."
 
 
-class GoalError(EntrenarError):
+class GoalError(EntrenarError, ValueError):
     "A goal cannot be met. `run` is the nearest result, if one was made."
 
     run: object = None

@@ -11,3 +11,10 @@ function Link(link)
     return link
   end
 end
+
+function Image(image)
+  if quarto.doc.is_format("gfm") then
+    image.src = "nbs/" .. image.src
+    return image
+  end
+end

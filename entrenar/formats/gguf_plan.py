@@ -131,7 +131,8 @@ def round_for_file(
             )
             grids[matrix] = _grid_from(grid.kind.name, packed := paged(torch.stack(both).to(model.device)))
             done.note(matrix.name, grid=packed)
-    for matrix in chain(layers, (one for experts in mixtures for three in experts.matrices for one in three)):
+    every: list[Matrix] = [*layers, *(one for experts in mixtures for three in experts.matrices for one in three)]
+    for matrix in every:
         if matrix.name in done.layers:
             grids[matrix] = _grid_from(types[_name(layout, matrix)], done.layers[matrix.name]["grid"].to(model.device))
     return grids

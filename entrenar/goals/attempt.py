@@ -134,6 +134,8 @@ class Workshop:
         original, model = (
             FORMATS[one.format].load(one, "float32").to(context.device) for one in (context.original, made)
         )
+        before: dict[str, Any]
+        after: dict[str, Any]
         if context.metric:
             before, after = (own_score(one, made.tokenizer, context) for one in (original, model))
         else:
