@@ -24,10 +24,16 @@ from ..models.loading import context_length
 from ..models.modes import widest_float
 from ..options.schema import Options, option
 
-# %% ../../nbs/api/calibration/collector.ipynb #c6a2e994
+# %% ../../nbs/api/calibration/collector.ipynb #91142bda
 _STRIP = 256
 
 
+def add_upper_gram(upper: Tensor, rows: Tensor) -> None:
+    "Add `rows.T @ rows` to the strips of `upper` that lie on and above its diagonal."
+    for start in range(0, len(upper), _STRIP):
+        upper[start : start + _STRIP, start:].addmm_(rows[:, start : start + _STRIP].T, rows[:, start:])
+
+# %% ../../nbs/api/calibration/collector.ipynb #c6a2e994
 class LayerActivationStats:
     "Sums over the rows that a layer has been fed."
 
@@ -67,8 +73,7 @@ class LayerActivationStats:
         if self.keeps_gram:
             if self._upper is None:
                 self._upper = rows.new_zeros(self.input_dim, self.input_dim)
-            for start in range(0, self.input_dim, _STRIP):
-                self._upper[start : start + _STRIP, start:].addmm_(rows[:, start : start + _STRIP].T, rows[:, start:])
+            add_upper_gram(self._upper, rows)
 
     def __repr__(self) -> str:
         norms, seen = self.input_norms(), f"{self.name}: {self.count:,} rows of {self.input_dim} channels"

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .collector import add_upper_gram
 from .inputs import measuring, model_calls, real_rows
 from .progress import FinishedBlocks
 from .recording import Recording, StopForward, record, working_on
@@ -55,8 +56,7 @@ def _moments(recording: Recording, index: int, group: list[LinearView], original
 
     def note(call: int, _: nn.Module, args: tuple[Tensor, ...]) -> None:
         now, before = (real_rows(inputs, recording.calls[call].real) for inputs in (args[0], originals[call]))
-        for start in range(0, len(gram), 256):  # it is symmetric, so half of it will do
-            gram[start : start + 256, start:].addmm_(now[:, start : start + 256].T, now[:, start:])
+        add_upper_gram(gram, now)
         drift.addmm_((before - now).T, now)
         raise StopForward
 

@@ -33,6 +33,7 @@ from .config import TrainerConfig
 from .engine import Engine, get_weights, make_accelerator, shard_blocks
 from .identity import run_settings, weights_checksum
 from .learner import Learner
+from .live import LiveLoss
 from .loader import StepLoader
 from .loop import validation_loss
 from .state import TrainingState
@@ -42,15 +43,13 @@ from ..errors import ConfigError, ModelError, require
 from ..evaluation.outputs import device_of, keeps_documents_apart
 from ..models.adapters import Full, Method, QLoRA, attach
 from ..models.loading import base_of, check_same_tokens, context_length, load_tokenizer
-from ..models.modes import fused_activations, recomputing, returning_attention
+from ..models.modes import forked_rng, fused_activations, recomputing, returning_attention
 from ..models.quantized import dequantizing
 from ..registry import as_task
 from ..tasks.base import Item, Task, task_for
 
 if TYPE_CHECKING:
     from entrenar.distillation.trainer import DistillationTrainer
-from .live import LiveLoss
-from ..models.modes import forked_rng
 
 # %% ../../nbs/api/distillation/setup.ipynb #0b1f67c4
 def start_run(

@@ -21,18 +21,14 @@ from ..steps.base import shape_of
 from ..steps.memory import memory_for_each_process
 
 # %% ../../nbs/api/pipeline/streaming.ipynb #86e20a2f
-def must_stream(parameters: int, budget: int) -> bool:
-    "Whether one-shot work on a model of this size is too much for `budget` bytes."
-    return 10 * parameters > budget
-
-
 def streaming(steps: Sequence[Step], context: Context, out: Path, has_data: bool) -> AbstractContextManager[None]:
     "The context for a run that writes to `out`."
     trains = any(isinstance(step, Distill) and step.steps != 0 for step in steps)
     if trains or (any(isinstance(step, Merge) for step in steps) and not has_data):
         return nullcontext()
     parameters = max(shape_of(one).parameters for one in context.models)
-    if not must_stream(parameters, budget := memory_for_each_process(torch.device("cpu"), context.options.max_memory)):
+    budget = memory_for_each_process(torch.device("cpu"), context.options.max_memory)
+    if 10 * parameters <= budget:
         return nullcontext()
     folder = next(one for one in (out.absolute(), *out.absolute().parents) if one.is_dir())
     if (free := shutil.disk_usage(folder).free) < 6 * parameters:
