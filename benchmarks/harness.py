@@ -7,7 +7,9 @@ import math
 import multiprocessing
 import platform
 import resource
+import shlex
 import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -69,11 +71,22 @@ def peak_bytes(device: str = "cpu") -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
+def peak_of(command: str) -> tuple[int, float]:
+    "Run `entrenar COMMAND` in this process. Returns the peak resident size, and the CPU seconds."
+    from entrenar.cli import main
+
+    if main(shlex.split(command)):
+        raise RuntimeError(f"entrenar {command} failed.")
+    return peak_bytes(), time.process_time()
+
+
 def hardware(device: str = "cpu") -> str:
     "What the figures were measured on."
     if device.startswith("cuda"):
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
-    kind = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
+    listed = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    name = listed.partition("model name")[2].partition("\n")[0].strip("\t: ") or platform.processor()
+    kind = f"{name}, {torch.backends.cpu.get_cpu_capability()}"
     return f"{torch.get_num_threads()} CPU threads ({kind}), torch {torch.__version__}"
 
 

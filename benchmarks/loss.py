@@ -4,6 +4,7 @@ Needs the peers: pip install liger-kernel trl
 """
 
 import argparse
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -75,11 +76,12 @@ CONTENDERS: dict[str, Callable] = {"entrenar": ours, "floor": floor, "liger": li
 
 def make_inputs(args: argparse.Namespace, tokens: int) -> list[Tensor]:
     torch.manual_seed(0)
-    shapes = [(tokens, 1.0), (args.vocabulary, 0.05)] * 2
-    inputs = [torch.randn(n, args.width).mul_(std).to(args.device, getattr(torch, args.dtype)) for n, std in shapes]
+    *widths, vocabulary = args.shape
+    sizes = [(n, width, std) for width in widths for n, std in ((tokens, 1.0), (vocabulary, 0.05))]
+    inputs = [torch.randn(n, width).mul_(std).to(args.device, getattr(torch, args.dtype)) for n, width, std in sizes]
     for tensor in inputs[:2]:
         tensor.requires_grad_()
-    return [*inputs, torch.randint(args.vocabulary, (tokens,)).to(args.device)]
+    return [*inputs, torch.randint(vocabulary, (tokens,)).to(args.device)]
 
 
 def run_once(function: Callable, inputs: list[Tensor], *settings: object) -> list[Tensor]:
@@ -120,15 +122,15 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
     parser.add_argument("--tokens", type=int, nargs="+", default=[2048])
-    parser.add_argument("--width", type=int, default=768)
-    parser.add_argument("--vocabulary", type=int, default=50_257)
+    parser.add_argument("--shapes", nargs="+", default=["768,768,50257"], help="the two widths and the vocabulary")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--divergences", nargs="+", default=list(PEER_BETA), choices=list(PEER_BETA))
     parser.add_argument("--peers", nargs="*", default=list(CONTENDERS)[1:], choices=list(CONTENDERS)[1:])
     args = parser.parse_args()
 
     rows, tolerance = [], 1e-3 if args.dtype == "float32" else 5e-2
-    for tokens in args.tokens:
+    for shape, tokens in itertools.product(args.shapes, args.tokens):
+        args.shape = list(map(int, shape.split(",")))
         for divergence in args.divergences:
             runs = {name: in_own_process(measure, name, divergence, tokens, args) for name in ["entrenar", *args.peers]}
             for name, run in runs.items():
@@ -137,9 +139,9 @@ def main() -> None:
                     raise SystemExit(f"{name} and entrenar disagree on {divergence}, by {gap:.1e}.")
                 ratio = run["seconds"] / runs["entrenar"]["seconds"]
                 cells = [f"{run['seconds']:.3g}", f"{ratio:.2f}", f"{run['bytes'] / 1e6:,.0f}"]
-                rows.append([tokens, divergence, name, *cells, "" if gap is None else f"{gap:.0e}"])
+                rows.append([shape, tokens, divergence, name, *cells, "" if gap is None else f"{gap:.0e}"])
     print(hardware(args.device))
-    print_table(["Tokens", "Divergence", "Loss", "Seconds", "Time / ours", "Extra MB", "Differs by"], rows)
+    print_table(["Shape", "Tokens", "Divergence", "Loss", "Seconds", "Time / ours", "Extra MB", "Differs by"], rows)
 
 
 if __name__ == "__main__":

@@ -1,52 +1,51 @@
-"""`entrenar estimate` against the measured peak of loading two models and training for two steps."""
+"""`entrenar estimate` against the measured peak of each verb's whole command.
+
+    python benchmarks/memory.py --data wikitext2-valid.txt
+
+The peak is the resident size that the system reports, libraries and mapped files included.
+"""
 
 import argparse
+import tempfile
+from pathlib import Path
 
-import peft  # noqa: F401 (imported before the baseline is taken, like every other library)
-import torch
-from harness import hardware, in_own_process, peak_bytes, print_table, reset_peak
+from harness import hardware, in_own_process, peak_of, print_table
 
-from entrenar import DistillationTrainer, Example, estimate
-from entrenar.options.verbs import RunOptions
-from entrenar.steps import Artifact
-from entrenar.steps.distill import trainer_config
-from entrenar.steps.teacher import load_teacher
+from entrenar import estimate
+from entrenar.cli import parse
 
-
-def measure(settings: dict, args: argparse.Namespace) -> tuple[int, int, int]:
-    "The estimate from configs, the trainer's own estimate, and the peak above what the process held before."
-    options, device = RunOptions(steps=2, hidden_weight=0, **settings), torch.device(args.device)
-    sources = Artifact.of(args.teacher), Artifact.of(args.student)
-    estimated = estimate(args.teacher, args.student, **settings).report["total_bytes"]
-    held = reset_peak(args.device)
-    teacher = load_teacher(sources[0], options.teacher_precision, device)
-    trainer = DistillationTrainer(
-        trainer_config(options, args.seq_len, None), teacher, sources[1].load(), tokenizer=sources[0].tokenizer
-    )
-    own = trainer.estimate_total_memory()
-    trainer.fit([Example(row) for row in torch.randint(1000, (args.batch_size, args.seq_len))])
-    return estimated, own, peak_bytes(args.device) - held
+SHORT = "--seq-len 256 --batch-size 2"
+COMMANDS = {  # what only the verb takes, and what `estimate` takes too
+    "evaluate": ("evaluate {model} --against {model} {data}", ""),
+    "merge": ("merge {model} {model} --out {out}", None),
+    "export": ("export {model} --type q8_0 --out {out}.gguf", None),
+    "export, calibrated": ("export {model} --type q4_0 {data} --out {out}.gguf", "--samples 8"),
+    "quantize": ("quantize {model} --bits 4 {data} --out {out}", "--samples 8"),
+    "prune": ("prune {model} --method wanda {data} --out {out}", "--samples 8"),
+    "compress": ("compress {model} --calibration-samples 8 {data} --out {out}", "--keep 0.9 --steps 2"),
+    "distill": ("distill {model} {data} --out {out}", "--steps 2"),
+    "distill, LoRA": ("distill {model} {data} --out {out}", "--steps 2 --finetune lora"),
+}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--student", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--methods", nargs="+", default=["full", "lora", "qlora"])
-    parser.add_argument("--batch-size", type=int, default=2)
-    parser.add_argument("--seq-len", type=int, default=256)
-    parser.add_argument("--device", default="cpu")
-    args = parser.parse_args()
-
-    rows = []
-    for method in args.methods:
-        settings = {"finetune": method, "batch_size": args.batch_size, "seq_len": args.seq_len, "device": args.device}
-        *estimates, peak = in_own_process(measure, settings, args)
-        rows.append(
-            [method, f"{peak / 1e6:,.0f}", *(f"{size / 1e6:,.0f} ({size / peak - 1:+.0%})" for size in estimates)]
-        )
-    print(hardware(args.device))
-    print_table(["Training", "Measured MB", "`estimate`", "`estimate_total_memory()`"], rows)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--rows", nargs="+", choices=COMMANDS, default=list(COMMANDS))
+    args, rows = parser.parse_args(), []
+    for name in args.rows:
+        own, shared = COMMANDS[name]
+        shared, verb = "" if shared is None else f"{shared} {SHORT}", own.split()[0]
+        with tempfile.TemporaryDirectory() as folder:
+            command = own.format(model=args.model, data=f"--data {args.data} --max-windows 2", out=Path(folder, "out"))
+            peak, _ = in_own_process(peak_of, f"{command} {shared}")
+        keywords = parse(["estimate", args.model, "--command", verb, *shared.split()]).keywords
+        estimated = estimate(args.model, **keywords).report["peak_bytes"]
+        rows.append([name, f"{peak / 1e6:,.0f}", f"{estimated / 1e6:,.0f}", f"{estimated / peak - 1:+.0%}"])
+        print(*rows[-1], flush=True)
+    print(hardware())
+    print_table([args.model, "Measured MB", "Estimated MB", "Error"], rows)
 
 
 if __name__ == "__main__":

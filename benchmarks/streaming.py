@@ -8,17 +8,14 @@ that the system reports, libraries and mapped files included.
 
 import argparse
 import json
-import shlex
 import shutil
-import time
 from pathlib import Path
 
 import torch
-from harness import hardware, in_own_process, peak_bytes, print_table
+from harness import hardware, in_own_process, peak_of, print_table
 from safetensors.torch import save_file
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from entrenar.cli import main as entrenar
 from entrenar.testing import sample_text, tiny_tokenizer
 
 SHORT = "--data {text} --samples 4 --seq-len 128 --batch-size 1 --max-windows 1"
@@ -36,7 +33,9 @@ def save_random(folder: Path, blocks: int) -> int:
         **sizes, vocab_size=260, num_hidden_layers=blocks, dtype="bfloat16", architectures=["LlamaForCausalLM"]
     )
     config.save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = None  # a base model
+    tokenizer.save_pretrained(folder)
     with torch.device("meta"):
         shapes, files = [(name, one.shape) for name, one in LlamaForCausalLM(config).named_parameters()], {}
     torch.manual_seed(0)
@@ -54,13 +53,6 @@ def save_random(folder: Path, blocks: int) -> int:
     return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
 
 
-def measure(command: str) -> tuple[int, float]:
-    began = time.monotonic()
-    if entrenar(shlex.split(command)):
-        raise RuntimeError(f"entrenar {command} failed.")
-    return peak_bytes(), time.monotonic() - began
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--blocks", type=int, nargs="+", default=[128, 256])
@@ -72,13 +64,13 @@ def main() -> None:
         size = save_random(places["model"], blocks)
         places["text"].write_text(sample_text(), "utf-8")
         for verb in args.verbs:
-            peak, seconds = in_own_process(measure, f"{COMMANDS[verb].format(**places)} --max-memory {size // 2}")
+            peak, seconds = in_own_process(peak_of, f"{COMMANDS[verb].format(**places)} --max-memory {size // 2}")
             rows.append([verb, blocks, f"{size / 1e6:,.0f}", f"{peak / 1e6:,.0f}", f"{seconds:.0f}"])
             print(*rows[-1], flush=True)
             shutil.rmtree(places["out"])
         shutil.rmtree(places["model"])
     print(hardware())
-    print_table(["Verb", "Blocks", "File, MB", "Peak, MB", "Seconds"], rows)
+    print_table(["Verb", "Blocks", "File, MB", "Peak, MB", "CPU seconds"], rows)
 
 
 if __name__ == "__main__":

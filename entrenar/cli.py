@@ -106,7 +106,7 @@ VERBS = {
         "DIR",
         several=True,
     ),
-    "estimate": Verb("Estimate a distillation's memory from configs.", verbs.EstimateOptions, [_STUDENT], "TEACHER"),
+    "estimate": Verb("Estimate a verb's memory and disk from configs.", verbs.EstimateOptions, [_STUDENT], "TEACHER"),
     "data": Verb(
         "Show how a data file is read.", DataOptions, [_READER], "FILE", several=True, function="describe_data"
     ),
@@ -144,8 +144,8 @@ _SHORT_HELP = {  # the flags, and the examples
     "evaluate": ("against data tasks max_windows seq_len device", "small --data texts.txt", f"small --against {_CHAT}"),
     "compare": ("figure", "small smaller", "small smaller --figure both.png"),
     "estimate": (
-        "student student_layers finetune batch_size seq_len device",
-        "openai-community/gpt2",
+        "command student student_layers finetune batch_size seq_len device max_memory",
+        f"{_CHAT} --command quantize",
         "openai-community/gpt2 --finetune lora --batch-size 8",
     ),
     "data": ("model data_format encoding text_column label_column", "reviews.csv", f"chats.jsonl --model {_CHAT}"),

@@ -22,6 +22,7 @@ from ..errors import ConfigError, NumericalError
 from ..models.anatomy import LinearView, linear_layers
 from ..models.loading import context_length
 from ..models.modes import widest_float
+from ..models.ranks import Ranks
 from ..options.schema import Options, option
 
 # %% ../../nbs/api/calibration/collector.ipynb #91142bda
@@ -80,6 +81,13 @@ class LayerActivationStats:
         if not self.count:
             return seen
         return f"{seen}; root mean square {norms.median():.3g} at the median, and {norms.max():.3g} in channel {norms.argmax()}"
+
+    def over(self, ranks: Ranks) -> Self:
+        "Add in the rows that the other processes have seen."
+        count = torch.tensor(self.count)
+        ranks.add_up(count, self._sums, *([] if self._upper is None else [self._upper]))
+        self.count = int(count)
+        return self
 
     def _mean(self, index: int) -> Tensor:
         return (self._sums[index] / max(self.count, 1)).float()

@@ -19,12 +19,13 @@ from .collector import add_upper_gram
 from .inputs import measuring, model_calls, real_rows
 from .progress import FinishedBlocks
 from .recording import Recording, StopForward, record, working_on
-from .replay import replay, too_few_tokens
+from .replay import replay_blocks, too_few_tokens
 from .routing import Moments, expert_moments, routing_of
 from ..console import log, progress
 from ..models.anatomy import LinearView
 from ..models.experts import Experts
 from ..models.paging import spilled
+from ..models.ranks import ALONE, Ranks
 
 # %% ../../nbs/api/calibration/drift.ipynb #2f040aa3
 def _original_inputs(
@@ -63,6 +64,7 @@ def _moments(recording: Recording, index: int, group: list[LinearView], original
     for call in range(len(originals)):
         with group[0].module.register_forward_pre_hook(partial(note, call)), suppress(StopForward):
             recording.run(index, call)
+    recording.ranks.add_up(gram, drift)
     return Moments(group, gram.triu_().add_(gram.triu(1).T), drift)
 
 
@@ -102,20 +104,21 @@ def follow(
     original: Recording | None = None,  # of `batches`, from before any change; without it no drift is measured
     device: torch.device | str | None = None,  # where a block is worked on; by default where it is
     done: FinishedBlocks | None = None,  # as for `replay`
+    ranks: Ranks = ALONE,  # the processes that share the batches, unless there are mixtures
 ) -> Generator[Moments, None, None]:
     "Yield the moments of each input in turn. The matrices come in float32, and what you write into them is kept."
     calls, layers, mixtures = model_calls(model, batches), list(layers), list(mixtures)
+    ranks = ALONE if mixtures else ranks
     with measuring(model):
         if original:
             tokens = sum(call.tokens for call in calls)
             if short := [one for one in layers if tokens < one.weight.shape[1]]:
                 log.warning(too_few_tokens(short[0].name, short[0].weight.shape[1], tokens))
-            yield from _side_by_side(original, layers, mixtures, device, done or FinishedBlocks())
+            yield from _side_by_side(original.shared(ranks), layers, mixtures, device, done or FinishedBlocks())
         if layers:
-            with closing(
-                replay(model, batches, {one.name: one for one in layers}, device, done=None if original else done)
-            ) as groups:
-                yield from (Moments(group, stats.gram()) for group, stats in groups)
+            named = {one.name: one for one in layers}
+            with closing(replay_blocks(model, batches, named, device, True, None if original else done, ranks)) as walk:
+                yield from (Moments(group, stats.gram()) for groups in walk for group, stats in groups)
         for experts in mixtures:
             routing = routing_of(experts, calls, lambda call: calls[call].run(model))
             with working_on(experts.module):

@@ -17,20 +17,20 @@ from ..models.paging import paged
 
 # %% ../../nbs/api/calibration/progress.ipynb #8f33d8e1
 class FinishedBlocks:
-    "Those in `folder`. With no folder, nothing is saved."
+    "Those in `folder`. With no folder, nothing is saved; of several processes, only one `saves`."
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self.folder, self._new = folder, dict[str, Tensor]()
+    def __init__(self, folder: Path | None = None, saves: bool = True) -> None:
+        self.folder, self._saves, self._new = folder, saves, dict[str, Tensor]()
         self.layers: dict[str, dict[str, Tensor]] = {}  # what was noted of each layer of a block that is restored
 
     def note(self, layer: str, **tensors: Tensor) -> None:
         "Save these with the block that is being worked on."
-        if self.folder:
+        if self.folder and self._saves:
             self._new |= {f"{layer}/{key}": one.cpu().contiguous().clone() for key, one in tensors.items()}
 
     def save(self, index: int, block: nn.Module) -> None:
         "Block `index` is finished."
-        if self.folder:
+        if self.folder and self._saves:
             weights = {name: one.data.cpu().contiguous() for name, one in block.named_parameters()}
             with atomic(self.folder / f"{index}.safetensors") as new:
                 save_file(weights | self._new, new, {"format_version": "1"})

@@ -8,7 +8,7 @@ __all__ = ['StopForward', 'standing_in', 'hidden_of', 'Recording', 'record', 'wo
 # %% ../../nbs/api/calibration/recording.ipynb #123d3355
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from .inputs import Call, measuring
 from ..models.anatomy import block_stacks, find_blocks
 from ..models.modes import forwarding
 from ..models.paging import is_paged, paged, spilled
+from ..models.ranks import ALONE, Ranks
 
 # %% ../../nbs/api/calibration/recording.ipynb #db803967
 class StopForward(Exception):
@@ -46,6 +47,7 @@ class Recording:
     hidden: list[Tensor]  # for each call, the input of the next block: at first, of block 0
     arguments: list[list[tuple[tuple, dict[str, Any]]]]  # the other arguments, for each call and block
     wrap: Callable[[Tensor], Any]  # puts hidden states in the form that a block returns
+    ranks: Ranks = field(default=ALONE, kw_only=True)  # the processes that hold the other calls
 
     def run(self, index: int, call: int, hidden: Tensor | None = None) -> Tensor:
         "The output of block `index` on `hidden` (by default the states held), on the block's device."
@@ -59,6 +61,14 @@ class Recording:
         # accelerate's recursively_apply would copy the UserDict through which Gemma-4's blocks share keys and values.
         args, kwargs = tree_map_only(Tensor, moved, self.arguments[call][index])
         return hidden_of(self.blocks[index](moved(hidden), *args, **kwargs))
+
+    def shared(self, ranks: Ranks) -> "Recording":
+        "This process's part of the calls."
+        own, ranks = ranks.share(range(len(self.calls)))
+        parts: dict[str, Any] = {
+            name: [getattr(self, name)[i] for i in own] for name in ("calls", "hidden", "arguments")
+        }
+        return replace(self, **parts, ranks=ranks)
 
     def stack_of(self, index: int) -> "Recording":
         "The recording of the stack that holds block `index`."

@@ -21,12 +21,15 @@ from .recording import Recording, StopForward, record, working_on
 from ..console import log, progress
 from ..errors import ModelError
 from ..models.anatomy import LinearView, block_stacks
+from ..models.ranks import ALONE, Ranks
 
 # %% ../../nbs/api/calibration/replay.ipynb #6064ce32
 Group = tuple[list[LinearView], LayerActivationStats]
 
 
-def _gather(layers: Sequence[LinearView], calls: Sequence[Call], run: Callable[[int], Any], gram: bool) -> list[Group]:
+def _gather(
+    layers: Sequence[LinearView], calls: Sequence[Call], run: Callable[[int], Any], gram: bool, ranks: Ranks = ALONE
+) -> list[Group]:
     "Statistics of `layers` over `run(0)`, `run(1)` and so on, one for each of the `calls`."
     groups: dict[str, Group] = {}  # by the name of the first layer that reads the input
     first_inputs: list[tuple[str, Tensor]] = []
@@ -60,17 +63,17 @@ def _gather(layers: Sequence[LinearView], calls: Sequence[Call], run: Callable[[
             first_inputs.clear()
     if unused := [layer.name for layer in layers if layer.name not in {*groups, *followers}]:
         raise ModelError(f"{unused[0]} never runs on the calibration data. Leave it out with exclude.")
-    return list(groups.values())
+    return [(group, stats.over(ranks)) for group, stats in groups.values()]
 
 # %% ../../nbs/api/calibration/replay.ipynb #2b18cf4f
 def _by_block(
     recording: Recording, layers: list[LinearView], device: torch.device | str | None, gram: bool, done: FinishedBlocks
-) -> Generator[Group, None, None]:
+) -> Generator[list[Group], None, None]:
     owned = [[layer for layer in layers if layer.module in set(block.modules())] for block in recording.blocks]
     for index, block in enumerate(progress(recording.blocks, "Calibrating blocks")):
         with working_on(block, device):
             if owned[index] and not done.restore(index, block):
-                yield from _gather(owned[index], recording.calls, partial(recording.run, index), gram)
+                yield _gather(owned[index], recording.calls, partial(recording.run, index), gram, recording.ranks)
                 done.save(index, block)
             if not any(owned[index + 1 :]):
                 return
@@ -78,16 +81,22 @@ def _by_block(
 
 
 def _plainly(
-    model: nn.Module, calls: list[Call], layers: list[LinearView], device: torch.device | str | None, gram: bool
-) -> Generator[Group, None, None]:
+    model: nn.Module,
+    calls: list[Call],
+    layers: list[LinearView],
+    device: torch.device | str | None,
+    gram: bool,
+    ranks: Ranks,
+) -> Generator[list[Group], None, None]:
+    calls, ranks = ranks.share(calls)
     owner = {part: block for stack in block_stacks(model).values() for block in stack for part in block.modules()}
     stages: dict[nn.Module, list[LinearView]] = {}
     for layer in layers:
         stages.setdefault(owner.get(layer.module, layer.module), []).append(layer)
     for module, stage in progress(stages.items(), "Calibrating layers"):
-        groups = _gather(stage, calls, lambda index: calls[index].run(model), gram)
+        groups = _gather(stage, calls, lambda index: calls[index].run(model), gram, ranks)
         with working_on(module):
-            yield from groups
+            yield groups
 
 # %% ../../nbs/api/calibration/replay.ipynb #471adecc
 def too_few_tokens(layer: str, inputs: int, tokens: int) -> str:
@@ -98,6 +107,35 @@ def too_few_tokens(layer: str, inputs: int, tokens: int) -> str:
     )
 
 # %% ../../nbs/api/calibration/replay.ipynb #1785a4b8
+def replay_blocks(
+    model: nn.Module,
+    batches: Iterable[Any],
+    layers: Mapping[str, LinearView],
+    device: torch.device | str | None,
+    gram: bool,
+    done: FinishedBlocks | None,
+    ranks: Ranks,  # the processes that share the batches
+) -> Generator[list[Group], None, None]:
+    "`replay`, with all the groups of a block at once."
+    calls, rest, warned = model_calls(model, batches), list(layers.values()), False
+    with measuring(model):
+        walks = []
+        if recording := record(model, calls):
+            recording, inside = recording.shared(ranks), set(nn.ModuleList(recording.blocks).modules())
+            walks.append(_by_block(recording, rest, device, gram, done or FinishedBlocks()))
+            rest = [layer for layer in rest if layer.module not in inside]
+        elif "input_ids" in calls[0].kwargs:
+            log.warning(f"The blocks of {type(model).__name__} cannot run alone, so calibration takes a slower path.")
+        for walk in [*walks, _plainly(model, calls, rest, device, gram, ranks)]:
+            with closing(walk):
+                for groups in walk:
+                    short = [stats for _, stats in groups if gram and stats.count < stats.input_dim]
+                    if short and not warned:
+                        warned = True
+                        log.warning(too_few_tokens(short[0].name, short[0].input_dim, short[0].count))
+                    yield groups
+
+# %% ../../nbs/api/calibration/replay.ipynb #63cf5556
 def replay(
     model: nn.Module,
     batches: Iterable[Any],  # as for `model_calls`
@@ -110,19 +148,6 @@ def replay(
 
     The layers come in float32. What you write into their `weight` is kept, and feeds the later blocks.
     """
-    calls, rest, warned = model_calls(model, batches), list(layers.values()), False
-    with measuring(model):
-        walks = []
-        if recording := record(model, calls):
-            inside = set(nn.ModuleList(recording.blocks).modules())
-            walks.append(_by_block(recording, rest, device, gram, done or FinishedBlocks()))
-            rest = [layer for layer in rest if layer.module not in inside]
-        elif "input_ids" in calls[0].kwargs:
-            log.warning(f"The blocks of {type(model).__name__} cannot run alone, so calibration takes a slower path.")
-        for walk in [*walks, _plainly(model, calls, rest, device, gram)]:
-            with closing(walk):
-                for group, stats in walk:
-                    if gram and stats.count < stats.input_dim and not warned:
-                        warned = True
-                        log.warning(too_few_tokens(stats.name, stats.input_dim, stats.count))
-                    yield group, stats
+    with closing(replay_blocks(model, batches, layers, device, gram, done, ALONE)) as walk:
+        for groups in walk:
+            yield from groups

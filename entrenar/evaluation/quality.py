@@ -23,6 +23,7 @@ from ..errors import DataError
 from .intervals import Estimate, bootstrap, half_samples, numbered
 from .outputs import OutputReader, Outputs, device_of
 from ..models.loading import pad_id
+from ..models.ranks import ALONE, Ranks
 from ..tasks.base import Answers, Item, Prediction, Task, task_for
 
 # %% ../../nbs/api/evaluation/quality.ipynb #b3be5f55
@@ -36,6 +37,13 @@ class _Means:
     def add(self, record: int, values: dict[str, Tensor]) -> None:
         for name, rows in values.items():
             self.totals[name][record] += rows.cpu().double().sum().item(), len(rows)
+
+    def add_up(self, ranks: Ranks) -> None:
+        "Over the processes. One whose rows had no labels lacks the values that need them."
+        own = {name: torch.from_numpy(totals) for name, totals in self.totals.items()}
+        parts = list(ranks.take_turns([own.copy] * ranks.count))
+        for name in dict.fromkeys(name for part in parts for name in part):
+            self.totals[name] = torch.stack([part[name] for part in parts if name in part]).sum(0).numpy()
 
     def _of(self, chosen: np.ndarray) -> dict[str, float]:
         totals = {name: own[chosen].sum(0).tolist() for name, own in self.totals.items()}
@@ -97,6 +105,7 @@ def measure_quality(
     tokenizer: Any = None,  # a masked model needs it; with it, spare rows of a padded head are left out
     keep: Answers | None = None,  # filled with the model's outputs
     seed: int | None = None,  # with one, each figure also holds the draws behind its interval
+    ranks: Ranks = ALONE,  # the processes that make this call together
 ) -> dict[str, Any]:
     "The task's metrics on `dataset`, such as perplexity; with `against`, also its distances, such as KL."
     task = _task_of(model, tokenizer)
@@ -106,7 +115,8 @@ def measure_quality(
     records = numbered(starmap(task.record_of, enumerate(dataset)))
     means, answers, count = [_Means(len(set(records))) for _ in readers], [Answers(dataset, [], []) for _ in readers], 0
     answers[0] = keep or answers[0]
-    for start in progress(range(0, len(dataset), batch_size), "evaluating"):
+    starts, ranks = (ALONE if keep or task.keeps_answers else ranks).share(range(0, len(dataset), batch_size))
+    for start in progress(starts, "evaluating"):
         item = task.prepare(collate(dataset[start : start + batch_size]))
         outputs = [reader.read(item.to(device_of(reader.model))) for reader in readers]
         count += item.count
@@ -123,7 +133,10 @@ def measure_quality(
                     mean.add(int(owner[0]), task.score(prediction, wanted))
                 if against is not None:
                     means[0].add(int(owner[0]), task.distance(*predictions))
-    if not count:
+    ranks.add_up(total := torch.tensor(count))
+    for mean in means:
+        mean.add_up(ranks)
+    if not (count := int(total)):
         raise DataError(f"{dataset.name} has nothing to evaluate on: it is empty, or every label is {IGNORE}.")
     ours, *original = (
         {"tokens": count, **mean.figures(task, seed), **over_answers(task.score_all, task, seed, kept)}

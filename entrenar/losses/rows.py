@@ -6,6 +6,7 @@
 __all__ = ['TeacherRows', 'Head', 'TopK', 'top_k', 'row_terms', 'CompiledRows']
 
 # %% ../../nbs/api/losses/rows.ipynb #cf84d1d9
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -58,7 +59,7 @@ def _buckets(probs: Tensor, indices: Tensor) -> Distribution:
     kept = torch.cat([probs.gather(-1, places) * (indices >= 0), tail], -1).clamp(min=1e-30)
     return Distribution(kept, kept.log())
 
-# %% ../../nbs/api/losses/rows.ipynb #8e41d171
+# %% ../../nbs/api/losses/rows.ipynb #1418edc1
 TeacherRows = tuple[Tensor, Head] | TopK
 
 
@@ -74,7 +75,48 @@ def _soft_terms(q: Distribution, teacher: TeacherRows, loss: DistillationLoss) -
     value, pull = divergence_terms(p, q, loss.divergence, loss.beta)
     return value, pull.addcmul_(q.probs, -pull.sum(-1, keepdim=True))
 
+# %% ../../nbs/api/losses/rows.ipynb #104905bb
+def _bits(logits: Tensor, peak: Tensor, temperature: float) -> Tensor:
+    to_bits = math.log2(math.e) / temperature
+    return torch.add(peak * -to_bits, logits, alpha=to_bits)
 
+
+def _forward_kl(
+    logits: Tensor, theirs: Tensor, targets: Tensor, loss: DistillationLoss
+) -> tuple[Tensor, Tensor, Tensor]:
+    "The KL and the cross-entropy of each row, and the gradient of their mix."
+    heat, peak, at_target = loss.temperature, logits.amax(-1, keepdim=True), targets[:, None]
+    q, p = _bits(logits, peak, heat), _bits(theirs, theirs.amax(-1, keepdim=True), heat)
+    gap = p - q
+    q_total, p_total = q.exp2_().sum(-1, keepdim=True), p.exp2_().sum(-1, keepdim=True)
+    kl = math.log(2) * gap.mul_(p).sum(-1, keepdim=True) / p_total + (q_total / p_total).log()
+    cold = q if heat == 1 else _bits(logits, peak, 1).exp2_()
+    total = q_total if heat == 1 else cold.sum(-1, keepdim=True)
+    hard = total.log() + peak - logits.gather(-1, at_target)
+    pull, rest = loss.alpha * heat, 1 - loss.alpha
+    grad = p.mul_(-pull / p_total).addcmul_(q, pull / q_total + (rest / total if heat == 1 else 0))
+    if rest and heat != 1:
+        grad.addcmul_(cold, rest / total)
+    return kl[:, 0], hard[:, 0], grad.scatter_add_(-1, at_target, torch.full_like(hard, -rest))
+
+
+def _any_terms(
+    logits: Tensor, teacher: TeacherRows | None, targets: Tensor, loss: DistillationLoss, need_grad: bool
+) -> tuple[Tensor, Tensor, Any]:
+    "The same for any divergence, and any teacher or none."
+    q, at_target = softmax_pair(logits), targets[:, None]
+    hard = -q.log.gather(-1, at_target)[:, 0]
+    value, grad = torch.zeros_like(hard), None
+    if teacher is not None:
+        value, grad = _soft_terms(q if loss.temperature == 1 else softmax_pair(logits, loss.temperature), teacher, loss)
+    if need_grad and grad is not None and loss.alpha * loss.temperature != 1:
+        grad.mul_(loss.alpha * loss.temperature)
+    if need_grad and loss.alpha < 1:
+        errors = q.probs.scatter_add_(-1, at_target, torch.full_like(hard[:, None], -1))
+        grad = errors if grad is None else grad.add_(errors, alpha=1 - loss.alpha)
+    return value, hard, grad
+
+# %% ../../nbs/api/losses/rows.ipynb #8e41d171
 def row_terms(
     products: Tensor,  # (N, V) the student's `hidden @ weight.T`, in fp32 or fp64
     head: Head,
@@ -84,21 +126,14 @@ def row_terms(
     need_grad: bool = True,
 ) -> tuple[Tensor, Tensor, Any]:
     "The soft and hard loss of each row (N,), and the gradient of their mix with respect to `products` (N, V)."
-    logits, at_target = head.finish(products), targets[:, None]
-    q = softmax_pair(logits)
-    hard = -q.log.gather(-1, at_target)[:, 0]
-    soft, grad = torch.zeros_like(hard), None
-    if teacher is not None:
-        value, grad = _soft_terms(q if loss.temperature == 1 else softmax_pair(logits, loss.temperature), teacher, loss)
-        soft = value.clamp(min=0) * loss.temperature**2
+    logits = head.finish(products)
+    if loss.divergence == "forward_kl" and teacher is not None and not isinstance(teacher, TopK):
+        value, hard, grad = _forward_kl(logits, teacher[1].finish(teacher[0]).to(logits.dtype), targets, loss)
+    else:
+        value, hard, grad = _any_terms(logits, teacher, targets, loss, need_grad)
+    soft = value.clamp(min=0) * loss.temperature**2
     if not need_grad:
         return soft, hard, None
-    if grad is not None and loss.alpha * loss.temperature != 1:
-        grad.mul_(loss.alpha * loss.temperature)
-    if loss.alpha < 1:
-        errors = q.probs.scatter_add_(-1, at_target, torch.full_like(hard[:, None], -1))
-        grad = errors if grad is None else grad.add_(errors, alpha=1 - loss.alpha)
-    assert grad is not None  # with no teacher, alpha is 0
     if head.softcap is not None:
         grad.mul_(1 - (logits / head.softcap).square())
     return soft, hard, grad if head.scale == 1 else grad.mul_(head.scale)

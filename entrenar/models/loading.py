@@ -30,6 +30,7 @@ from ..errors import ConfigError, EntrenarError, ModelError, require
 from .image_processor import ImageTokenizer
 from .kinds import other_kind
 from .paging import is_paging, paged
+from .ranks import unpacking_alone
 from .sentence_modules import SentenceModules
 from .weight_files import NO_SAFETENSORS, check_weights, fetch_model, stored_apart, stored_tensors
 from ..options.server import is_url
@@ -293,7 +294,11 @@ def load_model(
         require("compressed_tensors", "quantize")
         extra["quantization_config"] = transformers.CompressedTensorsConfig(dequantize=True)
     # compressed-tensors draws progress bars that have no switch.
-    with explained(name), redirect_stderr(io.StringIO()) if extra else nullcontext():
+    with (
+        explained(name),
+        redirect_stderr(io.StringIO()) if extra else nullcontext(),
+        unpacking_alone() if extra else nullcontext(),
+    ):
         load = partial(_from_pages, config=config) if is_paging() else auto_class(config).from_pretrained
         model, info = load(
             str(name),

@@ -58,6 +58,8 @@ class ModelShape:
     fan: int  # inputs plus outputs of those layers: what LoRA's rank multiplies
     kept: int  # values that one block keeps for each token
     itemsize: int = 2  # of a weight, as it is stored
+    largest: int = 0  # the weights in its largest tensor
+    widest: int = 0  # the most inputs of a block's linear layer, whose square is the size of a Gram matrix
 
     @classmethod
     def of(cls, model: nn.Module) -> Self:
@@ -81,6 +83,8 @@ class ModelShape:
             sum(outputs * inputs for outputs, inputs in sizes),
             sum(map(sum, sizes)),
             10 * width + (4 if gated else 2) * widest,
+            largest=max((p.numel() for p in model.parameters()), default=0),
+            widest=widest,
         )
 
     @classmethod

@@ -182,3 +182,11 @@ class EvaluateOptions(TaskOptions, WritingOptions, DataOptions, CommonOptions):
 @dataclass(kw_only=True)
 class EstimateOptions(MemoryOptions, TrainingOptions, CommonOptions, StudentOptions):
     "Estimation"
+
+    command: str = option(
+        "distill",
+        "The verb to estimate.",
+        choices=("compress", "distill", "prune", "quantize", "merge", "export", "evaluate"),
+    )
+    keep: float = like(BudgetOptions, "keep")
+    samples: int = option(0, "Windows that export calibrates on. With none, it rounds.", at_least=0)

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
@@ -25,6 +26,7 @@ from ..errors import ConfigError, ModelError, NewerFormatError
 from ..files import atomic, read_json, remove, write_json, writing
 from ..models.loading import load_config
 from ..models.paging import sharding
+from ..models.ranks import Ranks
 from .guard import WORK_FILES
 from ..quantization.solvers import Quantization
 from ..steps.base import Step
@@ -161,10 +163,14 @@ def result_of(step: Step, artifact: Artifact, context: Context) -> Result:
     context.wait()
     if result:
         log.info(f"Reusing the {step.name} that was done before.")
-    elif context.is_main or step.is_collective:
+    elif step.is_collective and context.processes > 1:
+        ranks = Ranks(dist.get_rank(), context.processes, context.device)
+        result = run_step(step, artifact, replace(context, ranks=ranks))
+    elif context.is_main:
         result = run_step(step, artifact, context)
     context.wait()
-    return (None if context.is_main else load_result(step, artifact, context)) or result or Result(artifact)
+    saved = None if context.is_main else load_result(step, artifact, context)
+    return saved or result or Result(step.made_elsewhere(artifact, context))
 
 
 def separate(folder: Path) -> None:

@@ -16,25 +16,41 @@ import torch
 from ..console import format_bytes, log
 from ..errors import StorageError
 from ..models.paging import paging
+from .needs import Needs
 from ..steps import Context, Distill, Merge, Step
-from ..steps.base import shape_of
 from ..steps.memory import memory_for_each_process
 
 # %% ../../nbs/api/pipeline/streaming.ipynb #86e20a2f
-def streaming(steps: Sequence[Step], context: Context, out: Path, has_data: bool) -> AbstractContextManager[None]:
-    "The context for a run that writes to `out`."
+def can_stream(steps: Sequence[Step], has_data: bool) -> bool:
+    "Whether paging would help these steps."
     trains = any(isinstance(step, Distill) and step.steps != 0 for step in steps)
-    if trains or (any(isinstance(step, Merge) for step in steps) and not has_data):
-        return nullcontext()
-    parameters = max(shape_of(one).parameters for one in context.models)
-    budget = memory_for_each_process(torch.device("cpu"), context.options.max_memory)
-    if 10 * parameters <= budget:
-        return nullcontext()
-    folder = next(one for one in (out.absolute(), *out.absolute().parents) if one.is_dir())
-    if (free := shutil.disk_usage(folder).free) < 6 * parameters:
+    return not trains and (has_data or not any(isinstance(step, Merge) for step in steps))
+
+
+def _check_disk(folder: Path, need: int, cause: str) -> None:
+    if (free := shutil.disk_usage(folder).free) < need:
         raise StorageError(
-            f"{context.models[0].name} does not fit in {format_bytes(budget)} of memory, so it must wait on disk. That takes "
-            f"at least {format_bytes(6 * parameters)}, and {folder} has {format_bytes(free)} free. Choose another --out."
+            f"{cause} That takes about {format_bytes(need)}, and {folder} has {format_bytes(free)} free. Choose another --out."
         )
-    log.info(f"The model does not fit in {format_bytes(budget)} of memory, so it is streamed from disk.")
+
+
+def streaming(steps: Sequence[Step], context: Context, out: Path, has_data: bool) -> AbstractContextManager[None]:
+    "The context for a run that writes to `out`, or an error if it lacks the room."
+    needs, name, device = Needs.of(steps, context, has_data), context.models[0].name, context.device
+    folder = next(one for one in (out.absolute(), *out.absolute().parents) if one.is_dir())
+    budget = memory_for_each_process(torch.device("cpu"), context.options.max_memory)
+    disk = needs.disk // 2 * (not context.options.resume)  # a pruned result is smaller, and some may be written already
+    if device.type != "cpu" and (free := memory_for_each_process(device)) < needs.card:
+        log.warning(
+            f"One block of {name} at work takes about {format_bytes(needs.card)}, and {device} has "
+            f"{format_bytes(free)} free. Should it run out, use --device cpu."
+        )
+    if sum(needs.held.values()) <= budget or not can_stream(steps, has_data):
+        _check_disk(folder, disk, f"What is made of {name} must be saved.")
+        return nullcontext()
+    cause = f"{name} does not fit in {format_bytes(budget)} of memory, so it"
+    _check_disk(folder, disk + needs.paging, f"{cause} must wait on disk.")
+    log.info(f"{cause} is streamed from disk.")
+    if (least := sum(needs.streamed.values())) > budget:
+        log.warning(f"Even streamed, {name} takes about {format_bytes(least)}, which is more than it has been given.")
     return paging(folder, budget)

@@ -6,7 +6,7 @@
 __all__ = ['Site', 'find_site', 'ResidualPoint', 'find_residual_point', 'Refit']
 
 # %% ../../nbs/api/pruning/refit.ipynb #274de6fa
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from ..calibration.collector import LayerActivationStats
 from ..calibration.inputs import real_rows
 from ..calibration.recording import Recording, StopForward, hidden_of, working_on
+from ..models.modes import forwarding
 from ..models.paging import spilled
 from ..models.units import Units
 from .elimination import Elimination
@@ -62,7 +63,26 @@ def find_residual_point(recording: Recording, units: Units) -> ResidualPoint:
             return point
     return ResidualPoint(units, units.writer, "output")
 
-# %% ../../nbs/api/pruning/refit.ipynb #c251e83e
+# %% ../../nbs/api/pruning/refit.ipynb #77fe0012
+def _observe(recording: Recording, index: int, site: ResidualPoint, silenced: bool) -> Iterator[tuple[Tensor, Tensor]]:
+    "For each call, the projection's input and what the point holds: if it is `silenced`, without the projection's part."
+    block, seen = recording.blocks[index], list[Tensor]()
+    projection = site.units.output_projection(block)
+
+    def silence(inputs: Tensor) -> Tensor:
+        return inputs.new_zeros(*inputs.shape[:-1], len(projection.weight))
+
+    with (
+        forwarding({projection.module: silence} if silenced else {}),
+        projection.module.register_forward_pre_hook(lambda _, args: seen.append(args[0])),
+        site.watch(block, seen, stop=True),
+    ):
+        for number in range(len(recording.calls)):
+            with suppress(StopForward):
+                recording.run(index, number)
+            yield seen.pop(0), seen.pop()
+
+# %% ../../nbs/api/pruning/refit.ipynb #58ef6809
 class Refit:
     "Measures one output projection on the states that `recording` holds, and then shrinks it to any size."
 
@@ -71,47 +91,42 @@ class Refit:
         recording: Recording,
         index: int,  # of the block, which must be in float32
         site: ResidualPoint,  # of the projection
-        targets: Sequence[Tensor]
-        | None = None,  # what the point should hold on each call; by default what it holds now
+        targets: Sequence[Tensor] | None = None,  # what the point should hold on each call; by default, as now
     ) -> None:
-        block, self.units = recording.blocks[index], site.units
-        self.projection = self.units.output_projection(block)
+        self.units, self.projection = site.units, site.units.output_projection(recording.blocks[index])
         self.name = next(name for name, module in recording.model.named_modules() if module is self.projection.module)
         self.original = [parameter.data.clone() for parameter in self.projection.module.parameters()]
-        weight, seen = self.projection.weight, list[Tensor]()
+        weight, bias = self.projection.weight, self.projection.bias
         self.stats, weighted = (LayerActivationStats(weight.shape[1], gram, self.name) for gram in (False, True))
         shortfall, total = torch.zeros_like(weight), weight.new_zeros(())
         self.mean_input, self.mean_gap = torch.zeros_like(weight[0]), torch.zeros_like(weight[:, 0])
         self._passed = list[list[Tensor]]()  # for each call, the projection's input and the block's output
-        with (
-            self.projection.module.register_forward_pre_hook(lambda _, args: seen.append(args[0])),
-            site.watch(block, seen, stop=True),
-        ):
-            for number, call in enumerate(recording.calls):
-                seen.clear()
-                with suppress(StopForward):
-                    recording.run(index, number)
-                if not site.module and type(recording) is Recording:
-                    self._passed.append(
-                        [spilled(one.to(recording.hidden[number].device)) for one in seen[targets is None :]]
-                    )
-                inputs, present = (real_rows(tensor, call.real) for tensor in seen)
-                wanted = present if targets is None else real_rows(targets[number], call.real).to(present)
-                share = 1 / wanted.square().mean(1).clamp(min=1e-12)
-                self.stats.update(inputs)
-                weighted.update(inputs * share.sqrt()[:, None])
-                if targets is not None:
-                    shortfall.addmm_((wanted - present).T * share, inputs)
-                    self.mean_gap += share @ (wanted - present)
-                self.mean_input += share @ inputs
-                total += share.sum()
+        for number, seen in enumerate(_observe(recording, index, site, silenced=targets is not None)):
+            if not site.module and type(recording) is Recording:
+                home = recording.hidden[number].device
+                self._passed.append([spilled(one.to(home)) for one in seen[targets is None :]])
+            real = recording.calls[number].real
+            inputs, present = (real_rows(tensor, real) for tensor in seen)
+            wanted = present if targets is None else real_rows(targets[number], real).to(present)
+            share = 1 / wanted.square().mean(1).clamp(min=1e-12)
+            self.stats.update(inputs)
+            weighted.update(inputs * share.sqrt()[:, None])
+            if targets is not None:
+                gap = wanted - present if bias is None else wanted - present - bias
+                shortfall.addmm_(gap.T * share, inputs)
+                self.mean_gap += share @ gap
+            self.mean_input += share @ inputs
+            total += share.sum()
+        recording.ranks.add_up(shortfall, self.mean_input, self.mean_gap, total)
+        self.stats, weighted = self.stats.over(recording.ranks), weighted.over(recording.ranks)
         self.mean_share = float(total) / weighted.count  # makes the costs of different blocks comparable
         gram = weighted.gram().mul_(weighted.count / total)
         for sums in (shortfall, self.mean_input, self.mean_gap):
             sums /= total
-        if (
-            self.projection.bias is not None
-        ):  # not quite all of the mean, so that a constant input leaves more than noise
+        if targets is not None:
+            shortfall -= weight @ gram
+            self.mean_gap -= weight @ self.mean_input
+        if bias is not None:  # not quite all of the mean, so that a constant input leaves more than noise
             gram.addr_(self.mean_input, self.mean_input, alpha=-0.999)
             shortfall.addr_(self.mean_gap, self.mean_input, alpha=-1)
         # The fewer tokens there are for each input, the closer the fit must stay to the original weights.
@@ -132,15 +147,14 @@ class Refit:
         return (elimination.columns[::size] // size).cpu()
 
     def advance(self, recording: Recording, index: int) -> None:
-        "`recording.advance`, from what was measured if the projection ends its block: only its own change is added."
+        "`recording.advance`, from what was measured if the projection ends its block: only its own part is added."
         if not self._passed:
             return recording.advance(index)
-        weight, *bias = (now - was for now, was in zip(self.projection.module.parameters(), self.original, strict=True))
         for call in reversed(range(len(self._passed))):
             *inputs, output = self._passed.pop()
             if inputs:
-                change = nn.functional.linear(inputs[0].to(weight.device), self.projection.stored(weight), *bias)
-                output = spilled(output + change.view_as(output).to(output.device))
+                part = self.projection.module(inputs[0].to(self.projection.weight.device))
+                output = spilled(output + part.view_as(output).to(output.device))
             recording.hidden[call] = output
         return None
 

@@ -8,6 +8,7 @@ __all__ = ['sparse_layers', 'outlier_ratio', 'prune_sparse']
 # %% ../../nbs/api/pruning/sparse.ipynb #5001ec57
 from collections.abc import Iterable
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +16,12 @@ from torch import Tensor, nn
 
 from ..calibration.collector import LayerActivationStats
 from ..calibration.progress import FinishedBlocks
-from ..calibration.replay import replay
+from ..calibration.replay import replay_blocks
 from ..calibration.sweep import output_error
 from ..errors import ConfigError, DataError
 from ..models.anatomy import LinearView, linear_layers
 from ..models.paging import paged
+from ..models.ranks import ALONE, Ranks
 from ..options.pruning import PruningOptions
 from .metrics import PruningResult, PruningStage, Stopwatch
 from .patterns import Pattern
@@ -50,6 +52,12 @@ def outlier_ratio(stats: LayerActivationStats) -> float:
     return float(norms.max() / norms[norms > 0].median()) if norms.any() else 1.0
 
 
+def _pruned(layer: LinearView, stats: LayerActivationStats, method: str, pattern: Pattern) -> dict[str, Tensor]:
+    weight, mask = _solve(layer, gram := stats.gram(), method, pattern)
+    figures = torch.tensor([output_error(layer.weight, weight, gram), outlier_ratio(stats)])
+    return {"weight": weight, "mask": mask, "figures": figures}
+
+
 def prune_sparse(
     model: nn.Module,  # changed in place
     batches: Iterable[Any] | None,  # calibration data; magnitude can do without, and then reports no errors
@@ -57,11 +65,12 @@ def prune_sparse(
     device: torch.device | str | None = None,  # where each block is worked on
     pattern: Pattern | None = None,  # in place of that in `options`, for the early rounds of a schedule
     done: FinishedBlocks | None = None,  # where blocks are saved as they are finished
+    ranks: Ranks = ALONE,  # the processes that make this call together
 ) -> PruningResult:
     "Prune the chosen layers of `model` in one shot."
     options = options or PruningOptions()
     layers, pattern = sparse_layers(model, options), pattern or Pattern.parse(options.pattern, options.sparsity)
-    masks, errors, outliers, watch, done = {}, {}, {}, Stopwatch(), done or FinishedBlocks()
+    masks, figures, watch, done = {}, {}, Stopwatch(), done or FinishedBlocks()
 
     def apply(layer: LinearView, weight: Tensor, mask: Tensor) -> None:
         watch.charge(PruningStage.COMPUTING_IMPORTANCE)
@@ -70,23 +79,17 @@ def prune_sparse(
         watch.charge(PruningStage.PRUNING)
 
     if batches is not None:
-        with closing(replay(model, batches, layers, device, done=done)) as walk:
-            for group, stats in walk:
-                gram = stats.gram()
+        with closing(replay_blocks(model, batches, layers, device, True, done, ranks)) as walk:
+            for groups in walk:
                 watch.charge(PruningStage.CALIBRATING)
-                for layer in group:
-                    weight, mask = _solve(layer, gram, options.method, pattern)
-                    errors[layer.name] = output_error(layer.weight, weight, gram)
-                    outliers[layer.name] = outlier_ratio(stats)
-                    apply(layer, weight, mask)
-                    figures = torch.tensor([errors[layer.name], outliers[layer.name]])
-                    done.note(layer.name, mask=masks[layer.parameter_name], figures=figures)
+                pairs = [(layer, stats) for group, stats in groups for layer in group]
+                jobs = [partial(_pruned, layer, stats, options.method, pattern) for layer, stats in pairs]
+                for (layer, _), found in zip(pairs, ranks.take_turns(jobs), strict=True):
+                    apply(layer, found["weight"], found["mask"])
+                    figures[layer.name] = found["figures"].tolist()
+                    done.note(layer.name, mask=masks[layer.parameter_name], figures=found["figures"])
         for name, saved in done.layers.items():
-            masks[layers[name].parameter_name], (errors[name], outliers[name]) = (
-                saved["mask"],
-                saved["figures"].tolist(),
-            )
-        errors, outliers = ({name: own[name] for name in layers} if done.layers else own for own in (errors, outliers))
+            masks[layers[name].parameter_name], figures[name] = saved["mask"], saved["figures"].tolist()
     elif options.method == "magnitude":
         for layer in layers.values():
             apply(layer, *magnitude(layer.weight, pattern))
@@ -100,7 +103,8 @@ def prune_sparse(
         f"Set {pruned / total:.1%} of the weights in {len(layers)} layers to 0 ({options.method}, {options.pattern}). "
         "Zeros are stored and multiplied like other numbers, so the dense file is no smaller and no faster."
     )
-    details = {"method": options.method, "pattern": options.pattern, "choice": choice}
-    details_by_layer = {"layer_errors": errors, "outliers": outliers}
+    details: dict[str, Any] = {"method": options.method, "pattern": options.pattern, "choice": choice}
+    for place, key in enumerate(("layer_errors", "outliers")):
+        details[key] = {name: figures[name][place] for name in layers if name in figures}
     shares = {name: zeros[name] / sizes[name] for name in layers}
-    return PruningResult(total, pruned, shares, {**details, **details_by_layer}, watch.seconds, masks)
+    return PruningResult(total, pruned, shares, details, watch.seconds, masks)

@@ -23,10 +23,11 @@ from ..console import log, progress
 from ..errors import ModelError
 from ..models.anatomy import block_parameters, block_stacks
 from ..models.modes import fused_activations
+from ..models.ranks import ALONE, Ranks
 from ..models.surgery import can_keep, check_keep_blocks, is_encoder_decoder
 from ..options.pruning import BudgetOptions, PruningOptions
 from .axes.base import Axis, Fit
-from .axes.standard import Neurons
+from .axes.standard import Blocks, Neurons, UnitAxis
 from .metrics import PruningResult, PruningStage, Stopwatch
 from .plans import Plan, Shape, as_budget, list_plans, shape_of
 from .search import Probe, estimate_plans, rank_blocks, split_calls
@@ -57,16 +58,16 @@ def _split(recording: Recording, probe_tokens: int, fit_tokens: int) -> tuple[li
     return split_calls(recording.calls, probe_tokens, fit_tokens, None if is_encoder_decoder(recording.model) else 256)
 
 
-def _rank(recording: Recording, count: int, sizes: list[int] | None, device: _Device) -> list[int]:
+def _rank(recording: Recording, count: int, sizes: list[int] | None, device: _Device, rough: bool = False) -> list[int]:
     "The first `count` blocks to go."
     model, depth = recording.model, len(recording.blocks)
     if not count:
         return []
     return rank_blocks(
-        Probe(recorded(model, _split(recording, task_for(model).probe_tokens, 0)[0]), device),
+        Probe(recorded(model, _split(recording, task_for(model).probe_tokens // (2 if rough else 1), 0)[0]), device),
         count,
         _removable(model, depth),
-        lambda gone: can_keep(model, [index for index in range(depth) if index not in gone]),
+        lambda gone: rough or can_keep(model, [index for index in range(depth) if index not in gone]),
         sizes,
     )
 
@@ -81,14 +82,34 @@ def _prepared(recording: Recording, shape: Shape, plans: Sequence[Plan], device:
 
 
 def _estimate(
-    recording: Recording, axes: dict[str, Axis], plans: Sequence[Plan], ranking: list[int], device: _Device
+    recording: Recording,
+    axes: dict[str, Axis],
+    plans: Sequence[Plan],
+    ranking: list[int],
+    device: _Device,
+    rough: bool = False,
 ) -> dict[Plan, float]:
     model, tokens = recording.model, sum(call.ids.numel() for call in recording.calls)
     enough = max(6 * neurons.units.count, 8192) if isinstance(neurons := axes.get("neurons"), Neurons) else 32768
     judged = min(max(tokens // 8, task_for(model).probe_tokens), 4096)
+    judged, enough = (judged // 4, enough // 2) if rough else (judged, enough)
     probe_calls, fit_calls = _split(recording, judged, min(enough, 32768))
     probe, sample = Probe(recorded(model, probe_calls), device), recorded(model, fit_calls)
     return dict(zip(plans, estimate_plans(probe, sample, axes, plans, ranking), strict=True))
+
+# %% ../../nbs/api/pruning/structured.ipynb #f17d65a3
+def _won_early(
+    recording: Recording, shape: Shape, axes: dict[str, Axis], plans: list[Plan], device: _Device
+) -> dict[Plan, float]:
+    "Rough estimates, if they settle the matter."
+    tokens, depths = sum(call.ids.numel() for call in recording.calls), sorted({plan.depth for plan in plans})
+    is_long = len(depths) > 2 and min(tokens // 8, 4096) >= 4 * task_for(recording.model).probe_tokens
+    if not (is_long and depths[-1] == shape.depth and "neurons" in axes):
+        return {}
+    ranking = _rank(recording, shape.depth - depths[-2], None, device, rough=True)
+    rough = _estimate(recording, axes, [one for one in plans if one.depth >= depths[-2]], ranking, device, rough=True)
+    best, second, *_ = sorted(rough, key=rough.__getitem__)
+    return rough if best.depth == shape.depth and _NEAR_TIE * rough[best] < rough[second] else {}
 
 
 def _choose(
@@ -122,7 +143,8 @@ def _drift(pruned: Recording, original: Recording) -> float:
         )
         for ours, theirs, call in zip(pruned.hidden, original.hidden, pruned.calls, strict=True)
     ]
-    return float(torch.cat(ratios).mean())
+    pruned.ranks.add_up(sums := torch.tensor([float((rows := torch.cat(ratios)).sum()), len(rows)]))
+    return float(sums[0] / sums[1])
 
 
 def _refit(
@@ -164,6 +186,7 @@ def prune_structured(
     device: torch.device | str | None = None,  # where each block is worked on
     plan: Plan | None = None,  # in place of a budget, a plan that has been chosen already
     dropped: Sequence[int] = (),  # the blocks that it loses
+    ranks: Ranks = ALONE,  # the processes that make this call together, and share the refit
 ) -> PruningResult:
     "Shrink `model` to at most its budget of block parameters."
     options = options or BudgetOptions()
@@ -178,18 +201,24 @@ def prune_structured(
     with measuring(model), fused_activations(model):
         recording = recorded(model, (two_stack_calls if is_encoder_decoder(model) else model_calls)(model, batches))
         uneven = blocks if isinstance(blocks := shape.axes["blocks"], StackBlocks) else None
-        count, sizes = shape.depth - plans[-1].depth, shape.block_sizes if uneven else None
-        ranking = list(dropped) if plan else _rank(recording, count, sizes, device)
-        if uneven:  # now it is known what each depth saves
-            uneven.ranking = ranking
+        if uneven:  # what each depth saves depends on which blocks go
+            count = shape.depth - plans[-1].depth
+            ranking = uneven.ranking = list(dropped) if plan else _rank(recording, count, shape.block_sizes, device)
             plans = [plan] if plan else list_plans(model, shape, budget)
         axes = _prepared(recording, shape, plans, device)
+        if rough := {} if uneven else _won_early(recording, shape, axes, plans, device):
+            plans = [min(rough, key=rough.__getitem__)]
+        if not uneven:
+            ranking = list(dropped) if plan else _rank(recording, shape.depth - plans[-1].depth, None, device)
         if "experts" not in axes and not any(axis.repairs for axis in axes.values()):
             log.warning(f"The MLPs of {type(model).__name__} cannot be refitted, so they are left as they are.")
         plan, kept, estimates = _choose(recording, axes, plans, ranking, device)
+        estimates = rough or estimates
         watch.charge(PruningStage.COMPUTING_IMPORTANCE)
         if plan.depth < shape.depth:
             check_keep_blocks(model, kept)
+        if not uneven and all(isinstance(axes[name], Blocks | UnitAxis) for name in plan.sizes):
+            recording = recording.shared(ranks)
         parts, drift, outliers = _refit(recording, axes, plan, kept, device, watch)
 
     names = [f"{name}.{index}" for name, stack in block_stacks(model).items() for index in range(len(stack))]

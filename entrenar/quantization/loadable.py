@@ -23,6 +23,7 @@ from ..calibration.inputs import measuring, model_calls
 from ..errors import ModelError
 from ..models.anatomy import LinearView, linear_layers
 from ..models.loading import quiet_transformers
+from ..models.ranks import unpacking_alone
 from ..options.quantization import QuantizationOptions
 
 # %% ../../nbs/api/quantization/loadable.ipynb #2121cbbb
@@ -82,7 +83,7 @@ def _load_shapes(model: PreTrainedModel, packed: Collection[str]) -> None:
             "config_groups": {"weights": scheme | {"format": "pack-quantized"}},
             "ignore": [name for name, m in model.named_modules() if isinstance(m, nn.Linear) and name not in packed],
         }
-    with quiet_transformers(), redirect_stderr(io.StringIO()), torch.random.fork_rng(devices=[]):
+    with quiet_transformers(), redirect_stderr(io.StringIO()), torch.random.fork_rng(devices=[]), unpacking_alone():
         type(model).from_pretrained(None, config=config, state_dict=state, device_map="meta", use_kernels=False)
 
 

@@ -7,6 +7,7 @@ __all__ = ['gptq']
 
 # %% ../../nbs/api/quantization/rounding.ipynb #af86edc0
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from ..calibration.routing import Moments
 from ..calibration.sweep import damped_cholesky, output_error, sweep
 from ..console import log
 from ..models.experts import Matrix
+from ..models.ranks import ALONE, Ranks
 from .blocks import BlockGrid
 from .grid import Grid
 
@@ -55,23 +57,32 @@ def _refitted(weight: Tensor, moments: Moments, name: str) -> Tensor:
     return (weight + step / 2) * (weight != 0)
 
 
+def _rounded(weight: Tensor, gram: Tensor, grid: Grid | BlockGrid, name: str) -> dict[str, Tensor]:
+    values = gptq(weight, gram, grid, name)
+    return {"values": values, "error": torch.tensor(output_error(weight, values, gram))}
+
+
 _Grid = TypeVar("_Grid", Grid, BlockGrid)
 
 
 def round_layers(
     walk: Iterable[Moments],  # from `follow`
     fit: Callable[[Matrix, Tensor, Tensor], _Grid],  # (a matrix, its refitted weight, its columns' costs) -> its grid
+    ranks: Ranks = ALONE,  # the processes that take turns at the matrices of one input
 ) -> Iterator[tuple[Matrix, _Grid, float]]:
     "Round each matrix in place. Yields it, with its grid and the relative error of its output."
     seldom = []
     for moments in walk:
         costs = column_costs(moments.gram, name := moments.matrices[0].name)
         seldom += [name.rpartition(".")[0]] * moments.borrowed
-        for matrix in moments.matrices:
-            grid = fit(matrix, weight := _refitted(matrix.weight, moments, name), costs)
-            error = output_error(weight, values := gptq(weight, moments.gram, grid, name), moments.gram)
-            matrix.weight.copy_(values)
-            yield matrix, grid, error
+        weights = [_refitted(matrix.weight, moments, name) for matrix in moments.matrices]
+        grids = [fit(matrix, weight, costs) for matrix, weight in zip(moments.matrices, weights, strict=True)]
+        jobs = [
+            partial(_rounded, weight, moments.gram, grid, name) for weight, grid in zip(weights, grids, strict=True)
+        ]
+        for matrix, grid, found in zip(moments.matrices, grids, ranks.take_turns(jobs), strict=True):
+            matrix.weight.copy_(found["values"])
+            yield matrix, grid, float(found["error"])
     if seldom:
         log.warning(
             f"{len(set(seldom))} experts, such as {seldom[0]}, were sent fewer calibration tokens than they have inputs, "

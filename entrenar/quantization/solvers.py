@@ -24,6 +24,7 @@ from ..errors import ModelError, NumericalError
 from ..models.anatomy import LinearView, expert_modules, is_chosen, linear_layers
 from ..models.experts import Experts, Matrix, checkpoint_names, routers, stacked_experts
 from ..models.paging import paged
+from ..models.ranks import ALONE, Ranks
 from ..options.quantization import QuantizationOptions
 from .grid import Grid, fitting_group_size, search_grid, span_grid
 from .loadable import whole_groups
@@ -126,6 +127,7 @@ def quantize_model(
     options: QuantizationOptions,
     device: torch.device | str | None = None,  # where a block is worked on; by default where it is
     done: FinishedBlocks | None = None,  # where blocks are saved as they are finished
+    ranks: Ranks = ALONE,  # the processes that make this call together
 ) -> Quantization:
     "Move the chosen weights of `model` onto their grids, in place."
     layers, mixtures, bits = check_quantizable(model, options), _chosen_experts(model, options), options.bits
@@ -153,8 +155,8 @@ def quantize_model(
     # At 8 bits there is no drift worth undoing, but experts are reached far sooner block by block.
     original = record(model, model_calls(model, batches)) if bits < 8 or mixtures else None
     done = done or FinishedBlocks()
-    with closing(follow(model, batches, list(layers.values()), mixtures, original, device, done)) as walk:
-        for matrix, grid, error in round_layers(walk, fit):
+    with closing(follow(model, batches, list(layers.values()), mixtures, original, device, done, ranks)) as walk:
+        for matrix, grid, error in round_layers(walk, fit, ranks):
             result.grids[matrix.name] = _stored(grid)
             errors |= {matrix.name: error} if matrix.name in layers else {}
             done.note(matrix.name, scale=grid.scale, zero_point=grid.zero_point, error=torch.tensor(error))

@@ -117,7 +117,7 @@ def measure_answers(
     "The figures of each model under its key, and under `answers` the prompts and what was written."
     is_chat, windows = bool(speakers["after"].tokenizer.chat_template), options.max_windows or 6
     texts = (CHAT_PROMPTS if is_chat else TEXT_PROMPTS)[: 4 * windows]
-    limit = max(1, min(128 if windows >= 6 else 64, *(one.context // 4 for one in speakers.values())))
+    limit = max(1, min(128 if is_chat and windows >= 6 else 64, *(one.context // 4 for one in speakers.values())))
     prompts = {key: one.prompts(texts, is_chat) for key, one in speakers.items()}
     rows = [row for row in range(len(texts)) if all(speakers[key].fits(prompts[key][row], limit) for key in speakers)]
     if not rows:

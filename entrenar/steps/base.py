@@ -42,6 +42,10 @@ class Step:
         "The next artifact, or the same one; and the findings, as JSON, each under its key in the report."
         raise NotImplementedError(f"{self.name} has no run method.")
 
+    def made_elsewhere(self, artifact: Artifact, context: Context) -> Artifact:
+        "For the other processes: what the first has made of `artifact`, if it saved no result."
+        return artifact
+
     def tokens_read(self, context: Context) -> float:
         "How many tokens of the training data it can use. A model that writes the data writes no more than that."
         return float("inf") if self.learns else 0

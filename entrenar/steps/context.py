@@ -29,6 +29,7 @@ from ..errors import ConfigError, DataError
 from ..models.loading import check_same_tokens, context_length, resolve_device
 from ..models.memory import empty_model
 from ..models.paging import is_paging
+from ..models.ranks import ALONE, Ranks
 from ..options.data import DataOptions
 from ..options.verbs import PipelineOptions
 
@@ -137,6 +138,7 @@ class Context:
     width_multiple: int = 1  # of which pruned widths should be, for the sake of a later step
     processes: int = 1
     is_main: bool = True  # whether this is the first of them, which alone writes
+    ranks: Ranks = ALONE  # those that share the work of this step, if it is collective
     untrimmed: "Context | None" = None  # once the vocabulary is trimmed: the models and the data as they were
     translator: Translator | None = None  # if the teacher has another tokenizer; the data is in the student's
     served: Served | None = None  # if the teacher is a server; the student is then the only original
@@ -176,7 +178,7 @@ class Context:
 
     def finished_blocks(self) -> FinishedBlocks:
         "Where the step saves each block, if the run streams and could be resumed."
-        return FinishedBlocks(self.workspace / "blocks" if is_paging() and self.may_resume else None)
+        return FinishedBlocks(self.workspace / "blocks" if is_paging() and self.may_resume else None, self.is_main)
 
     def fitted(self, artifact: Artifact) -> Artifact:
         "`artifact`, with the tokens that the data is in."

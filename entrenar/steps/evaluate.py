@@ -9,7 +9,7 @@ __all__ = ['Evaluate']
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -31,6 +31,7 @@ from ..formats.base import FORMATS
 from ..models.anatomy import block_parameters
 from ..models.memory import available_memory, empty_model
 from ..models.paging import is_paging
+from ..models.ranks import ALONE, Ranks
 from .aligned import quality_apart
 from .answers import Speaker, measure_answers
 from .base import Cost, Step, pass_flops, shape_of
@@ -59,9 +60,10 @@ def side_by_side(
     batch_size: int,
     tokenizer: PreTrainedTokenizerBase,
     seed: int | None = None,
+    ranks: Ranks = ALONE,
 ) -> tuple[dict[str, Any], dict[str, Any], int]:
     "The quality of `original`, if there is one; that of `result`; and the number of tokens behind both."
-    after = measure_quality(result, dataset, original, batch_size, tokenizer, seed=seed)
+    after = measure_quality(result, dataset, original, batch_size, tokenizer, seed=seed, ranks=ranks)
     before, tokens = after.pop("against", {}), after.pop("tokens")
     before.pop("tokens", None)
     return before, after, tokens
@@ -154,7 +156,7 @@ def compare(artifacts: Mapping[str, Artifact], context: Context, timed: bool = T
     if (device := _device_for(artifacts, found, context)) is None:
         return found
     theirs, shipped = context.untrimmed and context.untrimmed.evaluation or dataset, Found()
-    if dataset and theirs and "before" in found and not (context.translator or is_paging()):
+    if dataset and theirs and "before" in found and context.is_main and not (context.translator or is_paging()):
         shipped = FORMATS[last.format].measure(artifacts, dataset, context.window, device)
         shipped |= FORMATS[last.format].speeds(true["before"], theirs, last, dataset)
     dtype = "float32"  # on any device, since half precision alone can add half as much again to a small KL
@@ -165,15 +167,25 @@ def compare(artifacts: Mapping[str, Artifact], context: Context, timed: bool = T
     for key in [key for key in models if key != "before"]:
         if dataset is not None and not context.translator:
             before, after, protocol["tokens"] = side_by_side(
-                models.get("before"), models[key], dataset, options.batch_size, last.tokenizer, options.seed
+                models.get("before"),
+                models[key],
+                dataset,
+                options.batch_size,
+                last.tokenizer,
+                options.seed,
+                context.ranks,
             )
             found = _merged(found, {key: after}, {"before": before} if before else {})
         if dataset is not None and context.served and context.served.teacher:
             found[key] |= served_quality(models[key], context.served.teacher, dataset, options.seed)
+    if not context.is_main:  # it has done its share
+        return {}
     if whole:  # its quality is taken later, and its head is part of its time
         models["before"] = FORMATS[whole.format].load(whole, dtype).to(device)
     if last.task.continues_text:
-        found = _merged({key: {} for key in found}, _written(true, models, context, timed), found)  # chats lead
+        found = _merged(
+            {key: {} for key in found}, _written(true, models, context, timed and not is_paging()), found
+        )  # chats lead
     plain = all(one.format == "transformers" for one in artifacts.values())  # torch is no other format's runtime
     if timed and dataset and plain and not is_paging():
         found = _merged(found, _latencies(models, last, dataset))
@@ -196,6 +208,10 @@ class Evaluate(Step):
             try_model(artifact, context)
         check_scores(artifact, context)
 
+    @property
+    def is_collective(self) -> bool:
+        return True
+
     def conclude(self, report: Mapping[str, Any]) -> dict[str, Any]:
         name = report.get("protocol", {}).get("metric")
         return {"metrics": {**report["metrics"], "metric": name}} if name else {}
@@ -212,6 +228,10 @@ class Evaluate(Step):
         return Cost({"weights": sum(4 * one.parameters for one in shapes)}, flops, 5e11 + 5e3 * shapes[0].parameters)
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
+        if context.evaluation is None or context.untrimmed or context.translator or context.served:
+            context = replace(context, ranks=ALONE)
+        if not context.is_main and context.ranks.count == 1:
+            return artifact, {}
         # A schedule prunes as it trains, so its start was never a model of the same size.
         trained = next((a for a in artifact.history if "training" in a.findings and "pruning" not in a.findings), None)
         chosen = {
@@ -221,6 +241,8 @@ class Evaluate(Step):
         }
         artifacts = {key: context.fitted(one) for key, one in chosen.items() if one}
         found = compare(artifacts, context, timed=not self.brief)
+        if not context.is_main:
+            return artifact, {}
         if context.untrimmed:
             found = against_untrimmed(found, artifacts, context)
         if trained and trained.quantization:  # the copy from before training is on its grids, but not packed

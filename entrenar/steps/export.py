@@ -121,9 +121,16 @@ class Export(Step):
         verify(artifact, written := artifact.planned().stored(place, self.format), context)
         return written, found
 
+    def _place(self, context: Context) -> Path:
+        return Path(self.file).expanduser() if self.file else context.folder / self.target.file_name
+
+    def made_elsewhere(self, artifact: Artifact, context: Context) -> Artifact:
+        artifact.release()
+        return artifact.planned().stored(self._place(context), self.format)
+
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         name, findings = self.target.file_name, dict[str, Any]()
-        place = Path(self.file).expanduser() if self.file else context.folder / name
+        place = self._place(context)
         with _replacing(place) if self.file else publishing(context.folder) as staging:
             if not self.file and name:
                 config = copy.deepcopy(artifact.config)

@@ -86,6 +86,10 @@ class EvaluateMerge(Evaluate):
     name = "evaluating"
     merge: Merge
 
+    @property
+    def is_collective(self) -> bool:
+        return False
+
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         models, options, device = self.merge.merger(context).models, context.options, context.device
         first = models[0].base if isinstance(models[0], Adapted) else models[0]

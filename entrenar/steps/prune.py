@@ -93,7 +93,7 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
 
     @property
     def is_collective(self) -> bool:
-        return self.schedule != "one-shot"
+        return True
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         if artifact.quantization:
@@ -111,14 +111,16 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
 
     def shrunk(self, model: Any, batches: Any, context: Context) -> PruningResult:
         "Change the shapes of `model`."
-        return prune_structured(model, batches, self.settings(context), context.device)
+        return prune_structured(model, batches, self.settings(context), context.device, ranks=context.ranks)
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         if self.schedule != "one-shot":
             return artifact.planned(), {}
         model, settings, batches = artifact.take(), self.settings(context), self.batches(artifact, context)
         if isinstance(settings, PruningOptions) and not settings.structured:
-            result = prune_sparse(model, batches, settings, context.device, done=context.finished_blocks())
+            result = prune_sparse(
+                model, batches, settings, context.device, done=context.finished_blocks(), ranks=context.ranks
+            )
             known = {"masks": {**artifact.masks, **result.masks}}
         else:
             result = self.shrunk(model, batches, context)

@@ -30,6 +30,10 @@ class Quantize(Calibrated, QuantizationOptions):
     def tokens_read(self, context: Context) -> float:
         return 0 if self.method == "rtn" else super().tokens_read(context)
 
+    @property
+    def is_collective(self) -> bool:
+        return self.method != "rtn"
+
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         if artifact.quantization:
             raise ConfigError("The model is quantized already, and a file holds one scheme. Use one Quantize.")
@@ -39,5 +43,7 @@ class Quantize(Calibrated, QuantizationOptions):
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         batches = None if self.method == "rtn" else self.batches(artifact, context)
-        result = quantize_model(model := artifact.take(), batches, self, context.device, context.finished_blocks())
+        result = quantize_model(
+            model := artifact.take(), batches, self, context.device, context.finished_blocks(), context.ranks
+        )
         return artifact.changed(model, quantization=result), {"quantization": result.details}

@@ -194,7 +194,9 @@ class _Objectives:
 
     def divergence(self, ours: Tensor, original: Tensor) -> Tensor:
         "The distance between two results of `probe_rows`, summed over the rows."
-        return nn.functional.kl_div(ours, original, reduction="sum", log_target=True)
+        step = max(400_000 // ours.shape[1], 1)  # rows that fit the processor's cache
+        pairs = zip(ours.split(step), original.split(step), strict=True)
+        return torch.stack([nn.functional.kl_div(*pair, reduction="sum", log_target=True) for pair in pairs]).sum()
 
 # %% ../../nbs/api/tasks/base.ipynb #03ec5aae
 class _Files:
