@@ -31,16 +31,16 @@ website:
         contents:
           - tutorials/00_weights.ipynb
           - tutorials/01_compress.ipynb
-          - tutorials/04_pruning.ipynb
-          - tutorials/02_distillation.ipynb
-          - tutorials/03_fused_loss.ipynb
+          - tutorials/02_pruning.ipynb
+          - tutorials/03_distillation.ipynb
+          - tutorials/04_fused_loss.ipynb
       - section: More jobs
         contents:
-          - tutorials/09_search.ipynb
+          - tutorials/05_search.ipynb
           - tutorials/06_classifier.ipynb
-          - tutorials/05_instructions.ipynb
-          - tutorials/07_ship.ipynb
-          - tutorials/08_extend.ipynb
+          - tutorials/07_instructions.ipynb
+          - tutorials/08_ship.ipynb
+          - tutorials/09_extend.ipynb
       - section: The methods
         contents:
           - section: Calibration

@@ -18,9 +18,10 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from entrenar.testing import sample_text, tiny_tokenizer
 
-SHORT = "--data {text} --samples 4 --seq-len 128 --batch-size 1 --max-windows 1"
+SHORT = "--data {text} --samples 2 --seq-len 64 --batch-size 1 --max-windows 1"
 COMMANDS = {
-    "quantize": f"quantize {{model}} --bits 4 {SHORT} --out {{out}}",
+    "quantize": f"quantize {{model}} --bits 4 --method rtn {SHORT} --out {{out}}",
+    "gptq": f"quantize {{model}} --bits 4 {SHORT} --out {{out}}",
     "prune": f"prune {{model}} --method wanda --sparsity 0.5 {SHORT} --out {{out}}",
     "export": "export {model} --type q8_0 --out {out}/model.gguf",
 }
@@ -56,7 +57,7 @@ def save_random(folder: Path, blocks: int) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--blocks", type=int, nargs="+", default=[128, 256])
-    parser.add_argument("--verbs", nargs="+", choices=COMMANDS, default=list(COMMANDS))
+    parser.add_argument("--verbs", nargs="+", choices=COMMANDS, default=["quantize", "prune", "export"])
     parser.add_argument("--work", type=Path, required=True)
     args, rows = parser.parse_args(), []
     places = {name: args.work / name for name in ("model", "out", "text")}

@@ -70,6 +70,4 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        raise MissingExtraError(
-            f'This needs {module} ({error}). In your clone of entrenar, run: pip install ".[{extra}]"'
-        ) from error
+        raise MissingExtraError(f'This needs {module} ({error}). Run: pip install "entrenar[{extra}]"') from error

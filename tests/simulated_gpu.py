@@ -123,6 +123,7 @@ def simulated_gpu(kind="cuda", memory=10**10, has_bf16=True):
         "cuda.is_available": lambda: kind == "cuda",
         "backends.mps.is_available": lambda: kind == "mps",
         "cuda.device_count": lambda: int(kind == "cuda"),
+        "cuda.get_device_capability": lambda *_: (8, 0),
         "cuda.is_bf16_supported": lambda **_: has_bf16,
         "cuda.mem_get_info": lambda device: (memory - gpu.held[gpu.card], memory),
         "mps.recommended_max_memory": lambda: memory,

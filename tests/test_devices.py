@@ -1,10 +1,13 @@
 """Every verb on a simulated CUDA card and on a simulated Mac: no mixed devices, and the work lands on the card."""
 
+import gc
+
 import pytest
 import torch
 from simulated_gpu import simulated_gpu
 
 import entrenar
+from entrenar.steps import Evaluate, trained
 from entrenar.testing import sample_text, save_tiny
 
 TEXT, SHORT = [{"text": sample_text()}], {"seq_len": 32, "max_windows": 2, "batch_size": 2}
@@ -68,3 +71,23 @@ def test_a_card_that_holds_one_block_is_enough(tmp_path):
         on_card = entrenar.prune(model, TEXT, **options)
     assert gpu.work["cuda"] and on_card.report["protocol"]["device"] == "cpu"
     assert all(map(torch.equal, on_cpu.model.parameters(), on_card.model.parameters()))
+
+
+@pytest.mark.parametrize("finetune", ["full", "lora"])
+def test_training_leaves_the_card_to_the_evaluation(finetune, model, monkeypatch):
+    held, run, merge = {}, Evaluate.run, trained.merge_lora
+
+    def noted(name, function):
+        def noting(*given):
+            gc.collect()
+            held[name] = gpu.held[gpu.card]
+            return function(*given)
+
+        return noting
+
+    monkeypatch.setattr(Evaluate, "run", noted("evaluating", run))
+    monkeypatch.setattr(trained, "merge_lora", noted("merging", merge))
+    with simulated_gpu(has_bf16=False) as gpu:
+        report = entrenar.distill(model, TEXT, finetune=finetune, **TRAIN, **SHORT).report
+    assert held["evaluating"] < 0.2 * report["after"]["bytes"]  # no weights, and none of AdamW's state
+    assert finetune == "full" or held["merging"] < report["before"]["bytes"] + 0.2 * report["after"]["bytes"]

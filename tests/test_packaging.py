@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -62,3 +63,19 @@ def test_the_installed_command_compresses(programs, tmp_path):
     report = json.loads(run(programs / "entrenar", "compress", model, *flags, cwd=tmp_path))
     assert report["after"]["block_parameters"] <= 0.7 * report["before"]["block_parameters"]
     assert (tmp_path / "small" / "report.html").exists()
+
+
+def test_a_missing_extra_names_a_command_that_installs_it(programs, tmp_path):
+    command = [programs / "entrenar", "export", save_tiny(tmp_path / "model"), "--out", "model.gguf"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2
+    words = shlex.split(done.stderr.partition("Run: pip ")[2])
+    planned = json.loads(run(programs / "pip", *words, "--dry-run", "--quiet", "--report", "-", cwd=tmp_path))
+    names = [one["metadata"]["name"] for one in planned["install"]]
+    assert "gguf" in names and "entrenar" not in names  # pip keeps the one that is installed, whatever an index has
+
+
+def test_it_installs_from_a_git_url(programs, tmp_path):
+    url = f"entrenar @ git+{ROOT.as_uri()}"
+    run(programs / "pip", "install", "--no-compile", "--no-deps", "--force-reinstall", url, cwd=tmp_path)
+    test_the_installed_command_compresses(programs, tmp_path)

@@ -140,7 +140,7 @@ def test_each_unfit_server_gets_its_message(command, tmp_path, monkeypatch):
         assert status == 2 and "OPENAI_API_KEY" in printed and KEY not in printed
         with monkeypatch.context() as without:
             without.setitem(sys.modules, "openai", None)
-            assert 'pip install ".[server]"' in command(url)[1]
+            assert 'pip install "entrenar[server]"' in command(url)[1]
     assert not (tmp_path / "run").exists()
 
     with MockServer(lambda request: {"choices": [{"message": {"content": "Yes"}}]}) as mock:

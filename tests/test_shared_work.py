@@ -5,14 +5,13 @@ This file is its own worker.
 
 import json
 import os
-import socket
-import subprocess
 import sys
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
+from launching import in_two_processes
 from safetensors.torch import load_file
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.testing import assert_close
@@ -51,14 +50,7 @@ def work(model, root):
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("shared")
     save_tiny(root / "model", initializer_range=0.1, num_hidden_layers=2)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-m", *launch, __file__, root / "model", root / "two"]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr[-4000:]
+    in_two_processes(__file__, root / "model", root / "two")
     work(root / "model", root / "one")
     return root
 

@@ -83,3 +83,8 @@ def test_every_notebook_is_in_the_sidebar():
     # nbdev drops a number from the front of a notebook's name.
     pages = {re.sub(r"(\d+[a-z]*_)?(\w+)\.ipynb$", r"\2.html", path) for path in notebooks if "/." not in f"/{path}"}
     assert pages - linked == set()
+
+
+def test_the_reading_order_names_notebooks_that_exist():
+    named = re.findall(r"[\w/]+\.ipynb", (ROOT / "_quarto.yml").read_text(encoding="utf-8"))
+    assert named and [name for name in named if not (ROOT / "nbs" / name).exists()] == []

@@ -3,13 +3,11 @@
 This file is its own worker.
 """
 
-import os
-import socket
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from launching import in_two_processes
 from safetensors.torch import load_file
 
 import entrenar
@@ -40,15 +38,7 @@ def work(root):
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("untrained")
     save_tiny(root / "model", initializer_range=0.1, num_hidden_layers=2)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(
-        [sys.executable, "-m", *launch, __file__, root], env=environment, capture_output=True, text=True, timeout=900
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
+    in_two_processes(__file__, root)
     return root
 
 

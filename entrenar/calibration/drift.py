@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/calibration/drift.ipynb #5c8eda23
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from .collector import add_upper_gram
 from .inputs import measuring, model_calls, real_rows
@@ -24,6 +25,7 @@ from .routing import Moments, expert_moments, routing_of
 from ..console import log, progress
 from ..models.anatomy import LinearView
 from ..models.experts import Experts
+from ..models.modes import forwarding
 from ..models.paging import spilled
 from ..models.ranks import ALONE, Ranks
 
@@ -49,8 +51,38 @@ def _original_inputs(
             groups.setdefault(id(seen[0]), []).append(layer)
     return [(group, inputs[group[0]]) for group in groups.values()]
 
+# %% ../../nbs/api/calibration/drift.ipynb #4917aa83
+class _Remembering:
+    "Stands in for a recording while block `index` is at work."
+
+    def __init__(self, recording: Recording, index: int) -> None:
+        self.recording, self.index, self.block = recording, index, recording.blocks[index]
+        self.outputs: dict[nn.Module, dict[int, Any]] = {}  # of each finished part, by call
+
+    def finish(self, group: Sequence[LinearView], waiting: Collection[nn.Module]) -> None:
+        "`group` will not change again. Remember the largest parts that hold it and none of the layers `waiting`."
+        for layer in group:
+            parts = (part for part in self.block.modules() if layer.module in set(part.modules()))
+            part = next(part for part in parts if not any(one in waiting for one in part.modules()))
+            self.outputs = {one: own for one, own in self.outputs.items() if one not in set(part.modules())} | {
+                part: {}
+            }
+
+    def run(self, call: int) -> Tensor:
+        "The block's output."
+
+        def once(known: dict[int, Any], forward: Callable, *args: Any, **kwargs: Any) -> Any:
+            if call not in known:
+                known[call] = tree_map_only(Tensor, spilled, forward(*args, **kwargs))
+            return tree_map_only(Tensor, Tensor.clone, known[call])  # a block may add in place
+
+        with forwarding({part: partial(once, known, part.forward) for part, known in self.outputs.items()}):
+            return self.recording.run(self.index, call)
+
 # %% ../../nbs/api/calibration/drift.ipynb #781544d5
-def _moments(recording: Recording, index: int, group: list[LinearView], originals: list[Tensor]) -> Moments:
+def _moments(
+    recording: Recording, run: Callable[[int], Any], group: list[LinearView], originals: list[Tensor]
+) -> Moments:
     "The block runs only as far as the group."
     weight = group[0].weight
     gram, drift = weight.new_zeros(2, weight.shape[1], weight.shape[1])
@@ -63,7 +95,7 @@ def _moments(recording: Recording, index: int, group: list[LinearView], original
 
     for call in range(len(originals)):
         with group[0].module.register_forward_pre_hook(partial(note, call)), suppress(StopForward):
-            recording.run(index, call)
+            run(call)
     recording.ranks.add_up(gram, drift)
     return Moments(group, gram.triu_().add_(gram.triu(1).T), drift)
 
@@ -82,18 +114,23 @@ def _side_by_side(
         with working_on(block, device):
             groups = _original_inputs(original, index, [one for one in layers if one.module in inside])
             is_new = not done.restore(index, block)
+            passes = _Remembering(changed, index)
             while groups:
                 group, inputs = groups.pop(0)
                 if is_new:
-                    yield _moments(changed, index, group, inputs)
+                    yield _moments(changed, passes.run, group, inputs)
                 layers[:] = [one for one in layers if one not in group]
+                if groups:
+                    passes.finish(group, {one.module for one in (*layers, *mixtures)})
             for experts in [one for one in mixtures if one.module in inside]:
                 if is_new:
                     yield from expert_moments(experts, routing_of(experts, changed.calls, partial(changed.run, index)))
                 mixtures.remove(experts)
+                passes.outputs.clear()  # some may come after the experts
             if is_new:
                 done.save(index, block)
-            changed.advance(index)
+            for call, hidden in enumerate(changed.hidden):
+                changed.hidden[call] = spilled(passes.run(call).to(hidden.device))
 
 # %% ../../nbs/api/calibration/drift.ipynb #a030f84b
 def follow(

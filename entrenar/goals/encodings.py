@@ -57,9 +57,7 @@ def _of_folder(artifact: Artifact, settings: CompressOptions) -> list[Encoding]:
             check_quantizable(artifact.read(), QuantizationOptions())
             widths = [4, 8]
         if widths and not find_spec("compressed_tensors"):
-            log.warning(
-                '4 and 8 bits are not tried. For those, in your clone of entrenar run: pip install ".[quantize]"'
-            )
+            log.warning('4 and 8 bits are not tried. For those, run: pip install "entrenar[quantize]"')
             widths = []
     return [*(Encoding(plain[0].type, bits, packed=True) for bits in widths), *plain]
 

@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 import transformers
+from accelerate.utils import patch_environment
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
@@ -273,8 +274,8 @@ def _from_pages(name: str, config: PretrainedConfig, trust_remote_code: bool, **
     state = {key: paged(tensor) for key, tensor in stored_tensors(folder)}
     with torch.device("meta"):
         kind = type(auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code))
-    os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")  # or its threads convert every tensor before one is paged
-    model, info = kind.from_pretrained(None, config=config, state_dict=state, **arguments)
+    with patch_environment(HF_DEACTIVATE_ASYNC_LOAD=1):  # or its threads convert every tensor before one is paged
+        model, info = kind.from_pretrained(None, config=config, state_dict=state, **arguments)
     model.name_or_path = model.config.name_or_path = name
     if model.can_generate() and (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)

@@ -61,12 +61,11 @@ def trainer_config(options: RunOptions, window: int, folder: Path | None) -> Tra
         epochs=options.epochs or 0,
     )
 
-# %% ../../nbs/api/steps/distill.ipynb #d0614e95
+# %% ../../nbs/api/steps/distill.ipynb #01ee1e27
 @dataclass(kw_only=True, repr=False)
-class Distill(Step, ServerOptions, TrainerOptions):
-    "Train for `steps` or `epochs`, with the run's originals as teachers."
+class _Lessons(Step, ServerOptions, TrainerOptions):
+    "The options of training, the data that it reads, and the memory and time that it takes."
 
-    name = "training"
     teacher_weights: tuple[float, ...] = like(DistillOptions, "teacher_weights")
 
     def __post_init__(self) -> None:
@@ -111,21 +110,6 @@ class Distill(Step, ServerOptions, TrainerOptions):
             log.warning("This model would let packed documents attend to each other, so they are not packed.")
         return train.examples(context.window, pack), valid.examples(context.window, pack) if valid else None
 
-    def check(self, artifact: Artifact, context: Context) -> Artifact:
-        if self.steps == 0:
-            return artifact
-        artifact.read()  # weights that do not load are refused now
-        check_options(self, artifact, context)
-        if self.alpha == 0:
-            artifact.task.check_labels(context.data.train)
-        train, _ = self.datasets(context)
-        if self.cache and not (context.data.is_stand_in or context.served):
-            open_cache(self, context, Fidelity(context.models, train))
-        if self.memory_check:
-            self.check_memory(artifact, replace(context, window=max(train.lengths)))
-        try_training(self, trainer_config(self.settings(context), context.window, None), artifact, context, train)
-        return artifact.planned()
-
     def cost(self, artifact: Artifact, context: Context) -> Cost:
         teachers, student = (
             [] if self.cache or context.served else list(map(shape_of, context.originals)),
@@ -156,6 +140,28 @@ class Distill(Step, ServerOptions, TrainerOptions):
             sizes = f"about {format_bytes(need)}, and {context.device} has {format_bytes(free)} free"
             hint = self.advice(artifact, context, free)
             raise ConfigError(f"Training would need {sizes}. {hint} To try anyway, pass --no-memory-check.")
+
+# %% ../../nbs/api/steps/distill.ipynb #ac606265
+@dataclass(kw_only=True, repr=False)
+class Distill(_Lessons):
+    "Train for `steps` or `epochs`, with the run's originals as teachers."
+
+    name = "training"
+
+    def check(self, artifact: Artifact, context: Context) -> Artifact:
+        if self.steps == 0:
+            return artifact
+        artifact.read()  # weights that do not load are refused now
+        check_options(self, artifact, context)
+        if self.alpha == 0:
+            artifact.task.check_labels(context.data.train)
+        train, _ = self.datasets(context)
+        if self.cache and not (context.data.is_stand_in or context.served):
+            open_cache(self, context, Fidelity(context.models, train))
+        if self.memory_check:
+            self.check_memory(artifact, replace(context, window=max(train.lengths)))
+        try_training(self, trainer_config(self.settings(context), context.window, None), artifact, context, train)
+        return artifact.planned()
 
     def schedules(self, artifact: Artifact, context: Context) -> list[ScheduledPruning]:
         "The pruning that the step before has left to be done during training."
