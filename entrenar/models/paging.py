@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/models/paging.ipynb #a60a5260
+import ctypes
 import mmap
 import tempfile
 import threading
@@ -56,6 +57,9 @@ class _Swap:
     def give_back(self) -> None:
         for one in filter(None, (reference() for reference in self.maps)):
             one.madvise(mmap.MADV_DONTNEED)
+        # glibc keeps the holes that freed tensors leave between small objects, and they add up to a whole model.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
 
     def watch(self) -> None:
         least = 0
