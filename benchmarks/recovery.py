@@ -21,9 +21,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from entrenar.models.anatomy import find_blocks
-from entrenar.models.loading import cpu_is_quick_in_bf16
 from entrenar.models.modes import fused_activations
 from entrenar.options.pruning import BudgetOptions
+from entrenar.processor import is_quick_in_bf16
 from entrenar.pruning.blockwise import fit_blocks
 from entrenar.pruning.structured import prune_structured
 
@@ -87,7 +87,7 @@ def main() -> None:
 
     fresh = train[CALIBRATION:]  # the refit has already done what it can for the others
     trials = {f"{name}, {lr:g}": (make, lr) for name, make in OPTIMIZERS.items() for lr in args.rates}
-    if cpu_is_quick_in_bf16():
+    if is_quick_in_bf16():
         trials[f"AdamW, {args.rates[0]:g}, in bf16"] = (OPTIMIZERS["AdamW"], args.rates[0], True)
     for name, trial in trials.items():
         model = copy.deepcopy(start)

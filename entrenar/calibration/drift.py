@@ -121,7 +121,7 @@ def _side_by_side(
                     yield _moments(changed, passes.run, group, inputs)
                 layers[:] = [one for one in layers if one not in group]
                 if groups:
-                    passes.finish(group, {one.module for one in (*layers, *mixtures)})
+                    passes.finish(group, {one.module for one in layers} | {one.module for one in mixtures})
             for experts in [one for one in mixtures if one.module in inside]:
                 if is_new:
                     yield from expert_moments(experts, routing_of(experts, changed.calls, partial(changed.run, index)))

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ..errors import DataError
 from ..models.loading import context_length
+from ..processor import fast_products
 
 # %% ../../nbs/api/calibration/inputs.ipynb #86398dd8
 def real_rows(activations: Tensor, real: Tensor | None) -> Tensor:
@@ -143,11 +144,11 @@ def model_calls(
 # %% ../../nbs/api/calibration/inputs.ipynb #f531b2af
 @contextmanager
 def measuring(model: nn.Module) -> Iterator[None]:
-    "Eval mode and no gradients, for a while."
+    "Eval mode, no gradients and fast products, for a while."
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        with torch.no_grad():
+        with torch.no_grad(), fast_products(model.parameters()):
             yield
     finally:
         for module, training in modes.items():

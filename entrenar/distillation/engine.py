@@ -28,15 +28,18 @@ from ..models.anatomy import block_stacks
 from ..models.loading import resolve_device
 from ..models.modes import widest_float
 from ..models.shards import placed_like, whole
+from ..processor import fast_products, is_quick_in_bf16
 from ..tasks.base import Item
 
 # %% ../../nbs/api/distillation/engine.ipynb #94ee5798
-def precision_for(device: torch.device, wanted: str) -> str:
-    "What `auto` means on this device: no, bf16 or fp16."
+def precision_for(device: torch.device, wanted: str, model: nn.Module | None = None) -> str:
+    "What `auto` means on this device: no, bf16 or fp16. On a CPU that depends on the `model`."
     if wanted == "fp16" and device.type != "cuda":
         raise ConfigError("mixed_precision fp16 needs CUDA. Elsewhere use bf16, or no.")
     if wanted == "auto" and device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    if wanted == "auto" and device.type == "cpu" and model is not None and is_quick_in_bf16(model.parameters()):
+        return "bf16"
     return "no" if wanted == "auto" else wanted
 
 
@@ -96,7 +99,8 @@ class Engine:
         (count,) = self.total(sum(item.count for item in items))
         mean: Tensor | float = 0.0
         for number, item in enumerate(items, 1):
-            with nullcontext() if number == len(items) else getattr(self.model, "no_sync", nullcontext)():
+            syncing = nullcontext if number == len(items) else getattr(self.model, "no_sync", nullcontext)
+            with syncing(), fast_products(self.learner.parameters()):
                 share = self._loss(item, teach) * (item.count / max(count, 1))
                 self.scaler.scale(share * self.accelerator.num_processes).backward()  # DDP and FSDP divide by it
             mean = mean + share.detach()

@@ -30,7 +30,7 @@ from entrenar.distillation.callbacks import (
 )
 from .checkpoints import Checkpoints
 from .config import TrainerConfig
-from .engine import Engine, get_weights, make_accelerator, shard_blocks
+from .engine import Engine, get_weights, make_accelerator, precision_for, shard_blocks
 from .identity import run_settings, weights_checksum
 from .learner import Learner
 from .live import LiveLoss
@@ -42,7 +42,7 @@ from .worker import Worker
 from ..errors import ConfigError, ModelError, require
 from ..evaluation.outputs import device_of, keeps_documents_apart
 from ..models.adapters import Full, Method, QLoRA, attach
-from ..models.loading import base_of, check_same_tokens, context_length, load_tokenizer
+from ..models.loading import base_of, check_same_tokens, context_length, load_tokenizer, resolve_device
 from ..models.modes import forked_rng, fused_activations, recomputing, returning_attention
 from ..models.quantized import dequantizing
 from ..registry import as_task
@@ -66,7 +66,7 @@ def start_run(
     if on_policy and (config.fsdp or not task.continues_text):
         raise ConfigError("on_policy needs a causal language model that is not sharded.")
 
-    worker = trainer.accelerator = _start_worker(config, cleanup)
+    worker = trainer.accelerator = _start_worker(config, trainer.student, cleanup)
     place = (worker.process_index, worker.num_processes)
     trainer.train = StepLoader(train, task, config, *place)
     trainer.valid = None if valid is None else StepLoader(valid, task, config, *place)
@@ -159,13 +159,14 @@ def _check_models(models: Sequence[nn.Module], tokenizer: Any) -> tuple[Any, int
     return tokenizer, min(filter(None, (task_for(model, tokenizer).vocab_size for model in models)), default=None)
 
 # %% ../../nbs/api/distillation/setup.ipynb #81cd34c6
-def _start_worker(config: TrainerConfig, cleanup: ExitStack) -> Worker:
+def _start_worker(config: TrainerConfig, student: nn.Module, cleanup: ExitStack) -> Worker:
     "Join the other processes, start the tracker and seed the run."
     if config.tracker:
         require(config.tracker, config.tracker)
         if config.tracker == "tensorboard" and not config.output_dir:
             raise ConfigError("tracker tensorboard needs an output_dir to write in.")
-    worker = make_accelerator(config.device, config.fine_tune.mixed_precision, project_dir=config.output_dir)
+    precision = precision_for(resolve_device(config.device), config.fine_tune.mixed_precision, student)
+    worker = make_accelerator(config.device, precision, project_dir=config.output_dir)
     if config.fsdp and (worker.mixed_precision == "fp16" or isinstance(config.fine_tune.method, QLoRA)):
         raise ConfigError("fsdp works with neither fp16 nor QLoRA. Use bf16 and LoRA.")
     if config.fsdp and worker.num_processes == 1:

@@ -20,6 +20,7 @@ from ..losses.divergences import widened
 from ..losses.rows import Head
 from ..models.head import HeadView, find_head
 from ..models.loading import base_of
+from ..processor import fast_products
 from ..tasks.base import Item, Task, task_for
 
 # %% ../../nbs/api/evaluation/outputs.ipynb #994b356e
@@ -36,7 +37,8 @@ class Outputs:
         "The logits of some rows, in fp32 or wider."
         if self.head is None:
             return widened(self.values[rows])
-        return self.head.finish(widened(F.linear(self.values[rows].to(self.head.weight.dtype), self.head.weight)))
+        with fast_products([weight := self.head.weight]):
+            return self.head.finish(widened(F.linear(self.values[rows].to(weight.dtype), weight)))
 
 # %% ../../nbs/api/evaluation/outputs.ipynb #875f02ec
 def device_of(model: nn.Module) -> torch.device:
@@ -66,7 +68,7 @@ class OutputReader:
         wanted = {name: True for name, on in (("output_hidden_states", hidden), ("output_attentions", attention)) if on}
         inputs = {name: value for name, value in item.inputs.items() if name not in self.unwanted}
         stop_short: Any = self.head.intercepted() if self.head else nullcontext()
-        with stop_short as taken:
+        with stop_short as taken, fast_products(self.model.parameters()):
             output = self.model(*item.args, **inputs, **self.extra, **wanted)
         values = taken[0] if self.head else self.model_task.read_output(output, inputs)
         if not isinstance(values, Tensor) or values.shape[:-1] != item.targets.shape:

@@ -18,6 +18,7 @@ from ..errors import ConfigError
 from .divergences import as_tensor
 from .logits import IGNORE, DistillationLoss, LossParts, checked_targets
 from .rows import CompiledRows, Head, TeacherRows, TopK, row_terms
+from ..processor import fast_products
 
 # %% ../../nbs/api/losses/fused.ipynb #94ca4baf
 def chunk_rows(device: torch.device, vocab_size: int) -> int:
@@ -44,6 +45,7 @@ class _Plan:
     chunk: int
     compiled: bool
     record: bool  # whether gradients are wanted at all
+    backward: torch.dtype  # what the gradient's two products take
 
 
 def _rows_of(teacher: TeacherRows | None, rows: Tensor | slice) -> TeacherRows | None:
@@ -67,6 +69,13 @@ def _product(a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor | None = None
         result = torch.mm(a, b, out_dtype=dtype)
         return result if out is None else out.copy_(result)
     return torch.mm(a.to(dtype), b.to(dtype), out=out)
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor, dtype: torch.dtype) -> None:
+    "`total += a @ b`. A CPU adds a slab at a time, while it is still in the cache."
+    slab = 2048 if total.is_cpu else len(total)
+    for part, rows in zip(total.split(slab), a.split(slab), strict=True):
+        part.add_(_product(rows, b, dtype))
 
 # %% ../../nbs/api/losses/fused.ipynb #9eea7fda
 def _chunk_terms(
@@ -99,6 +108,8 @@ def _sweep(plan: _Plan, hidden: Tensor, grads: list[Tensor | None], boost: float
     dense = plan.teacher is not None and not isinstance(plan.teacher, TopK)
     buffers = [hidden.new_empty(len(chunks[0]), len(weight), dtype=wide) for _ in range(1 + dense) if chunks]
     sums = hidden.new_zeros(2, dtype=torch.float32 if hidden.is_mps else torch.float64)
+    rounded = weight.to(plan.backward) if need_grad else weight
+    result = wide if rounded.dtype == weight.dtype else rounded.dtype
     for rows in chunks:
         inputs, teacher = hidden[rows].to(weight.dtype), _rows_of(plan.teacher, rows)
         products = _product(inputs, weight.T, wide, buffers[0][: len(rows)])
@@ -111,13 +122,13 @@ def _sweep(plan: _Plan, hidden: Tensor, grads: list[Tensor | None], boost: float
         grad = grad if boost == 1 else grad.mul_(boost)
         if for_bias is not None:
             for_bias[: len(weight)] += grad.sum(0)
-        grad = grad.to(weight.dtype)
+        grad, inputs = grad.to(rounded.dtype), inputs.to(rounded.dtype)
         if for_hidden is not None:
-            for_hidden[rows] = _product(grad, weight, wide)
-        if for_weight is not None and weight.dtype == wide:
+            for_hidden[rows] = _product(grad, rounded, result).to(wide)
+        if for_weight is not None and rounded.dtype == wide:
             for_weight[: len(weight)].addmm_(grad.T, inputs)
         elif for_weight is not None:
-            for_weight[: len(weight)].add_(_product(grad.T, inputs, wide))
+            _add_product(for_weight[: len(weight)], grad.T, inputs, result)
     return sums
 
 # %% ../../nbs/api/losses/fused.ipynb #6a9a9f04
@@ -136,7 +147,7 @@ class _FusedLoss(torch.autograd.Function):
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
         boost = 256 / (max(loss.temperature, 1) * plan.head.scale) if dtype == torch.float16 else 1
-        with torch.autocast(hidden.device.type, enabled=False):
+        with torch.autocast(hidden.device.type, enabled=False), fast_products([] if plan.compiled else [weight]):
             sums = _sweep(plan, hidden, grads, boost)
         count = (plan.targets != IGNORE).sum().clamp(min=1).to(wide)
         soft, hard = ((part / count).to(wide) for part in sums)
@@ -167,7 +178,7 @@ def _prepared(name: str, hidden: Tensor, head: Head, rows: int, vocab_size: int)
         raise ConfigError(f"{name}_scale and {name}_softcap must be above 0, not {head.scale} and {head.softcap}.")
     dtype, device = torch.promote_types(hidden.dtype, head.weight.dtype), hidden.device.type
     if torch.is_autocast_enabled(device) and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(device)
+        dtype = torch.float32 if device == "cpu" else torch.get_autocast_dtype(device)
     weight, bias, scale, softcap = head.first(vocab_size)
     return Head(weight.detach().to(dtype), None if bias is None else bias.detach(), scale, softcap)
 
@@ -196,7 +207,9 @@ def head_loss(
     targets = checked_targets(targets, hidden.shape[:1], vocab_size).to(hidden.device)
     chunk = chunk_size or chunk_rows(hidden.device, vocab_size)
     compiled = hidden.is_cuda if compiled is None else compiled
-    plan = _Plan(loss, ready, teacher, targets, chunk, compiled, torch.is_grad_enabled())
+    in_bf16 = hidden.is_cpu and torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+    backward = torch.bfloat16 if in_bf16 and ready.weight.dtype == torch.float32 else ready.weight.dtype
+    plan = _Plan(loss, ready, teacher, targets, chunk, compiled, torch.is_grad_enabled(), backward)
     return LossParts(*_FusedLoss.apply(hidden, head.weight, head.bias, plan))
 
 # %% ../../nbs/api/losses/fused.ipynb #eb102b7c

@@ -4,8 +4,7 @@
 
 # %% auto #0
 __all__ = ['AUTO_CLASSES', 'quiet_transformers', 'load_config', 'model_folder', 'check_kind', 'task_of', 'auto_class',
-           'context_length', 'load_tokenizer', 'resolve_device', 'cpu_is_quick_in_bf16', 'load_model',
-           'check_same_tokens']
+           'context_length', 'load_tokenizer', 'resolve_device', 'load_model', 'check_same_tokens']
 
 # %% ../../nbs/api/models/loading.ipynb #b0a1fd92
 import copy
@@ -219,11 +218,6 @@ def resolve_device(name: str | torch.device = "auto") -> torch.device:
         if device.index >= torch.cuda.device_count():
             raise ConfigError(f"device is {name!r}, but torch sees {torch.cuda.device_count()} GPUs. Use --device cpu.")
     return device
-
-
-def cpu_is_quick_in_bf16() -> bool:
-    "Whether this CPU has matrix units for bfloat16 (AMX)."
-    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 # %% ../../nbs/api/models/loading.ipynb #7c6a51a1
 def build_model(config: PretrainedConfig, **arguments: Any) -> Any:

@@ -15,7 +15,7 @@ from types import ModuleType
 _HOMES = {
     "data.tasks": {"tasks.base": "Item", "older.inputs": "Task"},
     "distillation.feed": {"distillation.loader": "mixed_seed", "older.inputs": "Feed"},
-    "products": {"older.inputs": "onednn_enabled matmul add_product_ fast_products"},
+    "products": {"older.inputs": "matmul add_product_", "processor": "onednn_enabled fast_products"},
     "recipes.finishing": {"older.stages": "exporting evaluating", "pipeline.run": "become"},
     "recipes.inputs": {
         "artifact": "location_of",

@@ -97,7 +97,9 @@ class MemoryOptions(Options):
     "Memory and scale"
 
     mixed_precision: str = option(
-        "auto", "auto is bf16 or fp16 on CUDA, and none on CPU.", choices=("auto", "no", "bf16", "fp16")
+        "auto",
+        "auto is bf16 or fp16 on CUDA, and bf16 on a CPU that is quicker in it.",
+        choices=("auto", "no", "bf16", "fp16"),
     )
     gradient_checkpointing: bool = option(False, "Recompute activations in the backward pass, to save memory.")
     teacher_precision: str = option(

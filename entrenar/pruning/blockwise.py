@@ -22,7 +22,7 @@ from ..console import progress
 from ..errors import ModelError
 from ..models.anatomy import LinearView
 from ..models.feedforward import FeedForward, find_feedforward
-from ..models.modes import forwarding, fused_activations
+from ..models.modes import bf16_products, forwarding, fused_activations
 from ..models.surgery import is_encoder_decoder
 from ..models.units import find_neurons
 from .axes.base import Axis
@@ -77,7 +77,7 @@ def fit_blocks(
     "Fit every MLP in turn. Returns the share of each one's held-out error that is left."
     (layout, point), both = find_layout(model, batches[:1]), nn.ModuleList([model, original])
     axes, left = dict[str, Axis](neurons=Neurons(point.units, 0, point=point)), []
-    with measuring(both), fused_activations(both):
+    with measuring(both), fused_activations(both), bf16_products(model, original):
         ours, theirs = (recorded(one, model_calls(one, batches)) for one in (model, original))
         edges = [*(kept or range(len(theirs.blocks))), len(theirs.blocks)]
         original_pass(theirs, range(edges[0]), {}, device)

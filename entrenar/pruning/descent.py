@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..models.feedforward import Affine
+from ..processor import is_quick_in_bf16
 
 # %% ../../nbs/api/pruning/descent.ipynb #e458c21b
 @dataclass(frozen=True)
@@ -83,8 +84,9 @@ def descend(
     generator = torch.Generator().manual_seed(0)
     order = torch.cat([torch.randperm(count, generator=generator) for _ in range(math.ceil(passes))])
     for rows in order.split(batch)[:steps]:
-        with torch.enable_grad():
-            error(rows).backward()
+        with torch.enable_grad(), torch.autocast("cpu", torch.bfloat16, is_quick_in_bf16([second.weight])):
+            loss = error(rows)
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()

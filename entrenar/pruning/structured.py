@@ -22,7 +22,7 @@ from ..calibration.two_stacks import record_two_stacks, two_stack_calls
 from ..console import log, progress
 from ..errors import ModelError
 from ..models.anatomy import block_parameters, block_stacks
-from ..models.modes import fused_activations
+from ..models.modes import bf16_products, fused_activations
 from ..models.ranks import ALONE, Ranks
 from ..models.surgery import can_keep, check_keep_blocks, is_encoder_decoder
 from ..options.pruning import BudgetOptions, PruningOptions
@@ -198,7 +198,7 @@ def prune_structured(
     if plans == [Plan(shape.depth)]:
         return PruningResult(total, 0, {}, {**details, "choice": "Kept everything."}, {}, {}, list(range(shape.depth)))
 
-    with measuring(model), fused_activations(model):
+    with measuring(model), fused_activations(model), bf16_products(model):
         recording = recorded(model, (two_stack_calls if is_encoder_decoder(model) else model_calls)(model, batches))
         uneven = blocks if isinstance(blocks := shape.axes["blocks"], StackBlocks) else None
         if uneven:  # what each depth saves depends on which blocks go
@@ -247,7 +247,7 @@ def survey(
 ) -> tuple[list[int], dict[Plan, float]]:
     "The order in which blocks should go, and an estimate of each plan's divergence."
     shape = shape_of(model)
-    with measuring(model), fused_activations(model):
+    with measuring(model), fused_activations(model), bf16_products(model):
         recording = recorded(model, (two_stack_calls if is_encoder_decoder(model) else model_calls)(model, batches))
         sizes = shape.block_sizes if is_encoder_decoder(model) else None
         ranking = _rank(recording, shape.depth - min(plan.depth for plan in plans), sizes, device)

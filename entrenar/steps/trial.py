@@ -163,7 +163,8 @@ def _one_step(
 
     for parameter in (one for one in learner.parameters() if one.requires_grad):
         held.enter_context(parameter.register_post_accumulate_grad_hook(lambda own: setattr(own, "grad", None)))
-    mixed = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision_for(context.device, step.mixed_precision))
+    precision = precision_for(context.device, step.mixed_precision, student)
+    mixed = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
     with torch.autocast(device.type, mixed, enabled=bool(mixed) and device == context.device):
         loss = learner(item, learner.ask(teacher, item))
     loss.backward()

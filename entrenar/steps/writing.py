@@ -20,8 +20,8 @@ from ..distillation.authors import Answerer, Author
 from ..distillation.lockstep import Lockstep
 from ..errors import ModelError
 from ..files import read_json, write_json, write_text, writing
-from ..models.loading import cpu_is_quick_in_bf16
 from ..models.memory import available_memory
+from ..processor import is_quick_in_bf16
 from .base import Step, shape_of
 from .context import Context
 from .teacher import load_teacher
@@ -54,7 +54,7 @@ def _writer(author: Author, steps: Sequence[Step], context: Context) -> Lockstep
     if device.type != "cpu" and precision[:3] != "int" and 3 * shape_of(original).parameters > available_memory(device):
         log.warning(f"{original.name} does not fit on {device}, so it writes on the CPU.")
         device = type(device)("cpu")
-    if precision == "auto" and device.type == "cpu" and cpu_is_quick_in_bf16() and shape_of(original).width >= 256:
+    if precision == "auto" and device.type == "cpu" and is_quick_in_bf16() and shape_of(original).width >= 256:
         precision = "bf16"
     return author.writer(load_teacher(original, precision, device, shared=True).to(device))
 
