@@ -76,6 +76,6 @@ def test_a_missing_extra_names_a_command_that_installs_it(programs, tmp_path):
 
 
 def test_it_installs_from_a_git_url(programs, tmp_path):
-    url = f"entrenar @ git+{ROOT.as_uri()}"
+    url = "entrenar @ git+" + ROOT.as_uri().replace("//", "//localhost", 1)  # older pips want a host
     run(programs / "pip", "install", "--no-compile", "--no-deps", "--force-reinstall", url, cwd=tmp_path)
     test_the_installed_command_compresses(programs, tmp_path)

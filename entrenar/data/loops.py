@@ -15,7 +15,9 @@ def _repeated(data: bytes, size: int = 12) -> float:
 
 
 def loops(text: str) -> bool:
-    "Whether over half of the n-grams of `text`, or of its last 200 bytes, are repeats."
+    "Whether over half of the n-grams of `text`, or of its last 200 bytes, are repeats; or it stalls in empty lines."
+    if re.search(r"(?:\n[^\w\n\])}]*){10}", text):  # code may close ten brackets, one on each line
+        return True
     text = re.sub(r"(?m)^[ \t]*\d+[.)] ", "", text)  # a list that loops still counts upwards
     data = re.sub(r"[ \t]+", " ", text).casefold().encode(errors="replace")
     return max(_repeated(data), _repeated(data[-200:])) > 0.5

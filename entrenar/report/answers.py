@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/report/answers.ipynb #bb9e1ea2
+from itertools import groupby
 from typing import NamedTuple
 
 from .contents import Report, measured_models, printable
@@ -28,7 +29,9 @@ class Exchange(NamedTuple):
 
 
 def _lines(text: object) -> list[str]:
-    return [printable(line).rstrip() for line in str(text).replace("\r\n", "\n").expandtabs(4).split("\n")]
+    lines = [printable(line).rstrip() for line in str(text).replace("\r\n", "\n").expandtabs(4).split("\n")]
+    runs = [list(run) for _, run in groupby(lines)]
+    return [line for run in runs for line in (run if run[0] or len(run) < 4 else [f"[{len(run)} blank lines]"])]
 
 
 def _reply(model: str, answer: Report) -> Reply:
