@@ -9,6 +9,7 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest.mock import Mock, patch
 
+import bitsandbytes  # noqa: F401  # it looks for a card as it is imported, and must not find ours
 import torch
 from torch.overrides import TorchFunctionMode
 
