@@ -63,13 +63,13 @@ def _rank(recording: Recording, count: int, sizes: list[int] | None, device: _De
     model, depth = recording.model, len(recording.blocks)
     if not count:
         return []
-    return rank_blocks(
-        Probe(recorded(model, _split(recording, task_for(model).probe_tokens // (2 if rough else 1), 0)[0]), device),
-        count,
-        _removable(model, depth),
-        lambda gone: rough or can_keep(model, [index for index in range(depth) if index not in gone]),
-        sizes,
-    )
+    calls, _ = _split(recording, task_for(model).probe_tokens // (2 if rough else 1), 0)
+
+    def may_go(gone: list[int]) -> bool:
+        return rough or can_keep(model, [index for index in range(depth) if index not in gone])
+
+    with bf16_products(model):
+        return rank_blocks(Probe(recorded(model, calls), device), count, _removable(model, depth), may_go, sizes)
 
 
 def _prepared(recording: Recording, shape: Shape, plans: Sequence[Plan], device: _Device) -> dict[str, Axis]:
@@ -94,8 +94,9 @@ def _estimate(
     judged = min(max(tokens // 8, task_for(model).probe_tokens), 4096)
     judged, enough = (judged // 4, enough // 2) if rough else (judged, enough)
     probe_calls, fit_calls = _split(recording, judged, min(enough, 32768))
-    probe, sample = Probe(recorded(model, probe_calls), device), recorded(model, fit_calls)
-    return dict(zip(plans, estimate_plans(probe, sample, axes, plans, ranking), strict=True))
+    with bf16_products(model):
+        probe, sample = Probe(recorded(model, probe_calls), device), recorded(model, fit_calls)
+        return dict(zip(plans, estimate_plans(probe, sample, axes, plans, ranking), strict=True))
 
 # %% ../../nbs/api/pruning/structured.ipynb #f17d65a3
 def _won_early(
@@ -198,7 +199,7 @@ def prune_structured(
     if plans == [Plan(shape.depth)]:
         return PruningResult(total, 0, {}, {**details, "choice": "Kept everything."}, {}, {}, list(range(shape.depth)))
 
-    with measuring(model), fused_activations(model), bf16_products(model):
+    with measuring(model), fused_activations(model):
         recording = recorded(model, (two_stack_calls if is_encoder_decoder(model) else model_calls)(model, batches))
         uneven = blocks if isinstance(blocks := shape.axes["blocks"], StackBlocks) else None
         if uneven:  # what each depth saves depends on which blocks go
@@ -247,7 +248,7 @@ def survey(
 ) -> tuple[list[int], dict[Plan, float]]:
     "The order in which blocks should go, and an estimate of each plan's divergence."
     shape = shape_of(model)
-    with measuring(model), fused_activations(model), bf16_products(model):
+    with measuring(model), fused_activations(model):
         recording = recorded(model, (two_stack_calls if is_encoder_decoder(model) else model_calls)(model, batches))
         sizes = shape.block_sizes if is_encoder_decoder(model) else None
         ranking = _rank(recording, shape.depth - min(plan.depth for plan in plans), sizes, device)
