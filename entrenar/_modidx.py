@@ -4177,6 +4177,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                'entrenar/steps/base.py'),
                                      'entrenar.steps.base._seconds_a_flop': ( 'api/steps/base.html#_seconds_a_flop',
                                                                               'entrenar/steps/base.py'),
+                                     'entrenar.steps.base.bf16_share': ('api/steps/base.html#bf16_share', 'entrenar/steps/base.py'),
                                      'entrenar.steps.base.pass_flops': ('api/steps/base.html#pass_flops', 'entrenar/steps/base.py'),
                                      'entrenar.steps.base.shape_of': ('api/steps/base.html#shape_of', 'entrenar/steps/base.py')},
             'entrenar.steps.calibrated': { 'entrenar.steps.calibrated.Calibrated': ( 'api/steps/calibrated.html#calibrated',

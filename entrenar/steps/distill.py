@@ -36,7 +36,7 @@ from ..pruning.schedules import HoldMasks, ScheduledPruning
 from ..pruning.zeros import find_masks
 from ..quantization.training import QuantizationAware
 from .aligned import fidelity_of, teacher_fidelity, teacher_for
-from .base import Cost, Step, pass_flops, shape_of
+from .base import Cost, Step, bf16_share, pass_flops, shape_of
 from .checkpoints import claim_checkpoints
 from .context import Context, usual_length, window_length
 from .memory import advice, memory_for_each_process, memory_parts, method_of
@@ -121,9 +121,9 @@ class _Lessons(Step, ServerOptions, TrainerOptions):
         passes = [student] * (3 if self.finetune == "full" else 2) + teachers
         memory = memory_parts(teachers, student, self.settings(context), context.window)
         checks = (2 + steps // self.eval_every) * sum(pass_flops(one, 4096) for one in [student, *teachers])
-        return Cost(
-            memory, sum(pass_flops(shape, tokens) for shape in passes), 600 * steps * student.parameters + checks
-        )
+        flops = sum(pass_flops(shape, tokens) for shape in passes)
+        flops *= bf16_share(student, context) if self.mixed_precision != "no" else 1
+        return Cost(memory, flops, 600 * steps * student.parameters + checks)
 
     def advice(self, artifact: Artifact, context: Context, free: int) -> str:
         "The flags with which it would fit in `free` bytes."

@@ -17,7 +17,7 @@ from ..options.schema import Options, like, option
 from ..options.verbs import CompressOptions
 from ..pruning.blockwise import find_layout, fit_blocks
 from ..pruning.zeros import find_masks
-from .base import Cost, Step, shape_of
+from .base import Cost, Step, bf16_share, shape_of
 from .calibrated import Calibrated
 from .context import Context
 
@@ -47,7 +47,8 @@ class FitBlocks(Step, Options):
         )
         memory = {"weights": 4 * (ours.parameters + theirs.parameters), "activations": 6 * 4 * tokens * ours.width}
         walk = tokens * (theirs.linear_weights + 1.6 * ours.linear_weights)
-        return Cost(memory, 2 * (walk + 3.4 * min(self.tokens, 2 * tokens) * ours.linear_weights))
+        flops = 2 * (walk + 3.4 * min(self.tokens, 2 * tokens) * ours.linear_weights)
+        return Cost(memory, flops * bf16_share(ours, context))
 
     def _batches(self, artifact: Artifact, context: Context) -> list[Batch]:
         length = min(self.calibration_seq_len, context.window)
