@@ -15,6 +15,7 @@ from harness import hardware, in_own_process, peak_bytes, print_table, reset_pea
 from torch import Tensor
 
 from entrenar.losses.fused import chunk_rows, fused_distillation_loss
+from entrenar.processor import fast_products
 
 TEMPERATURE, ALPHA = 2.0, 0.7
 PEER_BETA = {"forward_kl": 0.0, "reverse_kl": 1.0, "jsd": 0.5}
@@ -60,15 +61,16 @@ def trl(inputs: list[Tensor], divergence: str) -> Tensor:
 
 @torch.no_grad()
 def floor(inputs: list[Tensor], divergence: str) -> None:
-    "The four matrix products and nothing else, in chunks of the same height as ours."
+    "The four matrix products and nothing else, in chunks of the same height as ours, and by the same library."
     hidden, weight, teacher_hidden, teacher_weight, _ = inputs
     chunks = -(-len(hidden) // chunk_rows(hidden.device, len(weight)))
     grad, buffers = torch.zeros_like(weight), hidden.new_empty(2, -(-len(hidden) // chunks), len(weight))
-    for rows, teacher_rows in zip(hidden.tensor_split(chunks), teacher_hidden.tensor_split(chunks), strict=True):
-        logits = torch.mm(rows, weight.T, out=buffers[0, : len(rows)])
-        torch.mm(teacher_rows, teacher_weight.T, out=buffers[1, : len(rows)])
-        torch.mm(logits, weight)
-        grad.addmm_(logits.T, rows)
+    with fast_products([weight]):
+        for rows, teacher_rows in zip(hidden.tensor_split(chunks), teacher_hidden.tensor_split(chunks), strict=True):
+            logits = torch.mm(rows, weight.T, out=buffers[0, : len(rows)])
+            torch.mm(teacher_rows, teacher_weight.T, out=buffers[1, : len(rows)])
+            torch.mm(logits, weight)
+            grad.addmm_(logits.T, rows)
 
 
 CONTENDERS: dict[str, Callable] = {"entrenar": ours, "floor": floor, "liger": liger, "plain": plain, "trl": trl}
