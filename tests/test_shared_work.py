@@ -40,9 +40,9 @@ def work(model, root):
 
     for name, (verb, options) in RUNS.items():
         counts[name] = {"windows": 0}
-        with register_module_forward_pre_hook(note), patch.object(torch, "eye", wraps=torch.eye) as sweeps:
+        with register_module_forward_pre_hook(note), patch("torch.eye", wraps=torch.eye) as eye:
             getattr(entrenar, verb)(model, [sample_text()], root / name, **sizes | options)
-        counts[name]["sweeps"] = sweeps.call_count
+        counts[name]["sweeps"] = sum(call.args != (256,) for call in eye.call_args_list)  # not the probe of oneDNN
     (root / f"counts{os.environ.get('RANK', 0)}.json").write_text(json.dumps(counts))
 
 

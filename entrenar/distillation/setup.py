@@ -52,6 +52,9 @@ if TYPE_CHECKING:
     from entrenar.distillation.trainer import DistillationTrainer
 
 # %% ../../nbs/api/distillation/setup.ipynb #0b1f67c4
+_STOCK = (ModuleTeacher, CachedTeacher)  # a user's own module or teacher may not expect bf16 on a CPU
+
+
 def start_run(
     trainer: "DistillationTrainer", train: Iterable, valid: Iterable | None = None, resume: bool = False
 ) -> None:
@@ -66,7 +69,8 @@ def start_run(
     if on_policy and (config.fsdp or not task.continues_text):
         raise ConfigError("on_policy needs a causal language model that is not sharded.")
 
-    worker = trainer.accelerator = _start_worker(config, trainer.student, cleanup)
+    is_stock = task.config is not None and all(isinstance(one, _STOCK) for _, one in members(teacher))
+    worker = trainer.accelerator = _start_worker(config, trainer.student if is_stock else None, cleanup)
     place = (worker.process_index, worker.num_processes)
     trainer.train = StepLoader(train, task, config, *place)
     trainer.valid = None if valid is None else StepLoader(valid, task, config, *place)
@@ -159,7 +163,7 @@ def _check_models(models: Sequence[nn.Module], tokenizer: Any) -> tuple[Any, int
     return tokenizer, min(filter(None, (task_for(model, tokenizer).vocab_size for model in models)), default=None)
 
 # %% ../../nbs/api/distillation/setup.ipynb #81cd34c6
-def _start_worker(config: TrainerConfig, student: nn.Module, cleanup: ExitStack) -> Worker:
+def _start_worker(config: TrainerConfig, student: nn.Module | None, cleanup: ExitStack) -> Worker:
     "Join the other processes, start the tracker and seed the run."
     if config.tracker:
         require(config.tracker, config.tracker)
