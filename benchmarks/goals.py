@@ -135,11 +135,12 @@ def classifier(data: Path, work: Path) -> None:
 
 def grid(data: Path, work: Path) -> None:
     "The search against fixed recipes of the same size. None is trained, so that only the choice differs."
-    shared, train = "--steps 0 --calibration-samples 16 --max-windows 64", data / "sst2-train.tsv"
+    shared, train = "--steps 0 --calibration-samples 64 --max-windows 64", data / "sst2-train.tsv"
     recipes = [
-        "--size 68MB --time 2m",
-        "--keep 0.9 --bits 4 --shrink neurons --dtype bfloat16",
-        "--keep 0.45 --bits 8 --shrink neurons --dtype bfloat16",
+        "--size 68MB",
+        "--keep 0.87 --bits 4 --shrink neurons --dtype bfloat16",
+        "--keep 0.84 --bits 4 --shrink blocks --dtype bfloat16",
+        "--keep 0.44 --bits 8 --shrink neurons --dtype bfloat16",
         "--keep 0.22 --dtype bfloat16",
     ]
     (batches, labels), rows = reviews(data), []

@@ -122,7 +122,12 @@ class _Planning(Export):
         "The windows for the trials."
         sizes = [
             size
-            for size in (48, 32, 24, 16)
+            for size in (
+                max(48, context.original.task.probe_tokens // 64),
+                32,
+                24,
+                16,
+            )  # a quarter of them is the probe
             if outlook.schedule.of(outlook.trials(size, context), context) < self.limit / 6
         ]
         return min(max(sizes, default=12), self.settings.calibration_samples)

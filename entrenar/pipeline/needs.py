@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from ..models.memory import ModelShape
-from ..steps import Context, Distill, Evaluate, Export, Merge, Prune, Quantize, Step
+from ..steps import Context, Distill, Evaluate, Export, ExportGGUF, Merge, Prune, Quantize, Step
 from ..steps.base import shape_of
 from ..steps.calibrated import Calibrated
 
@@ -22,6 +22,15 @@ LIBRARIES = 520_000_000  # Python, torch, transformers and a tokenizer
 def _block_at_work(shape: ModelShape) -> int:
     "Its weights and a solver's copies of them, and a Gram matrix with its factors."
     return 4 * (3 * (shape.parameters - 2 * shape.vocabulary * shape.width) // shape.layers + 8 * shape.widest**2)
+
+
+def _in_backward_pass(shape: ModelShape, tokens: int) -> dict[str, int]:
+    return {
+        "the model": (shape.itemsize + 4) * shape.parameters,
+        "sensitivities": 4 * 512 * shape.fan // 2,
+        "activations": 4 * tokens * (shape.layers * shape.kept + 5 * shape.vocabulary),
+        "largest tensors": 2 * 4 * shape.largest,
+    }
 
 
 def _held(steps: Sequence[Step], shapes: Sequence[ModelShape], compares: bool) -> dict[str, int]:
@@ -59,8 +68,11 @@ class Needs:
             not isinstance(step, Evaluate) for step in steps if not isinstance(step, Export) or step.target.file_name
         )
         masks = result.linear_weights * sum(isinstance(one, Prune | Quantize) and not one.is_kept for one in steps)
+        peaks = [_held(steps, [first, result], compares)]
+        if any(isinstance(step, ExportGGUF) and step.learns for step in steps):
+            peaks.append(_in_backward_pass(result, max(512, context.window)))
         return cls(
-            _held(steps, [first, result], compares),
+            max(peaks, key=lambda parts: sum(parts.values())),
             {"a block at work": block, "largest tensors": 4 * 4 * first.largest},
             block,
             saved * stored + masks,

@@ -25,7 +25,7 @@ class Classification(Task):
     "Predicts one class for each text."
 
     name, auto_class, pipeline_tag = "classification", "AutoModelForSequenceClassification", "text-classification"
-    unit, reads_labels, probe_tokens = "texts", True, 2048
+    unit, reads_labels, probe_tokens = "texts", True, 4096
     metrics = {"accuracy": "accuracy"}
     limits = {"top1_agreement": (0.97, 0.85)}
 
