@@ -91,7 +91,7 @@ VERBS = {
         [
             _DATA._replace(help="Text to calibrate on, for a better file."),
             _EVAL_DATA,
-            Argument("out", "FILE|DIR", "The GGUF file to write, or the folder for ONNX. Required."),
+            Argument("out", "PATH", "The GGUF file to write, or the folder for ONNX. Required."),
         ],
     ),
     "evaluate": Verb(
@@ -317,6 +317,8 @@ def main(words: Sequence[str] | None = None) -> int:
         if first_rank:
             print(json.dumps(jsonable(result.report), allow_nan=False) if command.json else result, flush=True)
     except EntrenarError as error:
+        if first_rank and (nearest := getattr(error, "run", None)):  # a goal was missed, and there is a result
+            print(json.dumps(jsonable(nearest.report), allow_nan=False) if command.json else nearest, flush=True)
         if verbose:
             traceback.print_exc()
         _complain(f"error: {error}", first_rank)

@@ -5,6 +5,7 @@ torch for every page. `make docs` puts this processor in its place. It reads the
 """
 
 import ast
+import re
 
 from execnb.nbio import mk_cell
 from nbdev.process import Processor
@@ -62,11 +63,18 @@ def render(source: str, show_all: bool) -> str:
     return "\n\n".join([*parts, f"<details><summary>{summary}</summary>", fenced(source), "</details>"])
 
 
+def unnested(markdown: str) -> str:
+    "nbdev links a name in backticks even in the text of a link. This keeps the outer link, which the author chose."
+    return re.sub(r"\[([^\[\]]*)\[(`[^`]+`)\]\([^)]*\)([^\[\]]*)\]\(", r"[\1\2\3](", markdown)
+
+
 class Definitions(Processor):
     "Replaces each exported cell by what `render` makes of it."
 
     def begin(self) -> None:
         self.nb.has_docs_ = any("exec_doc" in cell.directives_ for cell in self.nb.cells)  # only such a page is run
         for index, cell in enumerate(self.nb.cells):
-            if cell.directives_.keys() & {"export", "exports", "exporti"} and "hide" not in cell.directives_:
+            if cell.cell_type == "markdown":
+                cell.source = unnested(cell.source)
+            elif cell.directives_.keys() & {"export", "exports", "exporti"} and "hide" not in cell.directives_:
                 self.nb.cells[index] = mk_cell(render(cell.source, "exports" in cell.directives_), "markdown")

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import entrenar
 from entrenar.cli import main
+from entrenar.console import collect_warnings
 from entrenar.errors import GoalError
 from entrenar.evaluation.cost import weight_bytes
 from entrenar.formats.base import FORMATS
@@ -158,3 +159,20 @@ def test_a_hopeless_goal_is_refused_before_any_data_is_written(llama, tmp_path, 
 def test_a_size_that_leaves_no_room_for_a_loss_is_refused_before_training(llama):
     with pytest.raises(GoalError, match="leave no room"):
         entrenar.compress(llama, TEXT, size="50kB", max_loss="0.1%", **QUICK)
+
+
+def test_a_missed_goal_leaves_its_model_and_prints_its_report(llama, tmp_path, capsys):
+    out, text = tmp_path / "missed", tmp_path / "text.txt"
+    text.write_text(TEXT[0], "utf-8")
+    flags = [word for name, value in QUICK.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+    with pretending("transformers", lambda model: 1 if out.exists() else block_parameters(model)):  # once work begins
+        status = main(["compress", str(llama), "--speedup", "2", "--data", str(text), "--out", str(out), *flags])
+    said = capsys.readouterr()
+    assert status == 2 and "missed: 1.00 times as fast, for 2" in said.out and "busy machine" in said.err
+    assert AutoModelForCausalLM.from_pretrained(out).num_parameters() < tiny_model().num_parameters()
+
+
+def test_the_default_type_beside_a_size_gets_a_warning(llama):
+    with collect_warnings(echo=False) as said, pytest.raises(GoalError, match="as they are"):
+        entrenar.compress(llama, TEXT, size="1GB", format="gguf", type="q8_0")
+    assert "does not bind" in said[0]

@@ -74,6 +74,7 @@ def test_site_links():
     assert pages, "There is no site. Run: make docs"
     broken = [f"{page.relative_to(SITE)}: {link}" for page in pages for link in broken_links(page, SITE)]
     assert not broken, "\n".join(broken)
+    assert [page.name for page in pages if "</code>](" in page.read_text(encoding="utf-8")] == []  # left as Markdown
 
 
 @pytest.mark.site

@@ -25,7 +25,8 @@ def _why(best: Attempt, tried: Sequence[Attempt], candidates: Sequence[Candidate
         losses = ", ".join(f"{one.measured['loss']:.2%} at {format_bytes(one.measured['bytes'])}" for one in tried)
         return f"Chose {own.words}: the smallest for its loss, of the models that were made. On validation data they lost {losses}."
     if not others:
-        return f"Chose {own.words}: the only candidate that meets the goal."
+        reason = "it meets the goal with nothing pruned" if own.keep == 1 else "the only candidate that meets the goal"
+        return f"Chose {own.words}: {reason}."
     rival = min(others, key=lambda one: one.damage)
     return (
         f"Chose {own.words}: of the {len(others) + 1} candidates that meet the goal, it had the least damage in the trials, "

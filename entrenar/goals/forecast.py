@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ..console import collect_warnings, format_bytes, format_duration
+from ..console import collect_warnings, format_bytes, format_duration, log
 from ..data.display import html_table
 from ..errors import ModelError
 from .outlook import Outlook
@@ -46,7 +46,7 @@ class Forecast:
         count = self.report["candidates"]
         return (
             f"The plan: {self.report['plan']}."
-            + f" The run will try {count} candidates, and may choose another." * (count > 1)
+            + f" The run will try up to {count} candidates, and may choose another." * (count > 1)
         )
 
     def __repr__(self) -> str:
@@ -68,6 +68,7 @@ def _speedup(outlook: Outlook) -> float | None:
 def forecast(first: list[Step], pursue: Pursue, model: Any, data: Any, eval_data: Any, tokenizer: Any) -> Forecast:
     "What `pursue` would do, after the steps `first`."
     steps, settings = [*first, pursue], pursue.settings
+    log.info("Planning, which times this model here...")
     with collect_warnings(echo=False), quiet_transformers():
         context = with_models(model, None, tokenizer, PipelineOptions.of(settings, resume=False))
         writing = Writing(steps, context, {"data": data, "eval_data": eval_data})
@@ -93,4 +94,6 @@ def forecast(first: list[Step], pursue: Pursue, model: Any, data: Any, eval_data
         speedup = likely.speedup or _speedup(outlook)
     report = {"verb": "compress", "status": "planned", "plan": likely.words, "bytes": likely.bytes, "speedup": speedup}
     report |= {"seconds": sum(seconds.values()), "stage_seconds": seconds, "memory_bytes": memory}
+    if report["seconds"] > 1.25 * pursue.limit:
+        log.warning(f"time is {settings.time}, and the run needs about {format_duration(report['seconds'])}.")
     return Forecast(report | {"candidates": len(outlook.candidates) if settings.has_goal else 1})

@@ -156,7 +156,7 @@ class Pursue(_Planning):
     def _tried(self, outlook: Outlook, context: Context) -> list[dict[str, Any]]:
         candidates = outlook.candidates
         if len(candidates) > 1 and self.settings.has_goal:
-            log.info(f"Trying {len(candidates)} candidates...")
+            log.info(f"Trying up to {len(candidates)} candidates...")
             with collect_warnings(echo=False):  # pruning says what it makes of the data
                 sample = Calibrated.of(self.settings, calibration_samples=self.trial_samples(outlook, context))
                 batches = sample.batches(outlook.predict.artifact, context)

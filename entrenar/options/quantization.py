@@ -57,6 +57,8 @@ class FileOptions(Options):
         if self.size is not None:
             if not bytes_of(self.size):
                 raise ConfigError(f"size must be above 0, such as 85MB, not {self.size!r}.")
+            if self.size.strip().replace(".", "").isdigit() and bytes_of(self.size) < 10_000:
+                raise ConfigError(f"size {self.size} has no unit. Did you mean {self.size.strip()}MB?")
             if self.type not in (FileOptions.type, *ONNX_TYPES):
                 raise ConfigError("type and size cannot be used together. Drop one of them.")
 

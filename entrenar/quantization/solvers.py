@@ -81,7 +81,7 @@ def check_quantizable(model: nn.Module, options: QuantizationOptions) -> dict[st
             raise ModelError(
                 f"{type(model).__name__} is built from Conv1D layers ({name}), which transformers cannot load from "
                 "packed compressed-tensors. GGUF holds them: run `entrenar export MODEL --format gguf --type "
-                f"q{options.bits}_0`."
+                f"q{options.bits}_0`, or end a pipeline with the step ExportGGUF."
             )
     for name, matrix in _matrices(layers, mixtures).items():
         if not matrix.weight.is_meta and not all(bound.isfinite() for bound in matrix.weight.aminmax()):

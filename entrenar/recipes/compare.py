@@ -51,17 +51,19 @@ class Comparison:
 
     def _table(self) -> list[list[str]]:
         runs = self.report["runs"]
-        first = next(iter(runs.values()))
-        columns = [first.get("before") or {}, *(one["after"] for one in runs.values())]
+        columns, last = [], object()
+        for name, one in runs.items():  # an original stands before the runs that were made from it
+            if last != (last := _protocol(one)["original"]):
+                columns.append(("original", one.get("before") or {}, ""))
+            columns.append((printable(name), one["after"], printable((one.get("verdict") or {}).get("level") or "-")))
+        names, figures, verdicts = zip(*columns, strict=True)
         known = {key: own for one in reversed(runs.values()) for key, own in quantities(one).items()}
-        rows = [["", "original", *map(printable, runs)]]
-        for key, (label, show) in known.items():
-            if any(is_number(column.get(key)) for column in columns[1:]):
-                rows.append([label, *(show(one[key]) if is_number(one.get(key)) else "-" for one in columns)])
-        return [
-            *rows,
-            ["verdict", "", *(printable((one.get("verdict") or {}).get("level") or "-") for one in runs.values())],
+        rows = [
+            [label, *(show(one[key]) if is_number(one.get(key)) else "-" for one in figures)]
+            for key, (label, show) in known.items()
+            if any(is_number(one["after"].get(key)) for one in runs.values())
         ]
+        return [["", *names], *rows, ["verdict", *verdicts]]
 
     def plot(self, ax: Any = None) -> Any:
         "Quality against size, on matplotlib axes."

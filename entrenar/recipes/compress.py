@@ -91,7 +91,11 @@ def _settings(model: Any, options: dict[str, Any]) -> CompressOptions:
 def _if_met(run: Run) -> Run:
     if (goal := run.report.get("goal", {})).get("met", True):
         return run
-    error = GoalError(f"The goal was not met ({goal['sentence']}). The nearest model that was made is in {run.folder}.")
+    hint = " Timings waver on a busy machine: run it alone, or ask for a little more speed than you need."
+    error = GoalError(
+        f"The goal was not met ({goal['sentence']}). The nearest model is in {run.folder}, with its report.html; in "
+        f"Python it is this error's `run`.{hint * bool(run.report['options']['speedup'])}"
+    )
     error.run = run
     raise error
 

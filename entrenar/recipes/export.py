@@ -18,6 +18,7 @@ from ..options.export import ExportOptions
 from ..options.schema import takes
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
+from .defaults import warn_of_unbound_type
 from ..steps import Artifact, Evaluate, ExportGGUF, ExportONNX
 
 # %% ../../nbs/api/recipes/export.ipynb #b53cd2f4
@@ -48,6 +49,7 @@ def export(
 ) -> Exported:
     "Write `model`, its tokenizer and its chat template as one file that llama.cpp runs; or an encoder, as ONNX."
     settings = ExportOptions.from_mapping(options)
+    warn_of_unbound_type(options)
     if settings.format == "onnx":
         return _export_onnx(Artifact.of(model, tokenizer, settings.trust_remote_code), data, out, eval_data, settings)
     if out is None:

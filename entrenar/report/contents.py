@@ -124,7 +124,10 @@ def margins(report: Report) -> list[list[str]]:
         ends = None if section == "ratio" and within_noise(report, key) else interval_in(report, section, key)
         if not ends or value is None or not is_number(value):
             return ""
-        return f"±{show(max(abs(end - value) for end in ends))}".removesuffix(" ms")
+        reach = max(abs(end - value) for end in ends)
+        if key == "broken_answers" and not reach:  # resampling answers that are all alike says nothing
+            return ""
+        return f"±{show(reach if key in QUANTITIES else float(f'{reach:.2g}'))}".removesuffix(" ms")
 
     sections, table = [key for key in ("before", "before_training", "after") if report.get(key)], comparison(report)
     rows = [

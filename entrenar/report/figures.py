@@ -154,7 +154,7 @@ def plot_runs(reports: Mapping[str, Report], ax: Axes | None = None) -> Axes:
     leading = ("chat_kl", *task_in(first).limits, *task_in(first).distances, *task_in(first).metrics)
     key = next((key for key in leading if all(is_number(one.get(key)) for one in results.values())), None)
     if key is None:
-        raise NothingToPlot("These runs have no measure of quality in common.")
+        raise NothingToPlot("These runs have no measure of quality in common, so there is a table but no figure.")
     ax = _axes(ax, "Quality against size", "size, MB", quantities(first)[key][0])
     for name, one in results.items():
         ax.plot(

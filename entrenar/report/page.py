@@ -105,6 +105,7 @@ from transformers import AutoProcessor
 
 processor = AutoProcessor.from_pretrained("path/to/this/folder")
 session = onnxruntime.InferenceSession("path/to/this/folder/onnx/model.onnx")
+examples = [{example}]
 outputs = session.run(None, dict(processor(examples, {padding}return_tensors="np")))"""
 _POOLING = """
 # outputs[0] has a vector for each token. For a text's vector, apply the pooling and the later modules that
@@ -123,12 +124,15 @@ def model_card(report: Report) -> str:
     call = loader if task.library else f"{loader}.from_pretrained"
     from_file = ', gguf_file="model.gguf"' * file.endswith("model.gguf")
     loading = f'from {library.replace("-", "_")} import {loader}\n\nmodel = {call}("path/to/this/folder"{from_file})'
+    loading += "\n# Or in llama.cpp: llama-cli --model path/to/this/folder/model.gguf" * bool(from_file)
     if file.endswith(".onnx"):
-        loading = _ONNX_LOADING.format(padding="padding=True, " * task.reads_text)
+        loading = _ONNX_LOADING.format(
+            padding="padding=True, " * task.reads_text, example='"Your text."' if task.reads_text else "your_image"
+        )
         loading += _POOLING * (loader == "SentenceTransformer")
     front = {
         "format_version": 1,
-        "library_name": library,
+        "library_name": "onnx" if file.endswith(".onnx") else "gguf" if from_file else library,
         "pipeline_tag": task.pipeline_tag,
         "base_model": list(filter(_on_hub, origin if isinstance(origin, list | tuple) else [origin])),
         **report.get("provenance", {}),
