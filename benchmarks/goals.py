@@ -8,8 +8,10 @@ be on PATH. Run it alone, since --time is by the clock. What is already in --wor
 
 import argparse
 import json
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from subprocess import CalledProcessError
 
 import numpy as np
 import torch
@@ -33,7 +35,13 @@ THEIRS = ["IQ4_NL:q5_1", "Q3_K_M:q5_1"]  # llama.cpp's types that come nearest t
 def pursued(model: str, flags: str, out: Path, data: Path | None = None) -> tuple[Path, list[str]]:
     "The result of a goal, and its flags with the seconds that the whole command took."
     command = f"compress {model} {flags}" + (f" --data {data}" if data else "")
-    return out, [f"`{flags}`", f"{made(out, partial(entrenar, command, out))['clock']:.0f}"]
+
+    def make() -> None:
+        with suppress(CalledProcessError):  # a goal that is missed still leaves a model, and its report says so
+            entrenar(command, out)
+
+    seconds, goal = made(out, make)["clock"], json.loads((out / "report.json").read_bytes()).get("goal", {})
+    return out, [f"`{flags}`" + ", missed" * (not goal.get("met", True)), f"{seconds:.0f}"]
 
 
 def megabytes(file: Path) -> str:
