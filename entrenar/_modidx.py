@@ -2030,6 +2030,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                        'entrenar.goals.stages._calibrating': ( 'api/goals/stages.html#_calibrating',
                                                                                'entrenar/goals/stages.py'),
                                        'entrenar.goals.stages._gguf': ('api/goals/stages.html#_gguf', 'entrenar/goals/stages.py'),
+                                       'entrenar.goals.stages._most_windows': ( 'api/goals/stages.html#_most_windows',
+                                                                                'entrenar/goals/stages.py'),
                                        'entrenar.goals.stages._recovery': ('api/goals/stages.html#_recovery', 'entrenar/goals/stages.py'),
                                        'entrenar.goals.stages.stages_of': ('api/goals/stages.html#stages_of', 'entrenar/goals/stages.py')},
             'entrenar.goals.timing': { 'entrenar.goals.timing.Speeds': ('api/goals/timing.html#speeds', 'entrenar/goals/timing.py'),

@@ -61,6 +61,13 @@ class Stage:
     weight: float = 0
 
 
+def _most_windows(settings: CompressOptions, context: Context) -> int:
+    "To calibrate on. Time that is set aside for windows which the data lacks would go unused."
+    if not settings.time or context.data.is_stand_in or not context.original.task.continues_text:
+        return settings.calibration_samples
+    return min(settings.calibration_samples, max(context.data.train.tokens // settings.calibration_seq_len, 1))
+
+
 def _calibrating(make: Callable[..., Step], samples: int) -> Stage:
     return Stage(lambda count: make(calibration_samples=count), samples, min(samples, 12), samples, 2)
 
@@ -87,12 +94,12 @@ def _recovery(settings: CompressOptions, context: Context) -> tuple[list[Stage],
     return [fit] * bool(fit.usual), [train] * bool(steps)
 
 
-def _gguf(candidate: Candidate, settings: CompressOptions, trains: bool) -> Stage:
+def _gguf(candidate: Candidate, settings: CompressOptions, samples: int, trains: bool) -> Stage:
     "It calibrates on more windows up to its usual number, and then trains its scales."
     kind = candidate.encoding.type
     own: dict[str, Any] = {"size": str(candidate.bytes)} if kind == "mixed" else {"type": kind}
     own |= {"calibration_seq_len": settings.calibration_seq_len, "lr": (not trains and settings.lr) or ExportGGUF.lr}
-    samples, steps = settings.calibration_samples, (settings.steps or 0) // (4 if trains else 1)
+    steps = (settings.steps or 0) // (4 if trains else 1)
 
     def make(count: int) -> Step:
         return ExportGGUF(**own, calibration_samples=min(count, samples), steps=steps or max(count - samples, 0))
@@ -104,7 +111,7 @@ def _gguf(candidate: Candidate, settings: CompressOptions, trains: bool) -> Stag
 
 def stages_of(candidate: Candidate, settings: CompressOptions, artifact: Artifact, context: Context) -> list[Stage]:
     "All that it takes to make `candidate` from `artifact`. The last one exports."
-    encoding, samples, stages = candidate.encoding, settings.calibration_samples, list[Stage]()
+    encoding, samples, stages = candidate.encoding, _most_windows(settings, context), list[Stage]()
     fit, train = _recovery(settings, context) if candidate.keep < 1 else ([], [])
     if candidate.keep < 1:
         chosen = {"keep": candidate.keep, "plan": candidate.plan, "dropped": candidate.dropped}
@@ -115,6 +122,6 @@ def stages_of(candidate: Candidate, settings: CompressOptions, artifact: Artifac
     if encoding.packed:
         stages.append(_calibrating(partial(Quantize.of, settings, bits=int(encoding.bits)), samples))
     if settings.format == "gguf":
-        return [*stages, *train, _gguf(candidate, settings, bool(train))]
+        return [*stages, *train, _gguf(candidate, settings, samples, bool(train))]
     onnx = ExportONNX(type=encoding.type, calibration_samples=min(32, samples)) if settings.format == "onnx" else None
     return [*stages, *train, Stage(lambda _: onnx or Export())]
