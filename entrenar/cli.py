@@ -91,7 +91,7 @@ VERBS = {
         [
             _DATA._replace(help="Text to calibrate on, for a better file."),
             _EVAL_DATA,
-            Argument("out", "PATH", "The GGUF file to write, or the folder for ONNX. Required."),
+            Argument("out", "FILE|DIR", "The GGUF file to write, or the folder for ONNX. Required."),
         ],
     ),
     "evaluate": Verb(
