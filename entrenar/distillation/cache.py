@@ -56,10 +56,11 @@ def _kept_mass(stored: dict[str, Tensor]) -> Tensor:
 # %% ../../nbs/api/distillation/cache.ipynb #16c1da19
 def _check_folder(folder: Path, identity: Mapping[str, Any]) -> None:
     "Refuse a folder that is neither empty nor a cache with this identity."
-    if (folder / "cache.json").exists():
+    names = [path.name for path in folder.glob("*")]  # listed once, since another process may be marking it
+    if "cache.json" in names:
         problem = f"The teacher cache in {folder} was made for another run"
         check_same(read_json(folder / "cache.json")["identity"], identity, problem, "Give --cache another folder")
-    elif folder.is_file() or any(not path.name.startswith(".") for path in folder.glob("*")):
+    elif folder.is_file() or any(not name.startswith(".") for name in names):
         raise StorageError(f"{folder} holds something that is not a teacher cache. Give --cache an empty folder.")
 
 
