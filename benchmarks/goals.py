@@ -8,7 +8,6 @@ be on PATH. Run it alone, since --time is by the clock. What is already in --wor
 
 import argparse
 import json
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from subprocess import CalledProcessError
@@ -32,16 +31,23 @@ CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 THEIRS = ["IQ4_NL:q5_1", "Q3_K_M:q5_1"]  # llama.cpp's types that come nearest to 85 MB, each with its embedding's
 
 
+def is_met(run: Path) -> bool:
+    return json.loads((run / "report.json").read_bytes()).get("goal", {}).get("met", True)
+
+
 def pursued(model: str, flags: str, out: Path, data: Path | None = None) -> tuple[Path, list[str]]:
     "The result of a goal, and its flags with the seconds that the whole command took."
     command = f"compress {model} {flags}" + (f" --data {data}" if data else "")
 
     def make() -> None:
-        with suppress(CalledProcessError):  # a goal that is missed still leaves a model, and its report says so
+        try:
             entrenar(command, out)
+        except CalledProcessError:
+            if is_met(out):  # a goal that is missed still leaves a model; any other failure leaves none
+                raise
 
-    seconds, goal = made(out, make)["clock"], json.loads((out / "report.json").read_bytes()).get("goal", {})
-    return out, [f"`{flags}`" + ", missed" * (not goal.get("met", True)), f"{seconds:.0f}"]
+    seconds = made(out, make)["clock"]
+    return out, [f"`{flags}`" + ", missed" * (not is_met(out)), f"{seconds:.0f}"]
 
 
 def megabytes(file: Path) -> str:

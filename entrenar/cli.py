@@ -288,6 +288,10 @@ def _quiet_libraries(verbose: bool) -> Iterator[None]:
         yield
 
 
+def _show(result: Any, as_json: bool) -> None:
+    print(json.dumps(jsonable(result.report), allow_nan=False) if as_json else result, flush=True)
+
+
 def _complain(message: str, first_rank: bool) -> None:
     if not first_rank:
         # Ranks usually fail alike, and the launcher stops the rest once the first has spoken. One that is still
@@ -315,10 +319,10 @@ def main(words: Sequence[str] | None = None) -> int:
         with _only_results_on_stdout(), _quiet_libraries(verbose), speaking_of(flags, in_python=False):
             result = getattr(entrenar, command.function)(command.subject, **command.keywords)
         if first_rank:
-            print(json.dumps(jsonable(result.report), allow_nan=False) if command.json else result, flush=True)
+            _show(result, command.json)
     except EntrenarError as error:
         if first_rank and (nearest := getattr(error, "run", None)):  # a goal was missed, and there is a result
-            print(json.dumps(jsonable(nearest.report), allow_nan=False) if command.json else nearest, flush=True)
+            _show(nearest, command.json)
         if verbose:
             traceback.print_exc()
         _complain(f"error: {error}", first_rank)

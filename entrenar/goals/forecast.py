@@ -93,7 +93,8 @@ def forecast(first: list[Step], pursue: Pursue, model: Any, data: Any, eval_data
         )
         speedup = likely.speedup or _speedup(outlook)
     report = {"verb": "compress", "status": "planned", "plan": likely.words, "bytes": likely.bytes, "speedup": speedup}
-    report |= {"seconds": sum(seconds.values()), "stage_seconds": seconds, "memory_bytes": memory}
-    if (total := sum(seconds.values())) > 1.25 * pursue.limit:
+    total = sum(seconds.values())
+    report |= {"seconds": total, "stage_seconds": seconds, "memory_bytes": memory}
+    if total > 1.25 * pursue.limit:
         log.warning(f"time is {settings.time}, and the run needs about {format_duration(total)}.")
     return Forecast(report | {"candidates": len(outlook.candidates) if settings.has_goal else 1})

@@ -120,14 +120,10 @@ class _Planning(Export):
 
     def trial_samples(self, outlook: Outlook, context: Context) -> int:
         "The windows for the trials."
+        most = max(48, context.original.task.probe_tokens // 64)  # a quarter of them is the probe
         sizes = [
             size
-            for size in (
-                max(48, context.original.task.probe_tokens // 64),
-                32,
-                24,
-                16,
-            )  # a quarter of them is the probe
+            for size in (most, 32, 24, 16)
             if outlook.schedule.of(outlook.trials(size, context), context) < self.limit / 6
         ]
         return min(max(sizes, default=12), self.settings.calibration_samples)

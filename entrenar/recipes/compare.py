@@ -53,8 +53,9 @@ class Comparison:
         runs = self.report["runs"]
         columns, last = [], object()
         for name, one in runs.items():  # an original stands before the runs that were made from it
-            if last != (last := _protocol(one)["original"]):
+            if (original := _protocol(one)["original"]) != last:
                 columns.append(("original", one.get("before") or {}, ""))
+            last = original
             columns.append((printable(name), one["after"], printable((one.get("verdict") or {}).get("level") or "-")))
         names, figures, verdicts = zip(*columns, strict=True)
         known = {key: own for one in reversed(runs.values()) for key, own in quantities(one).items()}

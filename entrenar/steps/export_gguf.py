@@ -145,7 +145,7 @@ class ExportGGUF(Export):
             found["calibration_tokens"] = sum(call.tokens for call in calls)
         return written, found | {"types": types} | ({"type": "mixed", "size": self.size} if self.size else {})
 
-
+# %% ../../nbs/api/steps/export_gguf.ipynb #5c63cf70
 def _commonest(model: PreTrainedModel, types: dict[str, str]) -> str:
     "llama.cpp's name for a file of the type that most of the weights have."
     weights = Counter[str]()

@@ -22,7 +22,7 @@ from ..models.memory import ModelShape, available_memory, inference_memory, trai
 from ..options.quantization import bytes_of
 from ..options.training import TrainingOptions
 from ..options.verbs import EstimateOptions, RunOptions
-from ..processor import is_quick_in_bf16
+from .base import works_in_bf16
 
 # %% ../../nbs/api/steps/memory.ipynb #6209aca4
 def method_of(options: TrainingOptions) -> Method:
@@ -54,8 +54,8 @@ def memory_parts(
     shares = processes if options.fsdp else 1
     held |= {"DDP's buckets": trained.gradients} if processes > 1 and not options.fsdp else {}
     activations = trained.activations + max((one.activations for one in frozen), default=0)
-    is_mixed = device.type == "cpu" and options.mixed_precision == "auto" and student.width >= 256
-    if is_mixed and is_quick_in_bf16() and (options.finetune == "full" or not options.gradient_checkpointing):
+    is_mixed = options.mixed_precision == "auto" and works_in_bf16(student, device)
+    if is_mixed and (options.finetune == "full" or not options.gradient_checkpointing):
         activations += 2 * student.parameters  # the copies in bf16, which wait for the backward pass
     return {name: size // shares for name, size in held.items()} | {"activations": activations}
 

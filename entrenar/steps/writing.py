@@ -21,8 +21,7 @@ from ..distillation.lockstep import Lockstep
 from ..errors import ModelError
 from ..files import read_json, write_json, write_text, writing
 from ..models.memory import available_memory
-from ..processor import is_quick_in_bf16
-from .base import Step, shape_of
+from .base import Step, shape_of, works_in_bf16
 from .context import Context
 from .teacher import load_teacher
 
@@ -54,7 +53,7 @@ def _writer(author: Author, steps: Sequence[Step], context: Context) -> Lockstep
     if device.type != "cpu" and precision[:3] != "int" and 3 * shape_of(original).parameters > available_memory(device):
         log.warning(f"{original.name} does not fit on {device}, so it writes on the CPU.")
         device = type(device)("cpu")
-    if precision == "auto" and device.type == "cpu" and is_quick_in_bf16() and shape_of(original).width >= 256:
+    if precision == "auto" and works_in_bf16(shape_of(original), device):
         precision = "bf16"
     return author.writer(load_teacher(original, precision, device, shared=True).to(device))
 
