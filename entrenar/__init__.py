@@ -71,9 +71,6 @@ def __dir__() -> list[str]:
 # %% ../nbs/api/package.ipynb #11b9aeed
 warnings.filterwarnings("ignore", "IProgress not found")
 
-# %% ../nbs/api/package.ipynb #72177ee6
-importlib.import_module("entrenar.older.names").install()
-
 # %% ../nbs/api/package.ipynb #cbb1ece5
 if TYPE_CHECKING:
     from entrenar.calibration.collector import CalibrationCollector, CalibrationConfig, LayerActivationStats

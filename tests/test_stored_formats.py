@@ -3,6 +3,7 @@
 Never change a folder under fixtures/. When a format changes, add one: python tests/test_stored_formats.py v2
 """
 
+import json
 import os
 import shutil
 import sys
@@ -89,6 +90,49 @@ def test_a_finished_run_resumes_as_finished_or_with_more_steps(stored, capsys):
     words = ["prune", "--config", "finished/run_config.yaml", "--out", "finished", "--resume"]
     assert main(words) == 0 and "finished already" in capsys.readouterr().err
     assert main([*words, "--steps", "5"]) == 0 and Run.open("finished").report["training"]["steps"] == 5
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    "Runs of commit 43756cf: `compress` and `goal` were stopped in training, and the others finished."
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "releases" / "stopped-43756cf", tmp_path / "copy"))
+
+
+def resume(verb, folder):
+    assert main([verb, "--config", f"{folder}/run_config.yaml", "--out", folder, "--resume"]) == 0
+    return Run.open(folder).report
+
+
+def test_a_run_of_version_2_goes_on_from_its_steps_and_its_checkpoint(released, capsys):
+    report = resume("compress", "compress")
+    assert [step["name"] for step in report["steps"] if step["reused"]] == ["pruning", "fitting", "quantizing"]
+    assert "Resuming from step 2" in capsys.readouterr().err and report["training"]["steps"] == 4
+
+
+def test_a_goal_of_version_2_goes_on_with_the_shape_that_it_chose(released, capsys):
+    report = resume("compress", "goal")
+    assert report["goal"]["met"] and Path("goal/model.gguf").stat().st_size <= 22_000
+    assert report["pruning"]["kept_blocks"] == Run.open("finished-goal").report["pruning"]["kept_blocks"]
+    assert "Resuming from step 2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("verb", "folder"), [("compress", "finished-goal"), ("distill", "served")])
+def test_a_finished_run_of_version_2_opens_whole_and_is_left_alone(released, verb, folder):
+    def contents():
+        return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
+
+    before, stored = contents(), json.loads(Path(folder, "report.json").read_text(encoding="utf-8"))
+    with patch("socket.socket.connect", side_effect=ConnectionRefusedError):
+        report = resume(verb, folder)
+    assert {key: report[key] for key in stored} == stored and contents() == before
+    assert "<table" in report_html(report) and "parameters" in repr(Run.open(folder))
+
+
+def test_the_answers_of_version_2_serve_a_longer_run_with_the_server_gone(released):
+    words = ["distill", "--config", "served/run_config.yaml", "--out", "served", "--resume", "--steps", "3"]
+    with patch("socket.socket.connect", side_effect=ConnectionRefusedError):
+        assert main(words) == 0
+    assert Run.open("served").report["protocol"]["served"]["answers"] == 12
 
 
 def write_fixture(folder):
