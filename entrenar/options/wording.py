@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 
 from ..console import wording
-from ..errors import EntrenarError
+from ..errors import EntrenarError, called_as
 
 # %% ../../nbs/api/options/wording.ipynb #312bec69
 Keywords = Mapping[str, dataclasses.Field | None]  # by the option's name; None for an argument that is no option
@@ -68,7 +68,8 @@ def speaking_of(keywords: Keywords, in_python: bool = True) -> Iterator[None]:
         return
     outer = wording.set(lambda message: reworded(message, keywords, in_python))
     try:
-        yield
+        with called_as({name: field.name if field else name for name, field in keywords.items()}, not in_python):
+            yield
     except (EntrenarError, KeyboardInterrupt) as error:
         error.args = tuple(wording.get()(part) if isinstance(part, str) else part for part in error.args)
         raise
