@@ -4238,8 +4238,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                               'entrenar/steps/evaluate.py'),
                                          'entrenar.steps.evaluate._same_tokens': ( 'api/steps/evaluate.html#_same_tokens',
                                                                                    'entrenar/steps/evaluate.py'),
-                                         'entrenar.steps.evaluate._sample_prompt': ( 'api/steps/evaluate.html#_sample_prompt',
-                                                                                     'entrenar/steps/evaluate.py'),
                                          'entrenar.steps.evaluate._warn_if_harmed': ( 'api/steps/evaluate.html#_warn_if_harmed',
                                                                                       'entrenar/steps/evaluate.py'),
                                          'entrenar.steps.evaluate._written': ( 'api/steps/evaluate.html#_written',

@@ -99,7 +99,7 @@ def test_a_trimmed_model_is_compared_with_the_original_in_its_own_tokens():
     trim = partial(entrenar.prune, model, tokenizer=tokenizer, method="vocabulary", seq_len=12)
     with patch("entrenar.report.page.figures_html", return_value=""):
         report = trim(pairs).report
-    stock = model.generate(tokenizer(report["protocol"]["prompt"], return_tensors="pt").input_ids, max_new_tokens=6)
-    assert report["before"]["sample"].strip() == tokenizer.decode(stock[0, 1:], skip_special_tokens=True) != ""
+    stock = model.generate(tokenizer(report["protocol"]["prompt"], return_tensors="pt").input_ids, max_new_tokens=32)
+    assert report["before"]["sample"].strip() == tokenizer.decode(stock[0, 1:], skip_special_tokens=True).strip() != ""
     with pytest.raises(DataError, match="Give completions"):
         trim([pair["prompt"] for pair in pairs])

@@ -18,6 +18,7 @@ from ..data.examples import Dataset, Example
 from .cost import milliseconds, stopwatch, take_turns
 from .intervals import derived, mean_of
 from .outputs import device_of
+from .prompts import SAMPLE_PROMPT
 from ..models.loading import quiet_transformers
 from ..models.surgery import cache_fits
 
@@ -82,18 +83,22 @@ def measure_generation(
     "The figures of each model under its key, and under `protocol` how they were taken."
     answers = {key: _answers(model, *readings[key], min(128, window - 1)) for key, model in models.items()}
     first, found = next(iter(models)), dict[str, Any]()
-    (dataset, tokenizer), targets = readings[first], answers[first][1]
+    dataset, targets = readings[first][0], answers[first][1]
     middle = sorted(range(len(targets)), key=dataset.lengths.__getitem__)[len(targets) // 2]
     for key, (own, _) in answers.items():
         found[key] = {
             "exact_match": mean_of((_words(a) == _words(b) for a, b in zip(own, targets, strict=True)), seed),
             "rouge_l": mean_of(map(rouge_l, own, targets), seed),
-            "sample": f" {own[middle]}",
         }
+        reader = readings[key][1]
+        (sample,) = write_targets(
+            models[key], [reader(SAMPLE_PROMPT).input_ids[:window]], min(32, window - 1), len(reader)
+        )
+        found[key]["sample"] = f" {reader.decode(sample, skip_special_tokens=True).strip()}"
         if key != "before" and "before" in answers:
             found[key]["same_output"] = mean_of(map(str.__eq__, own, answers["before"][0]), seed)
     protocol = {
-        "prompt": tokenizer.decode(dataset[middle].input_ids, skip_special_tokens=True),
+        "prompt": SAMPLE_PROMPT,
         "answered": len(targets),
     }
     if timed:

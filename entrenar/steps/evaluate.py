@@ -19,13 +19,12 @@ from transformers import PreTrainedTokenizerBase
 
 from ..artifact import Artifact
 from ..console import log
-from ..data.examples import Dataset, Example
-from ..data.tokenizing import encode
-from ..distillation.sampling import prompt_of
+from ..data.examples import Dataset
 from ..errors import ModelError
 from ..evaluation.cost import measure_latency, measure_token_latency
 from ..evaluation.generation import measure_generation
 from ..evaluation.intervals import intervals_of
+from ..evaluation.prompts import SAMPLE_PROMPT
 from ..evaluation.quality import measure_quality
 from ..formats.base import FORMATS
 from ..models.anatomy import block_parameters
@@ -68,14 +67,6 @@ def side_by_side(
     before.pop("tokens", None)
     return before, after, tokens
 
-
-def _sample_prompt(dataset: Dataset, tokenizer: PreTrainedTokenizerBase, window: int) -> list[int]:
-    "From the example that looks most like prose, among the first few: its question, or else its opening."
-    example = max(dataset.take(16), key=lambda one: sum(map(str.isalpha, tokenizer.decode(one.input_ids[:16]))))
-    learnt = example.is_target
-    prompt = example.input_ids[:16] if all(learnt[1:]) else prompt_of(example.input_ids, learnt, 0)
-    return prompt[: max(1, window // 2)]
-
 # %% ../../nbs/api/steps/evaluate.ipynb #49d1205f
 Found = dict[str, dict[str, Any]]  # the figures of each model under its key, and other sections under theirs
 
@@ -102,19 +93,11 @@ def _written(artifacts: Mapping[str, Artifact], models: Mapping[str, Any], conte
         models["after"].generation_config = models.get("before_training", models["before"]).generation_config
     found = measure_answers(speakers, aligned, context.options) if timed or last.tokenizer.chat_template else {}
     if timed and context.evaluation:
-        prompt = _sample_prompt(context.evaluation, last.tokenizer, context.window)
-        text, room = last.tokenizer.decode(prompt), min(32, context.window - len(prompt))
         for key, one in speakers.items():
-            ids = prompt
-            if key == "before" and not aligned:
-                kept = last.kept_tokens
-                ids = [kept[index] for index in prompt] if kept else encode(one.tokenizer, [text])[0]
-            if key == "before" and context.translator:  # which cannot lay out a part of a chat
-                ids = context.translator(Example(prompt))[0].input_ids
-                if context.data.held_out.chats or not one.fits(ids, room):
-                    continue
-            (answer,) = one.answer([ids], room)
-            found = _merged(found, {key: {"sample": one.tokenizer.decode(answer.ids)}, "protocol": {"prompt": text}})
+            ids = one.prompts((SAMPLE_PROMPT,), is_chat=False)[0][: max(1, context.window // 2)]
+            if one.fits(ids, room := min(32, context.window - len(ids))):
+                sample = one.tokenizer.decode(one.answer([ids], room)[0].ids)
+                found = _merged(found, {key: {"sample": sample}, "protocol": {"prompt": SAMPLE_PROMPT}})
     return found
 
 
