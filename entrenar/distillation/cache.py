@@ -21,10 +21,11 @@ from ..console import progress
 from .shards import RowStore, intact_shards, write_shard
 from ..errors import ConfigError, ModelError, StorageError
 from ..evaluation.outputs import OutputReader, Outputs
-from ..files import check_same, read_json, write_json, writing
+from ..files import read_json, write_json, writing
 from ..losses.divergences import distribution
 from ..losses.rows import Head, TopK, top_k
 from ..models.memory import MemoryEstimate, ModelShape
+from ..store import check_same
 from ..tasks.base import Item
 
 # %% ../../nbs/api/distillation/cache.ipynb #5e8a3e71

@@ -21,7 +21,8 @@ from .callbacks import Callback
 from .engine import get_optimizer, get_weights, set_optimizer, set_weights
 from .state import restore_state, stored_state
 from ..errors import NewerFormatError, StorageError
-from ..files import atomic, check_same, locked, read_json, remove, write_json, writing
+from ..files import atomic, locked, read_json, remove, write_json, writing
+from ..store import check_same
 
 if TYPE_CHECKING:
     from entrenar.distillation.trainer import DistillationTrainer

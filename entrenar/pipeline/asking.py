@@ -23,7 +23,6 @@ from ..distillation.answers import AnswerCache, request_key
 from ..distillation.served import ServedTeacher, end_tokens
 from ..distillation.server import Answer
 from ..errors import ConfigError, DataError, ModelError, with_article
-from ..files import check_same
 from ..options.data import DataOptions
 from .opening import with_data
 from .resume import earlier_report
@@ -33,6 +32,7 @@ from ..steps.distill import Distill
 from ..steps.evaluate import Evaluate
 from ..steps.export import Export
 from ..steps.served import check_served
+from ..store import check_same
 
 # %% ../../nbs/api/pipeline/asking.ipynb #f646a6cf
 def _by_line(record: Record) -> Iterable[Record]:

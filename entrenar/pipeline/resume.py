@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 from ..console import log
 from ..errors import EntrenarError, StorageError
-from ..files import check_same, read_json, remove, write_json, writing
+from ..files import read_json, remove, write_json, writing
 from ..models.loading import load_model
 from ..options.config import write_config
 from ..options.verbs import FREE_TO_CHANGE
@@ -26,6 +26,7 @@ from .results import Result, missing_files, save_result
 from ..quantization.solvers import Quantization
 from ..steps.base import Step
 from ..steps.context import Context
+from ..store import check_same
 
 # %% ../../nbs/api/pipeline/resume.ipynb #09edc00d
 def run_identity(report: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from ..distillation.engine import make_accelerator
 from ..errors import ConfigError
 from ..files import jsonable
 from ..models.loading import quiet_transformers
+from ..models.provenance import copy_licence, provenance
 from ..options.config import write_config
 from ..options.schema import Options
 from ..options.verbs import PipelineOptions
@@ -37,7 +38,6 @@ from .run import Run, become
 from .streaming import streaming
 from .written import Writing
 from ..report.page import write_report
-from ..report.provenance import copy_licence, provenance
 from ..report.verdict import judge
 from ..scratch import scratch_folder
 from ..steps import Context, Cost, Distill, Evaluate, Export, Merge, Prune, Step

@@ -20,7 +20,7 @@ from ..console import collect_warnings, log
 from ..data.prompts import read_prompts
 from ..distillation.authors import Answerer, Author, ChatAuthor
 from ..errors import DataError, ModelError
-from ..files import check_same, remove
+from ..files import remove
 from ..models.loading import context_length
 from .guard import check_file
 from .opening import with_data
@@ -31,6 +31,7 @@ from ..steps.context import Context, WrittenFile, window_length
 from ..steps.evaluate import Evaluate
 from ..steps.merge import Merge
 from ..steps.writing import save_records, write_records
+from ..store import check_same
 
 # %% ../../nbs/api/pipeline/written.ipynb #7462f84c
 MOST_TOKENS = 65_536
