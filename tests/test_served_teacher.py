@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from unittest.mock import patch
 
+import httpx2
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -20,9 +21,9 @@ from safetensors.torch import load_file
 import entrenar
 from entrenar.cli import main
 from entrenar.distillation.engine import Engine
-from entrenar.distillation.server import Server
-from entrenar.errors import ModelError
+from entrenar.errors import ModelError, StorageError
 from entrenar.formats.gguf_file import write_gguf
+from entrenar.generation.server import Server
 from entrenar.options.server import ServerOptions
 from entrenar.testing import MockServer, completion, save_tiny, tiny_chat_model
 
@@ -33,7 +34,7 @@ QUICK = {"steps": 4, "lr": 1e-2, "save_every": 2, "max_windows": 2}
 
 @pytest.fixture(autouse=True)
 def key(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("ENTRENAR_SERVER_KEY", KEY)
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +56,15 @@ def command(student, tmp_path, capfd):
 
 def shout(request):
     return completion(request["messages"][-1]["content"].upper())
+
+
+def whole_answers(mock):
+    "The requests for an answer, without the short ones that check a cache."
+    return [request for request in mock.requests if request["max_tokens"] == 256]
+
+
+def stored_texts(folder):
+    return sorted(json.loads(path.read_text())["text"] for path in folder.glob("answer-*.json"))
 
 
 def files_with_key(folder):
@@ -88,6 +98,93 @@ def test_a_key_that_the_server_repeats_is_kept_nowhere(command, tmp_path):
     assert KEY not in printed and not files_with_key(tmp_path / "run")
 
 
+@pytest.mark.parametrize(
+    ("url", "configured", "is_openais"),
+    [
+        ("https://api.openai.com/v1", "", True),
+        ("https://gateway.invalid/v1", "https://GATEWAY.invalid:443/v1/", True),
+        ("http://127.0.0.1:9/v1", "", False),
+        ("http://api.openai.com/v1", "", False),
+        ("https://api.openai.com.invalid/v1", "", False),
+        ("https://gateway.invalid:8443/v1", "https://gateway.invalid/v1", False),
+        ("http://gateway.invalid/v1", "https://gateway.invalid/v1", False),
+    ],
+)
+def test_openais_variables_go_to_openai_alone(command, monkeypatch, url, configured, is_openais):
+    "The transport is replaced, so nothing is sent."
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", f"private-{name}")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: private-team")
+    monkeypatch.setenv("OPENAI_BASE_URL", configured)
+    sent = []
+
+    def redirect(_, request):
+        sent.append(request)
+        return httpx2.Response(307, headers={"Location": "https://elsewhere.invalid/v1/models"})
+
+    monkeypatch.setattr(httpx2.HTTPTransport, "handle_request", redirect)
+    with patch("socket.getaddrinfo", side_effect=AssertionError("the network was used")):
+        assert "redirects" in command(url)[1]
+    (request,) = sent
+    assert request.headers["Authorization"] == f"Bearer {'private-API_KEY' if is_openais else KEY}"
+    assert sum("private" in value for value in request.headers.values()) == (4 if is_openais else 0)
+
+
+def test_with_only_openais_key_a_local_server_gets_none(command, monkeypatch):
+    monkeypatch.delenv("ENTRENAR_SERVER_KEY")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with MockServer(lambda request: (401, {}, b"")) as mock:
+        assert "Set the environment variable ENTRENAR_SERVER_KEY" in command(mock.url)[1]
+    assert {request["authorization"] for request in mock.requests} == {None}
+
+
+def test_another_teacher_of_the_same_name_is_asked(command, tmp_path):
+    with MockServer(shout, ["model.gguf"]) as first, MockServer(shout, ["model.gguf"]) as second:
+        assert command(first.url, "--steps", 0)[0] == command(second.url, "--steps", 0, "--overwrite")[0] == 0
+        assert len(whole_answers(second)) == len(PROMPTS)
+        first.requests.clear()
+        assert command(first.url, "--steps", 0, "--overwrite")[0] == 0 and not whole_answers(first)
+        first.reply = lambda request: completion(request["messages"][-1]["content"].lower())  # other weights, same port
+        assert command(first.url, "--steps", 0, "--overwrite")[0] == 0 and len(whole_answers(first)) == len(PROMPTS)
+    assert stored_texts(tmp_path / "run/answers/teacher-3") == sorted(row["prompt"].lower() for row in PROMPTS)
+    assert not any("127.0.0.1" in path.read_text() for path in (tmp_path / "run/answers").rglob("*.json"))
+
+
+@pytest.mark.parametrize("status", [400, 413, 500])
+def test_a_refused_prompt_is_left_out_and_counted(command, tmp_path, status):
+    def picky(request):
+        return (status, {}, b"Say 3. is too long") if request["messages"][-1]["content"] == "Say 3." else shout(request)
+
+    with MockServer(picky) as mock:
+        assert command(mock.url, "--retries", 0, "--steps", 0)[0] == 0
+        report = entrenar.Run.open(tmp_path / "run").report
+        assert (report["protocol"]["served"]["answers"], report["protocol"]["served"]["refused"]) == (15, 1)
+        assert "is too long" not in json.dumps(report)
+        mock.reply, mock.requests = shout, []
+        assert command(mock.url, "--retries", 0, "--steps", 0, "--resume")[0] == 0 and not whole_answers(mock)
+        assert command(mock.url, "--steps", 0, "--overwrite")[0] == 0 and len(whole_answers(mock)) == 1
+
+
+@pytest.mark.parametrize("reasoning", ["field", "tags"])
+def test_a_reasoning_teacher_gives_whole_answers(command, tmp_path, reasoning):
+    def think_for_600_tokens(request):
+        if "max_tokens" in request:
+            return 400, {}, {"error": {"message": "'max_tokens' is not supported. Use 'max_completion_tokens'."}}
+        if (limit := request.get("max_completion_tokens", 2048)) > 2048:
+            return 400, {}, {"error": {"message": "That is more than the context."}}
+        text = request["messages"][-1]["content"].upper() if limit > 600 else ""
+        thought = "" if reasoning == "field" else "<think>Hm." + "</think>" * bool(text)
+        reply = completion(thought + text, finish_reason="stop" if text else "length")
+        reply["choices"][0]["message"] |= {} if thought else {"reasoning_content": "Hm."}
+        return reply
+
+    with MockServer(think_for_600_tokens) as mock:
+        assert command(mock.url, "--steps", 0)[0] == 0
+    assert stored_texts(tmp_path / "run/answers") == sorted(row["prompt"].upper() for row in PROMPTS)
+    served = entrenar.Run.open(tmp_path / "run").report["protocol"]["served"]
+    assert served["cut_short"] == 0 and served["aligned_share"] == 1
+
+
 def test_a_run_resumes_exactly_from_a_fault_in_asking_and_in_training(student, tmp_path):
     def run(url, name, **options):
         return entrenar.distill(url, PROMPTS, tmp_path / name, student=student, retries=0, **QUICK, **options)
@@ -99,15 +196,19 @@ def test_a_run_resumes_exactly_from_a_fault_in_asking_and_in_training(student, t
 
     with MockServer(shout) as mock:
         run(mock.url, "whole")
-    breaking = MockServer(lambda request: shout(request) if len(breaking.requests) < 7 else (500, {}, b"Broken"))
-    with breaking, pytest.raises(ModelError, match="Broken"):
-        run(breaking.url, "cut", concurrency=1)
+    mock = MockServer(lambda request: shout(request) if len(mock.requests) < 7 else (500, {}, b"Broken"))
     with patch.object(Engine, "update", autospec=True, side_effect=failing) as updates:
-        with MockServer(shout) as mock, pytest.raises(OSError, match="cut off"):  # at another address
-            run(mock.url, "cut", resume=True)
+        with mock:
+            with pytest.raises(ModelError, match="Broken"):
+                run(mock.url, "cut", concurrency=1)
+            mock.reply, mock.requests = shout, []
+            with pytest.raises(OSError, match="cut off"):
+                run(mock.url, "cut", resume=True)
+        with MockServer(shout) as other, pytest.raises(StorageError, match="server was"):
+            run(other.url, "cut", resume=True)
         run(mock.url, "cut", resume=True)
 
-    assert len(mock.requests) == len(PROMPTS) - 6 and updates.call_count == 4 + 2
+    assert len(whole_answers(mock)) == len(PROMPTS) - 6 and not other.requests and updates.call_count == 4 + 2
     whole, cut, start = (
         load_file(one / "model.safetensors") for one in (tmp_path / "whole", tmp_path / "cut", student)
     )
@@ -137,7 +238,7 @@ def test_each_unfit_server_gets_its_message(command, tmp_path, monkeypatch):
         status, printed = command(url, "--retries", 0)
         assert status == 2 and f"The server at {url} cannot be reached" in printed
         status, printed = command(url.replace("//", f"//me:{KEY}@"))
-        assert status == 2 and "OPENAI_API_KEY" in printed and KEY not in printed
+        assert status == 2 and "ENTRENAR_SERVER_KEY" in printed and KEY not in printed
         with monkeypatch.context() as without:
             without.setitem(sys.modules, "openai", None)
             assert 'pip install "entrenar[server]"' in command(url)[1]
@@ -205,5 +306,7 @@ def test_a_student_learns_from_llama_server(llama, command, student, tmp_path, m
     before, after = (torch.nn.functional.kl_div(one, theirs, reduction="batchmean", log_target=True) for one in ours)
     assert after < before / 2
 
-    monkeypatch.setenv("OPENAI_API_KEY", "another")
+    assert command(url, "--overwrite", "--steps", 0, "--max-new-tokens", 16, "--top-k", 60)[0] == 0
+    assert not (run.folder / "answers" / "teacher-2").exists()  # it is known again by its probabilities
+    monkeypatch.setenv("ENTRENAR_SERVER_KEY", "another")
     assert "refused the key" in command(url, "--overwrite", "--seed", 1)[1]

@@ -17,9 +17,9 @@ from torch.testing import assert_close
 import entrenar
 from entrenar import Run
 from entrenar.cli import main
-from entrenar.distillation.answers import AnswerCache
 from entrenar.distillation.checkpoints import checkpoints_in
-from entrenar.distillation.server import Answer
+from entrenar.generation.answers import AnswerCache
+from entrenar.generation.server import Answer
 from entrenar.report.page import report_html
 from entrenar.testing import sample_text, save_tiny
 
@@ -64,7 +64,7 @@ def test_a_servers_answer_of_format_1_is_found_and_read(tmp_path):
     (tmp_path / "answer-fa304700a63bcf4ff24b1b831262b3ce.json").write_text(
         r'{"format_version":1,"text":"\u00e9","stopped":true,"tokens":["\udcc3","\udca9"],"tops":[{"\udcc3":-0.5},{}]}'
     )
-    cache = AnswerCache(tmp_path)
+    cache = AnswerCache.at(tmp_path)
     answer = cache[{"seed": 1, "messages": [{"role": "user", "content": "?"}]}]
     assert cache.model == "large" and answer == Answer("é", True, [b"\xc3", b"\xa9"], [{b"\xc3": -0.5}, {}])
 

@@ -18,8 +18,8 @@ from torch import Tensor
 from ..data.alignment import END, align, token_bytes
 from ..data.chat import ChatEncoder
 from ..data.examples import IGNORE, Example
-from .server import Answer
 from ..errors import DataError
+from ..generation.server import Answer
 from ..losses.rows import TopK
 from ..tasks.base import Item
 

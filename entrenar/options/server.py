@@ -18,7 +18,7 @@ from .schema import Options, option
 # %% ../../nbs/api/options/server.ipynb #f982c9f3
 @dataclass(kw_only=True)
 class ServerOptions(Options):
-    "A teacher that is a URL, whose key is in OPENAI_API_KEY"
+    "A teacher that is a URL"
 
     served_model: str | None = option(None, "The model to ask for. By default, the only one that the server lists.")
     concurrency: int = option(8, "Requests in flight at once.", at_least=1, at_most=512)
@@ -36,7 +36,7 @@ def base_url(url: str) -> str:
     if "@" in url or "?" in url or "#" in url:
         raise ConfigError(
             "The teacher's URL has a user, a password or a query in it, which would be saved with the run. "
-            "Leave those out, and put the key in the environment variable OPENAI_API_KEY."
+            "Leave those out, and put the key in the environment variable ENTRENAR_SERVER_KEY."
         )
     with suppress(ValueError):  # of a port that is no number
         if (parts := urlsplit(url := url.strip())).hostname and parts.port != 0 and not re.search(r"[\s\0-\x1f]", url):

@@ -9,8 +9,10 @@ __all__ = []
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 from ..console import collect_warnings, log
@@ -19,10 +21,10 @@ from ..data.openings import openings
 from ..data.prompts import for_prompts
 from ..data.records import Record, RecordReader
 from ..data.sources import is_builtin
-from ..distillation.answers import AnswerCache, request_key
 from ..distillation.served import ServedTeacher, end_tokens
-from ..distillation.server import Answer
-from ..errors import ConfigError, DataError, ModelError, with_article
+from ..errors import ConfigError, DataError, ModelError, spell, with_article
+from ..generation.answers import AnswerCache, open_answers, request_key
+from ..generation.server import Answer, Server
 from ..options.data import DataOptions
 from .opening import with_data
 from .resume import earlier_report
@@ -131,7 +133,11 @@ def _usable(cache: AnswerCache, requests: Requests, teacher: ServedTeacher, coun
             f"All {len(requests):,} answers of {cache.model!r} are empty or loop. Check its chat template, "
             f"or change --sampling-temperature. They are in {cache.folder}."
         )
-    if lost := len(requests) - len(rows):
+    if refusals := [refusal for request in requests if (refusal := cache[request].refusal)]:
+        counts.update(refused=len(refusals))
+        log.warning(f"The server refused {len(refusals):,} of {len(requests):,} prompts, which were left out.")
+        log.info(f"To the first of them it {refusals[0]}")
+    if lost := len(requests) - len(rows) - len(refusals):
         log.warning(f"{lost:,} of {len(requests):,} answers were empty or looped, and were left out.")
     return rows
 
@@ -156,11 +162,12 @@ def _trainer(context: Context, steps: Sequence[Step]) -> Distill:
     return step
 
 
-def _check_resumed(context: Context, step: Distill, requests: Requests) -> dict[str, Any]:
+def _check_resumed(context: Context, step: Distill, requests: Requests, cache: AnswerCache) -> dict[str, Any]:
     "Refuse to ask again what a resumed run has asked otherwise. Returns what decides the requests."
     asked = {name: getattr(step, name) for name in ("top_k", "max_new_tokens", "sampling_temperature")}
     prompts = [[one["messages"], one.get("chat_template_kwargs")] for one in requests]
     asked |= {"seed": context.options.seed, "prompts": request_key({"prompts": prompts})}
+    asked["server"] = request_key({"address": cache.address, "model": cache.model, "folder": cache.folder.name})[:16]
     if report := earlier_report(context):
         earlier = report["protocol"].get("served", {}).get("asked", {"prompts": None})
         problem = f"The run in {context.folder} asked its teacher otherwise"
@@ -180,11 +187,15 @@ def with_answers(
     step, url, options = _trainer(context, steps), context.served.url, context.options
     sized = step.adjust(replace(context, window=window_length(options.seq_len, *context.models)))
     parts = [_to_ask(one, step, sized) for place, one in enumerate(sources) if one is not None or not place]
-    requests = list({request_key(one): one for own, _ in parts for one in own}.values())
-    if both := sum(len(own) for own, _ in parts) - len(requests):
-        log.warning(f"{both:,} prompt(s) are in both --data and --eval-data, so the figures flatter the student.")
-    asked, cache = _check_resumed(context, step, requests), AnswerCache(step.cache or context.folder / "answers")
-    cache.check(url, requests, step)
+    held_out = {request_key(request) for requests, _ in parts[1:] for request in requests}
+    unseen = [pair for pair in zip(*parts[0], strict=True) if request_key(pair[0]) not in held_out]
+    if not unseen:
+        raise DataError(f"Every prompt is in {spell('eval_data')} too, so none is left to train on.")
+    parts[0] = [request for request, _ in unseen], [row for _, row in unseen]
+    requests = [request for own, _ in parts for request in own]
+    with closing(Server(url, step)) as server:
+        cache, is_up = open_answers(Path(step.cache or context.folder / "answers").expanduser(), server, requests)
+    asked = _check_resumed(context, step, requests, cache)
     with collect_warnings(echo=False):  # the run itself gives these
         trial = replace(context, options=replace(options, resume=False))
         check(_with_rows(trial, steps, [rows for _, rows in parts]))
@@ -194,9 +205,10 @@ def with_answers(
 
     claim()
     if context.is_main:
-        cache.fill(url, requests, step)
+        with closing(Server(url, step)) as server:
+            cache.fill(server, requests, retry_empty=is_up and not earlier_report(context))
     context.wait()
-    cache, counts = AnswerCache(cache.folder), Counter[str]()
+    counts = Counter[str]()
     teacher = _teacher(sized, step, end_tokens(cache[one] for one in requests))
     rows = [_usable(cache, own, teacher, counts) for own, _ in parts]
     record = {"model": cache.model, **counts, **teacher.summary, "asked": asked}
