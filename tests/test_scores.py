@@ -9,6 +9,7 @@ import transformers
 from sentence_transformers import CrossEncoder
 
 import entrenar
+from entrenar.errors import ModelError
 from entrenar.registry import TASKS
 from entrenar.tasks.classification import Classification
 from entrenar.testing import save_tiny, tiny_model, tiny_wordpiece
@@ -77,3 +78,31 @@ def test_a_task_from_outside_may_take_the_name_of_ours(monkeypatch):
     model = save_tiny("original", "bert", "reranking", num_labels=1)
     report = entrenar.distill(model, [{"text": a, "text_pair": b} for a, b in PAIRS], steps=1).report
     assert {"relevant", "kl"} <= report["after"].keys() and "made_pairs" not in report["protocol"]["data"]
+
+
+def saved_reranker(tokenizer, **settings):
+    tiny_model("bert", "reranking", num_labels=1, initializer_range=0.3).save_pretrained("bare")
+    tokenizer.save_pretrained("bare")
+    CrossEncoder("bare", activation_fn=torch.nn.Identity(), **settings).save("original", create_model_card=False)
+    return "original"
+
+
+def test_a_reranker_is_measured_behind_its_prompt():
+    original = saved_reranker(tiny_wordpiece(), prompts={"web": "find the place of a "}, default_prompt_name="web")
+    records = [{"query": query, "passage": passage} for query, _ in PAIRS[:3] for _, passage in PAIRS[:4]]
+
+    run = entrenar.prune(original, records, "small", eval_data=records[4:], method="magnitude")
+
+    pairs = [(record["query"], record["passage"]) for record in records[4:]]
+    theirs, ours = (CrossEncoder(name).predict(pairs) for name in (original, "small"))
+    assert not np.allclose(theirs, CrossEncoder(original).predict(pairs, prompt=""), atol=1e-2)
+    assert run.report["after"]["score_error"] == pytest.approx(np.abs(ours - theirs).mean(), abs=1e-4)
+
+
+def test_a_reranker_that_reads_through_a_chat_template_is_refused(tmp_path):
+    tokenizer = tiny_wordpiece()
+    tokenizer.chat_template = "{% for m in messages if m.role in ('query', 'document') %}{{ m.content }} {% endfor %}"
+    for model in saved_reranker(tokenizer), "bare":
+        with pytest.raises(ModelError, match="through a chat template"):
+            entrenar.prune(model, [{"query": a, "passage": b} for a, b in PAIRS], "small")
+    assert not (tmp_path / "small").exists()

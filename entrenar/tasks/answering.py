@@ -153,6 +153,9 @@ class QuestionAnswering(Task):
         ):
             raise ModelError(f"{name} does not answer with the start and the end of a span of plain text.")
 
+    def prose_records(self, question: str, sentences: list[str], in_pairs: bool) -> list[dict[str, Any]]:
+        return [{"question": question, "context": " ".join(sentences)}]
+
     def groups(self, fitter: Fitter, spans: np.ndarray) -> np.ndarray:
         return np.array([hash(tuple(fitter.store.read(*span))) for span in spans])
 

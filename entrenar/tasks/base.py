@@ -313,6 +313,15 @@ class Task(DocumentRules, ExampleRules, _Measures, _Objectives, _Files):
         if not self.predicts_tokens and not corpus.summary.get("labelled"):
             raise DataError(f"alpha is 0, so only labels count, and {corpus.name} has none. Raise --alpha.")
 
+    def prose_records(self, question: str, sentences: list[str], in_pairs: bool) -> list[dict[str, Any]]:
+        "Records for this task, from one passage of the built-in prose. `in_pairs` says that the user's texts come so."
+        if not self.whole_texts:
+            return [{"text": " ".join(sentences)}]
+        if not in_pairs:
+            return [{"text": sentence} for sentence in sentences]
+        pairs = zip(sentences[::2], sentences[1::2], strict=False)
+        return [{"text": text, "text_pair": b} for a, b in pairs for text in (a, f"{a} {b}")]
+
     def calibration_batches(self, corpus: Corpus, samples: int, length: int, seed: int, spread: bool) -> list[Batch]:
         "About `samples * length` tokens: whole records or chats; or of running text, the first windows or a `spread` of all."
         length = min(length, context_length(self.config) or length)

@@ -6,8 +6,9 @@
 __all__ = ['Reranking']
 
 # %% ../../nbs/api/tasks/reranking.ipynb #24eab74f
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from ..data.examples import Dataset, Example
 from ..data.fitting import Fitter
 from ..data.pairs import PairEncoder
 from ..data.queries import QueryLayout
+from ..data.records import Record
 from ..errors import DataError, ModelError
 from .base import Answers, Task
 from .classification import Classification
@@ -73,12 +75,19 @@ def _means(rows: list[dict[str, float]]) -> dict[str, float]:
     return {key: float(np.mean([row[key] for row in rows])) for key in (rows[0] if rows else ())}
 
 # %% ../../nbs/api/tasks/reranking.ipynb #d51c97c7
+class _PromptingEncoder(PairEncoder):
+    def records(self) -> Iterator[Record]:
+        prompt = cast(Reranking, self.reader.model_task).prompt
+        for record in super().records():
+            yield replace(record, text=prompt + record.text) if isinstance(record.text, str) else record
+
+
 class Reranking(Regression):
     "Scores a passage for a query."
 
     name, pipeline_tag = "reranking", "text-ranking"
     library = ("sentence-transformers", "CrossEncoder")
-    layout, encoder, held_out_tokens = QueryLayout(), PairEncoder, 32_768
+    layout, encoder, held_out_tokens = QueryLayout(), _PromptingEncoder, 32_768
     metrics = {"ndcg": "nDCG@10", "mrr": "MRR@10", "spearman": "Spearman", "pearson": "Pearson"}
     distances = {"kendall_to_original": "Kendall's tau with original", "same_best": "same best passage"}
     distances |= Regression.distances
@@ -112,8 +121,24 @@ class Reranking(Regression):
         super().check(name)
         if extra := [kind for kind, _ in self.modules.listed[1:]]:
             raise ModelError(f"{name} puts its score through {', '.join(extra)}, which is not supported.")
-        if self.modules.settings.get("default_prompt_name") or getattr(self.tokenizer, "chat_template", None):
-            log.warning(f"CrossEncoder gives {name} a prompt or a chat template, which is not added to the data here.")
+        template = str(getattr(self.tokenizer, "chat_template", None) or "")
+        if self.modules.listed:
+            reads_chats = "message" in self.modules.settings.get("modality_config", ())
+        else:
+            reads_chats = "query" in template and "document" in template
+        if template and reads_chats:
+            raise ModelError(f"{name} reads a query and its passage through a chat template, which is not supported.")
+
+    @property
+    def prompt(self) -> str:
+        "What `CrossEncoder` puts before each query."
+        settings = self.modules.settings
+        return (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or ""
+
+    def prose_records(self, question: str, sentences: list[str], in_pairs: bool) -> list[dict[str, Any]]:
+        if in_pairs or self.needs_pairs:
+            return [{"query": question, "passages": sentences}]
+        return super().prose_records(question, sentences, in_pairs)
 
     def check_comparable(self, other: Task, names: tuple[str, str]) -> None:
         super().check_comparable(other, names)

@@ -72,6 +72,12 @@ class Seq2Seq(Task):
         other_head = architecture.endswith(("ForSequenceClassification", "ForMaskedLM", "ForPreTraining"))
         return getattr(config, "is_encoder_decoder", False) and not other_head
 
+    def prose_records(self, question: str, sentences: list[str], in_pairs: bool) -> list[dict[str, Any]]:
+        "T5 is told what to do by a prefix, and its config lists those that it knows. The completion is a placeholder."
+        known = (getattr(self.config, "task_specific_params", None) or {}).values()
+        prefixes = [settings["prefix"] for settings in known if settings.get("prefix")] or [""]
+        return [{"prompt": prefixes[len(question) % len(prefixes)] + " ".join(sentences[:2]), "completion": question}]
+
     def id_columns(self, labels: list[int] | None, targets: list[int] | None) -> tuple[None, list[int]]:
         "Here transformers calls the decoder's target `labels`."
         return None, [token for token in targets or labels or [] if token != IGNORE]
