@@ -1,6 +1,5 @@
 """GGUF files, run by the real llama.cpp. Skipped if it is not on PATH, unless ENTRENAR_REQUIRE_LLAMA_CPP=1."""
 
-import ast
 import json
 import os
 import re
@@ -8,20 +7,21 @@ import shutil
 import string
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import gguf
 import pytest
 import torch
-from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 from entrenar import Pipeline, export
 from entrenar.artifact import Artifact
 from entrenar.console import collect_warnings
+from entrenar.errors import ModelError
 from entrenar.formats import gguf_layout
 from entrenar.formats.gguf_file import GGUF, read_gguf, write_gguf
-from entrenar.formats.gguf_ids import llama_cpp_encoder
-from entrenar.formats.gguf_tokenizer import splitting_rules, tokenizer_metadata
+from entrenar.formats.gguf_tokenizer import SPLITTING_RULES, file_tokenizer, pre_tokenizer
 from entrenar.steps import Distill, Export, TakeBlocks
 from entrenar.testing import sample_text, tiny_model, tiny_tokenizer
 
@@ -196,28 +196,63 @@ def test_text_that_llama_cpp_reads_differently_keeps_the_simulated_figures(file)
     assert "other token ids" in report["protocol"]["simulated"] and report["after"]["kl"] > 0
 
 
+def exported(tokenizer, file, rows=None, **config):
+    "The notes of exporting a tiny model with this tokenizer."
+    model = tiny_model(vocab_size=rows or len(tokenizer), num_hidden_layers=1, **config)
+    with patch.dict(os.environ, PATH=""):  # the report need not measure it
+        return export(model, out=file, tokenizer=tokenizer, overwrite=True).report["notes"]
+
+
+def their_text(file, text):
+    "What llama.cpp prints for the tokens that it gives `text`."
+    (prompt := file.with_suffix(".txt")).write_bytes(text.encode())
+    listed = run_until(
+        r"(?s).+", "llama-tokenize", "-m", file, "-f", prompt, "--no-escape", "--no-bos", "--log-disable", tries=1
+    )
+    return "".join(re.findall(r"(?s) *\d+ -> '(.*?)'\n(?= *\d+ -> |$)", listed.string))
+
+
 def assert_same_ids(tokenizer, file, text):
-    write_gguf(tiny_model(vocab_size=len(tokenizer), num_hidden_layers=1), tokenizer, file)
-    imitated = llama_cpp_encoder(tokenizer_metadata(tokenizer, len(tokenizer)))
-    assert their_ids(file, text) == tokenizer(text).input_ids == imitated(text)
+    exported(tokenizer, file)
+    assert their_ids(file, text) == tokenizer(text).input_ids
+    imitation = file_tokenizer(tokenizer, len(tokenizer)).vocabulary
+    assert imitation.encode(text) == tokenizer(text, add_special_tokens=False).input_ids
 
 
-@pytest.mark.parametrize("rule", splitting_rules())
+def published(pattern):
+    split = pre_tokenizers.Split(Regex(pattern), "isolated")
+    return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+
+
+UPPER, LOWER, SUFFIX = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+LEAD, REST = r"[^\r\n\p{L}\p{N}]?", r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+PUBLISHED = {  # as Mistral Nemo and Phi-4-mini spell them
+    "tekken": published(rf"{LEAD}{UPPER}*{LOWER}+|{LEAD}{UPPER}+{LOWER}*|\p{{N}}|{REST}"),
+    "gpt-4o": published(rf"{LEAD}{UPPER}*{LOWER}+{SUFFIX}|{LEAD}{UPPER}+{LOWER}*{SUFFIX}|\p{{N}}{{1,3}}|{REST}"),
+}
+
+
+@pytest.mark.parametrize("rule", SPLITTING_RULES)
 def test_each_splitting_rule_gives_the_same_ids(rule, file):
     # Learnt without any cuts, the merges straddle them, so the wrong rule gives other ids.
-    core = Tokenizer(models.BPE(ignore_merges=rule == "llama-bpe"))
+    core, text = Tokenizer(models.BPE(ignore_merges=rule in ("llama-bpe", "tekken"))), f"{AWKWARD_TEXT} myName a/b"
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    if rule == "deepseek-llm":  # llama.cpp leaves its digits together, relying on there being no merges of digits
+        core.pre_tokenizer = pre_tokenizers.Sequence(
+            [pre_tokenizers.Digits(individual_digits=True), core.pre_tokenizer]
+        )
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=700, initial_alphabet=alphabet, special_tokens=["<s>", "</s>"], max_token_length=6
     )
-    core.train_from_iterator([AWKWARD_TEXT] * 20 + [sample_text()], trainer)
-    core.pre_tokenizer = splitting_rules()[rule]
+    core.train_from_iterator([text] * 20 + [sample_text()], trainer)
+    core.pre_tokenizer, core.decoder = PUBLISHED.get(rule) or pre_tokenizer(rule), decoders.ByteLevel()
     if rule == "llama-bpe":
         core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
     tokenizer.add_tokens(["<think>"])
-    assert_same_ids(tokenizer, file, f"{AWKWARD_TEXT}</s><think>{sample_text(1000)}")
+    assert_same_ids(tokenizer, file, f"{text}</s><think>{sample_text(1000)}")
+    assert gguf.GGUFReader(file).fields["tokenizer.ggml.pre"].contents() == rule
 
 
 def sentencepiece():
@@ -264,33 +299,94 @@ def test_a_tokenizer_that_declares_no_first_token_gives_the_same_ids(frame, file
         (tiny_tokenizer, {"added": "lstrip"}, "a <sep> b"),
         (tiny_tokenizer, {"added": "rstrip"}, "a <sep> b"),
         (tiny_tokenizer, {"added": "single_word"}, "a<sep>b"),
-        (tiny_tokenizer, {"frame": "<s> <mask> $A"}, "Hello world"),
         (sentencepiece, {}, " a"),
         (sentencepiece, {"normalizer": normalizers.NFKC()}, "e\u0301"),
-        (sentencepiece, {"normalizer": normalizers.Lowercase()}, "Hello world"),
     ],
 )
-def test_a_warning_shows_texts_on_which_llama_cpp_really_differs(make, change, text, file):
-    tokenizer = changed(make(), **change)
-    with collect_warnings(echo=False) as notes:
-        write_gguf(tiny_model(vocab_size=len(tokenizer), num_hidden_layers=1), tokenizer, file)
-    (note,) = notes
-    assert f"{text!a} is {their_ids(file, text)} there and {tokenizer(text).input_ids} here" in note
-    for other in map(ast.literal_eval, re.findall("'[^']*'", note)[-2:]):
-        assert their_ids(file, other) != tokenizer(other).input_ids
+def test_a_warning_shows_an_unusual_text_on_which_llama_cpp_really_differs(make, change, text, file):
+    (note,) = exported(tokenizer := changed(make(), **change), file)
+    assert f"{text!a} is {their_ids(file, text)} there and {tokenizer(text).input_ids} here" in note.replace(
+        "[", "[1, " if make is sentencepiece else "["
+    )
 
 
-def test_the_name_of_the_file_does_not_change_its_tokenizer(tmp_path):
-    assert_same_ids(tiny_tokenizer(), tmp_path / "Phi-3-student.gguf", "a</s> b")
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (tiny_tokenizer, {"frame": "<s> <mask> $A"}),
+        (sentencepiece, {"normalizer": normalizers.Lowercase()}),
+        (
+            tiny_tokenizer,
+            {"added": "rstrip", "chat_template": "{% for m in messages %}<sep>\n{{ m.content }}{% endfor %}"},
+        ),
+    ],
+)
+def test_a_tokenizer_that_llama_cpp_would_misread_is_refused(make, change, file):
+    with pytest.raises(ModelError, match="keep it in safetensors"):
+        exported(changed(make(), **change), file)
+    assert not file.exists()
 
 
-def test_llama_cpp_stops_at_each_stop_token_or_the_user_is_told(file):
+def with_normalizer(prefix):
+    "As Llama 2 and Phi-3 (`prefix`) or Gemma (none) publish theirs."
+    core = Tokenizer.from_str(sentencepiece().backend_tokenizer.to_str())
+    core.normalizer = normalizers.Sequence([*[normalizers.Prepend("▁")] * prefix, normalizers.Replace(" ", "▁")])
+    core.pre_tokenizer = None
+    core.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    return PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+def test_added_runs_of_spaces_are_printed_as_spaces(normalized, file):
+    spec, text = json.loads(with_normalizer(prefix=False).backend_tokenizer.to_str()), "def f():\n    return x"
+    for half in ("▁", "▁▁"):  # as in Gemma, merges make them too
+        spec["model"]["vocab"][2 * half] = len(spec["model"]["vocab"])
+        spec["model"]["merges"].insert(len(half) - 1, [half, half])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(json.dumps(spec)), bos_token="<s>")
+    tokenizer.add_tokens([AddedToken("▁" * count, normalized=normalized) for count in (2, 4)])
+    assert "▁▁▁▁" in tokenizer.tokenize(text)
+    assert_same_ids(tokenizer, file, text)
+    assert their_text(file, text) == text
+
+
+def test_added_tokens_past_the_embedding_are_left_out(file):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "<image_soft_token>"})
+    exported(tokenizer, file, rows=260)
+    assert their_ids(file, AWKWARD_TEXT) == tokenizer(AWKWARD_TEXT).input_ids
+    tokenizer.chat_template = "<image_soft_token>" + tokenizer.chat_template
+    with pytest.raises(ModelError, match="no embedding"):
+        exported(tokenizer, file, rows=260)
+
+
+TURN = [{"role": "user", "content": "Hello there"}, {"role": "assistant", "content": "Hi"}]
+
+
+@pytest.mark.parametrize("strips", [True, False])
+def test_turn_markers_swallow_white_space_if_the_tokenizer_says_so(strips, tmp_path):
+    tokenizer, file = with_normalizer(prefix=True), tmp_path / ("chat.gguf" if strips else "Phi-3.gguf")
+    markers = [AddedToken(f"<|{role}|>", rstrip=strips, special=True) for role in ("user", "assistant", "end")]
+    tokenizer.add_tokens([*markers, AddedToken("<|endoftext|>", special=True)])
+    tokenizer.chat_template = "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>\n{% endfor %}"
+    assert_same_ids(tokenizer, file, tokenizer.apply_chat_template(TURN, tokenize=False))
+
+
+def test_a_chat_gets_no_space_after_its_markers_that_the_tokenizer_does_not_give(file):
+    tokenizer = sentencepiece()  # like Mistral's, it marks only the start of the whole text
+    tokenizer.add_tokens(["[INST]", "[/INST]"], special_tokens=True)
+    tokenizer.chat_template = "{% for m in messages %}[INST] {{ m.content }}[/INST]{% endfor %}"
+    assert_same_ids(tokenizer, file, tokenizer.apply_chat_template(TURN, tokenize=False))
+
+
+def test_llama_cpp_stops_at_each_stop_token_or_the_model_is_refused(file):
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["<|im_end|>", *(f"<stop{n}>" for n in range(6))], special_tokens=True)
-    model = tiny_model(vocab_size=len(tokenizer), num_hidden_layers=1, eos_token_id=261)
-    model.generation_config.eos_token_id = [260, 262, 263, 264, 265, 266]
-    with collect_warnings(echo=False) as notes:
-        write_gguf(model, tokenizer, file)
+    model = tiny_model(vocab_size=len(tokenizer), num_hidden_layers=1)
+    model.generation_config.eos_token_id = [260, 261, 262, 263, 264, 265, 266]
+    with pytest.raises(ModelError, match="would not stop at '<stop5>'"):
+        export(model, out=file, tokenizer=tokenizer)
+    model.generation_config.eos_token_id.remove(261)
+    write_gguf(model, tokenizer, file)
 
     def stops_at(index):
         forced = ["--logit-bias", f"{index}+100", "--special", "-n", 3, "--temp", 0, "-t", 1, "--no-warmup", "-no-cnv"]
@@ -300,7 +396,23 @@ def test_llama_cpp_stops_at_each_stop_token_or_the_user_is_told(file):
         return {1: True, 3: False}[written.count(token)]
 
     assert [index for index in (2, *range(260, 267)) if not stops_at(index)] == [261]
-    assert notes == ["llama.cpp will not stop at '<stop0>' (id 261). Give it each as a stop string."]
+
+
+@pytest.mark.parametrize("base", ["someone/Phi-3-tiny-instruct", "/home/private-marker/base"])
+def test_a_file_says_what_it_is_in_public_names(base, tmp_path):
+    model, folder = tiny_model(), tmp_path / "private-marker"
+    model.generation_config.update(do_sample=True, temperature=0.5, top_k=20, top_p=0.75)
+    for part in (model, tiny_tokenizer()):
+        part.save_pretrained(folder)
+    (folder / "README.md").write_text(f"---\nlicense: mit\nlanguage: [en]\nbase_model: {base}\n---\n")
+    file = export(folder, out=tmp_path / "private-marker.gguf").file
+    fields = {key.removeprefix("general."): field.contents() for key, field in gguf.GGUFReader(file).fields.items()}
+    assert b"private" not in file.read_bytes().lower()
+    assert [fields[f"sampling.{key}"] for key in ("temp", "top_k", "top_p")] == [0.5, 20, 0.75]
+    assert (fields["license"], fields["languages"], fields["size_label"]) == ("mit", ["en"], "54K")
+    expected = ("Phi 3 Tiny Instruct", f"https://huggingface.co/{base}") if base[0] != "/" else ("Llama 54K", None)
+    assert (fields["name"], fields.get("base_model.0.repo_url")) == expected
+    assert their_ids(file, "a</s> b") == tiny_tokenizer()("a</s> b").input_ids
 
 
 def test_a_real_chat_model(file):

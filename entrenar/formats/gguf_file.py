@@ -28,14 +28,14 @@ from ..errors import ConfigError, ModelError, NumericalError, did_you_mean, requ
 from ..files import atomic
 from .base import Format
 from .gguf_blocks import pack_blocks
-from .gguf_ids import tokenizer_caveats
 from .gguf_layout import gguf_layout
 from .gguf_mixes import usual_type
 from .gguf_runtime import measure_in_llama_cpp, token_seconds
-from .gguf_tokenizer import tokenizer_metadata
+from .gguf_tokenizer import FileTokenizer, file_tokenizer
 from ..merging.checkpoints import adapter_config
 from ..models.loading import auto_class
 from ..models.memory import empty_model
+from ..models.provenance import hub_name, provenance, read_card
 from ..options.quantization import GGUF_TYPES
 from ..quantization.blocks import BLOCK_TYPES, fit_grid
 
@@ -112,32 +112,47 @@ def warn_of_zeros(model: PreTrainedModel, types: Mapping[str, str]) -> None:
         )
 
 
-def _stop_ids(model: PreTrainedModel) -> list[int]:
+def _tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> FileTokenizer:
     stated = (model.generation_config.eos_token_id, model.config.eos_token_id)
-    return [index for stops in stated for index in ([stops] if isinstance(stops, int) else stops or [])]
+    stops = [index for ids in stated for index in ([ids] if isinstance(ids, int) else ids or [])]
+    return file_tokenizer(tokenizer, model.config.vocab_size, stops)
+
+# %% ../../nbs/api/formats/gguf_file.ipynb #32fc050e
+def _size_label(model: PreTrainedModel) -> str:
+    experts = gguf_layout(model.config).settings.get("expert_count", 0)
+    in_experts = sum(shape.numel() for name, shape in file_shapes(model).items() if "_exps." in name)
+    total = model.num_parameters()
+    return require("gguf", "gguf").size_label(total, total - in_experts, in_experts // (experts or 1), experts)
 
 
-def _metadata(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, path: str | Path, file_type: str
-) -> dict[str, Any]:
-    gguf, layout = require("gguf", "gguf"), gguf_layout(model.config)
-    return {
-        # A name with "phi3" in it would make llama.cpp change the tokenizer.
-        "general.name": re.sub("(?i)(phi)-?3", r"\1 3", Path(path).stem),
-        "general.file_type": int(gguf.LlamaFileType[f"MOSTLY_{file_type.upper()}"]),
-        "general.quantization_version": gguf.GGML_QUANT_VERSION,
-        **{f"{layout.architecture}.{key}": value for key, value in layout.settings.items()},
-        **tokenizer_metadata(tokenizer, model.config.vocab_size, _stop_ids(model)),
-    }
+def _description(model: PreTrainedModel, source: str, strips: bool) -> Any:
+    gguf, size = require("gguf", "gguf"), _size_label(model)
+    card, origin = (read_card(source), provenance([source])) if source else ({}, {})
+    front = {key: card[key] for key in ("tags", "pipeline_tag", "language") if key in card} | origin
+    public = hub_name(source) or next(iter(origin.get("base_model", ())), f"{model.config.model_type}-{size}")
+    about = gguf.Metadata.apply_metadata_heuristic(gguf.Metadata(size_label=size), front, {"_name_or_path": public})
+    about.tags, about.languages = ([str(word) for word in words or ()] for words in (about.tags, about.languages))
+    # llama.cpp reads "phi3" in the name as: special tokens swallow the spaces after them.
+    about.name = re.sub("(?i)(phi)-?3", r"\1 3", about.name) + " (phi3 tokens)" * strips
+    sampling = model.generation_config.to_diff_dict()
+    about.sampling_top_k, about.sampling_top_p = sampling.get("top_k"), sampling.get("top_p")
+    about.sampling_min_p, about.sampling_temp = sampling.get("min_p"), sampling.get("temperature")
+    return about
 
 
 @contextmanager
 def _after_header(
-    path: Path, model: PreTrainedModel, metadata: dict[str, Any], types: Mapping[str, str]
+    path: Path, model: PreTrainedModel, tokenizer: FileTokenizer, source: str, file_type: str, types: Mapping[str, str]
 ) -> Iterator[Any]:
     "Yield a writer that has written all but the tensors."
-    with closing(require("gguf", "gguf").GGUFWriter(path, gguf_layout(model.config).architecture)) as writer:
-        _add_metadata(writer, metadata)
+    gguf, layout = require("gguf", "gguf"), gguf_layout(model.config)
+    with closing(gguf.GGUFWriter(path, layout.architecture)) as writer:
+        writer.add_type("model")
+        _description(model, source, tokenizer.vocabulary.strips).set_gguf_meta_model(writer)
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{file_type.upper()}"])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        settings = {f"{layout.architecture}.{key}": value for key, value in layout.settings.items()}
+        _add_metadata(writer, settings | tokenizer.metadata)
         for name, shape in file_shapes(model).items():
             code, size = _stored_as(shape, types[name])
             writer.add_tensor_info(name, tuple(shape), float, size, raw_dtype=code)
@@ -147,12 +162,12 @@ def _after_header(
         yield writer
 
 
-def header_size(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, file_name: str) -> int:
-    "The bytes before the tensors, whatever their types, in a file of this name."
-    metadata, types = _metadata(model, tokenizer, file_name, "f16"), usual_types(model, "f16")
+def header_size(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, source: str = "") -> int:
+    "The bytes before the tensors, whatever their types."
+    stored, types = _tokenizer(model, tokenizer), usual_types(model, "f16")
     with (
         tempfile.TemporaryDirectory() as folder,
-        _after_header(path := Path(folder) / "header", model, metadata, types),
+        _after_header(path := Path(folder) / "header", model, stored, source, "f16", types),
     ):
         return -(-path.stat().st_size // 32) * 32
 
@@ -164,11 +179,12 @@ def write_gguf(
     file_type: str = "q8_0",  # one of llama.cpp's names, such as f16, q4_0 or q4_k_m
     types: Mapping[str, str] | None = None,  # of every tensor, if not the usual ones
     packed: Mapping[str, Tensor] | None = None,  # the bytes of tensors that are rounded already
+    source: str = "",  # the Hub name or the folder that the model came from, for its card
 ) -> dict[str, Any]:
     "Write `model` and `tokenizer` to `path`, atomically, and say what was written."
     if file_type not in GGUF_TYPES:
         raise ConfigError(f"type cannot be {file_type!r}. {did_you_mean(file_type, GGUF_TYPES)}")
-    layout, metadata = gguf_layout(model.config), _metadata(model, tokenizer, path, file_type)
+    layout, stored = gguf_layout(model.config), _tokenizer(model, tokenizer)
     # A tied head is listed once, as the embedding, and llama.cpp ties it again.
     tensors, shapes, packed = layout.tensors(model) | layout.extra_tensors, file_shapes(model), packed or {}
     if (kinds := types) is None:
@@ -178,9 +194,9 @@ def write_gguf(
             f"{len(unblocked)} tensors stay in f16, because {file_type} needs rows that are a multiple of 32 long: "
             f"those of {unblocked[0]} are {shapes[unblocked[0]][-1]}."
         )
-    for caveat in filter(None, [layout.caveat, *tokenizer_caveats(tokenizer, metadata, _stop_ids(model))]):
+    for caveat in filter(None, [layout.caveat, stored.warning]):
         log.warning(caveat)
-    with atomic(path) as temporary, _after_header(temporary, model, metadata, kinds) as writer:
+    with atomic(path) as temporary, _after_header(temporary, model, stored, source, file_type, kinds) as writer:
         for name, tensor in progress(tensors.items(), "Writing GGUF"):
             data = packed[name].numpy() if name in packed else _encode(name, layout.arrange(name, tensor), kinds[name])
             writer.write_tensor_data(data)
@@ -189,7 +205,7 @@ def write_gguf(
         "type": file_type,
         "architecture": layout.architecture,
         "tensors": dict(Counter(kinds.values())),
-        "chat_template": "tokenizer.chat_template" in metadata,
+        "chat_template": "tokenizer.chat_template" in stored.metadata,
     }
 
 # %% ../../nbs/api/formats/gguf_file.ipynb #840e06b5
@@ -229,7 +245,7 @@ class GGUF(Format):
     def check(self, artifact: Artifact, type: str) -> None:
         super().check(artifact, type)
         gguf_layout(artifact.config)
-        tokenizer_metadata(artifact.tokenizer, artifact.config.vocab_size)
+        file_tokenizer(artifact.tokenizer, artifact.config.vocab_size)
         packed = getattr(artifact.config, "quantization_config", None)
         if packed and packed.get("quant_method") != "compressed-tensors":
             raise ModelError(f"{artifact.name} is quantized by {packed.get('quant_method')}. Export its original.")
@@ -255,7 +271,7 @@ class GGUF(Format):
             log.warning(
                 f"{artifact.name} was trained with a prefix, which GGUF cannot hold. The file is its base alone."
             )
-        return write_gguf(self.source(artifact), artifact.tokenizer, place, type, types, packed)
+        return write_gguf(self.source(artifact), artifact.tokenizer, place, type, types, packed, artifact.name)
 
     def load(self, artifact: Artifact, dtype: torch.dtype | str = "auto") -> PreTrainedModel:
         return read_gguf(str(artifact.location), artifact.config)

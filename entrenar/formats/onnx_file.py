@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/formats/onnx_file.ipynb #f785164b
+import shutil
 from collections.abc import Collection, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..artifact import Artifact
 from ..console import format_bytes, log
@@ -30,11 +32,14 @@ from ..quantization.dynamic import worth_rounding
 from ..scratch import Scratch
 
 # %% ../../nbs/api/formats/onnx_file.ipynb #a0b67a1d
-def original_graph(artifact: Artifact) -> OnnxModel:
-    "The artifact in onnxruntime, in float32. Its file is temporary."
-    write_graph(
-        traceable(artifact.read(torch.float32)), artifact.task, file := (scratch := Scratch()).path / "f32.onnx"
-    )
+def _fresh(artifact: Artifact) -> PreTrainedModel:
+    "The model as a user would load it. Running can change one, and that in memory has been run."
+    return traceable(artifact.load(torch.float32) if artifact.location else artifact.read())
+
+
+def original_graph(artifact: Artifact, longest: int = 100) -> OnnxModel:
+    "The artifact in onnxruntime, in float32, checked on up to `longest` tokens. Its file is temporary."
+    write_graph(_fresh(artifact), artifact.task, file := (scratch := Scratch()).path / "f32.onnx", longest)
     model = OnnxModel(file, artifact.config)
     vars(model)["scratch"] = scratch
     return model
@@ -76,13 +81,15 @@ class ONNX(Format):
         return sum(weight.numel() + 4 * len(weight) for weight in rounded) + 4 * sum(map(torch.numel, in_float))
 
     def write(self, artifact: Artifact, place: Path, type: str, float_layers: Collection[str] = ()) -> dict[str, Any]:
-        model = traceable(artifact.read(torch.float32))
         with writing(place):
             place.parent.mkdir(exist_ok=True)
-            if type == "int8":
-                return {"type": type} | write_int8(model, artifact.task, place, float_layers)
-            write_graph(model, artifact.task, place)
-        return {"type": type}
+            if type == "f32":
+                write_graph(_fresh(artifact), artifact.task, place)
+                return {"type": type}
+            counts = write_int8(_fresh(artifact), artifact.task, place, float_layers)
+            if place.match(self.file_name):  # transformers.js looks for 8 bits under this name
+                shutil.copyfile(place, place.with_stem("model_quantized"))
+        return {"type": type} | counts
 
     def load(self, artifact: Artifact, dtype: torch.dtype | str = "auto") -> nn.Module:
         return OnnxModel(str(artifact.location), artifact.config)

@@ -8,11 +8,15 @@ __all__ = []
 # %% ../../nbs/api/formats/onnx_graph.ipynb #af720c73
 import copy
 import inspect
+import io
 import logging
+import os
+import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -62,18 +66,34 @@ class _Positional(nn.Module):
         return tuple(output[name] for name in self.outputs)
 
 # %% ../../nbs/api/formats/onnx_graph.ipynb #868be054
+LONGEST_CHECK = 8192  # tokens; plain attention needs memory in the square of this
+
+
 @contextmanager
 def quiet_exporters() -> Iterator[None]:
-    "Hide what torch and onnxruntime say of their own workings. The result is checked instead."
-    earlier, root = logging.root.manager.disable, logging.getLogger()
-    root.addHandler(handler := logging.NullHandler())  # onnxruntime's `logging.warning` would configure the root
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
+    "Hide what torch and onnxruntime say of their own workings, such as a whole graph. The result is checked instead."
+    root, handler = logging.getLogger(), logging.NullHandler()
+    with ExitStack() as quiet:
+        quiet.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
+        quiet.callback(root.removeHandler, handler)
+        root.addHandler(handler)  # onnxruntime's `logging.warning` would configure the root
+        sys.stdout.flush()
+        quiet.callback(os.close, stdout := os.dup(1))  # torch's C++ prints there itself
+        quiet.callback(os.dup2, stdout, 1)
+        os.dup2(quiet.enter_context(Path(os.devnull).open("w")).fileno(), 1)
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             yield
-    finally:
-        logging.disable(earlier)
-        root.removeHandler(handler)
+
+
+def _remove_notes(message: Any) -> None:
+    "Clear the free text of a protobuf message, and of all within it."
+    for field, value in message.ListFields():
+        if field.name in ("metadata_props", "doc_string"):
+            message.ClearField(field.name)
+        elif field.message_type:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                _remove_notes(part)
 
 
 def _tensors(model: nn.Module, task: Task, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -100,33 +120,45 @@ def _export(model: PreTrainedModel, task: Task, file: Path, dynamo: bool) -> Non
         dynamo=dynamo,
         opset_version=18 if dynamo else 17,
         verbose=False,
+        external_data=4 * model.num_parameters() >= 2**31,
         **({"dynamic_shapes": (tuple(axes[name] for name in inputs),)} if dynamo else {"dynamic_axes": axes}),  # type: ignore[arg-type]
     )
+    if dynamo:
+        onnx = require("onnx", "onnx")
+        _remove_notes(graph := onnx.load(file, load_external_data=False))
+        onnx.save(graph, file)
 
 
-def _compare(model: PreTrainedModel, task: Task, file: Path) -> None:
-    written = OnnxModel(file)
-    for inputs in example_inputs(model, task, rows=3, length=5), example_inputs(model, task, rows=1, length=300):
-        found = written(**inputs)
-        for name, meant in _tensors(model, task, inputs).items():
-            if found[name].shape != meant.shape or not (found[name] - meant).norm() <= 1e-3 * meant.norm() + 1e-5:
-                raise ModelError(f"at another batch size and length, its {name} is not the model's")
+def _compare(file: Path, inputs: Mapping[str, Tensor], meant: Mapping[str, Tensor]) -> None:
+    written, length = OnnxModel(file)(**inputs), next(iter(inputs.values())).shape[-1]
+    for name, tensor in meant.items():
+        if written[name].shape != tensor.shape or not (written[name] - tensor).norm() <= 2e-4 * tensor.norm() + 1e-5:
+            raise ModelError(f"on an input of length {length:,}, the graph's {name} would not be the model's")
 
 
 @torch.no_grad()
-def write_graph(model: PreTrainedModel, task: Task, file: Path) -> None:
-    "Write a `traceable` model, whose outputs are the tensors that it returns. Large weights may lie beside `file`."
+def write_graph(
+    model: PreTrainedModel,  # from `traceable`
+    task: Task,
+    file: Path,  # weights of over 2 GB lie beside it
+    longest: int = LONGEST_CHECK,  # the most tokens to check it on, if the context has room
+) -> None:
+    "Write the model as a graph whose outputs are the tensors that it returns, or refuse it."
     for module in ("onnx", "onnxruntime", "onnxscript"):
         require(module, "onnx")
-    for dynamo in (False, True):
-        try:
-            with quiet_exporters():
+    longest = min(longest, context_length(model.config) or 2048)
+    checks = [example_inputs(model, task, *shape) for shape in ((1, longest), (2, min(longest, 100)), (3, 5))]
+    with quiet_exporters():
+        answers = [_tensors(model, task, inputs) for inputs in checks]
+        for dynamo in (False, True):
+            try:
                 _export(model, task, file, dynamo)
-                return _compare(model, task, file)
-        except (OSError, MemoryError):
-            raise
-        except Exception as error:  # the exporters, the runtime and the model each raise types of their own
-            if dynamo:
-                cause = str(error.__cause__ or error).strip().split("\n")[0]
-                raise ModelError(f"{type(model).__name__} cannot be written as ONNX: {cause}") from error
-    return None
+                for inputs, meant in zip(checks[::-1], answers[::-1], strict=True):
+                    _compare(file, inputs, meant)
+                return
+            except (OSError, MemoryError):
+                raise
+            except Exception as error:  # the exporters, the runtime and the model each raise types of their own
+                failure = error
+    cause = str(failure) if isinstance(failure, ModelError) else "neither of torch's exporters can record it"
+    raise ModelError(f"{type(model).__name__} cannot be written as ONNX: {cause}. Keep it in safetensors.") from failure

@@ -32,7 +32,7 @@ def hub_name(name: str) -> str | None:
     return None
 
 # %% ../../nbs/api/models/provenance.ipynb #f1356704
-def _card(name: str) -> dict[str, Any]:
+def read_card(name: str) -> dict[str, Any]:
     "The front of the card of a Hub name or a folder. A model need not have one."
     with suppress(OSError, ValueError, YAMLError), quiet_transformers():
         path = Path(hf_hub_download(name, "README.md")) if hub_name(name) else Path(name).expanduser() / "README.md"
@@ -53,7 +53,7 @@ def _bases(name: str, card: dict[str, Any]) -> list[str]:
 
 def provenance(sources: Sequence[str]) -> dict[str, Any]:
     "The card's `base_model` and licence keys, for a model that was made from `sources`."
-    cards, keys = {name: _card(name) for name in sources}, ("license", "license_name", "license_link")
+    cards, keys = {name: read_card(name) for name in sources}, ("license", "license_name", "license_link")
     bases = list(dict.fromkeys(base for name, card in cards.items() for base in _bases(name, card)))
     licensed = [card for card in cards.values() if _texts(card.get("license"))]
     front = {key: card[key] for card in licensed[:1] for key in keys if _texts(card.get(key))}

@@ -72,7 +72,7 @@ class ExportGGUF(Export):
     def _budget(self, artifact: Artifact, name: str) -> int:
         "The bytes that `size` leaves for the tensors, or an error if they cannot be that few."
         model = GGUF().source(artifact)
-        header, least = header_size(model, artifact.tokenizer, name), Counter[bool]()
+        header, least = header_size(model, artifact.tokenizer, artifact.name), Counter[bool]()
         for tensor, own in type_sizes(model).items():
             least[tensor.startswith("blk.")] += min(own.values())
         smallest = header + least[False] + round(least[True] * artifact.kept_share)

@@ -16,6 +16,7 @@ from ..artifact import Artifact
 from ..console import collect_warnings
 from ..errors import ConfigError
 from ..formats.onnx_file import ONNX, original_graph
+from ..formats.onnx_graph import LONGEST_CHECK
 from ..quantization.dynamic import TOLERANCE, Int8Trial, choose_float_layers
 from .base import Cost, pass_flops, shape_of
 from .calibrated import Calibrated
@@ -48,7 +49,7 @@ class ExportONNX(Export):
         super().check(artifact, context)
         try_model(context.models[0], context)
         if artifact is not context.models[0]:
-            original_graph(context.models[0])
+            original_graph(context.models[0], LONGEST_CHECK)
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
         shape, tokens = shape_of(artifact), self.calibration_samples * (self.calibration_seq_len or context.window)
