@@ -114,7 +114,7 @@ class Workshop:
             and isinstance(step, ExportONNX)
             and attempt.results[-1].findings["export"].get("float_layers")
         ):
-            log.warning("The goal has no room for the layers that int8 hurts to stay in float, so all are in int8.")
+            attempt.measured["all_int8"] = True
             del attempt.steps[-1], attempt.results[-1]
             self._run(replace(step, tolerance=1e9), attempt, end)
             self._is_enough(attempt)
@@ -125,7 +125,7 @@ class Workshop:
         made, found, wanted = attempt.results[-1].artifact, attempt.measured, self.predict.settings.speedup
         found["bytes"] = FORMATS[made.format].stored_size(made)
         if wanted:
-            (found["speedup"],) = self.predict.speeds.measure([made], self.context.evaluation)
+            (found["speedup"],) = self.predict.speeds.measure([made])
         return found["bytes"] <= (self.predict.size or math.inf) and not (wanted and found["speedup"] < 0.95 * wanted)
 
     def loss(self, attempt: Attempt) -> float:

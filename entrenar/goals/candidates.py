@@ -14,7 +14,7 @@ import numpy as np
 
 from ..artifact import Artifact
 from ..console import format_bytes
-from ..errors import GoalError
+from ..errors import GoalError, spell
 from ..formats.gguf_file import header_size
 from .encodings import Encoding, encodings_for, folder_bytes, gguf_bytes, stored_dtype
 from .shapes import Shapes
@@ -23,6 +23,7 @@ from ..options.pruning import BudgetOptions
 from ..options.quantization import bytes_of
 from ..options.verbs import CompressOptions
 from ..pruning.plans import Plan
+from ..steps.base import lacks_data, require_data
 from ..steps.context import Context
 
 # %% ../../nbs/api/goals/candidates.ipynb #a42e79b6
@@ -61,6 +62,7 @@ class Forecaster:
 
     def __init__(self, artifact: Artifact, context: Context, settings: CompressOptions) -> None:
         self.artifact, self.settings, self.size = artifact, settings, settings.size and bytes_of(settings.size)
+        self.context = context
         self.shapes = Shapes(
             artifact, BudgetOptions.of(settings, keep=1, width_multiple=_multiple(artifact, context, settings))
         )
@@ -149,10 +151,29 @@ def _to_meet(predict: Forecaster, encodings: list[Encoding], floor: list[Plan]) 
     return found
 
 
+def _without_data(predict: Forecaster, encodings: list[Encoding]) -> list[Candidate]:
+    "The whole model in 8 bits or more, unless the user asked for fewer. Anything else takes their data."
+    settings = predict.settings
+    found = [predict(predict.shapes.whole, one) for one in encodings if one.bits >= (settings.bits or 8)]
+    _check_size(predict, [], encodings[0])
+    if (settings.keep or 1) < 1:
+        require_data(predict.context, "Pruning")
+    if not any(one.meets for one in found):
+        speed = f", at {found[0].speedup:.2f} times the speed" if found[0].speedup else ""
+        raise GoalError(
+            f"With no data, {predict.artifact.name} can only be stored in {found[0].encoding}, which gives "
+            f"{format_bytes(found[0].bytes)}{speed}. To go further, give {spell('data')}: a few thousand texts like "
+            "those that it will be used on."
+        )
+    return found
+
+
 def list_candidates(predict: Forecaster, is_typed: bool = False) -> list[Candidate]:
     "Those worth a trial, and the whole model for comparison. If none meets the size and the speed, a `GoalError`."
     settings, shapes = predict.settings, predict.shapes
     encodings = encodings_for(predict.artifact, settings, is_typed)
+    if lacks_data(predict.context):
+        return _without_data(predict, encodings)
     floor = _at_share(shapes, settings.keep or LEAST, 4) or [shapes.at(shapes.depths[-1], shapes.widths[-1])]
     _check_size(predict, floor, encodings[0])
     if settings.format == "onnx" and settings.speedup:  # f32 is never the quicker, and timing it takes minutes
@@ -197,7 +218,7 @@ def _check_size(predict: Forecaster, floor: list[Plan], smallest: Encoding) -> N
             f"size is {settings.size}, and the weights of {artifact.name} take only {format_bytes(whole)} as they are. "
             "Ask for less; or to change its format alone, run `entrenar export MODEL`."
         )
-    if (least := min(predict.weights(plan, smallest) for plan in floor)) > predict.size:
+    if (least := min((predict.weights(plan, smallest) for plan in floor), default=0)) > predict.size:
         other = " --format gguf has smaller types." * (
             settings.format == "transformers" and artifact.task.continues_text
         )

@@ -10,15 +10,13 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
 from ..artifact import Artifact
-from ..console import log
-from ..errors import ModelError
+from ..errors import ModelError, require
 from ..formats.gguf_file import file_shapes, padded_size, usual_types
 from ..formats.gguf_plan import type_sizes
 from ..options.quantization import QuantizationOptions
@@ -56,9 +54,8 @@ def _of_folder(artifact: Artifact, settings: CompressOptions) -> list[Encoding]:
         with suppress(ModelError):
             check_quantizable(artifact.read(), QuantizationOptions())
             widths = [4, 8]
-        if widths and not find_spec("compressed_tensors"):
-            log.warning('4 and 8 bits are not tried. For those, run: pip install "entrenar[quantize]"')
-            widths = []
+        if widths:  # without them the search would prune, and lose far more
+            require("compressed_tensors", "quantize")
     return [*(Encoding(plain[0].type, bits, packed=True) for bits in widths), *plain]
 
 

@@ -63,6 +63,8 @@ def findings_of(
             row | {"chosen": one == best.candidate} for row, one in zip(rows, candidates, strict=True)
         ]
         goal["why"] = _why(best, tried, candidates)
+        if best.measured.pop("all_int8", False):
+            goal["why"] += " The goal had no room for the layers that int8 hurts to stay in float."
         goal["advice"] = vocabulary_advice(predict) if best.candidate.keep < 1 and not settings.speedup else ""
     return found | {"goal": goal}
 
@@ -78,7 +80,9 @@ def _checks(report: Mapping[str, Any]) -> list[tuple[bool, str]]:
         )
     if limit := asked["max_loss"]:
         key, loss = relative_loss(task_in(report), report["before"], report["after"])
-        name = report["protocol"]["metric"] if key == "metric" else quantities(report).get(key, [key])[0]
+        name = quantities(report).get(key, [key])[0]
+        if key == "metric":  # the user's function cannot be given other data
+            name = f"{report['protocol']['metric']}, by which the model was also chosen"
         found.append(
             (
                 loss <= limit,

@@ -12,20 +12,47 @@ from typing import Any
 
 import numpy as np
 
-from ..evaluation.intervals import derived
+from ..errors import GoalError, spell
+from ..evaluation.intervals import derived, interval
 from .candidates import Candidate
 from ..tasks.base import Task
 
 # %% ../../nbs/api/goals/loss.ipynb #28110669
-def relative_loss(task: type[Task], before: Mapping[str, Any], after: Mapping[str, Any]) -> tuple[str, float]:
-    "The key of the figure that counts, and the share of it that was lost. A figure that is not a number loses all."
-    key = next(key for key in ("metric", *task.metrics, *task.limits, *task.distances) if key in after)
-    sign, is_distance = 1 if key in task.lower_is_better else -1, key not in before
+def _lost(before: Mapping[str, Any], after: Mapping[str, Any], key: str, sign: int) -> float:
     if after[key] is None or not math.isfinite(after[key]):
-        return key, math.inf
-    if is_distance:  # a KL of x raises the perplexity by about exp(x) - 1
-        return key, derived(np.expm1 if sign > 0 else lambda value: 1 - value, after[key])
-    return key, derived(lambda old, new: sign * (new - old) / np.maximum(np.abs(old), 1e-12), before[key], after[key])
+        return math.inf
+    if key not in before:  # a distance; a KL of x raises the perplexity by about exp(x) - 1
+        return derived(np.expm1 if sign > 0 else lambda value: 1 - value, after[key])
+    if not before[key]:
+        return math.inf
+    return derived(lambda old, new: sign * (new - old) / np.abs(old), before[key], after[key])
+
+
+def relative_loss(task: type[Task], before: Mapping[str, Any], after: Mapping[str, Any]) -> tuple[str, float]:
+    "The key of the figure that counts, and the share of it that was lost. One that is not a number loses all."
+    lead = next(key for key in ("metric", *task.metrics, *task.limits, *task.distances) if key in after)
+    sign = 1 if lead in task.lower_is_better else -1
+    losses = {key: _lost(before, after, key, sign) for key in (lead, f"prose_{lead}") if key in after}
+    return max(losses.items(), key=lambda pair: pair[1])
+
+# %% ../../nbs/api/goals/loss.ipynb #df54ca7e
+def check_baseline(task: Task, before: Mapping[str, Any], name: str) -> None:
+    "Refuse to limit the loss of the model called `name`, if its figures `before` leave nothing to lose."
+    if (key := next((key for key in ("metric", *task.metrics) if key in before), None)) is None:
+        return
+    score, labels, limit = math.nan if before[key] is None else before[key], task.label_names, spell("max_loss")
+    if key == "metric":
+        if not (score and math.isfinite(score)):
+            raise GoalError(f"{limit} is a share of the original's score, and `metric` gives {name} {score:g}.")
+        return
+    chance = 1 / len(labels) if key == "accuracy" and labels else 0
+    if not 0 < score < math.inf or (interval(score) or [score])[-1] < chance:
+        names = f" Its labels are, in order: {', '.join(labels[:20])}{', ...' * (len(labels) > 20)}." if labels else ""
+        raise GoalError(
+            f"{limit} is a share of the original's {task.metrics[key]}, and on this data {name} scores {score:.3g}"
+            f"{', which is less than guessing' * bool(chance)}. Check that the data's labels mean what the model's do."
+            f"{names} Without labels, the loss is in its agreement with the original."
+        )
 
 # %% ../../nbs/api/goals/loss.ipynb #5fd7b2a1
 def frontier(candidates: Sequence[Candidate]) -> list[Candidate]:

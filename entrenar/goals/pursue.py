@@ -17,10 +17,11 @@ from typing import Any
 from ..artifact import Artifact
 from ..console import collect_warnings, format_duration, log
 from ..errors import ConfigError, GoalError
+from ..evaluation.quality import measure_quality
 from .attempt import Attempt, Journal, Workshop
 from .candidates import Candidate, Forecaster, list_candidates
 from .findings import concluded, findings_of
-from .loss import TRIES, frontier, next_rung
+from .loss import TRIES, check_baseline, frontier, next_rung
 from .outlook import Outlook
 from .schedule import Schedule, measure_pace
 from .trials import with_damages
@@ -30,6 +31,7 @@ from ..pipeline.countdown import countdown
 from ..steps import Context, Cost, Export
 from ..steps.base import pass_flops, shape_of
 from ..steps.calibrated import Calibrated
+from ..steps.scores import own_score
 
 # %% ../../nbs/api/goals/pursue.ipynb #ae1aa1ec
 WRITING = 3.0  # a token that a model writes takes as long as this many that it reads
@@ -94,10 +96,25 @@ class _Planning(Export):
     def check(self, artifact: Artifact, context: Context) -> Artifact:  # type: ignore[override]
         self.target.check(artifact, self.settings.type if self.target.file_name else "auto")
         countdown().deadline = self.began + self.limit if self.settings.time else math.nan
+        if self.settings.max_loss and not context.data.is_stand_in:
+            self._check_baseline(context)
         outlook = self.outlook(artifact, context)
         if self.settings.time:
             self._check_time(outlook, context)
         return artifact.planned(kept_share=outlook.likely.keep)
+
+    def _check_baseline(self, context: Context) -> None:
+        original, options = context.original, context.options
+        if context.metric:
+            check_baseline(original.task, own_score(original.read(), original.tokenizer, context), original.name)
+        for part in () if context.metric or original.task.generates else (context.data.valid, context.data.held_out):
+            if part:
+                sample = part.examples(context.window).shuffle(options.seed).take(256)
+                model = original.read("float32").to(context.device)
+                figures = measure_quality(
+                    model, sample, None, options.batch_size, original.tokenizer, seed=options.seed
+                )
+                check_baseline(original.task, figures, original.name)
 
     def _check_time(self, outlook: Outlook, context: Context) -> None:
         "Warn of a time that is too short, and refuse one that is far too short, unless data has been written in it."
@@ -120,13 +137,12 @@ class _Planning(Export):
 
     def trial_samples(self, outlook: Outlook, context: Context) -> int:
         "The windows for the trials."
-        most = max(48, context.original.task.probe_tokens // 64)  # a quarter of them is the probe
-        sizes = [
-            size
-            for size in (most, 32, 24, 16)
-            if outlook.schedule.of(outlook.trials(size, context), context) < self.limit / 6
+        needed = math.ceil(4 * context.original.task.probe_tokens / self.settings.calibration_seq_len)
+        sizes = [max(needed, min(size, self.settings.calibration_samples)) for size in (48, 32, 24, 16)]
+        affordable = [
+            size for size in sizes if outlook.schedule.of(outlook.trials(size, context), context) < self.limit / 6
         ]
-        return min(max(sizes, default=12), self.settings.calibration_samples)
+        return max(affordable, default=min(12, sizes[-1]))
 
 # %% ../../nbs/api/goals/pursue.ipynb #e18b0294
 @dataclass(frozen=True, kw_only=True, repr=False)

@@ -84,6 +84,23 @@ def _hopeful(
     return [one for one in candidates if one.keep == 1 or 1 - one.keep < min(whole)]
 
 
+def _is_enough(predict: Forecaster, batches: Sequence[Batch]) -> bool:
+    "Whether the probe, which is a quarter of `batches`, can show what a lost block costs."
+    task = predict.artifact.task
+    items = [task.prepare(batch) for batch in batches]
+    tokens = sum(197 * item.count if item.real is None else int(item.real.sum()) for item in items)
+    return tokens >= 3 * task.probe_tokens and (not task.reads_labels or sum(item.count for item in items) >= 512)
+
+
+def _safest(candidates: Sequence[Candidate]) -> list[Candidate]:
+    "Without those that drop more blocks than another must, which keeps about as many parameters."
+
+    def is_safer(other: Candidate, candidate: Candidate) -> bool:
+        return other.meets and other.plan.depth > candidate.plan.depth and other.keep > 0.75 * candidate.keep
+
+    return [candidate for candidate in candidates if not any(is_safer(other, candidate) for other in candidates)]
+
+
 def with_damages(
     predict: Forecaster, candidates: Sequence[Candidate], batches: Sequence[Batch], device: torch.device
 ) -> list[Candidate]:
@@ -91,6 +108,8 @@ def with_damages(
     shapes, model = predict.shapes, predict.artifact.load(torch.float32).requires_grad_(False)
     rounding = _gguf_damage if predict.settings.format == "gguf" else _plain_damage
     damage, pruning, found = rounding(predict, model.to(device), _first(batches, 2048)), {shapes.whole: 0.0}, []
+    if not (predict.settings.max_loss or _is_enough(predict, batches)):  # a loss is measured on each real model
+        candidates = _safest(candidates)
     candidates = _hopeful(predict, candidates, damage)
     if plans := list(dict.fromkeys(one.plan for one in candidates if one.plan != shapes.whole)):
         try:

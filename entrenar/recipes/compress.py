@@ -37,7 +37,7 @@ def compress(
     **options: Any,
 ) -> Run:
     "Make `model` smaller and faster: to a `size`, a `speedup` or a `max_loss`, or to the share `keep` of its blocks."
-    settings = _settings(model, options)
+    settings = _settings(model, data, options)
     if settings.format == "onnx" and inplace:
         raise ConfigError("A loaded model cannot become an ONNX file. Leave out inplace, and use the result's model.")
     steps: list[Step] = []
@@ -59,12 +59,12 @@ def compress(
 def _recipe(model: Any, out: str | Path | None, settings: CompressOptions, options: dict[str, Any]) -> list[Step]:
     prunes = settings.keep != 1 or settings.format == "transformers"
     if settings.format == "onnx" and not prunes and (options.get("steps") or settings.epochs):
-        raise ConfigError("With nothing pruned, an ONNX file has nothing to train. Lower --keep, or leave out --steps.")
+        raise ConfigError("With nothing pruned, an ONNX file has nothing to train. Give --keep, or leave out --steps.")
     if not prunes and settings.epochs:
         raise ConfigError("With nothing pruned, only the file's scales are trained, and not by epochs. Give --steps.")
     if not prunes and options.get("steps") is None:
         settings.steps = 0
-    steps: list[Step] = [Prune.of(settings)] if prunes else []
+    steps: list[Step] = [Prune.of(settings)] if settings.keep != 1 else []
     if settings.keep != 1 and (tokens := _tokens_to_fit(model, out, settings)):
         steps.append(FitBlocks.of(settings, tokens=tokens))
     if settings.bits:
@@ -78,13 +78,22 @@ def _recipe(model: Any, out: str | Path | None, settings: CompressOptions, optio
     return steps
 
 # %% ../../nbs/api/recipes/compress.ipynb #eacc3ee2
-def _settings(model: Any, options: dict[str, Any]) -> CompressOptions:
+def _settings(model: Any, data: Any, options: dict[str, Any]) -> CompressOptions:
     settings = settings_for(CompressOptions, model, options)
+    task = task_of(model, settings.trust_remote_code)
+    given = {name.replace("-", "_") for name, value in options.items() if value is not None}
+    lacks_data = data is None and task is not None and not task.continues_text
     if settings.has_goal:
-        settings.keep = settings.keep if "keep" in options else None
-        task, given = task_of(model, settings.trust_remote_code), {name.replace("-", "_") for name in options}
+        settings.keep = settings.keep if "keep" in given else None
         if task and task.whole_texts and not task.generates and "batch_size" not in given | task.defaults.keys():
             settings.batch_size = 32
+    elif not given & {"keep", "shrink"}:
+        if lacks_data and settings.format == "transformers":
+            settings.bits = settings.bits or 8
+        if settings.bits or settings.format != "transformers":
+            settings.keep = 1
+    if lacks_data and not given & {"steps", "epochs"}:
+        settings.steps = 0
     return settings
 
 

@@ -16,6 +16,7 @@ from typing import Any, ClassVar
 import torch
 
 from ..artifact import Artifact
+from ..errors import DataError, spell
 from ..models.memory import ModelShape, empty_model
 from ..options.schema import Options
 from ..processor import fast_products, is_quick_in_bf16
@@ -108,6 +109,21 @@ class Step:
     def __repr__(self) -> str:
         given = [f"{name}={value!r}" for name, value in self._given().items()]
         return f"{type(self).__name__}({', '.join(given)})"
+
+# %% ../../nbs/api/steps/base.ipynb #a35f2994
+def lacks_data(context: Context) -> bool:
+    "Whether the user gave no data, and the model cannot write its own."
+    has_none = context.splits is not None and context.splits.given[0] is None
+    return has_none and not context.served and not context.original.task.continues_text
+
+
+def require_data(context: Context, work: str) -> None:
+    "Refuse `work`, such as pruning, that would fit the model to text which the user did not choose."
+    if lacks_data(context):
+        raise DataError(
+            f"{work} fits {context.models[0].name} to the text that it reads, and a model of this kind cannot write its own. "
+            f"Give {spell('data')}: a few thousand texts like those that it will be used on. They need no labels."
+        )
 
 # %% ../../nbs/api/steps/base.ipynb #656164ea
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ from ..pruning.schedules import HoldMasks, ScheduledPruning
 from ..pruning.zeros import find_masks
 from ..quantization.training import QuantizationAware
 from .aligned import fidelity_of, teacher_fidelity, teacher_for
-from .base import Cost, Step, bf16_share, pass_flops, shape_of
+from .base import Cost, Step, bf16_share, pass_flops, require_data, shape_of
 from .checkpoints import claim_checkpoints
 from .context import Context, usual_length, window_length
 from .memory import advice, memory_for_each_process, memory_parts, method_of
@@ -151,6 +151,7 @@ class Distill(_Lessons):
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         if self.steps == 0:
             return artifact
+        require_data(context, "Training")
         artifact.read()  # weights that do not load are refused now
         check_options(self, artifact, context)
         if self.alpha == 0:

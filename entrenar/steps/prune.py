@@ -26,7 +26,7 @@ from ..pruning.plans import as_budget
 from ..pruning.sparse import prune_sparse, sparse_layers
 from ..pruning.structured import prune_structured
 from ..pruning.zeros import find_masks
-from .base import Step
+from .base import Step, require_data
 from .calibrated import Calibrated
 from .context import Context
 from .verification import check_layers_run
@@ -98,6 +98,8 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         if artifact.quantization:
             raise ConfigError("Pruning would move the weights off their grids. Put Prune before Quantize.")
+        if self.target and (self.keep or self.method != "magnitude"):
+            require_data(context, "Pruning")
         check_prunable(artifact.read(), settings := self.settings(context))
         if not (self.keep or self.structured):
             check_layers_run(sparse_layers(artifact.read(), self), artifact, context)

@@ -24,7 +24,7 @@ from ..models.vocabulary import required_ids
 from ..options.pruning import BudgetOptions, VocabularyOptions
 from ..options.schema import Options, like, option
 from ..pruning.vocabulary import Vocabulary, choose_tokens
-from .base import Step
+from .base import Step, require_data
 from .context import Context
 from .untrimmed import retokenized
 from .verification import difference, failing_as, probe_tokens
@@ -81,6 +81,7 @@ class TrimVocabulary(Step, Options):
         if context.untrimmed:
             raise ConfigError("A pipeline trims its vocabulary once. Use one TrimVocabulary.")
         Vocabulary.of(empty_model(start.config, start.trust))
+        require_data(context, "Trimming the vocabulary")
         if any("ids" in corpus.reading["kind"].split(", ") for corpus in (splits.whole, splits.held_out)):
             raise DataError(
                 "Token ids cannot be read with a trimmed vocabulary. Give the text that they were made from."
