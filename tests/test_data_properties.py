@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import random
 import tempfile
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from entrenar.data.chat import ChatEncoder
 from entrenar.data.collator import DistillationCollator
 from entrenar.data.corpus import load_corpus
 from entrenar.data.examples import IGNORE, Dataset, Example
-from entrenar.data.records import Reader
+from entrenar.data.records import RecordReader
 from entrenar.errors import DataError
 from entrenar.testing import tiny_tokenizer
 
@@ -176,7 +177,7 @@ def test_any_file_gives_examples_or_an_error_that_names_it(content, suffix, task
     )
 )
 def test_a_chat_is_labelled_on_the_answers_and_their_end_markers_alone(turns):
-    (record,) = Reader([[{"role": role, "content": text} for role, text in turns]])
+    (record,) = RecordReader([[{"role": role, "content": text} for role, text in turns]])
     expected = [IGNORE]
     for role, text in turns:
         body = TOKENIZER.encode(text + "</s>")
@@ -189,7 +190,8 @@ def test_a_chat_is_labelled_on_the_answers_and_their_end_markers_alone(turns):
     lengths=st.lists(st.integers(4, 600), min_size=1, max_size=6), share=st.floats(0.01, 0.6), seed=st.integers(0, 9)
 )
 def test_a_split_shares_no_token_and_loses_none(lengths, share, seed):
-    corpus = load_corpus([[5] * length for length in lengths], TOKENIZER)
+    rng = random.Random(0)
+    corpus = load_corpus([rng.choices(range(4, 260), k=length) for length in lengths], TOKENIZER)
     train, held_out = (
         [(document, at) for document, start, stop in part.spans.tolist() for at in range(start, stop)]
         for part in corpus.split(share, seed=seed)

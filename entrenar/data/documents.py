@@ -9,10 +9,11 @@ __all__ = ['class_index', 'DocumentEncoder']
 import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import Any
 
 from ..console import log
+from .cells import as_score
 from .chat import ChatEncoder
 from .columns import is_number
 from .decoding import BLOCK, TextFile, too_large
@@ -20,7 +21,7 @@ from .display import quoted
 from .examples import IGNORE, Example
 from .records import Record, RecordReader
 from .shapes import is_bookkeeping
-from .store import Document
+from .store import Document, text_key
 from .tokenizing import MAX_UNCUT, Frame, encode, encode_stream
 from ..errors import DataError
 
@@ -99,6 +100,8 @@ def joined(messages: Sequence[dict[str, Any]]) -> str:
 class DocumentEncoder:
     "The records of a `RecordReader` as documents for the store. `counts` says what was left out."
 
+    grouped = False  # whether the records that have the same first text are scored together, as a query's passages are
+
     def __init__(self, reader: RecordReader, tokenizer: Any, label_names: Sequence[str] | None = None) -> None:
         self.reader, self.task, self.tokenizer = reader, reader.task, tokenizer
         self.label_names = label_names or reader.model_task.label_names
@@ -146,6 +149,23 @@ class DocumentEncoder:
             raise too_large(record.where, MAX_UNCUT)
         return record
 
+    def keys(self, record: Record) -> tuple[int, int, int] | None:
+        "Hashes of a record without its label, of the text that makes its group, and of its other text or 0."
+        if record.example is not None or isinstance(record.text, TextFile):
+            return None
+        if record.messages:
+            turns = [message for message in record.messages if message["role"] != "system"]
+            prompt = joined(list(takewhile(lambda message: message["role"] != "assistant", turns)) or turns)
+            whole, texts = joined(record.messages), [record.context, prompt] if record.context else [prompt]
+        elif self.grouped:  # a wrong passage is there for many queries, and says nothing of this one
+            is_right = is_number(record.label) and as_score(record.label) > 0
+            whole, texts = f"{record.text}\0{record.pair}", [record.text, *[record.pair or ""] * is_right]
+        else:
+            texts = sorted(filter(None, [record.text, record.pair]), key=lambda text: (-len(text), text))
+            whole = "\0".join(texts)
+        group, other, *_ = *map(text_key, texts), 0, 0
+        return text_key(whole), group, other
+
     def records(self) -> Iterator[Record]:
         "The records to encode: those that are read."
         return iter(self.reader)
@@ -164,6 +184,7 @@ class DocumentEncoder:
                 if document is None:
                     self.counts["without_answer"] += 1
                 else:
+                    document.keys, document.source = self.keys(record), record.source
                     yield document
         self._review()
 

@@ -41,10 +41,11 @@ class ImageCorpus(Corpus):
     def fingerprint(self) -> str:
         return hashlib.sha256(f"{self.content} {super().fingerprint}".encode()).hexdigest()[:32]
 
-    def examples(self, seq_len: int, pack: bool = False) -> Dataset:
+    def examples(self, seq_len: int, pack: bool = False, seed: int | None = None) -> Dataset:
         "One for each image. `seq_len` cuts only its blank tokens: the model always gets the whole picture."
         length = min(int(self.spans[0, 2]), whole_number("seq_len", seq_len, 2))
-        return Dataset(self.name, LazyExamples([length] * len(self.spans), partial(self._example, length)))
+        dataset = Dataset(self.name, LazyExamples([length] * len(self.spans), partial(self._example, length)))
+        return dataset if seed is None else dataset.shuffle(seed)
 
     def _example(self, length: int, index: int) -> Example:
         document, task = self.spans[index, 0], self.fitter.model_task
@@ -72,7 +73,13 @@ def read_images(source: Any, task: "Task", patches: int, options: DataOptions) -
         files = random.Random(0).sample(files, options.max_records or 0)
     unique = {(_checked_hash(path), classes[folder]): path for path, folder in progress(files, "Checking images")}
     order = sorted(unique)
-    store = TokenStore(Document([[0] * patches], class_label=label, bare=False) for _, label in order)
+    store = TokenStore(
+        Document(
+            [[0] * patches], None, label, False, keys=(key, key, 0), source=str(unique[digest, label].parent / "*")
+        )
+        for digest, label in order
+        for key in [int.from_bytes(digest[:8])]
+    )
     content = hashlib.sha256(task.tokenizer.processor.to_json_string().encode() + b"".join(key for key, _ in order))
     dropped = {"other_files": others, "duplicates": len(files) - len(order)}
     reading = {"name": name, "format": "images", "kind": "images", "columns": {}, "stopped_at_max_records": stopped}

@@ -81,16 +81,19 @@ def _lacking(name: str, lists: dict[str, list[Record]]) -> list[str]:
 def paired(reader: RecordReader, needs_pairs: bool) -> Iterator[Record]:
     "The pairs in `reader`, and those made of it. Unless the model `needs_pairs`, texts with no query stay as they are."
     lists, passages, texts = dict[str, list[Record]](), list[str](), dict[str, list[Record]]()
+    sources = dict[str, str]()  # of each query
     for record in reader:
         if record.pair is not None or record.kind == "query":
+            sources.setdefault(str(record.text), record.source)
             lists.setdefault(str(record.text), []).extend([] if record.pair is None else [record])
         elif record.kind == "passage":
             passages.append(str(record.text))
         elif record.kind == "text":
-            texts.setdefault(reader.sources[-1]["name"], []).append(record)
+            texts.setdefault(record.source, []).append(record)
         else:
             yield record
     for name in _files_of_queries(texts, bool(lists)):
+        sources = {str(record.text): name for record in texts[name]} | sources
         lists |= {str(record.text): lists.get(str(record.text), []) for record in texts.pop(name)}
     alone = [record for records in texts.values() for record in records]
     if not (lists or passages or needs_pairs):
@@ -103,7 +106,8 @@ def paired(reader: RecordReader, needs_pairs: bool) -> Iterator[Record]:
     if passages and not lists:
         log.warning(f"{reader.name} has no queries, so a few words of each passage stand in. Real ones teach more.")
         lists = {query: [] for query in _made_up_queries(passages)}
-    yield from _filled(reader.name, lists, passages)
+    for record in _filled(reader.name, lists, passages):
+        yield replace(record, source=record.source or sources.get(str(record.text), ""))
 
 # %% ../../nbs/api/data/pairs.ipynb #61207f55
 def _filled(name: str, lists: dict[str, list[Record]], passages: list[str]) -> Iterator[Record]:
@@ -120,6 +124,8 @@ def _filled(name: str, lists: dict[str, list[Record]], passages: list[str]) -> I
 
 class PairEncoder(DocumentEncoder):
     "Makes the pairs that the data lacks, and notes how many."
+
+    grouped = True
 
     def records(self) -> Iterator[Record]:
         for record in paired(self.reader, getattr(self.reader.model_task, "needs_pairs", False)):

@@ -18,9 +18,19 @@ from ..distillation.callbacks import Callback
 from ..errors import ConfigError, ModelError
 from ..options.server import base_url, is_url
 from ..options.verbs import PipelineOptions
+from .resume import earlier_report
 from ..steps.aligned import reads_apart, refuse_apart, with_translator
 from ..steps.base import Step
-from ..steps.context import Context, Served, Splits, check_comparable, evaluation_set, window_length, with_splits
+from ..steps.calibrated import Calibrated
+from entrenar.steps.context import (
+    Context,
+    Served,
+    Splits,
+    check_comparable,
+    window_length,
+    with_fitting_window,
+    with_splits,
+)
 from ..steps.distill import Distill
 from ..steps.evaluate import Evaluate
 from ..steps.export import Export
@@ -122,15 +132,22 @@ def with_data(context: Context, steps: Sequence[Step], data: Any, eval_data: Any
         _check_apart(context, steps) if apart else check_comparable(*context.models) if needs_data else context.original
     )
     window = window_length(options.seq_len, *context.models)
+    earlier = earlier_report(context)
+    stored_verb = earlier["verb"] if earlier and earlier["protocol"].get("split") != "content" else None
     if needs_data and not apart:
-        context = with_splits(replace(context, window=window), reader, data, eval_data, learns)
+        context = with_splits(replace(context, window=window), reader, data, eval_data, learns, stored_verb)
     else:
-        context = replace(context, window=window, splits=Splits.read(reader, data, eval_data, options, learns))
+        context = replace(
+            context, window=window, splits=Splits.read(reader, data, eval_data, options, learns, stored_verb)
+        )
     check_embeddings(context)
+    context = with_fitting_window(
+        context, trains=any(step.learns and not isinstance(step, Calibrated) for step in steps)
+    )
     context = with_inputs(context, steps)
     for step in steps:
         context = step.adjust(context)
     context = replace(
-        context, evaluation=evaluation_set(context.data.held_out, context.window, context.options.max_windows)
+        context, evaluation=context.data.evaluation_set(context.window, context.options.max_windows, options.seed)
     )
     return with_translator(context) if apart else context

@@ -75,6 +75,7 @@ def opening(verb: str, options: Mapping[str, Any], context: Context, resumable: 
     "The part of the report that no step writes."
     (names, student), task, splits = context.names, context.original.task, context.splits
     protocol: dict[str, Any] = {"seed": context.options.seed, "versions": versions()}
+    protocol["split"] = "position" if splits and splits.stored_verb else "content"
     if resumable:
         protocol["model_hash"] = "+".join(dict.fromkeys(one.fingerprint for one in context.models))
     if splits and context.evaluation:

@@ -62,7 +62,7 @@ def prune(
     steps: list[Step] = [
         TrimVocabulary(keep=1 - (settings.sparsity or 0))
         if settings.method == "vocabulary"
-        else Prune.of(settings, calibration_samples=settings.samples, calibration_seq_len=None, spread=False)
+        else Prune.of(settings, calibration_samples=settings.samples, calibration_seq_len=None)
     ]
     if settings.steps != 0:
         steps.append(Distill.of(settings))

@@ -34,9 +34,7 @@ def quantize(
 ) -> Run:
     "Quantize `model` to `bits`, calibrating on the first `samples` windows of `data`."
     settings = settings_for(QuantizeOptions, model, options)
-    steps: list[Step] = [
-        Quantize.of(settings, calibration_samples=settings.samples, calibration_seq_len=None, spread=False)
-    ]
+    steps: list[Step] = [Quantize.of(settings, calibration_samples=settings.samples, calibration_seq_len=None)]
     if settings.steps != 0:
         steps.append(Distill.of(settings))
     pipeline = Pipeline(steps, "quantize", settings)

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/steps/calibrated.ipynb #4b60de1a
 from dataclasses import dataclass
+from typing import Any
 
 from ..artifact import Artifact
 from ..data.collator import Batch
@@ -26,13 +27,20 @@ class Calibrated(Step, Options):
     spread: bool = option(True, "Draw the windows from all over the data, and not from its start.")
 
     def _length(self, artifact: Artifact, context: Context) -> int:
-        length = self.calibration_seq_len or context.window
+        length = self.calibration_seq_len or context.options.seq_len or min(context.window, 512)
         return min(length, context_length(artifact.config) or length)
+
+    def _spreads(self, context: Context) -> bool:
+        "A stored run of these verbs that was split by position goes on with the first windows, under its own key."
+        return self.spread and not (context.splits and context.splits.stored_verb in ("prune", "quantize"))
+
+    def identity(self, context: Context) -> dict[str, Any]:
+        return super().identity(context) | ({} if self._spreads(context) else {"spread": False})
 
     def batches(self, artifact: Artifact, context: Context) -> list[Batch]:
         "The calibration data."
         samples, length, seed = self.calibration_samples, self._length(artifact, context), context.options.seed
-        return artifact.task.calibration_batches(context.data.train, samples, length, seed, self.spread)
+        return artifact.task.calibration_batches(context.data.train, samples, length, seed, self._spreads(context))
 
     def tokens_read(self, context: Context) -> float:
         return self.calibration_samples * self._length(context.models[0], context)

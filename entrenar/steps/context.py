@@ -6,12 +6,15 @@
 __all__ = ['Context']
 
 # %% ../../nbs/api/steps/context.ipynb #ce4329de
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 from transformers import PreTrainedTokenizerBase
@@ -25,9 +28,10 @@ from ..data.shared_template import check_templates, template_owner, with_templat
 from ..data.sources import is_builtin
 from ..data.translation import Translator
 from ..distillation.served import ServedTeacher
-from ..errors import ConfigError, DataError
+from ..errors import ConfigError, DataError, spell
+from ..models.adapters import Full
 from ..models.loading import check_same_tokens, context_length, resolve_device
-from ..models.memory import empty_model
+from ..models.memory import ModelShape, empty_model, inference_memory, training_memory
 from ..models.paging import is_paging
 from ..models.ranks import ALONE, Ranks
 from ..options.data import DataOptions
@@ -64,28 +68,16 @@ class WrittenFile(str):
     "The path of data that the original wrote. The options that describe the user's files do not apply to it."
 
 
-def read_corpus(reader: Artifact, data: Any, options: DataOptions | None = None) -> Corpus:
+def read_corpus(reader: Artifact, data: Any, options: DataOptions | None = None, by_position: bool = False) -> Corpus:
     "`data`, or with None the built-in text, tokenised for a model and its task."
     if isinstance(data, WrittenFile):
-        corpus = read_corpus(
-            reader, Path(data), DataOptions(use_chat_template=not options or options.use_chat_template)
-        )
+        plain = DataOptions(use_chat_template=not options or options.use_chat_template)
+        corpus = read_corpus(reader, Path(data), plain, by_position)
         name = f"what the original wrote ({Path(data).name})"
         return replace(corpus, name=name, reading=corpus.reading | {"name": name})
     if data is None and reader.task.reads_text:
         log.warning("No --data was given, so the text is the Python language reference that ships with Python.")
-    return load_corpus(data, reader.tokenizer, options, reader.task, reader.task.label_names)
-
-
-def evaluation_set(corpus: Corpus, seq_len: int, max_windows: int | None = None) -> Dataset:
-    "The first `max_windows` examples of `corpus`; by default, as many as hold 32,768 tokens, or more for some tasks."
-    dataset, most = corpus.examples(seq_len), 4 * corpus.fitter.model_task.held_out_tokens
-    count = max_windows or max(1, int(np.searchsorted(np.cumsum(dataset.lengths), most, side="right")))
-    if not max_windows and count < len(dataset):
-        log.warning(
-            f"Evaluating on the first {count:,} of {len(dataset):,} examples of {corpus.name}. --max-windows sets how many."
-        )
-    return dataset.take(count)
+    return load_corpus(data, reader.tokenizer, options, reader.task, reader.task.label_names, by_position)
 
 
 @dataclass(frozen=True)
@@ -101,17 +93,58 @@ class Splits:
     new_template: bool = False  # whether the student reads its chats in a template that it did not come with
     given: tuple[Any, Any] = (None, None)  # the sources of `whole` and, if it has its own, of `held_out`
     is_stand_in: bool = False  # whether it only has the form of data that the original has yet to write
+    stored_verb: str | None = None  # that of the run which is resumed, if it was split by position
 
     @classmethod
-    def read(cls, reader: Artifact, data: Any, eval_data: Any, options: PipelineOptions, learns: bool) -> "Splits":
+    def read(
+        cls,
+        reader: Artifact,
+        data: Any,
+        eval_data: Any,
+        options: PipelineOptions,
+        learns: bool,
+        stored_verb: str | None = None,
+    ) -> "Splits":
         "A run that learns nothing measures on all that it is given."
         given = (data, eval_data) if learns or eval_data is None else (eval_data, None)
-        whole = read_corpus(reader, given[0], options)
-        if learns and eval_data is None:
-            train, held_out = whole.split(0.1, reader.task.held_out_tokens, options.seed)
-        else:
-            train, held_out = whole, read_corpus(reader, eval_data, options) if learns else whole
-        return cls(reader.tokenizer, whole, train, held_out, is_builtin=data is None or is_builtin(data), given=given)
+        train = held_out = whole = read_corpus(reader, given[0], options, bool(stored_verb))
+        if learns and not stored_verb:
+            train = whole.to_learn_from()
+        if given[1] is not None:
+            held_out = read_corpus(reader, eval_data, options, bool(stored_verb))
+            if (rest := train if stored_verb else train.without(held_out)).tokens:
+                if rest.tokens < train.tokens:
+                    log.info(
+                        f"Left {train.tokens - rest.tokens:,} tokens out of {train.name}: {held_out.name} has them too."
+                    )
+                train = rest
+            else:
+                log.warning(f"All of {train.name} is in {spell('eval_data')} too, so a part of it is held out instead.")
+                given = (data, None)
+        if learns and given[1] is None:
+            train, held_out = train.split(0.1, reader.task.held_out_tokens, options.seed, options.seq_len or 0)
+        is_default = data is None or is_builtin(data)
+        return cls(
+            reader.tokenizer, whole, train, held_out, is_builtin=is_default, given=given, stored_verb=stored_verb
+        )
+
+    @property
+    def unseen(self) -> Corpus:
+        "`held_out`; or for a run that was split by position, what it has not learnt from of that."
+        if not self.stored_verb or self.train is self.held_out:
+            return self.held_out
+        if (rest := reduce(Corpus.without, filter(None, (self.train, self.valid)), self.held_out)).tokens:
+            return rest
+        log.warning(f"This run has learnt from all of {self.held_out.name}, so it is measured on the built-in text.")
+        return load_corpus(None, self.tokenizer, task=self.whole.fitter.model_task)
+
+    def evaluation_set(self, seq_len: int, max_windows: int | None = None, seed: int = 0) -> Dataset:
+        "A seeded sample of `max_windows` held-out examples; by default, as many as hold 32,768 tokens, or more for some tasks."
+        dataset, most = self.unseen.examples(seq_len, seed=seed), 4 * self.whole.fitter.model_task.held_out_tokens
+        count = max_windows or max(1, int(np.searchsorted(np.cumsum(dataset.lengths), most, side="right")))
+        if count < len(dataset):
+            log.info(f"Measuring on a random {count:,} of the {len(dataset):,} examples of {dataset.name}.")
+        return dataset.take(count)
 
 # %% ../../nbs/api/steps/context.ipynb #5f59490c
 @dataclass(frozen=True)
@@ -192,11 +225,11 @@ class Context:
         fitting = [size for size in sizes if size and hidden >= 2 * size and hidden % size == 0]
         return replace(self, width_multiple=max([self.width_multiple, *fitting[:1]]))
 
-    def with_validation(self) -> "Context":
-        "With a twentieth of the training data, up to 4,096 tokens, set apart to validate on, unless some is already."
+    def with_validation(self, share: float = 0.05, tokens: int = 4096) -> "Context":
+        "With a `share` of the training data, up to `tokens`, set apart to choose on, unless some is already."
         if not (splits := self.splits) or splits.valid:
             return self
-        train, valid = splits.train.split(0.05, 4096, self.options.seed + 1)
+        train, valid = splits.train.split(share, tokens, self.options.seed + 1)
         return replace(self, splits=replace(splits, train=train, valid=valid))
 
     def wait(self) -> None:
@@ -204,13 +237,40 @@ class Context:
         if self.processes > 1:
             dist.barrier()
 
+# %% ../../nbs/api/steps/context.ipynb #80c7187c
+def with_fitting_window(context: Context, trains: bool) -> Context:
+    "The context with a window that holds the longest record, if a batch of those fits."
+    splits, options, device = context.data, context.options, context.device
+    if options.seq_len or splits.stored_verb or not context.original.task.reads_text:
+        return context
+    limits = [limit - one.prefix_length for one in context.models if (limit := context_length(one.config))]
+    limits += filter(None, (one.task.usual_length for one in context.models))
+    longest = min([max(splits.train.longest, splits.held_out.longest), *limits])
+    if longest <= context.window:
+        return context
+    shapes = [ModelShape.of(empty_model(one.config, one.trust)) for one in context.models]
+    room = (
+        torch.cuda.mem_get_info(device)[1]
+        if device.type == "cuda"
+        else psutil.virtual_memory().total // context.processes
+    )
+
+    def needed(window: int) -> int:
+        tokens = options.batch_size * window
+        frozen = sum(inference_memory(shape, tokens).total() for shape in shapes)
+        return frozen + (training_memory(shapes[0], Full(), tokens).total() if trains else 0)
+
+    return replace(context, window=max(context.window, bisect_right(range(longest + 1), 0.75 * room, key=needed) - 1))
+
 # %% ../../nbs/api/steps/context.ipynb #efe88bc7
-def with_splits(context: Context, reader: Artifact, data: Any, eval_data: Any, learns: bool) -> Context:
+def with_splits(
+    context: Context, reader: Artifact, data: Any, eval_data: Any, learns: bool, stored_verb: str | None = None
+) -> Context:
     "The context with its data, laid out in the chat template that its models share."
     options, student = context.options, context.student
     owner = template_owner(student, context.originals, options)
     reader = replace(reader, tokenizer=with_template(reader.tokenizer, owner.tokenizer))
-    splits = Splits.read(reader, data, eval_data, options, learns)
+    splits = Splits.read(reader, data, eval_data, options, learns, stored_verb)
     chats = replace(splits.whole, chats=[*splits.whole.chats, *splits.held_out.chats])
     if check_templates(chats, owner, context.models, options) and student and student is not owner:
         student = replace(student, tokenizer=with_template(student.tokenizer, owner.tokenizer))

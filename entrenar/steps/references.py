@@ -15,7 +15,8 @@ import numpy as np
 
 from ..console import collect_warnings, log, progress
 from ..data.corpus import Corpus
-from ..data.fitting import Fitter, cut_spans
+from ..data.fitting import Fitter
+from ..data.splitting import cut_spans
 from ..data.store import Document, TokenStore
 from ..data.tokenizing import encode
 from ..evaluation.generation import write_targets
@@ -27,7 +28,8 @@ from .teacher import load_teacher
 # %% ../../nbs/api/steps/references.ipynb #143b737c
 def _stored(corpus: Corpus, span: np.ndarray) -> Document:
     store = corpus.fitter.store
-    return Document([store.read(*span)], store.read_second(span[0]), bare=bool(store.index["bare"][span[0]]))
+    bare, keys = bool(store.index["bare"][span[0]]), tuple(store.keys[span[0]].tolist())
+    return Document([store.read(*span)], store.read_second(span[0]), bare=bare, keys=keys)
 
 
 def _posed(corpus: Corpus, context: Context, most: int, seed: int | None, prefixes: Sequence[list[int]]) -> Corpus:
@@ -65,7 +67,8 @@ def with_inputs(context: Context, steps: Sequence[Step]) -> Context:
         known = (getattr(config, "task_specific_params", None) or {}).values()
         prefixes = encode(splits.tokenizer, [one["prefix"].strip() for one in known if one.get("prefix")]) or prefixes
     most = max([0, *(getattr(step, "generate", 0) for step in steps)]) or 1024
-    held_out = _posed(splits.held_out, context, options.max_windows or 128, None, prefixes)
+    seed = None if splits.whole.by_position else options.seed
+    held_out = _posed(splits.held_out, context, options.max_windows or 128, seed, prefixes)
     train = held_out if splits.train is splits.held_out else _posed(splits.train, context, most, options.seed, prefixes)
     parts = {train: "to learn on (--generate)", held_out: "to measure on (--max-windows)"}
     if counts := [
@@ -104,5 +107,5 @@ def with_references(context: Context, steps: Sequence[Step]) -> Context:
     answered: dict[str, Any] = {name: replace(one, fitter=fitters[one.fitter]) for name, one in waiting.items()}
     splits = replace(context.data, **answered)
     with collect_warnings(echo=False):  # they have been given
-        evaluation = splits.held_out.examples(context.window).take(len(context.evaluation))
+        evaluation = splits.evaluation_set(context.window, len(context.evaluation), context.options.seed)
     return replace(context, splits=splits, evaluation=evaluation)

@@ -19,6 +19,7 @@ from ..data.collator import DistillationCollator
 from ..data.corpus import Corpus
 from ..data.examples import Dataset
 from ..data.shared_template import with_template
+from ..data.splitting import cut_spans
 from ..errors import DataError
 from ..evaluation.intervals import raised
 from ..evaluation.quality import measure_quality, over_answers
@@ -39,15 +40,17 @@ def _same_part(part: Corpus, again: Corpus) -> Corpus:
 
 def _evaluations(context: Context, held_out: Corpus) -> tuple[Dataset, Dataset]:
     "The examples behind the report, in the old tokens and in those of `held_out`. A record may now fill more of them."
-    old, chosen, window = context.data.held_out, context.evaluation, context.window
+    old, chosen, window, seed = context.data.held_out, context.evaluation, context.window, context.options.seed
     assert chosen
-    theirs, ours = old.examples(window), held_out.examples(window)
+    theirs, ours = old.examples(window, seed=seed), held_out.examples(window, seed=seed)
     if len(chosen) == len(theirs):
         return theirs, ours
-    if len(ours) == len(theirs) or old.fitter.can_cut(old.spans[:, 0]).any():
+    if len(ours) == len(theirs):
         return chosen, ours.take(len(chosen))
-    count = max(1, len(old.spans) * len(chosen) // len(theirs))
-    theirs, ours = (replace(one, spans=one.spans[:count]).examples(window) for one in (old, held_out))
+    pieces = cut_spans(old.spans, np.where(old.fitter.can_cut(old.spans[:, 0]), 4 * window, old.tokens))
+    count = max(1, len(pieces) * len(chosen) // len(theirs))
+    old = replace(old, spans=pieces[np.sort(np.random.default_rng(seed).permutation(len(pieces))[:count])])
+    theirs, ours = (one.examples(window, seed=seed) for one in (old, _same_part(old, held_out)))
     return theirs, ours
 
 
@@ -56,9 +59,10 @@ def retokenized(context: Context, first: Context, reader: Artifact) -> Context:
     old, (data, eval_data) = context.data, context.data.given
     reader = replace(reader, tokenizer=with_template(reader.tokenizer, old.tokenizer))
     with collect_warnings(echo=False):  # the first reading gave these
-        whole = read_corpus(reader, data, context.options)
+        whole = read_corpus(reader, data, context.options, old.whole.by_position)
         held_out = _same_part(
-            old.held_out, whole if eval_data is None else read_corpus(reader, eval_data, context.options)
+            old.held_out,
+            whole if eval_data is None else read_corpus(reader, eval_data, context.options, whole.by_position),
         )
         theirs, ours = _evaluations(context, held_out)
     parts = {"train": _same_part(old.train, whole), "valid": old.valid and _same_part(old.valid, whole)}

@@ -51,6 +51,8 @@ def _match(pairs: list[tuple[str, list[str]]]) -> tuple[float, float]:
 
 # %% ../../nbs/api/tasks/answering.ipynb #90b67be9
 class _QuestionEncoder(DocumentEncoder):
+    grouped = True
+
     def _document(self, record: Record, ids: list[int] | None, lone: bool) -> Document | None:
         if record.pair is None:
             raise DataError("a question and its context must be given as text.")
@@ -155,9 +157,6 @@ class QuestionAnswering(Task):
 
     def prose_records(self, question: str, sentences: list[str], in_pairs: bool) -> list[dict[str, Any]]:
         return [{"question": question, "context": " ".join(sentences)}]
-
-    def groups(self, fitter: Fitter, spans: np.ndarray) -> np.ndarray:
-        return np.array([hash(tuple(fitter.store.read(*span))) for span in spans])
 
     def windows(self, fitter: Fitter, spans: np.ndarray, seq_len: int) -> np.ndarray:
         if (free := seq_len - fitter.frames.pair.size) < 2:

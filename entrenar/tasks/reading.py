@@ -78,10 +78,6 @@ class ExampleRules:
         "For each of these rows of the store's index, whether its document may be cut anywhere."
         return (rows["second_length"] < 0) & (rows["bare"] == 1) & (not self.whole_texts)
 
-    def groups(self, fitter: Fitter, spans: np.ndarray) -> np.ndarray | None:
-        "A number for each span, if some must be held out together: those that have the same."
-        return None
-
     def windows(self, fitter: Fitter, spans: np.ndarray, seq_len: int) -> np.ndarray:
         "The spans that become examples, for a task that has its own way to cut a long document."
         return spans

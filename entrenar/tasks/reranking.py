@@ -149,9 +149,6 @@ class Reranking(Regression):
                 "For one scale, load both with the same activation_fn."
             )
 
-    def groups(self, fitter: Fitter, spans: np.ndarray) -> np.ndarray:
-        return np.array([_query(fitter, span) for span in spans])
-
     def example(self, fitter: Fitter, span: np.ndarray, seq_len: int) -> Example:
         is_pair = fitter.store.index["second_length"][span[0]] >= 0
         return _Pair(**vars(super().example(fitter, span, seq_len)), query=_query(fitter, span) if is_pair else None)
