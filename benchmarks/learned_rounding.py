@@ -23,7 +23,7 @@ from entrenar.distillation.config import FineTuneConfig, TrainerConfig
 from entrenar.distillation.trainer import DistillationTrainer
 from entrenar.models.anatomy import find_blocks, linear_layers
 from entrenar.models.loading import load_model
-from entrenar.options.export import FormatOptions
+from entrenar.options.quantization import FormatOptions
 from entrenar.quantization.blocks import BLOCK_TYPES, fit_grid
 from entrenar.quantization.rounding import round_layers
 from entrenar.quantization.scales import trainable_scales

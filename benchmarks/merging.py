@@ -28,7 +28,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from entrenar.merging.streaming import Merge
-from entrenar.options.merging import MergingOptions
+from entrenar.options.verbs import MergingOptions
 from entrenar.testing import save_tiny
 
 DENSITY, WEIGHTS = 0.5, (0.7, 0.3)

@@ -147,7 +147,7 @@ def test_a_trimmed_vocabulary_counts_towards_a_size():
         ({"size": "40kB", "keep": 0.9}, "with keep 0.9 the smallest file"),
         ({"speedup": 500}, "cannot reach speedup 500"),
         ({"size": "60kB", "time": "1s"}, "the run needs about"),
-        ({"size": "60kB", "type": "q4_0", "format": "gguf"}, "cannot be used together"),
+        ({"size": "60kB", "type": "q4_0", "format": "gguf"}, "not both"),
     ],
 )
 def test_a_hopeless_goal_is_refused_before_any_data_is_written(llama, tmp_path, goal, message):

@@ -21,7 +21,7 @@ from entrenar.merging.adapters import MERGED_TYPES
 from entrenar.merging.checkpoints import reference_model
 from entrenar.merging.streaming import Merge
 from entrenar.models.loading import load_config, load_model, load_tokenizer
-from entrenar.options.merging import MergingOptions
+from entrenar.options.verbs import MergingOptions
 from entrenar.testing import save_tiny, tiny_model, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore")

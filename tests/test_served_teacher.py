@@ -24,7 +24,7 @@ from entrenar.distillation.engine import Engine
 from entrenar.errors import ModelError, StorageError
 from entrenar.formats.gguf_file import write_gguf
 from entrenar.generation.server import Server
-from entrenar.options.server import ServerOptions
+from entrenar.options.training import ServerOptions
 from entrenar.testing import MockServer, completion, save_tiny, tiny_chat_model
 
 KEY = "sk-test-4f9c2b7e"

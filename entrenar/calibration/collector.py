@@ -9,7 +9,7 @@ __all__ = ['LayerActivationStats', 'CalibrationConfig', 'CalibrationCollector']
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -143,8 +143,7 @@ def _listening(
         yield
 
 # %% ../../nbs/api/calibration/collector.ipynb #0ffd43f6
-@dataclass
-class CalibrationConfig(Options):
+class CalibrationConfig(Options, kw_only=False):
     "How much data to look at."
 
     num_samples: int = option(128, "How many texts to collect.", at_least=0)

@@ -8,40 +8,35 @@ __all__ = ['FineTuneConfig', 'TrainerConfig']
 # %% ../../nbs/api/distillation/config.ipynb #17cca798
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field, fields, is_dataclass
-from typing import Any, get_type_hints
+from dataclasses import asdict, field, fields, is_dataclass
+from typing import Any
 
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from ..errors import ConfigError
 from ..losses.features import AttentionTransfer, ProgressiveDistillation
 from ..losses.logits import DistillationLoss
 from ..models.adapters import Full, Method
 from ..models.memory import MemoryEstimate, ModelShape, training_memory
-from ..options.common import CommonOptions
-from ..options.schema import Options, like, option
-from ..options.training import MemoryOptions, TrainingOptions
+from ..options.schema import Options, option
+from ..options.training import PRECISIONS, TRACKERS
 
 # %% ../../nbs/api/distillation/config.ipynb #09931281
-@dataclass
-class FineTuneConfig(Options):
+class FineTuneConfig(Options, kw_only=False):
     "How the weights change."
 
-    method: Method = field(default_factory=Full)
-    learning_rate: float = like(TrainingOptions, "lr", 1e-4)
-    warmup_steps: int | None = like(TrainingOptions, "warmup_steps")
-    weight_decay: float = like(TrainingOptions, "weight_decay")
-    batch_size: int = like(CommonOptions, "batch_size")
-    max_seq_length: int = option(512, "Longer examples are cut to this.", at_least=1)
-    gradient_accumulation_steps: int = like(TrainingOptions, "accumulate")
-    gradient_checkpointing: bool = like(MemoryOptions, "gradient_checkpointing")
-    mixed_precision: str = like(MemoryOptions, "mixed_precision")
-    dropout: bool = like(TrainingOptions, "dropout", True)
+    renamed = {"lr": "learning_rate", "accumulate": "gradient_accumulation_steps"}
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not isinstance(self.method, Method):
-            raise ConfigError(f"method must be Full(), LoRA(), QLoRA() or PrefixTuning(), not {self.method!r}.")
+    method: Method = field(default_factory=Full)
+    learning_rate: PositiveFloat = 1e-4  # at its peak
+    warmup_steps: NonNegativeInt | None = None  # by default, 5% of the steps
+    weight_decay: NonNegativeFloat = 0.0  # on matrices only
+    batch_size: PositiveInt = 4
+    max_seq_length: PositiveInt = 512  # longer examples are cut to this
+    gradient_accumulation_steps: PositiveInt = 1
+    gradient_checkpointing: bool = False
+    mixed_precision: str = option("auto", "The type that passes run in.", choices=PRECISIONS)
+    dropout: bool = True
 
     def rate_at(self, step: int, total_steps: int) -> float:
         "The learning rate of a step, counted from 0: a straight rise, then a cosine down to a tenth."
@@ -58,38 +53,29 @@ class FineTuneConfig(Options):
         return training_memory(shape, self.method, tokens, self.gradient_checkpointing, itemsize)
 
 # %% ../../nbs/api/distillation/config.ipynb #5ca4c7e3
-@dataclass
-class TrainerConfig(Options):
+class TrainerConfig(Options, kw_only=False):
     "Everything about a run but its models and its data. The loss is any (student, teacher, targets) -> mean loss."
+
+    renamed = {"eval_every": "eval_every_n_steps", "save_every": "save_every_n_steps", "steps": "max_steps"}
 
     distillation_loss: Callable[[Tensor, Tensor, Tensor], Tensor] = field(default_factory=DistillationLoss)
     progressive: ProgressiveDistillation | None = None
     attention_transfer: AttentionTransfer | None = None
     fine_tune: FineTuneConfig = field(default_factory=FineTuneConfig)
-    output_dir: str | None = option(None, "Folder for checkpoints and metrics. Without it nothing is written.")
-    epochs: int = option(3, "Epochs to train for.", at_least=0)
-    steps_per_epoch: int | None = option(None, "By default, one pass over the data.", at_least=1)
-    log_every_n_steps: int = option(10, "Steps between lines of metrics.", at_least=1)
-    eval_every_n_steps: int = like(TrainingOptions, "eval_every")
-    save_every_n_steps: int = like(TrainingOptions, "save_every")
-    max_grad_norm: float = like(TrainingOptions, "max_grad_norm")
-    seed: int = like(CommonOptions, "seed")
-    max_steps: int | None = like(TrainingOptions, "steps")  # in place of epochs
-    patience: int | None = like(TrainingOptions, "patience")
-    keep_checkpoints: int = like(TrainingOptions, "keep_checkpoints")
-    tracker: str | None = like(TrainingOptions, "tracker")
-    fsdp: bool = like(MemoryOptions, "fsdp")
-    device: str = like(CommonOptions, "device")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("progressive", "attention_transfer", "fine_tune"):
-            if not isinstance(getattr(self, name), kind := get_type_hints(TrainerConfig)[name]):
-                raise ConfigError(f"{name} cannot be {getattr(self, name)!r}. It takes {kind}.")
-        if not callable(self.distillation_loss):
-            raise ConfigError(
-                f"distillation_loss must be a DistillationLoss or a function, not {self.distillation_loss!r}."
-            )
+    output_dir: str | None = None  # for checkpoints and metrics; without it nothing is written
+    epochs: NonNegativeInt = 3
+    steps_per_epoch: PositiveInt | None = None  # by default, one pass over the data
+    log_every_n_steps: PositiveInt = 10
+    eval_every_n_steps: PositiveInt = 100
+    save_every_n_steps: PositiveInt = 500
+    max_grad_norm: PositiveFloat = 1.0
+    seed: int = option(42, "Seeds the data order and training.", at_least=0, below=2**32)
+    max_steps: NonNegativeInt | None = None  # in place of epochs
+    patience: PositiveInt | None = None  # stop after this many validations without a new best
+    keep_checkpoints: int = option(2, "Recent checkpoints to keep, besides the best.", at_least=2)
+    tracker: str | None = option(None, "Also send metrics here.", choices=TRACKERS)
+    fsdp: bool = False
+    device: str = "auto"
 
     def settings(self) -> dict[str, Any]:
         "The settings that a resumed run must match, flat and as JSON."

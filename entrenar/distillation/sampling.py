@@ -7,11 +7,12 @@ __all__ = ['PLAIN_DECODING', 'continue_prompts', 'prompt_of', 'OnPolicy', 'write
 
 # %% ../../nbs/api/distillation/sampling.ipynb #f738e4c9
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from pydantic import PositiveFloat, PositiveInt
 from torch import nn
 
 from ..console import progress
@@ -20,8 +21,7 @@ from ..data.examples import IGNORE, Dataset, Example
 from ..errors import ConfigError, DataError
 from ..evaluation.outputs import device_of
 from ..models.loading import quiet_transformers
-from ..options.schema import Options, like
-from ..options.training import TransferOptions
+from ..options.schema import Options, option
 from ..tasks.base import Item
 from ..tasks.causal import CausalLM
 
@@ -91,13 +91,14 @@ def _answer(
     return examples
 
 
-@dataclass
-class OnPolicy(Options):
+class OnPolicy(Options, kw_only=False):
     "Has the student write the answers of some batches."
 
-    share: float = like(TransferOptions, "on_policy", 0.5)
-    max_new_tokens: int = like(TransferOptions, "max_new_tokens")
-    temperature: float = like(TransferOptions, "sampling_temperature")
+    renamed = {"on_policy": "share", "sampling_temperature": "temperature"}
+
+    share: float = option(0.5, "The share of the batches.", at_least=0, at_most=1)
+    max_new_tokens: PositiveInt = 64
+    temperature: PositiveFloat = 1.0
 
     def due(self, step: int) -> bool:
         "Whether this step is one of the share. They are evenly spread, and the same in every process."

@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 
 from ..console import log
 from ..errors import ConfigError, ModelError, require, spell
-from ..options.server import ServerOptions, base_url
+from ..options.training import ServerOptions, base_url
 
 # %% ../../nbs/api/generation/server.ipynb #1829e858
 @dataclass(frozen=True)

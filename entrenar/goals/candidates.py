@@ -19,8 +19,8 @@ from ..formats.gguf_file import header_size
 from .encodings import Encoding, encodings_for, folder_bytes, gguf_bytes, stored_dtype
 from .shapes import Shapes
 from .timing import Speeds, StandIns
+from ..options.common import bytes_of
 from ..options.pruning import BudgetOptions
-from ..options.quantization import bytes_of
 from ..options.verbs import CompressOptions
 from ..pruning.plans import Plan
 from ..steps.base import lacks_data, require_data

@@ -14,7 +14,7 @@ from ..formats.base import FORMATS
 from .attempt import Attempt
 from .candidates import Candidate, Forecaster, vocabulary_advice
 from .loss import relative_loss
-from ..options.quantization import bytes_of
+from ..options.common import bytes_of
 from ..report.contents import quantities, task_in
 from ..steps import Context, Prune
 

@@ -25,7 +25,7 @@ from .loss import TRIES, check_baseline, frontier, next_rung
 from .outlook import Outlook
 from .schedule import Schedule, measure_pace
 from .trials import with_damages
-from ..options.goal import seconds_of
+from ..options.common import seconds_of
 from ..options.verbs import FREE_TO_CHANGE, CompressOptions
 from ..pipeline.countdown import countdown
 from ..steps import Context, Cost, Export

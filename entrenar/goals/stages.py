@@ -24,7 +24,6 @@ from ..steps import Context, Distill, Export, ExportGGUF, ExportONNX, FitBlocks,
 from ..steps.context import usual_length
 
 # %% ../../nbs/api/goals/stages.ipynb #2538e6c4
-@dataclass(kw_only=True, repr=False)
 class PruneTo(Prune):
     "Prune to `plan`, with no search."
 

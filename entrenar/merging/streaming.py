@@ -27,7 +27,7 @@ from .checkpoints import Adapted, Checkpoint, adapter_config
 from .methods import dare, linear, slerp, ties
 from ..models.loading import check_same_tokens, load_tokenizer
 from ..models.tokenizer_files import save_tokenizer
-from ..options.merging import MergingOptions
+from ..options.verbs import MergingOptions
 
 # %% ../../nbs/api/merging/streaming.ipynb #5ab59a11
 _MUST_MATCH = (

@@ -33,8 +33,7 @@ class Full:
     "Train every weight."
 
 
-@dataclass
-class LoRA(Options):
+class LoRA(Options, kw_only=False):
     "Train a low-rank update of linear layers."
 
     rank: int = option(16, "Rank of the update.", at_least=1)
@@ -43,16 +42,14 @@ class LoRA(Options):
     dropout: float = option(0.0, "Dropout on the update's input.", at_least=0, below=1)
 
 
-@dataclass
-class QLoRA(LoRA):
+class QLoRA(LoRA, kw_only=False):
     "LoRA over quantized weights."
 
     _: KW_ONLY
     bits: int = option(4, "NF4, or int8.", choices=(4, 8))
 
 
-@dataclass
-class PrefixTuning(Options):
+class PrefixTuning(Options, kw_only=False):
     "Train virtual tokens that every block attends to."
 
     prefix_length: int = option(16, "How many.", at_least=1)

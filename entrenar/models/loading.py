@@ -33,7 +33,7 @@ from .paging import is_paging, paged
 from .ranks import unpacking_alone
 from .sentence_modules import SentenceModules
 from .weight_files import NO_SAFETENSORS, check_weights, fetch_model, stored_apart, stored_tensors
-from ..options.server import is_url
+from ..options.training import is_url
 from ..registry import TASKS
 
 # %% ../../nbs/api/models/loading.ipynb #7d7ba971

@@ -6,79 +6,74 @@
 __all__ = ['FORMAT_VERSION', 'MAX_BYTES', 'Value', 'read_config', 'write_config']
 
 # %% ../../nbs/api/options/config.ipynb #bb3d78d2
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from ..console import format_bytes, log
+from ..console import format_bytes
 from ..errors import ConfigError, did_you_mean
 from ..files import guess_encoding, jsonable, write_text
 
 # %% ../../nbs/api/options/config.ipynb #5c95b3a1
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_BYTES = 1_000_000  # of the file, and again of its values once aliases are written out
 Value = str | list[str] | None
 
 
-class _Mistake(yaml.MarkedYAMLError):
-    def __init__(self, event: yaml.Event, problem: str) -> None:
-        super().__init__(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
+class _Entries(list[tuple[int, Any, Any]]):
+    "A mapping as (line, name, value), in which a repeated name can still be seen."
 
 
-def _value(event: yaml.Event, events: Iterator[yaml.Event], anchors: dict[Any, Value], in_list: bool = False) -> Value:
-    "The value that starts at `event`."
-    value: Value
-    if isinstance(event, yaml.AliasEvent):
-        if event.anchor not in anchors:
-            raise _Mistake(event, f"nothing is anchored as &{event.anchor}. Put a value that starts with * in quotes")
-        return anchors[event.anchor]
-    if isinstance(event, yaml.ScalarEvent):
-        value = None if not event.style and event.value in ("", "~", "null", "Null", "NULL") else event.value
-    elif isinstance(event, yaml.SequenceStartEvent) and not in_list:
-        value = []
-        while not isinstance(start := next(events), yaml.SequenceEndEvent):
-            if not isinstance(item := _value(start, events, anchors, in_list=True), str):
-                raise _Mistake(start, "each item of a list must be a single value")
-            value.append(item)
-    else:
-        raise _Mistake(event, "options do not nest. Write each as `name: value` or `name: [a, b]`, with no indent")
-    anchors[event.anchor] = value
-    return value
+class _TextLoader(yaml.BaseLoader):
+    def construct_scalar(self, node: yaml.ScalarNode) -> str | None:  # type: ignore[override]
+        return None if not node.style and node.value in ("", "~", "null", "Null", "NULL") else node.value
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> _Entries:  # type: ignore[override]
+        lines = [name.start_mark.line + 1 for name, _ in node.value]
+        return _Entries((line, *pair) for line, pair in zip(lines, self.construct_pairs(node), strict=True))
 
 
-def _entries(text: str) -> Iterator[tuple[yaml.Event, str, Value]]:
-    "Each name in `text` with its event and its value."
-    events = yaml.parse(text, yaml.BaseLoader)
-    anchors: dict[Any, Value] = {}
-    for event in events:
-        if isinstance(event, yaml.SequenceStartEvent) or isinstance(event, yaml.ScalarEvent) and event.value:
-            raise _Mistake(event, "a config is lines of `name: value`, with a space after the colon")
-        if isinstance(event, yaml.MappingStartEvent):
-            while not isinstance(key := next(events), yaml.MappingEndEvent):
-                if not isinstance(key, yaml.ScalarEvent):
-                    raise _Mistake(key, "an option's name must be plain text")
-                yield key, key.value, _value(next(events), events, anchors)
+_NESTED = "options do not nest. Write each as `name: value` or `name: [a, b]`, with no indent."
 
 
-def _options(text: str, known: Collection[str] | None) -> dict[str, Value]:
-    values: dict[str, Value] = {}
+def _flat_values(documents: list[object], path: str | Path, known: Collection[str] | None) -> dict[str, Value]:
+    "The values of a file's documents by their names, or an error that gives the line."
+    if not all(isinstance(document, _Entries | None) for document in documents):
+        raise ConfigError(f"{path}: a config is lines of `name: value`, with a space after the colon.")
+    values: dict[str, Any] = {}
     size = 0
-    for event, spelling, value in _entries(text):
+    for line, spelling, value in (entry for entries in documents if isinstance(entries, _Entries) for entry in entries):
+        where, items = f"{path}, line {line}:", value if type(value) is list else [value or ""]
+        if not isinstance(spelling, str):
+            raise ConfigError(f"{where} an option's name must be plain text.")
+        if isinstance(value, _Entries):
+            raise ConfigError(f"{where} {_NESTED}")
+        if not all(isinstance(item, str) for item in items):
+            raise ConfigError(f"{where} each item of a list must be a single value.")
         name = spelling.strip().lstrip("-").lower().replace("-", "_").replace(" ", "_")
         if name in values:
-            raise _Mistake(event, f"{name!r} is set twice. Keep one")
+            raise ConfigError(f"{where} {name!r} is set twice. Keep one.")
         if name == "format_version":
-            if str(value) not in map(str, range(1, FORMAT_VERSION + 1)):
-                raise _Mistake(event, f"this release reads format versions up to {FORMAT_VERSION}. Upgrade entrenar")
+            if value not in map(str, range(1, FORMAT_VERSION + 1)):
+                raise ConfigError(
+                    f"{where} this release reads format versions up to {FORMAT_VERSION}. Upgrade entrenar."
+                )
         elif known is not None and name not in known:
-            raise _Mistake(event, f"there is no option {spelling[:80]!r}. {did_you_mean(name[:80], known)}")
-        size += sum(len(item) + 1 for item in value) if isinstance(value, list) else len(value or "")
-        if size > MAX_BYTES:
-            raise _Mistake(event, f"aliases make this config longer than {format_bytes(MAX_BYTES)}")
+            raise ConfigError(f"{where} there is no option {spelling[:80]!r}. {did_you_mean(name[:80], known)}")
+        if (size := size + sum(len(item) + 1 for item in items)) > MAX_BYTES:
+            raise ConfigError(f"{where} aliases make this config longer than {format_bytes(MAX_BYTES)}.")
         values[name] = value
-    values.pop("format_version", None)
+    return values
+
+# %% ../../nbs/api/options/config.ipynb #cdae3471
+def _migrated(values: dict[str, Value]) -> dict[str, Value]:
+    "`values` without their `format_version`, and with the meaning that they had when they were saved."
+    if values.pop("format_version", None) == "1" and values.get("type") in ("q8_0", "int8"):
+        has_goal = any(values.get(goal) for goal in ("size", "speedup", "max_loss"))
+        if has_goal or values.get("format") == "transformers":
+            del values["type"]
     return values
 
 # %% ../../nbs/api/options/config.ipynb #a7a1f9b4
@@ -90,18 +85,18 @@ def _text(path: Path) -> str:
         raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from error
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path} is over {format_bytes(MAX_BYTES)}, the limit for a config file. Is it data?")
-    text = raw.decode(encoding := guess_encoding(raw), errors="replace")
-    if encoding == "cp1252":
-        log.warning(f"{path} is not UTF-8, and was read as Windows-1252.")
-    elif "\ufffd" in text:
-        log.warning(f"{path} is not all valid {encoding}. Each damaged letter was read as \ufffd.")
-    return text
+    try:
+        return raw.decode(guess_encoding(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {line}: this is not valid {error.encoding}. Save the file as UTF-8.") from None
 
 
 _HINTS = {
     r"character '\t'": "Use spaces, not tabs",
     "character '`'": "Remove the Markdown fence around the YAML",
     "escape": "Put a value that holds a backslash in single quotes",
+    "alias": "Put a value that starts with * in quotes",
     "mapping values": "Check the indent and the colon of this line and the one above, or put the value in quotes",
     "expected ':'": "Write `name: value`, with a space after the colon",
 }
@@ -114,7 +109,9 @@ def read_config(
     "The names and values in a YAML file. Names get underscores; values stay text, for `Options` to convert."
     text = _text(Path(path)).replace(":\xa0", ": ")  # a no-break space, as pasted from a web page
     try:
-        return _options(text, known)
+        documents = list(yaml.load_all(text, _TextLoader))
+    except RecursionError:
+        raise ConfigError(f"{path}: {_NESTED}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ConfigError(f"{path}, line {line}: this is not text. Save the file as UTF-8.") from None
@@ -123,8 +120,8 @@ def read_config(
         unclosed = error.context_mark if "block" not in (error.context or "") else None
         mark, problem = unclosed or error.problem_mark, " ".join(filter(None, [error.context, error.problem]))
         hint = next((f". {hint}" for sign, hint in _HINTS.items() if sign in problem), "")
-        message = f"{path}, line {mark.line + 1 if mark else 1}: {problem}{hint}"
-        raise ConfigError(message if message.endswith((".", "?")) else f"{message}.") from None
+        raise ConfigError(f"{path}, line {mark.line + 1 if mark else 1}: {problem}{hint}.") from None
+    return _migrated(_flat_values(documents, path, known))
 
 # %% ../../nbs/api/options/config.ipynb #470e7a36
 def write_config(path: str | Path, mapping: Mapping[str, Any]) -> None:

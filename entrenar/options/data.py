@@ -7,59 +7,61 @@ __all__ = ['DataOptions', 'WritingOptions']
 
 # %% ../../nbs/api/options/data.ipynb #982127ea
 import io
-from dataclasses import dataclass
 
-from ..errors import ConfigError
+from ..errors import ConfigError, OptionError
 from .schema import Options, option
 
 # %% ../../nbs/api/options/data.ipynb #c238f6b8
-@dataclass(kw_only=True)
 class DataOptions(Options):
-    "How data is read."
+    "Reading the data"
 
     data_format: str | None = option(
         None,
-        "The format of the data files, if not what their names say.",
+        "The format of the data files. By default, it is taken from their names.",
         choices=("text", "jsonl", "json", "csv", "tsv", "parquet", "conll"),
     )
     encoding: str | None = option(
-        None, "The encoding of the data files. UTF-8, UTF-16 and Windows-1252 are found unaided."
+        None, "The text encoding of the data files, such as cp1252. By default, it is detected."
     )
-    separator: str | None = option(None, "The character between a table's cells, or `tab`.")
-    header: bool | None = option(None, "Whether a table's first row names its columns.")
-    quoting: bool | None = option(None, "Whether double quotes enclose a table's cells, or are ordinary text.")
+    separator: str | None = option(None, "The character between a table's cells, or `tab`. By default, it is detected.")
+    header: bool | None = option(
+        None, "Whether a table's first row holds the column names. By default, it is detected."
+    )
+    quoting: bool | None = option(None, "Whether double quotes in a table enclose cells, or are ordinary text.")
     skip_lines: int = option(0, "Lines to skip at the top of a table.", at_least=0)
-    text_column: str | None = option(None, "The column of text.")
-    pair_column: str | None = option(None, "The second text of each pair, for a classifier.")
-    label_column: str | None = option(None, "The column of class labels.")
-    tag_map: tuple[str, ...] = option((), "What a tagger calls the data's types or tags, such as group=ORG.")
-    prompt_column: str | None = option(None, "The column of prompts.")
-    completion_column: str | None = option(None, "The column of answers to the prompts.")
-    messages_column: str | None = option(None, "The column of chats.")
-    ids_column: str | None = option(None, "The column of token ids.")
+    text_column: str | None = option(None, "The column that holds the text.")
+    pair_column: str | None = option(None, "The column that holds the second text, for a model that reads pairs.")
+    label_column: str | None = option(None, "The column that holds the labels or scores.")
+    tag_map: tuple[str, ...] = option((), "Rename the data's entity types or tags to the model's, such as group=ORG.")
+    prompt_column: str | None = option(None, "The column that holds the prompts.")
+    completion_column: str | None = option(None, "The column that holds the answers.")
+    messages_column: str | None = option(None, "The column that holds the chats.")
+    ids_column: str | None = option(None, "The column that holds token ids.")
     use_chat_template: bool = option(
-        True, "Lay out prompts and chats with the tokenizer's chat template, if it has one."
+        True, "Format prompts and chats with the tokenizer's chat template, if it has one."
     )
     chat_template: str | None = option(
         None,
-        "Whose chat template every model reads, where they differ. The result is saved with it.",
+        "Whose chat template to use, if teacher and student differ. It is saved with the result.",
         choices=("teacher", "student"),
     )
-    max_records: int | None = option(None, "Read only this many records. A Hub data set is then streamed.", at_least=1)
+    max_records: int | None = option(
+        None, "Read at most this many records. A Hub data set is then streamed.", at_least=1
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.separator in ("tab", "\\t"):
             self.separator = "\t"
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n '):
-            raise ConfigError(f"separator must be `tab` or one character such as ';', not {self.separator!r}.")
+            raise OptionError("separator", f"must be `tab` or one character such as ';', not {self.separator!r}.")
         try:
             io.TextIOWrapper(io.BytesIO(), self.encoding or "utf-8")
         except (LookupError, ValueError):
-            raise ConfigError(f"encoding cannot be {self.encoding!r}. Try utf-8, cp1252 or shift_jis.") from None
+            raise OptionError("encoding", f"cannot be {self.encoding!r}. Try utf-8, cp1252 or shift_jis.") from None
         if wrong := [pair for pair in self.tag_map if not all(pair.partition("="))]:
-            raise ConfigError(
-                f"tag_map takes pairs of the data's name and the model's, such as group=ORG, not {wrong[0]!r}."
+            raise OptionError(
+                "tag_map", f"takes pairs of the data's name and the model's, such as group=ORG, not {wrong[0]!r}."
             )
         kinds = (
             self.text_column or self.pair_column,
@@ -71,13 +73,12 @@ class DataOptions(Options):
             raise ConfigError("Name the columns of one kind of record: text, prompt and completion, messages, or ids.")
 
 # %% ../../nbs/api/options/data.ipynb #44f1c9e1
-@dataclass(kw_only=True)
 class WritingOptions(Options):
-    "Data that the model writes"
+    "Generated data"
 
     write_tokens: int | None = option(
         None,
-        "About how many tokens the model writes, with no --data or with bare prompts. "
-        "By default as many as the run reads, up to 65,536.",
+        "About how many tokens of data the model generates, when there is no --data or it has only prompts. By "
+        "default, as many as the run reads, up to 65,536.",
         at_least=1,
     )

@@ -9,19 +9,17 @@ __all__ = ['SPARSE_METHODS', 'STRUCTURED_METHODS', 'LayerChoice', 'parse_pattern
 # %% ../../nbs/api/options/pruning.ipynb #253463a6
 import pkgutil
 import re
-from dataclasses import dataclass
 from importlib.resources import files
 
-from ..errors import ConfigError
+from ..errors import OptionError, spell
 from .schema import Options, option
 
 # %% ../../nbs/api/options/pruning.ipynb #5e4122e5
-@dataclass(kw_only=True)
 class LayerChoice(Options):
-    "Which linear layers to work on. By default, all those inside the blocks."
+    "Layers. By default, every linear layer inside the blocks."
 
-    include: tuple[str, ...] = option((), "Work only on layers whose names match, such as mlp or 'layers.0.*'.")
-    exclude: tuple[str, ...] = option((), "Leave alone the layers whose names match.")
+    include: tuple[str, ...] = option((), "Change only the layers whose names match, such as mlp or 'layers.0.*'.")
+    exclude: tuple[str, ...] = option((), "Leave the layers whose names match unchanged.")
 
 # %% ../../nbs/api/options/pruning.ipynb #7bd03e65
 def parse_pattern(text: str) -> tuple[str, int, int]:
@@ -33,9 +31,10 @@ def parse_pattern(text: str) -> tuple[str, int, int]:
         return "n:m", int(found[1]), int(found[2])
     if found := re.fullmatch(r"(?:block:)?([1-9]\d{0,3})x([1-9]\d{0,3})", text):
         return "block", int(found[1]), int(found[2])
-    raise ConfigError(
-        f"pattern cannot be {text!r}. Give unstructured, N:M with 0 < N <= M (2:4 keeps 2 of every 4), "
-        "or the size of a block (16x16; block alone means 4x4)."
+    raise OptionError(
+        "pattern",
+        f"cannot be {text!r}. Give unstructured, N:M with 0 < N <= M (2:4 keeps 2 of every 4), "
+        "or the size of a block (16x16; block alone means 4x4).",
     )
 
 # %% ../../nbs/api/options/pruning.ipynb #c017d3fb
@@ -43,13 +42,13 @@ SPARSE_METHODS = ("magnitude", "wanda", "sparsegpt", "admm")
 STRUCTURED_METHODS = ("depth", "width", "hidden", "experts")
 
 
-@dataclass(kw_only=True)
 class PruningOptions(LayerChoice):
-    "How to prune."
+    "Pruning"
 
     method: str = option(
         "admm",
-        "depth, width, hidden, experts and vocabulary shrink the model; the others set weights to zero.",
+        "The pruning method. depth, width, hidden, experts and vocabulary make the model smaller; the others set "
+        "weights to zero.",
         choices=(*SPARSE_METHODS, *STRUCTURED_METHODS, "vocabulary"),
     )
     sparsity: float | None = option(
@@ -58,10 +57,10 @@ class PruningOptions(LayerChoice):
         at_least=0,
         below=1,
     )
-    pattern: str = option("unstructured", "Where zeros fall: unstructured, N:M such as 2:4, or blocks such as 4x4.")
+    pattern: str = option("unstructured", "The sparsity pattern: unstructured, N:M such as 2:4, or blocks such as 4x4.")
     schedule: str = option(
         "one-shot",
-        "Prune at once, or in rounds during recovery training.",
+        "Prune all at once, or a little at a time during training.",
         choices=("one-shot", "gradual", "cubic"),
     )
 
@@ -72,12 +71,13 @@ class PruningOptions(LayerChoice):
             plain = {"pattern": "unstructured", "schedule": "one-shot", "include": (), "exclude": ()}
             for name, default in plain.items():
                 if getattr(self, name) != default:
-                    raise ConfigError(f"{name} is for the sparse methods, not for {self.method}. Leave it out.")
+                    raise OptionError(name, f"is for the sparse methods, not for {self.method}. Leave it out.")
         implied = 1 - kept / group if kind == "n:m" else None
         if implied is not None and self.sparsity is not None and abs(self.sparsity - implied) > 0.005:
-            raise ConfigError(
-                f"pattern {self.pattern} keeps {kept} of every {group}, which is sparsity {implied:g} and not "
-                f"{self.sparsity:g}. Leave sparsity out."
+            raise OptionError(
+                "pattern",
+                f"{self.pattern} keeps {kept} of every {group}, which is sparsity {implied:g} and not "
+                f"{self.sparsity:g}. Leave {spell('sparsity')} out.",
             )
         self.sparsity = next(value for value in (implied, self.sparsity, 0.5) if value is not None)
 
@@ -92,35 +92,34 @@ _modules = pkgutil.iter_modules([str(files("entrenar") / "pruning" / "axes")])
 AXIS_NAMES += [module.name for module in _modules if module.name not in ("base", "standard")]
 
 # %% ../../nbs/api/options/pruning.ipynb #0d75088b
-@dataclass(kw_only=True)
 class BudgetOptions(Options):
-    "How much of a model to keep."
+    "How much to keep"
 
-    keep: float = option(
-        0.7, "The share of the blocks' parameters that stays. With a goal, it is found by search.", above=0, at_most=1
-    )
+    keep: float = option(0.7, "The share of the transformer blocks' parameters to keep.", above=0, at_most=1)
     shrink: tuple[str, ...] = option(
         ("blocks", "neurons", "heads"),
-        "What may be removed. The default includes a mixture's experts.",
+        "Which parts may be removed. By default, a mixture's experts may be too.",
         choices=AXIS_NAMES,
     )
     width_multiple: int = option(
         32,
-        "MLP and hidden widths are a multiple of this, and from 128 on the heads' too. --bits raises the default for a wide model.",
+        "MLP and hidden widths are rounded to a multiple of this; from 128 up, so is the heads' total width. "
+        "--bits raises the default for a wide model.",
         at_least=1,
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.shrink:
-            raise ConfigError(f"shrink must name at least one of {', '.join(AXIS_NAMES)}.")
+            raise OptionError("shrink", f"must name at least one of {', '.join(AXIS_NAMES)}.")
 
 # %% ../../nbs/api/options/pruning.ipynb #f4ec7a4e
-@dataclass(kw_only=True)
 class VocabularyOptions(Options):
     "Vocabulary"
 
-    trim_vocabulary: bool = option(False, "Also keep only the share --keep of the tokens, and all that the data uses.")
+    trim_vocabulary: bool = option(
+        False, "Also trim the vocabulary, to the share --keep of its tokens. Every token in the data stays."
+    )
     vocabulary_size: int | None = option(None, "Trim the vocabulary to this many tokens.", at_least=1)
 
     def __post_init__(self) -> None:

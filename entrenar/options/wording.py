@@ -22,7 +22,8 @@ _FLAG = re.compile(_QUOTED + r"|(?<![^\s(])--(?P<no>no-)?(?P<name>[a-z][a-z-]*[a
 
 def keywords_of(*groups: type, arguments: Iterable[str] = ()) -> Keywords:
     "The options of `groups`, each under the name that its flag has, and other `arguments`."
-    options = {one.metadata.get("like", one.name): one for group in groups for one in dataclasses.fields(group)}
+    options = {one.name: one for group in groups for one in dataclasses.fields(group)}
+    options |= {theirs: options[ours] for group in groups for theirs, ours in getattr(group, "renamed", {}).items()}
     return dict.fromkeys(arguments) | options
 
 

@@ -16,7 +16,7 @@ from ..artifact import Artifact
 from ..console import log
 from ..distillation.callbacks import Callback
 from ..errors import ConfigError, ModelError
-from ..options.server import base_url, is_url
+from ..options.training import base_url, is_url
 from ..options.verbs import PipelineOptions
 from .resume import earlier_report
 from ..steps.aligned import reads_apart, refuse_apart, with_translator

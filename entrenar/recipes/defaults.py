@@ -17,7 +17,7 @@ from ..console import log
 from ..errors import ModelError
 from ..models.loading import load_config
 from ..options.schema import Options
-from ..options.server import is_url
+from ..options.training import is_url
 from ..tasks.base import Task, task_for
 
 # %% ../../nbs/api/recipes/defaults.ipynb #817a6e96

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import ConfigError
 from ..options.schema import takes
-from ..options.server import is_url
+from ..options.training import is_url
 from ..options.verbs import DistillOptions
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline

@@ -14,8 +14,8 @@ from ..artifact import unwrapped
 from ..console import log
 from ..errors import ConfigError, ModelError
 from ..formats.gguf_file import read_gguf
-from ..options.export import ExportOptions
 from ..options.schema import takes
+from ..options.verbs import ExportOptions
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
 from .defaults import warn_of_unbound_type

@@ -17,8 +17,8 @@ from ..console import collect_warnings
 from ..files import writing
 from ..merging import streaming
 from ..models.loading import quiet_transformers
-from ..options.merging import MergeOptions
 from ..options.schema import takes
+from ..options.verbs import MergeOptions
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
 from ..scratch import Scratch

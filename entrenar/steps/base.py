@@ -30,7 +30,8 @@ class Step:
     learns: ClassVar[bool] = True  # whether it reads `context.data.train`, so that other data must be held out
     rereads: ClassVar[bool] = False  # whether it reads the data's sources again, so that an iterator must be stored
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **keywords: bool) -> None:
+        super().__init_subclass__(**keywords)
         cls.name = vars(cls).get("name", cls.__name__)
 
     def check(self, artifact: Artifact, context: Context) -> Artifact | None:
@@ -102,7 +103,7 @@ class Step:
         vars(self)["_frozen"] = True
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_frozen" in vars(self):
+        if "_frozen" in vars(self) and name != "given":
             raise FrozenInstanceError(f"cannot assign to field {name!r}")
         super().__setattr__(name, value)
 

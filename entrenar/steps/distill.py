@@ -6,7 +6,7 @@
 __all__ = ['Distill']
 
 # %% ../../nbs/api/steps/distill.ipynb #41bb04a0
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -29,9 +29,7 @@ from ..errors import ConfigError
 from ..losses.features import AttentionTransfer, ProgressiveDistillation
 from ..losses.logits import DistillationLoss
 from ..models.adapters import attach
-from ..options.schema import like
-from ..options.server import ServerOptions
-from ..options.verbs import FREE_TO_CHANGE, DistillOptions, RunOptions, TrainerOptions
+from ..options.verbs import FREE_TO_CHANGE, RunOptions, TeacherOptions, TrainerOptions
 from ..pruning.schedules import HoldMasks, ScheduledPruning
 from ..pruning.zeros import find_masks
 from ..quantization.training import QuantizationAware
@@ -62,11 +60,8 @@ def trainer_config(options: RunOptions, window: int, folder: Path | None) -> Tra
     )
 
 # %% ../../nbs/api/steps/distill.ipynb #01ee1e27
-@dataclass(kw_only=True, repr=False)
-class _Lessons(Step, ServerOptions, TrainerOptions):
+class _Lessons(Step, TeacherOptions, TrainerOptions):
     "The options of training, the data that it reads, and the memory and time that it takes."
-
-    teacher_weights: tuple[float, ...] = like(DistillOptions, "teacher_weights")
 
     def __post_init__(self) -> None:
         self.default_steps(200)
@@ -74,7 +69,7 @@ class _Lessons(Step, ServerOptions, TrainerOptions):
 
     def settings(self, context: Context) -> RunOptions:
         "Its options, together with the run's."
-        return RunOptions.of(self, **vars(context.options))
+        return RunOptions.of(self, context.options)
 
     def adjust(self, context: Context) -> Context:
         if self.finetune == "prefix":
@@ -142,7 +137,6 @@ class _Lessons(Step, ServerOptions, TrainerOptions):
             raise ConfigError(f"Training would need {sizes}. {hint} To try anyway, pass --no-memory-check.")
 
 # %% ../../nbs/api/steps/distill.ipynb #ac606265
-@dataclass(kw_only=True, repr=False)
 class Distill(_Lessons):
     "Train for `steps` or `epochs`, with the run's originals as teachers."
 

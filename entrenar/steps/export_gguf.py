@@ -24,9 +24,8 @@ from ..formats.gguf_plan import choose_types, pack_for_file, round_for_file, sen
 from ..models.experts import Matrix
 from ..models.memory import available_memory, empty_model
 from ..models.paging import is_paging
-from ..options.export import FormatOptions
-from ..options.quantization import MIXES, bytes_of
-from ..options.schema import like
+from ..options.common import bytes_of
+from ..options.quantization import MIXES, FormatOptions
 from ..quantization.blocks import BlockGrid
 from .base import Cost, pass_flops, shape_of
 from .calibrated import Calibrated
@@ -42,10 +41,10 @@ class ExportGGUF(Export):
 
     name = "exporting"
     format: str = "gguf"
-    size: str | None = like(FormatOptions, "size")  # such as "85MB"
-    method: str | None = like(FormatOptions, "method")  # by default gptq, or for a `type` with too little text, rtn
-    steps: int = like(FormatOptions, "steps")  # of training the scales
-    lr: float = like(FormatOptions, "lr")
+    size: str | None = None  # such as "85MB"
+    method: str | None = None  # by default gptq, or for a `type` with too little text, rtn
+    steps: int = 0  # of training the scales
+    lr: float = FormatOptions.lr
     calibration_samples: int = 32
     calibration_seq_len: int | None = None  # by default the run's window
 

@@ -6,15 +6,13 @@
 __all__ = ['FitBlocks']
 
 # %% ../../nbs/api/steps/fit.ipynb #81f0b03f
-from dataclasses import dataclass
 from typing import Any
 
 from ..artifact import Artifact
 from ..console import collect_warnings, log
 from ..data.collator import Batch
 from ..errors import ConfigError, ModelError
-from ..options.schema import Options, like, option
-from ..options.verbs import CompressOptions
+from ..options.schema import Options, option
 from ..pruning.blockwise import find_layout, fit_blocks
 from ..pruning.zeros import find_masks
 from .base import Cost, Step, bf16_share, shape_of
@@ -22,13 +20,12 @@ from .calibrated import Calibrated
 from .context import Context
 
 # %% ../../nbs/api/steps/fit.ipynb #13bd4639
-@dataclass(kw_only=True, repr=False)
 class FitBlocks(Step, Options):
     "Fit each MLP of a pruned model to the original's residual stream, on about `tokens` tokens."
 
     name = "fitting"
     tokens: int = option(131_072, "How many to fit on, drawn from all over the data.", at_least=1)
-    calibration_seq_len: int = like(CompressOptions, "calibration_seq_len")
+    calibration_seq_len: int = option(256, "The length of each sequence.", at_least=2)
 
     def tokens_read(self, context: Context) -> float:
         return self.tokens

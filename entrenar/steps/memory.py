@@ -19,7 +19,7 @@ from ..errors import ConfigError
 from ..models.adapters import Full, LoRA, Method, PrefixTuning, QLoRA
 from ..models.loading import resolve_device
 from ..models.memory import ModelShape, available_memory, inference_memory, training_memory
-from ..options.quantization import bytes_of
+from ..options.common import bytes_of
 from ..options.training import TrainingOptions
 from ..options.verbs import EstimateOptions, RunOptions
 from .base import works_in_bf16

@@ -21,7 +21,7 @@ from ..files import atomic
 from ..merging import streaming
 from ..merging.checkpoints import Adapted, reference_model
 from ..models.loading import load_config, load_model, model_folder
-from ..options.merging import MergingOptions
+from ..options.verbs import MergingOptions
 from ..scratch import Scratch
 from .base import Step
 from .context import Context
@@ -39,7 +39,6 @@ def _check_modules(first: Artifact, other: Artifact) -> None:
         log.warning(f"{first.name} and {other.name} differ in {', '.join(places)}. The merge takes the first.")
 
 # %% ../../nbs/api/steps/merge.ipynb #ebf0e20a
-@dataclass(kw_only=True, repr=False)
 class Merge(Step, MergingOptions):
     "Merge the models that the run was given. The result takes the config and the tokenizer of the first."
 

@@ -7,7 +7,7 @@ __all__ = ['Prune', 'TakeBlocks']
 
 # %% ../../nbs/api/steps/prune.ipynb #a62c97e4
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from ..errors import ConfigError
 from ..models.anatomy import find_blocks
 from ..models.surgery import check_keep_blocks, is_encoder_decoder, keep_blocks, stack_depths
 from ..options.pruning import BudgetOptions, PruningOptions
-from ..options.schema import like
+from ..options.schema import option
 from ..options.verbs import StudentOptions
 from ..pruning.checks import check_prunable
 from ..pruning.metrics import PruningMetrics, PruningResult, PruningStage
@@ -56,12 +56,11 @@ def _with_blocks(artifact: Artifact, kept: list[int]) -> dict[str, Any]:
     return {"kept_blocks": [artifact.kept_blocks[i] for i in kept] if artifact.kept_blocks else kept, "masks": {}}
 
 # %% ../../nbs/api/steps/prune.ipynb #0b340182
-@dataclass(kw_only=True, repr=False)
 class Prune(Calibrated, BudgetOptions, PruningOptions):
     "Keep the share `keep` of the blocks' parameters; or prune by `method`, to a `sparsity`."
 
     name = "pruning"
-    keep: float | None = like(BudgetOptions, "keep", None)  # type: ignore[assignment]
+    keep: float | None = option(None, "The share of the blocks' parameters to keep.", above=0, at_most=1)  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
         given = self.sparsity
@@ -142,7 +141,6 @@ def _depths(artifact: Artifact) -> list[int]:
     return list(map(len, artifact.kept_by_stack)) or stack_depths(model)
 
 
-@dataclass(kw_only=True, repr=False)
 class TakeBlocks(Step, StudentOptions):
     "Keep `student_layers` evenly spaced blocks, or half of them; of an encoder-decoder, that many in each stack."
 

@@ -6,7 +6,6 @@
 __all__ = ['Quantize']
 
 # %% ../../nbs/api/steps/quantize.ipynb #7c770825
-from dataclasses import dataclass
 from typing import Any
 
 from ..artifact import Artifact
@@ -18,7 +17,6 @@ from .context import Context
 from .verification import check_layers_run
 
 # %% ../../nbs/api/steps/quantize.ipynb #a6eb16d5
-@dataclass(kw_only=True, repr=False)
 class Quantize(Calibrated, QuantizationOptions):
     "Store each weight of the blocks in `bits` bits."
 

@@ -8,7 +8,7 @@ __all__ = ['TrimVocabulary']
 # %% ../../nbs/api/steps/vocabulary.ipynb #30132052
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,8 +21,8 @@ from ..errors import ConfigError, DataError, ModelError
 from ..models.memory import empty_model
 from ..models.pieces import Pieces, trim_tokenizer
 from ..models.vocabulary import required_ids
-from ..options.pruning import BudgetOptions, VocabularyOptions
-from ..options.schema import Options, like, option
+from ..options.pruning import BudgetOptions
+from ..options.schema import Options, option
 from ..pruning.vocabulary import Vocabulary, choose_tokens
 from .base import Step, require_data
 from .context import Context
@@ -64,12 +64,11 @@ def _outputs(artifact: Artifact, tokens: torch.Tensor) -> torch.Tensor:
     return artifact.task.read_output(artifact.read()(**inputs), inputs).flatten(0, -2).float()
 
 # %% ../../nbs/api/steps/vocabulary.ipynb #a6f9bd6c
-@dataclass(kw_only=True, repr=False)
 class TrimVocabulary(Step, Options):
     "Keep `size` tokens, or else the share `keep` of them; and never fewer than the training data uses."
 
     name, rereads = "trimming the vocabulary", True
-    size: int | None = like(VocabularyOptions, "vocabulary_size")
+    size: int | None = option(None, "How many tokens to keep.", at_least=1)
     keep: float = option(BudgetOptions.keep, "The share of the tokens that stays.", above=0, at_most=1)
 
     def budget(self, tokens: int) -> int:
