@@ -6,24 +6,21 @@
 __all__ = []
 
 # %% ../../nbs/api/steps/calibrated.ipynb #4b60de1a
-from dataclasses import dataclass
 from typing import Any
 
 from ..artifact import Artifact
 from ..data.collator import Batch
 from ..models.loading import context_length
-from ..options.schema import Options, like, option
-from ..options.verbs import CompressOptions
+from ..options.schema import option
+from ..options.verbs import CalibrationOptions
 from .base import Cost, Step, shape_of
 from .context import Context
 
 # %% ../../nbs/api/steps/calibrated.ipynb #7d43836c
-@dataclass(kw_only=True, repr=False)
-class Calibrated(Step, Options):
+class Calibrated(Step, CalibrationOptions):
     "A step that measures the model on some of the training data."
 
-    calibration_samples: int = like(CompressOptions, "calibration_samples")
-    calibration_seq_len: int | None = like(CompressOptions, "calibration_seq_len")  # None is the run's window
+    calibration_seq_len: int | None = option(256, "None is the run's sequence length.", at_least=2)  # type: ignore[assignment]
     spread: bool = option(True, "Draw the windows from all over the data, and not from its start.")
 
     def _length(self, artifact: Artifact, context: Context) -> int:
