@@ -4862,6 +4862,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                   'entrenar/tasks/embedding.py'),
                                           'entrenar.tasks.embedding._nearest': ( 'api/tasks/embedding.html#_nearest',
                                                                                  'entrenar/tasks/embedding.py'),
+                                          'entrenar.tasks.embedding._no_labels': ( 'api/tasks/embedding.html#_no_labels',
+                                                                                   'entrenar/tasks/embedding.py'),
                                           'entrenar.tasks.embedding._overlap': ( 'api/tasks/embedding.html#_overlap',
                                                                                  'entrenar/tasks/embedding.py')},
             'entrenar.tasks.embedding_texts': { 'entrenar.tasks.embedding_texts.SeparateTexts': ( 'api/tasks/embedding_texts.html#separatetexts',

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from .columns import BESIDE_IDS, is_number, plain
 from .display import quoted
 from .examples import IGNORE, Example, as_ids
-from ..errors import DataError
+from ..errors import DataError, spell
 from ..registry import as_task
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def as_score(value: Any) -> float:
         return math.nan
     if is_number(word) and abs(score := float(word.replace(",", "."))) < 1e38:
         return score
-    raise DataError(f"the score {quoted(value)} is not a number. Mend it, or see --label-column.")
+    raise DataError(f"the score {quoted(value)} is not a number. Mend it, or see {spell('label_column')}.")
 
 # %% ../../nbs/api/data/cells.ipynb #5e286ad0
 def as_objects(value: Any, name: Any) -> list[dict[str, Any]]:

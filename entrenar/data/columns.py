@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..console import log
 from .display import quoted
-from ..errors import DataError, did_you_mean
+from ..errors import DataError, did_you_mean, spell
 from ..options.data import DataOptions
 from ..registry import as_task
 
@@ -94,7 +94,7 @@ class _Sample:
         if matches or (wanted.isdecimal() and 1 <= int(wanted) <= len(keys)):
             return matches[0] if matches else keys[int(wanted) - 1]
         raise DataError(
-            f"{self.name} has no column {wanted!r} for --{role}-column. {did_you_mean(wanted, map(str, keys[:50]))}"
+            f"{self.name} has no column {wanted!r} for {spell(role + '_column')}. {did_you_mean(wanted, map(str, keys[:50]))}"
         )
 
     def holds_lists(self, key: Any) -> bool:
@@ -126,7 +126,7 @@ class _Sample:
         best = [key for key in keys if plain(key) == plain(NAMES[role][0])] or keys
         if len(best) > 1:
             raise DataError(
-                f"{self.name}: {best[0]!r} and {best[1]!r} could both be the {role}. Choose with --{role}-column."
+                f"{self.name}: {best[0]!r} and {best[1]!r} could both be the {role}. Choose with {spell(role + '_column')}."
             )
         if best:
             self.roles[role] = best[0]
@@ -148,16 +148,15 @@ def _find_prompts(sample: _Sample, task: "Task") -> bool:
     if not (prompts and completions):
         for role, other in (("prompt", "completion"), ("completion", "prompt")):
             if role in sample.roles:
-                raise DataError(f"{sample.name}: name the --{other}-column too. Its columns are {sample.listing}.")
+                raise DataError(
+                    f"{sample.name}: name the {spell(other + '_column')} too. Its columns are {sample.listing}."
+                )
         return False
     sample.take("prompt", [key for key in prompts if plain(key) not in ("input", "source")] or prompts)
     sample.take("completion", completions)
     return True
 
 # %% ../../nbs/api/data/columns.ipynb #fd5ec619
-_FLAGS = "--text-column, or with --prompt-column and --completion-column, --messages-column or --ids-column"
-
-
 def _find_unnamed(sample: _Sample) -> None:
     "In a table of scores that has no header: one or two columns of words, and perhaps one of numbers."
     free = [key for key in sample.values if key not in sample.roles.values()]
@@ -184,11 +183,15 @@ def _find_text(sample: _Sample, task: "Task") -> None:
         prose = next(filter(None, (list(filter(test, free)) for test in tests)), [])
         if len(prose) != 1:
             raise DataError(
-                f"{sample.name}: cannot tell which column to read, of {sample.listing}. Name it with {_FLAGS}."
+                f"{sample.name}: cannot tell which column to read, of {sample.listing}. Name it with "
+                f"{spell('text_column')}, or with {spell('prompt_column')} and {spell('completion_column')}, "
+                f"{spell('messages_column')} or {spell('ids_column')}."
             )
         sample.roles["text"] = prose[0]
         if not str(prose[0]).isdigit():
-            log.warning(f"{sample.name}: took {prose[0]!r} as the text. To choose another, pass --text-column.")
+            log.warning(
+                f"{sample.name}: took {prose[0]!r} as the text. To choose another, pass {spell('text_column')}."
+            )
 
 # %% ../../nbs/api/data/columns.ipynb #000f2cce
 def _find_lists(sample: _Sample) -> bool:
@@ -211,7 +214,7 @@ def _find_unprompted(sample: _Sample) -> bool:
     if any(map(sample.holds_lists, sample.named("prompt"))):
         raise DataError(
             f"{sample.name} is prompt-only: `prompt` has no answers beside it, among {sample.listing}. "
-            "Add a `completion`, or name it with --completion-column."
+            f"Add a `completion`, or name it with {spell('completion_column')}."
         )
     return False
 

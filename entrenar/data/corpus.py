@@ -24,7 +24,7 @@ from .records import Record, RecordReader
 from .sources import measuring_splits
 from .splitting import Part, draw, draw_by_position, without
 from .store import TokenStore
-from ..errors import ConfigError, DataError, spell
+from ..errors import ConfigError, DataError, command, spell
 from ..options.data import DataOptions
 from ..registry import as_task
 
@@ -189,7 +189,7 @@ def load_corpus(
     lengths = store.index["length"]
     kept = np.flatnonzero(lengths)
     if not len(kept):
-        raise DataError(f"{reader.name} has no token to learn from. See how it is read with `entrenar data`.")
+        raise DataError(f"{reader.name} has no token to learn from. See how it is read with {command('data', 'FILE')}.")
     reading = reader.summary | encoder.findings
     dropped = {"without_answer": encoder.counts["without_answer"], "without_tokens": len(store) - len(kept)}
     reading["dropped"] |= {cause: count for cause, count in dropped.items() if count}

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from ..console import log
-from ..errors import DataError
+from ..errors import DataError, spell
 from ..files import guess_encoding
 
 # %% ../../nbs/api/data/decoding.ipynb #e25762f7
@@ -61,11 +61,11 @@ def find_encoding(path: Path) -> str:
     if _BINARY.match(head) or (encoding in ("utf-8", "cp1252") and head.count(0) > 4 + len(head) // 50):
         raise DataError(
             f"{path} is not a text file. Unpack it, or export it as text, CSV, JSONL or Parquet. "
-            "If it is text after all, name its --encoding."
+            f"If it is text after all, name its {spell('encoding')}."
         )
     if encoding == "cp1252":
         log.warning(
-            f"{path} is not UTF-8, and was read as Windows-1252. If its letters look wrong, name its --encoding."
+            f"{path} is not UTF-8, and was read as Windows-1252. If its letters look wrong, name its {spell('encoding')}."
         )
     return encoding
 
@@ -87,7 +87,8 @@ class TextFile:
             again = self._read(by_line=True, errors="replace") if errors == "strict" else ()
             line = 1 + sum(part.endswith("\n") for part in takewhile(lambda part: "\ufffd" not in part, again))
             raise DataError(
-                f"{self.path}, line {line}: this is not valid {self.encoding}. Mend it, or name the file's --encoding."
+                f"{self.path}, line {line}: this is not valid {self.encoding}. "
+                f"Mend it, or name the file's {spell('encoding')}."
             ) from None
 
     def blocks(self) -> Iterator[str]:

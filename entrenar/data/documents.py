@@ -23,7 +23,7 @@ from .records import Record, RecordReader
 from .shapes import is_bookkeeping
 from .store import Document, text_key
 from .tokenizing import MAX_UNCUT, Frame, encode, encode_stream
-from ..errors import DataError
+from ..errors import DataError, spell
 
 # %% ../../nbs/api/data/documents.ipynb #7e00eaef
 def class_index(
@@ -46,7 +46,9 @@ def class_index(
         theirs = [name.casefold() for name in source_names or []]
         return known.index(theirs[int(number)]) if theirs and sorted(theirs) == sorted(known) else int(number)
     choices = f"{', '.join(names[:20])}, or a number from 0 to {len(names) - 1}" if names else "a whole number from 0"
-    raise DataError(f"the label {quoted(label)} is not one of the model's. Use {choices}; or see --label-column.")
+    raise DataError(
+        f"the label {quoted(label)} is not one of the model's. Use {choices}; or see {spell('label_column')}."
+    )
 
 # %% ../../nbs/api/data/documents.ipynb #f844368a
 def _size(record: Record) -> int:
@@ -195,7 +197,7 @@ class DocumentEncoder:
         if counts["labelled"] and counts["unlabelled"]:
             log.warning(f"{name}: {counts['unlabelled']:,} record(s) have no label.")
         elif counts["unlabelled"] and self.reader.sources[0].get("unused_columns"):
-            log.warning(f"{name}: found no labels. If it has them, name their column with --label-column.")
+            log.warning(f"{name}: found no labels. If it has them, name their column with {spell('label_column')}.")
         if counts["without_answer"]:
             log.warning(
                 f"{name}: left out {counts['without_answer']:,} chat(s) in which the assistant says nothing to learn."

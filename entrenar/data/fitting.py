@@ -16,7 +16,7 @@ from .examples import Dataset, Example, LazyExamples
 from .splitting import cut_spans
 from .store import TokenStore
 from .tokenizing import Frame
-from ..errors import ConfigError, DataError
+from ..errors import ConfigError, DataError, advice, spell
 from ..registry import as_task
 
 if TYPE_CHECKING:
@@ -33,7 +33,8 @@ def _count_left_out(name: str, excess: np.ndarray, useless: int, seq_len: int) -
     if counts["truncated"]:
         log.warning(
             f"{name}: {counts['truncated']:,} record(s) are longer than {seq_len} tokens, and lose "
-            f"{counts['truncated_tokens']:,} tokens from their ends. A larger --seq-len would keep them."
+            f"{counts['truncated_tokens']:,} tokens from their ends."
+            + advice("A larger {} would keep them.", "seq_len")
         )
     if useless:
         log.warning(f"{name}: left out {useless:,} record(s) with nothing to predict in their first {seq_len} tokens.")
@@ -111,7 +112,7 @@ class Fitter:
         if not len(spans):
             raise DataError(
                 f"{name} has no token to learn from in the first {seq_len} of any record. "
-                "Raise --seq-len above the length of the prompts, or check the labels."
+                f"Raise {spell('seq_len')} above the length of the prompts, or check the labels."
             )
         spans = spans if seed is None else self._shuffled(spans, seed)
         inputs, targets = task.lengths(self, spans)

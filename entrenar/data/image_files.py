@@ -21,7 +21,7 @@ from ..console import log
 from .display import quoted
 from .examples import IGNORE
 from .sources import files_under
-from ..errors import DataError
+from ..errors import DataError, spell
 
 # %% ../../nbs/api/data/image_files.ipynb #b00cb94e
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
@@ -63,7 +63,7 @@ def find_images(source: Any) -> tuple[list[tuple[Path, str]], int]:
     "Each image in some folders, files or patterns, with its subfolder; and how many other files there are."
     names = list(source) if isinstance(source, list | tuple) else [source]
     if not names or not all(isinstance(name, str | os.PathLike) for name in names):
-        raise DataError("A model of images needs a folder of images. Give one as --data.")
+        raise DataError(f"A model of images needs a folder of images. Give one as {spell('data')}.")
     files = [found for name in names for found in _files(os.fspath(name))]
     images = [(path, folder) for path, folder in files if path.suffix.lower() in _SUFFIXES.split()]
     others = Counter(

@@ -18,7 +18,7 @@ from .columns import NAMES, find_columns, named_columns, plain
 from .display import quoted
 from .records import DataLayout, Record, RecordReader, to_records
 from .sources import DataSource
-from ..errors import DataError
+from ..errors import DataError, spell
 from ..options.data import DataOptions
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ def read_prompts(data: Any, options: DataOptions, task: "Task") -> list[Record] 
     if unused := [quoted(name) for source in reader.sources for name in source.get("unused_columns", ())]:
         notes.append(
             f"{reader.name} was read as prompts with no answers, without {', '.join(dict.fromkeys(unused))}. "
-            "If it has answers, name them with --completion-column."
+            f"If it has answers, name them with {spell('completion_column')}."
         )
     for note in notes:
         log.warning(note)

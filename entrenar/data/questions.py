@@ -20,7 +20,7 @@ from .decoding import TextFile
 from .display import quoted
 from .records import DataLayout, Record
 from .sources import DataSource
-from ..errors import DataError
+from ..errors import DataError, spell
 from ..options.data import DataOptions
 
 if TYPE_CHECKING:
@@ -152,7 +152,7 @@ class QuestionsOrText(Questions):
         if "question" not in found and ("text" not in found or "pair" in found or (asks and not options.text_column)):
             raise DataError(
                 f"{source.name} needs a question and its context in each record, as text, and has {quoted(list(rows[0]), 80)}. "
-                "Name the question with --text-column, and the context with --pair-column."
+                f"Name the question with {spell('text_column')}, and the context with {spell('pair_column')}."
             )
         return found
 

@@ -14,7 +14,7 @@ from .cells import as_list, as_messages, as_objects, as_text
 from .columns import BESIDE_CHATS, BESIDE_IDS, NAMES, plain
 from .display import quoted
 from .templates import Message
-from ..errors import DataError
+from ..errors import DataError, spell
 
 # %% ../../nbs/api/data/shapes.ipynb #4f152732
 def as_row(value: Any, takes_pairs: bool = False) -> Any:
@@ -148,5 +148,5 @@ def check_no_media(row: Mapping[Any, Any]) -> None:
         if str(key).lower() in _MEDIA and value is not None and str(value) not in ("", "[]"):
             raise DataError(
                 f"this record has {key!r}, and only text is supported. To read its text alone, name the columns with "
-                "--messages-column, or --prompt-column and --completion-column."
+                f"{spell('messages_column')}, or {spell('prompt_column')} and {spell('completion_column')}."
             )

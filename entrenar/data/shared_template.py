@@ -21,7 +21,7 @@ from .display import quoted
 from .records import Record
 from .templates import Template, marker_pattern, shared
 from .tokenizing import encode
-from ..errors import DataError, ModelError
+from ..errors import DataError, ModelError, spell
 from ..options.data import DataOptions
 
 # %% ../../nbs/api/data/shared_template.ipynb #b2d59924
@@ -83,7 +83,7 @@ def check_templates(corpus: Corpus, owner: Named, models: Sequence[Named], optio
                 raise ModelError(
                     f"{owner.name} and {other.name} have different chat templates: {record.where} gives "
                     f"{quoted(ours[start:])} and {quoted(theirs[start:])}. Both must read the same tokens, "
-                    "so choose with --chat-template teacher or --chat-template student."
+                    f"so choose with {spell('chat_template', 'teacher')} or {spell('chat_template', 'student')}."
                 )
             log.warning(f"{other.name} reads the chats as {owner.name} lays them out, which is not its own way.")
             found = True

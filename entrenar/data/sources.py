@@ -23,7 +23,7 @@ from .display import quoted
 from .examples import Dataset
 from .json_rows import json_rows, numbered, unwrap
 from .tables import Table
-from ..errors import DataError, require
+from ..errors import DataError, require, spell
 from ..options.data import DataOptions
 
 # %% ../../nbs/api/data/sources.ipynb #504cd1a1
@@ -79,7 +79,10 @@ def open_file(path: Path, options: DataOptions) -> DataSource:
     if kind in ("json", "jsonl") or (kind is None and looks_like_json):
         return DataSource(name, kind or "json", json_rows(file), details)
     if looks_like_json and not options.data_format:
-        log.warning(f"{name} looks like JSON, and was read as plain text. For its records, pass --data-format jsonl.")
+        log.warning(
+            f"{name} looks like JSON, and was read as plain text. "
+            f"For its records, pass {spell('data_format', 'jsonl')}."
+        )
     return DataSource(name, "text", [(name, file)], details)
 
 # %% ../../nbs/api/data/sources.ipynb #f3085ded
@@ -97,7 +100,8 @@ def _files_in(folder: Path, options: DataOptions, dropped: Counter[str]) -> list
     ]
     if not data:
         raise DataError(
-            f"{folder} holds no data file ({' '.join(FORMATS)}). For other names, pass --data-format; images need a model of images."
+            f"{folder} holds no data file ({' '.join(FORMATS)}). For other names, pass {spell('data_format')}; "
+            "images need a model of images."
         )
     dropped["other_files"] += len(files) - len(data)
     return data

@@ -17,7 +17,7 @@ from ..console import log
 from .columns import is_number, known_names, plain
 from .decoding import MAX_RECORD, TextFile, too_large
 from .display import quoted
-from ..errors import DataError
+from ..errors import DataError, spell
 from ..options.data import DataOptions
 
 # %% ../../nbs/api/data/tables.ipynb #7407dc26
@@ -57,7 +57,7 @@ def _rows(file: TextFile, separator: str, quoting: bool, skip: int, strict: bool
     except csv.Error as error:
         raise DataError(
             f"{file.path}, line {start}: a quoted cell is not closed properly ({error}). "
-            "Mend it, or pass --no-quoting if quotes are ordinary text in this file."
+            f"Mend it, or pass {spell('quoting', False)} if quotes are ordinary text in this file."
         ) from error
 
 
@@ -122,7 +122,7 @@ def _first_row_is_header(name: str, rows: list[_Row]) -> bool:
         return True
     raise DataError(
         f"{name}, line {first.line}: cannot tell whether {quoted(first.text.strip(), 80)} names the columns or is a record. "
-        "Pass --header or --no-header; or --skip-lines, if it is neither."
+        f"Pass {spell('header', True)} or {spell('header', False)}; or {spell('skip_lines')}, if it is neither."
     )
 
 # %% ../../nbs/api/data/tables.ipynb #62cc42c8
@@ -159,7 +159,7 @@ def _find_separator(name: str, samples: dict[str, list[_Row]], names: set[str], 
     best = [separator for separator in scores if scores[separator] == max(scores.values())]
     if len(best) > 1:
         raise DataError(
-            f"{name}: its cells could be separated by {best[0]!r} or by {best[1]!r}. Choose with --separator."
+            f"{name}: its cells could be separated by {best[0]!r} or by {best[1]!r}. Choose with {spell('separator')}."
         )
     return best[0] if best else default
 
@@ -204,7 +204,7 @@ class Table:
                 raise DataError(
                     f"{where}: this row has {len(row.cells)} cell(s) and the table has {width}: "
                     f"{quoted(row.text.strip(), 50)}. Mend it, and quote any text that holds {self.separator!r}. "
-                    "Or see --separator, --no-quoting and --skip-lines."
+                    f"Or see {spell('separator')}, {spell('quoting', False)} and {spell('skip_lines')}."
                 )
             elif self.header and row.cells[:width] == self.columns and width > 1:
                 self.counts["repeated_headers"] += 1

@@ -26,7 +26,7 @@ from ..data.shared_template import add_stop_token
 from ..data.sources import builtin_text
 from ..data.tokenizing import Frame, encode
 from .lockstep import Cue, Lockstep, Script
-from ..errors import DataError
+from ..errors import DataError, spell
 from ..evaluation.prompts import CHAT_PROMPTS
 
 # %% ../../nbs/api/distillation/authors.ipynb #bde115a4
@@ -173,7 +173,7 @@ class Answerer(Author):
         random.Random(seed).shuffle(self.prompts)
         self.count = len(self.prompts)
         if not any(self._cue(one) for one in self.prompts):
-            raise DataError(f"No prompt leaves room for an answer in {length} tokens. Raise --seq-len.")
+            raise DataError(f"No prompt leaves room for an answer in {length} tokens. Raise {spell('seq_len')}.")
         if repeats := len(prompts) - self.count:
             log.warning(f"Left out {repeats:,} prompt(s) that repeat another.")
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from ..console import progress
 from .shards import RowStore, intact_shards, write_shard
-from ..errors import ConfigError, ModelError, StorageError
+from ..errors import ConfigError, ModelError, StorageError, spell
 from ..evaluation.outputs import OutputReader, Outputs
 from ..files import read_json, write_json, writing
 from ..losses.divergences import distribution
@@ -34,7 +34,7 @@ def _stored_head(folder: Path, reader: Callable[[], OutputReader], device: torch
     if not (paths := intact_shards(folder, "head")):
         if (view := reader().head) is None:
             raise ModelError(
-                "This teacher's logits are not a plain linear head on a hidden state. Use --cache-kind topk."
+                f"This teacher's logits are not a plain linear head on a hidden state. Use {spell('cache_kind', 'topk')}."
             )
         rule = torch.tensor([view.scale, view.softcap or 0], dtype=torch.float64)
         paths = [write_shard(folder, "head", {**view.layer.state_dict(), "rule": rule})]
@@ -60,9 +60,13 @@ def _check_folder(folder: Path, identity: Mapping[str, Any]) -> None:
     names = [path.name for path in folder.glob("*")]  # listed once, since another process may be marking it
     if "cache.json" in names:
         problem = f"The teacher cache in {folder} was made for another run"
-        check_same(read_json(folder / "cache.json")["identity"], identity, problem, "Give --cache another folder")
+        check_same(
+            read_json(folder / "cache.json")["identity"], identity, problem, f"Give {spell('cache')} another folder"
+        )
     elif folder.is_file() or any(not name.startswith(".") for name in names):
-        raise StorageError(f"{folder} holds something that is not a teacher cache. Give --cache an empty folder.")
+        raise StorageError(
+            f"{folder} holds something that is not a teacher cache. Give {spell('cache')} an empty folder."
+        )
 
 
 def _mark_folder(folder: Path, identity: Mapping[str, Any]) -> None:

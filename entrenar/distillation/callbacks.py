@@ -22,7 +22,7 @@ from .engine import get_weights, set_weights
 from .loop import validation_loss
 from .state import TrainingState
 from .teachers import members
-from ..errors import NumericalError
+from ..errors import NumericalError, spell
 from ..files import jsonable, write_text, writing
 from ..tasks.base import Item
 
@@ -62,7 +62,8 @@ class StopOnNonFinite(Callback):
         if in_a_row >= (5 if trainer.accelerator.scaler is None else 20):
             raise NumericalError(
                 f"The loss or its gradient was not finite for {in_a_row} steps in a row. The run stopped at step "
-                f"{state.global_step}, with the weights of the last good step. Lower --lr, or use --mixed-precision no."
+                f"{state.global_step}, with the weights of the last good step. "
+                f"Lower {spell('lr')}, or use {spell('mixed_precision', 'no')}."
             )
 
     def on_fit_end(self, trainer: "DistillationTrainer") -> None:
@@ -136,7 +137,7 @@ class KeepUntrained:
             log.warning(
                 f"Training did not help: {self.measured} was {self.loss:.4g} before it, and "
                 f"{self.best_trained():.4g} at best. The weights from before training are the ones saved. "
-                "Lower --lr, or raise --batch-size."
+                f"Lower {spell('lr')}, or raise {spell('batch_size')}."
             )
             if trainer.valid:
                 self.state.best_val_loss = self.loss

@@ -20,7 +20,7 @@ from ..console import log
 from .callbacks import Callback
 from .engine import get_optimizer, get_weights, set_optimizer, set_weights
 from .state import restore_state, stored_state
-from ..errors import NewerFormatError, StorageError
+from ..errors import NewerFormatError, StorageError, advice
 from ..files import atomic, locked, read_json, remove, write_json, writing
 from ..store import check_same
 
@@ -159,7 +159,9 @@ class Checkpoints(Callback):
         if interrupted or terminated or trainer.state.global_step % trainer.config.save_every_n_steps == 0:
             self.save(trainer)
         if interrupted or terminated:
-            message = f"Stopped after step {self.saved_at}, which is saved. Add --resume to carry on."
+            message = f"Stopped after step {self.saved_at}, which is saved." + advice(
+                "Add {} to carry on.", "resume", True
+            )
             if terminated:
                 log.info(message)
             raise SystemExit(128 + signal.SIGTERM) if terminated else KeyboardInterrupt(message)

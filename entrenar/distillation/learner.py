@@ -19,7 +19,7 @@ from ..data.examples import IGNORE
 from .aligned import AlignedOutputs
 from .config import TrainerConfig
 from .teachers import Teacher, TeacherOutput, teacher_outputs
-from ..errors import ConfigError, DataError, ModelError
+from ..errors import ConfigError, DataError, ModelError, spell
 from ..evaluation.outputs import OutputReader, Outputs
 from ..losses.features import AttentionTransfer, ProgressiveDistillation, even_mapping
 from ..losses.fused import head_loss
@@ -44,7 +44,7 @@ def logit_loss(
             return head_loss(ours.values, ours.head, (theirs.values, theirs.head), targets, loss, vocab_size).total
     if isinstance(theirs, TopK):
         raise ConfigError(
-            "A topk cache needs the built-in loss and a plain head on the student. Use --cache-kind hidden."
+            f"A topk cache needs the built-in loss and a plain head on the student. Use {spell('cache_kind', 'hidden')}."
         )
     student = ours.logits()[:, :vocab_size]
     teacher = student.detach() if theirs is None else theirs.logits()[:, :vocab_size]
@@ -58,7 +58,7 @@ def logit_loss(
     if not isinstance(loss, DistillationLoss) or (targets != IGNORE).all():
         return loss(student, teacher, targets)
     if loss.alpha == 0 and (targets == IGNORE).all():
-        raise ConfigError("alpha is 0, so only labels count, and this batch has none. Raise --alpha.")
+        raise ConfigError(f"alpha is 0, so only labels count, and this batch has none. Raise {spell('alpha')}.")
     hard = label_loss(student, targets) / len(targets)
     return loss.alpha * loss.soft_loss(student, teacher) + (1 - loss.alpha) * hard
 

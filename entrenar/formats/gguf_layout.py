@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from ..errors import ModelError, require, with_article
+from ..errors import ModelError, advice, require, with_article
 from ..models.loading import task_of
 from ..registry import TASKS
 
@@ -241,7 +241,7 @@ _FAMILIES |= {"mixtral": _mixtral, "qwen3_moe": _qwen3_moe, "granitemoe": _grani
 def gguf_layout(config: PretrainedConfig) -> Layout:
     "The layout of a model with this config, or an error that names what llama.cpp would get wrong."
     if config.model_type not in _FAMILIES or not TASKS[task_of(config)].continues_text:
-        other = "" if TASKS[task_of(config)].generates else " For onnxruntime, pass --format onnx."
+        other = "" if TASKS[task_of(config)].generates else advice("For onnxruntime, pass {}.", "format", "onnx")
         raise ModelError(
             f"GGUF export covers causal language models of the types {', '.join(_FAMILIES)}, and this is "
             f"{with_article(task_of(config))} {config.model_type}. llama.cpp's own convert_hf_to_gguf.py covers more.{other}"

@@ -14,7 +14,7 @@ import numpy as np
 
 from ..artifact import Artifact
 from ..console import format_bytes
-from ..errors import GoalError, spell
+from ..errors import GoalError, command, spell
 from ..formats.gguf_file import header_size
 from .encodings import Encoding, encodings_for, folder_bytes, gguf_bytes, stored_dtype
 from .shapes import Shapes
@@ -197,7 +197,10 @@ def vocabulary_advice(predict: Forecaster) -> str:
         return ""
     tables = {one.weight for one in (model.get_input_embeddings(), model.get_output_embeddings()) if one is not None}
     share = sum(one.numel() for one in tables) / model.num_parameters()
-    advice = f"The vocabulary is {share:.0%} of the parameters: if the model need not read every language, add --trim-vocabulary."
+    advice = (
+        f"The vocabulary is {share:.0%} of the parameters: "
+        f"if the model need not read every language, add {spell('trim_vocabulary', True)}."
+    )
     return advice if share >= 0.3 else ""
 
 
@@ -216,10 +219,10 @@ def _check_size(predict: Forecaster, floor: list[Plan], smallest: Encoding) -> N
     ):
         raise GoalError(
             f"size is {settings.size}, and the weights of {artifact.name} take only {format_bytes(whole)} as they are. "
-            "Ask for less; or to change its format alone, run `entrenar export MODEL`."
+            f"Ask for less; or to change its format alone, run {command('export')}."
         )
     if (least := min((predict.weights(plan, smallest) for plan in floor), default=0)) > predict.size:
-        other = " --format gguf has smaller types." * (
+        other = f" {spell('format', 'gguf')} has smaller types." * (
             settings.format == "transformers" and artifact.task.continues_text
         )
         raise GoalError(

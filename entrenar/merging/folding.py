@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ..errors import EntrenarError, ModelError, NumericalError
+from ..errors import EntrenarError, ModelError, NumericalError, spell
 from .adapters import REPEATABLE_INITS
 from .hollow import adapted_layers, bypassed_layers, hollow_model, is_hollow, load_adapter
 from .layout import Layout
@@ -87,7 +87,9 @@ class Folded:
     def __init__(self, name: str, folder: Path, base: Layout, result: PreTrainedModel) -> None:
         self.name, self.base = name, base
         self._model, self._origins = hollow_model(base)
-        with _asking_peft(f"{name} does not fit {base.name}", "Give the model that it was trained on with --base."):
+        with _asking_peft(
+            f"{name} does not fit {base.name}", f"Give the model that it was trained on with {spell('base')}."
+        ):
             self._init = load_adapter(self._model, folder)
             self._layers = dict(adapted_layers(self._model))
             bypassed = bypassed_layers(self._model, self._layers)

@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..errors import ConfigError, ModelError
+from ..errors import ConfigError, ModelError, advice, command
 
 # %% ../../nbs/api/models/anatomy.ipynb #95ff3f54
 def _is_linear(module: nn.Module) -> bool:
@@ -39,7 +39,7 @@ def _check_not_convolutional(model: nn.Module) -> None:
     if getattr(model, "main_input_name", None) == "pixel_values" and not block_stacks(model):
         raise ModelError(
             f"{type(model).__name__} is a convolutional network, with no transformer blocks to prune or quantize. "
-            "Distil it into a smaller one with --student."
+            f"Distil it into a smaller one: {command('distill', student='SMALLER')}."
         )
 
 
@@ -125,8 +125,9 @@ def linear_layers(
             raise ConfigError(f"{pattern!r} matches no layer of {kind}. Its linear layers begin: {examples}.")
     if experts := [name for name in expert_modules(model) if is_chosen(name, include, exclude)]:
         raise ModelError(
-            f"{kind} is a mixture of experts ({experts[0]}), and experts cannot be made sparse. "
-            "To prune its other layers, pass --exclude experts. To remove whole experts, pass --method experts."
+            f"{kind} is a mixture of experts ({experts[0]}), and experts cannot be made sparse."
+            + advice("To prune its other layers, pass {}.", "exclude", "experts")
+            + advice("To remove whole experts, pass {}.", "method", "experts")
         )
     chosen = {}
     for name, layer in linear.items():

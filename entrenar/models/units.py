@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ..errors import ConfigError, ModelError
+from ..errors import ConfigError, ModelError, command
 from .anatomy import LinearView, expert_modules, find_blocks
 from .surgery import reconfigure, shapes, skeleton
 
@@ -102,7 +102,7 @@ def find_neurons(model: PreTrainedModel) -> Units:
     if experts := expert_modules(model):
         raise ModelError(
             f"{kind} is a mixture of experts ({experts[0]}), and experts cannot be narrowed. "
-            "`prune --method experts` removes whole ones."
+            f"{command('prune', method='experts')} removes whole ones."
         )
     for key in (key for key in _WIDTH_KEYS if hasattr(getattr(model, "config", None), key)):
         with suppress(ModelError):

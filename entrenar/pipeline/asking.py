@@ -56,10 +56,14 @@ def _as_prompt(record: Record) -> Record:
 
 def _prompts(data: Any, context: Context) -> list[Record]:
     if is_builtin(data):
-        raise DataError("The built-in text holds no prompts. Give prompts, or leave --data out for the built-in ones.")
+        raise DataError(
+            f"The built-in text holds no prompts. Give prompts, or leave {spell('data')} out for the built-in ones."
+        )
     task, options = for_prompts(context.original.task), context.options
     if data is None:
-        log.warning("No --data was given, so the server answers the prompts that come with entrenar (model-written).")
+        log.warning(
+            f"No {spell('data')} was given, so the server answers the prompts that come with entrenar (model-written)."
+        )
         return [_as_prompt(Record("", "text", text)) for text in openings(True, options.seed)[: options.max_records]]
     reader = RecordReader(data, options, task)
     records = [*islice(chain.from_iterable(map(_by_line, reader)), options.max_records)]
@@ -99,7 +103,7 @@ def _to_ask(data: Any, step: Distill, context: Context) -> tuple[Requests, list[
     distinct = {request_key(one): one for one in _requests(prompts, step, context.options.seed)}.values()
     fitting = [(one, row) for one in distinct if (row := _row(teacher, one, _STAND_IN))]
     if not fitting:
-        raise DataError(f"No prompt leaves room for an answer in {context.window} tokens. Raise --seq-len.")
+        raise DataError(f"No prompt leaves room for an answer in {context.window} tokens. Raise {spell('seq_len')}.")
     if repeated := len(prompts) - len(distinct):
         log.warning(f"{repeated:,} prompt(s) repeat another, and were left out.")
     if long := len(distinct) - len(fitting):
@@ -131,7 +135,7 @@ def _usable(cache: AnswerCache, requests: Requests, teacher: ServedTeacher, coun
     if not rows:
         raise ModelError(
             f"All {len(requests):,} answers of {cache.model!r} are empty or loop. Check its chat template, "
-            f"or change --sampling-temperature. They are in {cache.folder}."
+            f"or change {spell('sampling_temperature')}. They are in {cache.folder}."
         )
     if refusals := [refusal for request in requests if (refusal := cache[request].refusal)]:
         counts.update(refused=len(refusals))
@@ -156,9 +160,14 @@ def _trainer(context: Context, steps: Sequence[Step]) -> Distill:
                 "A server can only be the teacher of distill, or of one Distill step. Run the rest on its result."
             )
     if context.options.chat_template == "teacher":
-        raise ConfigError("A server does not give its chat template. Drop --chat-template: each model uses its own.")
+        raise ConfigError(
+            f"A server does not give its chat template. Drop {spell('chat_template')}: each model uses its own."
+        )
     if context.options.write_tokens:
-        raise ConfigError("A server answers each prompt once. Drop --write-tokens; --max-records takes fewer prompts.")
+        raise ConfigError(
+            f"A server answers each prompt once. Drop {spell('write_tokens')}; "
+            f"{spell('max_records')} takes fewer prompts."
+        )
     return step
 
 
@@ -171,7 +180,7 @@ def _check_resumed(context: Context, step: Distill, requests: Requests, cache: A
     if report := earlier_report(context):
         earlier = report["protocol"].get("served", {}).get("asked", {"prompts": None})
         problem = f"The run in {context.folder} asked its teacher otherwise"
-        check_same(earlier, asked, problem, "Restore that to resume it, or pass --overwrite")
+        check_same(earlier, asked, problem, f"Restore that to resume it, or pass {spell('overwrite', True)}")
     return asked
 
 # %% ../../nbs/api/pipeline/asking.ipynb #6366ed64
@@ -201,7 +210,9 @@ def with_answers(
         check(_with_rows(trial, steps, [rows for _, rows in parts]))
     read = (step.steps or 0) * options.batch_size * step.accumulate * context.processes
     if 0 < 2 * read < len(parts[0][0]) and not (step.pack or step.cache):
-        log.warning(f"Training reads only {read:,} of {len(parts[0][0]):,} answers. --max-records asks for fewer.")
+        log.warning(
+            f"Training reads only {read:,} of {len(parts[0][0]):,} answers. {spell('max_records')} asks for fewer."
+        )
 
     claim()
     if context.is_main:

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from ..console import format_bytes, log
-from ..errors import StorageError
+from ..errors import StorageError, spell
 from ..models.paging import paging
 from .needs import Needs
 from ..steps import Context, Distill, Merge, Step
@@ -30,7 +30,8 @@ def can_stream(steps: Sequence[Step], has_data: bool) -> bool:
 def _check_disk(folder: Path, need: int, cause: str) -> None:
     if (free := shutil.disk_usage(folder).free) < need:
         raise StorageError(
-            f"{cause} That takes about {format_bytes(need)}, and {folder} has {format_bytes(free)} free. Choose another --out."
+            f"{cause} That takes about {format_bytes(need)}, and {folder} has {format_bytes(free)} free. "
+            f"Choose another {spell('out')}."
         )
 
 
@@ -43,7 +44,7 @@ def streaming(steps: Sequence[Step], context: Context, out: Path, has_data: bool
     if device.type != "cpu" and (free := memory_for_each_process(device)) < needs.card:
         log.warning(
             f"One block of {name} at work takes about {format_bytes(needs.card)}, and {device} has "
-            f"{format_bytes(free)} free. Should it run out, use --device cpu."
+            f"{format_bytes(free)} free. Should it run out, use {spell('device', 'cpu')}."
         )
     if sum(needs.held.values()) <= budget or not can_stream(steps, has_data):
         _check_disk(folder, disk, f"What is made of {name} must be saved.")

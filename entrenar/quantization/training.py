@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from ..errors import ConfigError
+from ..errors import ConfigError, spell
 from ..models.experts import expert_matrices
 from ..models.shards import local, placed_like
 from .grid import Grid
@@ -44,12 +44,14 @@ class QuantizationAware:
             name: one for name, one in expert_matrices(trainer.student).items() if name in self.quantization.grids
         }
         if experts and trainer.config.fsdp:
-            raise ConfigError("fsdp cannot train quantized experts. Drop --fsdp.")
+            raise ConfigError(f"fsdp cannot train quantized experts. Drop {spell('fsdp', True)}.")
         parameters |= {f"{name}.weight": one.stored(one.parameter) for name, one in experts.items()}
         for name, grid in self.quantization.grids.items():
             parameter = parameters.get(f"{name}.weight")
             if parameter is None or not parameter.requires_grad:
-                raise ConfigError(f"Recovery after quantization trains the weights of {name}. Use --finetune full.")
+                raise ConfigError(
+                    f"Recovery after quantization trains the weights of {name}. Use {spell('finetune', 'full')}."
+                )
             scale, zero_point = (local(placed_like(part, parameter)) for part in (grid.scale, grid.zero_point))
             pruned = self.quantization.pruned.get(name)
             pruned = None if pruned is None else local(placed_like(pruned, parameter))

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..console import log
 from ..data.display import html_table
-from ..errors import ConfigError, StorageError
+from ..errors import ConfigError, StorageError, spell
 from ..files import atomic, read_json
 from ..report.contents import Report, is_number, printable, quantities
 from ..report.figures import plot_runs
@@ -107,7 +107,7 @@ def _read(run: Any, number: int) -> tuple[str, Report]:
     elif (path := Path(run).expanduser() / "report.json").is_file():
         name, report = path.parent.resolve().name, read_json(path)
     else:
-        raise StorageError(f"{run} has no report.json. Give the --out folder of a finished run.")
+        raise StorageError(f"{run} has no report.json. Give the {spell('out')} folder of a finished run.")
     if not report.get("after"):
         raise StorageError(f"{name} has no measurements: its run failed, or measured nothing.")
     return name, report

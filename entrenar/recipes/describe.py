@@ -24,6 +24,7 @@ from ..data.questions import Questions
 from ..data.records import DataLayout, Record, RecordReader
 from ..data.sources import DataSource
 from ..data.words import TaggedWords
+from ..errors import spell
 from ..options.data import DataOptions
 from ..options.schema import takes
 from ..report.contents import printable
@@ -55,7 +56,10 @@ class DataDescription:
         facts += [
             ("more sources", f"{unlisted:,}" if unlisted else ""),
             ("kind", report["kind"]),
-            ("records", f"{report['records']:,}" + " (stopped at --max-records)" * report["stopped_at_max_records"]),
+            (
+                "records",
+                f"{report['records']:,}" + f" (stopped at {spell('max_records')})" * report["stopped_at_max_records"],
+            ),
             ("characters", f"{report['characters']:,}" if report["characters"] else ""),
             ("labels", ", ".join(f"{label!r}: {count:,}" for label, count in report["labels"].items())),
             (

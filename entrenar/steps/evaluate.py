@@ -20,7 +20,7 @@ from transformers import PreTrainedTokenizerBase
 from ..artifact import Artifact
 from ..console import log
 from ..data.examples import Dataset
-from ..errors import ModelError
+from ..errors import ModelError, spell
 from ..evaluation.cost import measure_latency, measure_token_latency
 from ..evaluation.generation import measure_generation
 from ..evaluation.intervals import intervals_of
@@ -258,5 +258,6 @@ def _warn_if_harmed(trained: Artifact, found: Mapping[str, Any]) -> None:
     if on_data or changes.get("chat_kl", [0])[0] > 0:
         log.warning(
             f"Training lowered its own loss, but on {'the held-out data' if on_data else 'chats'} it left the model "
-            f"further from the original than it was. {'Give more data' if on_data else 'Train on chats'}, or lower --lr."
+            "further from the original than it was. "
+            f"{'Give more data' if on_data else 'Train on chats'}, or lower {spell('lr')}."
         )

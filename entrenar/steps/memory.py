@@ -15,7 +15,7 @@ import torch
 
 from ..console import format_bytes
 from ..distillation.engine import precision_for
-from ..errors import ConfigError
+from ..errors import ConfigError, spell
 from ..models.adapters import Full, LoRA, Method, PrefixTuning, QLoRA
 from ..models.loading import resolve_device
 from ..models.memory import ModelShape, available_memory, inference_memory, training_memory
@@ -95,8 +95,9 @@ def advice(
     for remedy in remedies:
         chosen = chosen | remedy if total(chosen | remedy) < total(chosen) else chosen
         if total(chosen) <= available:
-            flags = " ".join(
-                f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}") for name, value in chosen.items()
-            )
+            flags = " ".join(spell(name, value) for name, value in chosen.items())
             return f"With {flags} it would need {format_bytes(total(chosen))}."
-    return "No setting makes it fit here. Use smaller models, a shorter --seq-len, or --fsdp over more devices."
+    return (
+        "No setting makes it fit here. "
+        f"Use smaller models, a shorter {spell('seq_len')}, or {spell('fsdp', True)} over more devices."
+    )

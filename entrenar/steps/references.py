@@ -19,6 +19,7 @@ from ..data.fitting import Fitter
 from ..data.splitting import cut_spans
 from ..data.store import Document, TokenStore
 from ..data.tokenizing import encode
+from ..errors import spell
 from ..evaluation.generation import write_targets
 from ..options.training import TransferOptions
 from .base import Step
@@ -70,7 +71,7 @@ def with_inputs(context: Context, steps: Sequence[Step]) -> Context:
     seed = None if splits.whole.by_position else options.seed
     held_out = _posed(splits.held_out, context, options.max_windows or 128, seed, prefixes)
     train = held_out if splits.train is splits.held_out else _posed(splits.train, context, most, options.seed, prefixes)
-    parts = {train: "to learn on (--generate)", held_out: "to measure on (--max-windows)"}
+    parts = {train: f"to learn on ({spell('generate')})", held_out: f"to measure on ({spell('max_windows')})"}
     if counts := [
         f"{one.reading['targets_written']:,} of {one.reading['inputs_without_target']:,} {use}"
         for one, use in parts.items()

@@ -15,7 +15,7 @@ from torch import nn
 from ..data.collator import DistillationCollator
 from ..data.examples import Dataset
 from ..distillation.served import ServedTeacher
-from ..errors import ConfigError
+from ..errors import ConfigError, spell
 from ..evaluation.intervals import bootstrap
 from ..evaluation.outputs import OutputReader, device_of
 from ..losses.logits import DistillationLoss
@@ -33,10 +33,12 @@ def check_served(options: TrainerOptions) -> None:
         if getattr(options, name) and getattr(options, name) != defaults[name]:
             raise ConfigError(
                 f"{name} needs the teacher itself, and a server gives only its answers and their likeliest tokens. "
-                f"Drop --{name.replace('_', '-')}."
+                f"Drop {spell(name)}."
             )
     if options.generate:
-        raise ConfigError("A server answers each prompt once. Drop --generate; --max-records takes fewer prompts.")
+        raise ConfigError(
+            f"A server answers each prompt once. Drop {spell('generate')}; {spell('max_records')} takes fewer prompts."
+        )
 
 # %% ../../nbs/api/steps/served.ipynb #ba43d79a
 @torch.no_grad()

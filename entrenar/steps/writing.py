@@ -18,7 +18,7 @@ import numpy as np
 from ..console import Progress, log
 from ..distillation.authors import Answerer, Author
 from ..distillation.lockstep import Lockstep
-from ..errors import ModelError
+from ..errors import ModelError, spell
 from ..files import read_json, write_json, write_text, writing
 from ..models.memory import available_memory
 from .base import Step, shape_of, works_in_bf16
@@ -83,7 +83,7 @@ def write_records(
             write_json(path, {"records": writer()([*map(author.script, numbers)], rngs, author.length)})
         return read_json(path)["records"]
 
-    log.info(f"{name} writes the data: {author.kind}, up to about {tokens:,} tokens (--write-tokens)...")
+    log.info(f"{name} writes the data: {author.kind}, up to about {tokens:,} tokens ({spell('write_tokens')})...")
     if context.is_main:
         with writing(work):
             work.mkdir(parents=True, exist_ok=True)
@@ -102,11 +102,15 @@ def write_records(
     if not is_usable and is_asked:
         raise ModelError(f"{name} wrote no usable answer to the prompts: {lost}. Check the model, or give answers too.")
     if not is_usable:
-        log.warning(f"{name} wrote next to nothing usable: {lost}. Give --data of the kind that it is for.")
+        log.warning(f"{name} wrote next to nothing usable: {lost}. Give {spell('data')} of the kind that it is for.")
         return None
     if 10 * len(records) < 9 * tried or (is_asked and len(records) < tried):
         log.warning(f"{lost}, and were left out.")
     if is_asked and tried < author.count:
-        log.warning(f"{tried:,} of the {author.count:,} prompts were put to {name}. --write-tokens sets how many.")
-    log.info(f"Saved {len(records):,} {author.kind} of {size:,} tokens in {file}. Pass that as --data to reuse them.")
+        log.warning(
+            f"{tried:,} of the {author.count:,} prompts were put to {name}. {spell('write_tokens')} sets how many."
+        )
+    log.info(
+        f"Saved {len(records):,} {author.kind} of {size:,} tokens in {file}. Pass that as {spell('data')} to reuse them."
+    )
     return {"kind": author.kind, "records": len(records), "tokens": size, "dropped": tried - len(records)}

@@ -28,7 +28,7 @@ from ..data.questions import QuestionsOrText
 from ..data.records import Record
 from ..data.store import Document
 from ..data.tokenizing import encode, encode_with_offsets
-from ..errors import ConfigError, DataError, ModelError
+from ..errors import ConfigError, DataError, ModelError, spell
 from .base import Answers, Item, Prediction, Task, unpack
 from .tagging import check_reads_text
 
@@ -74,7 +74,8 @@ class _QuestionEncoder(DocumentEncoder):
         if made_up:
             log.warning(
                 f"{name} has text without questions, so {made_up:,} were made up from its sentences. They are easier "
-                "than real ones, and the figures will flatter. Give --data with a `question` and a `context` in each record."
+                "than real ones, and the figures will flatter. "
+                f"Give {spell('data')} with a `question` and a `context` in each record."
             )
         else:
             super()._review()

@@ -24,7 +24,7 @@ from ..data.batching import plan_batches
 from ..data.collator import Batch, DistillationCollator
 from ..data.corpus import Corpus
 from ..data.examples import IGNORE, Dataset, Example
-from ..errors import DataError, ModelError, with_article
+from ..errors import DataError, ModelError, spell, with_article
 from ..losses.divergences import Distribution, distribution, divergence_terms
 from ..losses.logits import DistillationLoss
 from ..models.loading import base_of, context_length, pad_id, task_of
@@ -311,7 +311,7 @@ class Task(DocumentRules, ExampleRules, _Measures, _Objectives, _Files):
     def check_labels(self, corpus: Corpus) -> None:
         "Refuse to train on labels alone where there are none. A text is its own label for a model of tokens."
         if not self.predicts_tokens and not corpus.summary.get("labelled"):
-            raise DataError(f"alpha is 0, so only labels count, and {corpus.name} has none. Raise --alpha.")
+            raise DataError(f"alpha is 0, so only labels count, and {corpus.name} has none. Raise {spell('alpha')}.")
 
     def prose_records(self, question: str, sentences: list[str], in_pairs: bool) -> list[dict[str, Any]]:
         "Records for this task, from one passage of the built-in prose. `in_pairs` says that the user's texts come so."

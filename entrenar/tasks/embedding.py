@@ -22,7 +22,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from ..console import log
 from ..data.corpus import Corpus
 from ..data.examples import IGNORE, Example
-from ..errors import ConfigError, ModelError
+from ..errors import ModelError, OptionError
 from ..losses.logits import DistillationLoss
 from ..models.loading import load_tokenizer
 from ..models.sentence_modules import SentenceModules
@@ -95,7 +95,7 @@ class _VectorMeasures(Task):
 
     def loss(self, ours: Tensor, theirs: Tensor | None, item: Item, objective: DistillationLoss) -> Tensor:
         if theirs is None:
-            raise ConfigError(_NO_LABELS)
+            raise _no_labels()
         return _distance(ours, theirs).sum() / max(len(ours), 1)
 
     def probe_rows(self, logits: Tensor, real: Tensor | None) -> Tensor:
@@ -105,9 +105,10 @@ class _VectorMeasures(Task):
         return _distance(ours, original).sum()
 
 
-_NO_LABELS = (
-    "alpha is 0, so only labels count, and an embedder learns from the original's vectors alone. Raise --alpha."
-)
+def _no_labels() -> OptionError:
+    return OptionError(
+        "alpha", "is 0, so only labels count, and an embedder learns from the original's vectors. Raise it."
+    )
 
 # %% ../../nbs/api/tasks/embedding.ipynb #87ebd839
 class Embedding(SeparateTexts, _VectorMeasures):
@@ -192,4 +193,4 @@ class Embedding(SeparateTexts, _VectorMeasures):
             )
 
     def check_labels(self, corpus: Corpus) -> None:
-        raise ConfigError(_NO_LABELS)
+        raise _no_labels()

@@ -23,7 +23,7 @@ from ..data.fitting import Fitter
 from ..data.pairs import PairEncoder
 from ..data.queries import QueryLayout
 from ..data.records import Record
-from ..errors import DataError, ModelError
+from ..errors import DataError, ModelError, spell
 from .base import Answers, Task
 from .classification import Classification
 from .regression import Regression, correlations, outputs_and_labels
@@ -156,7 +156,7 @@ class Reranking(Regression):
     def label_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         if ((labels < 0) | (labels > 1)).any():
             raise DataError(
-                "To train a reranker on labels, they must be from 0 to 1. Scale them, or leave --alpha at 1. "
+                f"To train a reranker on labels, they must be from 0 to 1. Scale them, or leave {spell('alpha')} at 1. "
                 "If the model predicts the labels themselves, set problem_type to regression in its config."
             )
         return F.binary_cross_entropy_with_logits(outputs, labels, reduction="sum")

@@ -21,7 +21,7 @@ from ..data.examples import IGNORE
 from ..data.records import Record, RecordReader
 from ..data.store import Document
 from ..data.tokenizing import encode_with_offsets
-from ..errors import ConfigError, DataError, did_you_mean
+from ..errors import ConfigError, DataError, did_you_mean, spell
 
 # %% ../../nbs/api/tasks/tags.ipynb #f7f4dc09
 def split_tag(tag: str) -> tuple[str, str]:
@@ -70,7 +70,9 @@ class _Matching:
             names = self.names if are_unnamed or not source_names else source_names
             self.by_number |= not (are_unnamed or source_names)
             if int(tag) >= len(names):
-                raise DataError(f"the tag {tag} is not from 0 to {len(names) - 1}. Name the numbers with --tag-map.")
+                raise DataError(
+                    f"the tag {tag} is not from 0 to {len(names) - 1}. Name the numbers with {spell('tag_map')}."
+                )
             tag = names[int(tag)] if int(tag) >= 0 else ""
         self.seen |= {tag, split_tag(tag)[1]}
         return "O" if tag == "o" else self.given.get(tag, tag)
@@ -108,19 +110,19 @@ class _Matching:
         if self.by_number:
             log.warning(
                 f"{name}: its tags are numbers without names, and were taken in the model's order. "
-                "If theirs is another, name them, as in --tag-map 1=B-PER."
+                f"If theirs is another, name them, as in {spell('tag_map', '1=B-PER')}."
             )
         if renamed:
             log.warning(f"{name}: read {renamed}.")
         if lacking:
             log.warning(
                 f"{name}: the model has no type for {lacking}, so those words count as unlabelled. "
-                f"To give them one of {', '.join(self.types[:20])}, pass --tag-map OLD=NEW."
+                f"To give them one of {', '.join(self.types[:20])}, pass {spell('tag_map', 'OLD=NEW')}."
             )
         if absent and scored and "O" in self.types:
             log.warning(f"{name} marks no {absent}, so what the model tags as that is left out of the entity scores.")
         if unused:
-            log.warning(f"{name} has no {unused}, which --tag-map names.")
+            log.warning(f"{name} has no {unused}, which {spell('tag_map')} names.")
         return {
             "types": {theirs: self.found[theirs] for theirs, _ in self.counts.most_common(100)},
             "scored_types": scored,
