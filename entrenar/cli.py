@@ -12,6 +12,7 @@ import io
 import json
 import logging
 import os
+import re
 import sys
 import time
 import traceback
@@ -22,15 +23,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import entrenar
-from .errors import ConfigError, EntrenarError, called_as, did_you_mean, flag
-from .files import jsonable
+from .errors import ConfigError, EntrenarError, OptionError, called_as, did_you_mean
 from .options import verbs
-from .options.config import read_config
 from .options.data import DataOptions
 from .options.flags import FlagParser, add_flag, describe
 from .options.schema import Options
 from .options.wording import keywords_of, speaking_of
-from .report.contents import printable
 
 # %% ../nbs/api/cli.ipynb #6cc3685f
 class Argument(NamedTuple):
@@ -48,133 +46,162 @@ class Verb:
     summary: str
     options: type[Options]
     arguments: Sequence[Argument]
+    common_flags: str  # the names of those that --help shows
+    examples: Sequence[str]
     subject: str = "MODEL"
     several: bool = False  # whether there may be several subjects
     function: str | None = None  # its name in the package, where that is not the verb's
+
+    @property
+    def keywords(self) -> list[str]:
+        "The names of its arguments and options."
+        return [*(argument.name for argument in self.arguments), *self.options.defaults()]
 
 
 class NoOptions(Options):
     "For a verb that has only arguments."
 
 
+_CHAT, _EMBEDDER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 _DATA = Argument(
     "data",
     "PATH ...",
-    "Files, folders, globs or a Hub data set; bare prompts, for the model to answer; or `builtin`, the Python language "
-    "reference. By default a causal model writes its own, and others read `builtin`.",
+    "Files, folders, globs or a Hub data set. Prompts with no answers are answered by the model. `builtin` is the Python "
+    "language reference. By default a causal model generates its own data, and other models read built-in text.",
 )
-_EVAL_DATA = Argument("eval_data", "PATH ...", "The data to measure on. By default, a held-out part of --data.")
-_LESSONS = _DATA._replace(
-    help=f"{_DATA.help} A server answers these prompts, or built-in ones, by default with --max-new-tokens 256 and "
-    "--top-k 20. Its answers are kept in --cache, or else in the run's folder."
-)
-_YARDSTICK = _DATA._replace(help="With data, the report says how far the result is from its input.")
+_EVAL_DATA = Argument("eval_data", "PATH ...", "The data to evaluate on. By default, a held-out part of --data.")
 _STUDENT = Argument("student", "MODEL", "The student. By default, it is made from the teacher's blocks.")
-_AGAINST = Argument("against", "MODEL", "The original, to compare with.")
-_READER = Argument("model", "MODEL", "Show the first records as this model reads them, and what it learns of them.")
 _OUT = Argument("out", "DIR", "The folder for the model and its report. Required.")
-_RUN = [_DATA, _EVAL_DATA, _OUT]
 
 VERBS = {
-    "compress": Verb("Make a model smaller and faster: to a size, a speed or a loss.", verbs.CompressOptions, _RUN),
+    "compress": Verb(
+        "Make a model smaller and faster: to a size, a speed or a loss.",
+        verbs.CompressOptions,
+        [_DATA, _EVAL_DATA, _OUT],
+        "size speedup max_loss keep format time trim_vocabulary dry_run steps data out resume",
+        [
+            f"{_CHAT} --size 85MB --format gguf --out small",
+            f"{_EMBEDDER} --speedup 3 --format onnx --data texts.txt --time 10m --out fast",
+        ],
+    ),
     "distill": Verb(
         "Train a student to match its teachers, or the model at a server's URL.",
         verbs.DistillOptions,
-        [_STUDENT, _LESSONS, _EVAL_DATA, _OUT],
-        "TEACHER",
-        True,
+        [
+            _STUDENT,
+            _DATA._replace(
+                help=f"{_DATA.help} A server answers these prompts, or built-in ones, by default with --max-new-tokens "
+                "256 and --top-k 20. Its answers are kept in --cache, or else in the run's folder."
+            ),
+            _EVAL_DATA,
+            _OUT,
+        ],
+        "student student_layers steps lr batch_size seq_len finetune data eval_data out resume",
+        [
+            "openai-community/gpt2 --student-layers 6 --data texts.txt --out half",
+            f"HuggingFaceTB/SmolLM2-360M-Instruct --student {_CHAT} --out taught",
+        ],
+        subject="TEACHER",
+        several=True,
     ),
-    "prune": Verb("Remove weights, neurons, heads, hidden channels, experts or blocks.", verbs.PruneOptions, _RUN),
-    "quantize": Verb("Store the weights as 4- or 8-bit integers.", verbs.QuantizeOptions, _RUN),
-    "merge": Verb("Combine checkpoints or LoRA adapters.", verbs.MergeOptions, [_YARDSTICK, _OUT], several=True),
+    "prune": Verb(
+        "Remove weights, neurons, heads, hidden channels, experts or blocks.",
+        verbs.PruneOptions,
+        [_DATA, _EVAL_DATA, _OUT],
+        "method sparsity pattern samples steps data eval_data out resume",
+        [
+            "openai-community/gpt2 --pattern 2:4 --data texts.txt --out sparse",
+            "openai-community/gpt2 --method depth --sparsity 0.25 --steps 100 --out shallow",
+        ],
+    ),
+    "quantize": Verb(
+        "Store the weights as 4- or 8-bit integers.",
+        verbs.QuantizeOptions,
+        [_DATA, _EVAL_DATA, _OUT],
+        "bits method group_size samples steps data eval_data out resume",
+        [f"{_CHAT} --bits 4 --out int4", f"{_CHAT} --bits 8 --method rtn --out int8"],
+    ),
+    "merge": Verb(
+        "Combine checkpoints or LoRA adapters.",
+        verbs.MergeOptions,
+        [_DATA._replace(help="Data on which to measure how far the result is from its inputs."), _OUT],
+        "method weights base density data out",
+        ["tuned-a tuned-b --out both", "my-adapter --out folded"],
+        several=True,
+    ),
     "export": Verb(
         "Write a GGUF file for llama.cpp, or an ONNX file for onnxruntime.",
         verbs.ExportOptions,
         [
-            _DATA._replace(help="Text to calibrate on, for a better file."),
+            _DATA._replace(help="The data to calibrate on, in any form that the other verbs take."),
             _EVAL_DATA,
             Argument("out", "FILE|DIR", "The GGUF file to write, or the folder for ONNX. Required."),
         ],
+        "format type size method samples steps data out overwrite",
+        [f"{_CHAT} --size 92MB --out small.gguf", f"{_EMBEDDER} --format onnx --out served"],
     ),
     "evaluate": Verb(
         "Measure a model, alone or against another.",
         verbs.EvaluateOptions,
-        [_AGAINST, _DATA, _EVAL_DATA._replace(help="The same as --data, under the name that other verbs use.")],
+        [
+            Argument("against", "MODEL", "The original, to compare with."),
+            _DATA,
+            _EVAL_DATA._replace(help="The same as --data, under the name that other verbs use."),
+        ],
+        "against data tasks max_windows seq_len device",
+        ["small --data texts.txt", f"small --against {_CHAT}"],
     ),
     "compare": Verb(
         "Put finished runs side by side.",
         NoOptions,
-        [Argument("figure", "FILE", "Also draw quality against size, in this PNG file.")],
-        "DIR",
+        [Argument("figure", "FILE", "Also plot quality against size, in this PNG file.")],
+        "figure",
+        ["small smaller", "small smaller --figure both.png"],
+        subject="DIR",
         several=True,
     ),
-    "estimate": Verb("Estimate a verb's memory and disk from configs.", verbs.EstimateOptions, [_STUDENT], "TEACHER"),
+    "estimate": Verb(
+        "Estimate the memory and disk that a verb needs, from the models' configs.",
+        verbs.EstimateOptions,
+        [_STUDENT],
+        "command student student_layers finetune batch_size seq_len device max_memory",
+        [f"{_CHAT} --command quantize", "openai-community/gpt2 --finetune lora --batch-size 8"],
+        subject="TEACHER",
+    ),
     "data": Verb(
-        "Show how a data file is read.", DataOptions, [_READER], "FILE", several=True, function="describe_data"
+        "Show how a data file is read.",
+        DataOptions,
+        [Argument("model", "MODEL", "Show the first records as this model reads them, and which tokens it learns.")],
+        "model data_format encoding text_column label_column",
+        ["reviews.csv", f"chats.jsonl --model {_CHAT}"],
+        subject="FILE",
+        several=True,
+        function="describe_data",
     ),
 }
 
 # %% ../nbs/api/cli.ipynb #b6175bae
-_CHAT, _EMBEDDER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
-_SHORT_HELP = {  # the flags, and the examples
-    "compress": (
-        "size speedup max_loss keep format time trim_vocabulary dry_run steps data out resume",
-        f"{_CHAT} --size 85MB --format gguf --out small",
-        f"{_EMBEDDER} --speedup 3 --format onnx --data texts.txt --time 10m --out fast",
-    ),
-    "distill": (
-        "student student_layers steps lr batch_size seq_len finetune data eval_data out resume",
-        "openai-community/gpt2 --student-layers 6 --data texts.txt --out half",
-        f"HuggingFaceTB/SmolLM2-360M-Instruct --student {_CHAT} --out taught",
-    ),
-    "prune": (
-        "method sparsity pattern samples steps data eval_data out resume",
-        "openai-community/gpt2 --pattern 2:4 --data texts.txt --out sparse",
-        "openai-community/gpt2 --method depth --sparsity 0.25 --steps 100 --out shallow",
-    ),
-    "quantize": (
-        "bits method group_size samples steps data eval_data out resume",
-        f"{_CHAT} --bits 4 --out int4",
-        f"{_CHAT} --bits 8 --method rtn --out int8",
-    ),
-    "merge": ("method weights base density data out", "tuned-a tuned-b --out both", "my-adapter --out folded"),
-    "export": (
-        "format type size method samples steps data out overwrite",
-        f"{_CHAT} --size 92MB --out small.gguf",
-        f"{_EMBEDDER} --format onnx --out served",
-    ),
-    "evaluate": ("against data tasks max_windows seq_len device", "small --data texts.txt", f"small --against {_CHAT}"),
-    "compare": ("figure", "small smaller", "small smaller --figure both.png"),
-    "estimate": (
-        "command student student_layers finetune batch_size seq_len device max_memory",
-        f"{_CHAT} --command quantize",
-        "openai-community/gpt2 --finetune lora --batch-size 8",
-    ),
-    "data": ("model data_format encoding text_column label_column", "reviews.csv", f"chats.jsonl --model {_CHAT}"),
-}
+def _bare_parser(name: str) -> FlagParser:
+    verb = VERBS[name]
+    return FlagParser(f"entrenar {name}", f"%(prog)s {verb.subject}{'...' * verb.several} [flags]", verb.summary)
 
 
 def short_help(name: str) -> str:
     "The text of `entrenar VERB --help`."
-    verb, (names, *examples) = VERBS[name], _SHORT_HELP[name]
-    flags = {one.name: (one.takes, one.help, "") for one in verb.arguments}
-    for one in dataclasses.fields(verb.options):
-        flags[one.name] = (describe(one)[0], one.metadata["help"], describe(one)[1])
-    parser = FlagParser(f"entrenar {name}", f"%(prog)s {verb.subject}{'...' * verb.several} [flags]", verb.summary)
-    for key in names.split():
+    verb, parser = VERBS[name], _bare_parser(name)
+    flags = {argument.name: (argument.takes, argument.help, "") for argument in verb.arguments}
+    for field in dataclasses.fields(verb.options):
+        takes, default = describe(field)
+        flags[field.name] = (takes, field.metadata["help"], default)
+    for key in verb.common_flags.split():
         add_flag(parser, key, *flags[key])
-    shown = "".join(f"\n  entrenar {name} {one}" for one in examples)
-    return f"{parser.format_help()}\nexamples:{shown}\n\nFor every flag:  entrenar {name} --help-all"
+    examples = "".join(f"\n  entrenar {name} {example}" for example in verb.examples)
+    return f"{parser.format_help()}\nexamples:{examples}\n\nFor every flag:  entrenar {name} --help-all"
 
 # %% ../nbs/api/cli.ipynb #a1f64a01
 def verb_parser(name: str) -> argparse.ArgumentParser:
     "The parser of one verb."
-    verb = VERBS[name]
-    parser = FlagParser(
-        prog=f"entrenar {name}",
-        usage=f"%(prog)s {verb.subject}{'...' * verb.several} [flags]",
-        description=verb.summary,
-    )
+    verb, parser = VERBS[name], _bare_parser(name)
     parser.add_argument("subjects", nargs="*", help=argparse.SUPPRESS)
     inputs = parser.add_argument_group("Inputs and outputs")
     for argument in verb.arguments:
@@ -216,13 +243,21 @@ def _flags(name: str, words: Sequence[str]) -> dict[str, Any]:
     namespace, left = parser.parse_known_args(words)
     for word in left:
         if word.startswith("-"):
-            typed, known = word.partition("=")[0], [f for action in parser._actions for f in action.option_strings]
+            typed, known = word.partition("=")[0], re.findall(r"--[\w-]+", parser.format_help())
             hint = did_you_mean(typed, known)
             hint = hint if hint.endswith("?") else f"See: {parser.prog} --help-all"  # a list of every flag helps nobody
             raise ConfigError(f"{name} has no flag {typed}. {hint}")
     flags = vars(namespace)
     subjects = flags.pop("subjects", []) + left
     return flags | {"subjects": subjects} if subjects else flags
+
+
+def _config(name: str, path: str) -> dict[str, Any]:
+    from entrenar.options.config import read_config  # as late as this, so that --help does not wait for it
+
+    if (written_for := read_config(path).get("verb") or name) != name:
+        raise ConfigError(f"{path} is a config for {written_for}, not for {name}. Change or delete its verb line.")
+    return read_config(path, ["verb", "model", *VERBS[name].keywords])
 
 
 def _listed(value: str | list[str] | None) -> list[str]:
@@ -236,17 +271,11 @@ def parse(words: Sequence[str]) -> Command:
         hint = "The verb comes first. See: entrenar --help" if name.startswith("-") else did_you_mean(name, VERBS)
         raise ConfigError(f"There is no verb {name!r}. {hint}")
     verb, flags = VERBS[name], _flags(name, words[1:])
-    names = [field.name for field in dataclasses.fields(verb.options)]
-    settings: dict[str, Any] = {}
-    if (path := flags.get("config")) is not None:
-        if (written_for := read_config(path).get("verb") or name) != name:
-            raise ConfigError(f"{path} is a config for {written_for}, not for {name}. Change or delete its verb line.")
-        settings = read_config(path, ["verb", "model", *(argument.name for argument in verb.arguments), *names])
+    settings = _config(name, flags["config"]) if "config" in flags else {}
     settings = {"subjects": settings.pop("model", None)} | settings | flags  # a config calls the subject `model`
 
-    given = {key: settings[key] for key in names if key in settings}
-    options = verb.options.from_mapping(given)
-    keywords = {key: getattr(options, key) for key in given}
+    options = verb.options(**{key: settings[key] for key in verb.options.defaults() if key in settings})
+    keywords = {key: getattr(options, key) for key in options.given}
     subjects = _listed(settings["subjects"])
     if not subjects:
         raise ConfigError(f"{name} needs a {verb.subject}, straight after the verb: entrenar {name} {verb.subject} ...")
@@ -257,9 +286,9 @@ def parse(words: Sequence[str]) -> Command:
         if key == "out" and not values and not keywords.get("dry_run"):
             raise ConfigError(f"{name} needs --out {takes}, the place for its result.")
         if not all(values):
-            raise ConfigError(f"{flag(key)} is empty. Give it a value, or leave it out.")
+            raise OptionError(key, "is empty. Give it a value, or leave it out.")
         if len(values) > 1 and not takes.endswith("..."):
-            raise ConfigError(f"{key} takes one value, not {len(values)}.")
+            raise OptionError(key, f"takes one value, not {len(values)}.")
         if values:
             keywords[key] = values if len(values) > 1 else values[0]
     return Command(verb.function or name, subjects if len(subjects) > 1 else subjects[0], keywords, "json" in flags)
@@ -291,10 +320,14 @@ def _quiet_libraries(verbose: bool) -> Iterator[None]:
 
 
 def _show(result: Any, as_json: bool) -> None:
+    from entrenar.files import jsonable
+
     print(json.dumps(jsonable(result.report), allow_nan=False) if as_json else result, flush=True)
 
 
 def _complain(message: str, first_rank: bool) -> None:
+    from entrenar.report.contents import printable
+
     if not first_rank:
         # Ranks usually fail alike, and the launcher stops the rest once the first has spoken. One that is still
         # here after the wait failed alone, and only it knows why.

@@ -20,7 +20,7 @@ from .schema import Options, option
 class _WholeSize(ByteSize):
     "pydantic ignores what follows a size, and would read 1,5GB as one byte."
 
-    byte_string_pattern = r"^\s*(\d*\.?\d+)\s*([a-zA-Z]+)?\s*$"
+    byte_string_pattern = r"^\s*(\d{0,20}\.?\d{1,20})\s*([a-zA-Z]+)?\s*$"
 
 
 def bytes_of(size: str, name: str = "size") -> int:

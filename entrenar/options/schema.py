@@ -74,6 +74,16 @@ def _prepared(value: Any, kind: Any) -> Any:
     return value
 
 
+def _chosen(value: Any, field: dataclasses.Field) -> Any:
+    "The choice of `field` that `value` names, in any case."
+    if isinstance(value, tuple):
+        return tuple(_chosen(item, field) for item in value)
+    choices = {str(choice).lower(): choice for choice in field.metadata["choices"]}
+    if (name := str(value).lower()) not in choices:
+        raise OptionError(field.name, f"cannot be {value!r}. {did_you_mean(name, choices)}")
+    return choices[name]
+
+
 def _explained(group: "type[Options]", error: ErrorDetails) -> Exception:
     "One of pydantic's errors, as one of ours."
     context, value = error.get("ctx", {}), error["input"]
@@ -143,11 +153,7 @@ class Options:
     def _convert(cls, value: Any, convert: Callable[[Any], Any], info: pydantic.ValidationInfo) -> Any:
         field = cls.__dataclass_fields__[str(info.field_name)]
         value = convert(None if value is None else _prepared(value, value_type(field.type)))
-        if value is not None and (choices := field.metadata.get("choices")):
-            for item in value if isinstance(value, tuple) else [value]:
-                if item not in choices:
-                    raise OptionError(field.name, f"cannot be {item!r}. {did_you_mean(str(item), map(str, choices))}")
-        return value
+        return _chosen(value, field) if value is not None and field.metadata.get("choices") else value
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in self.defaults())})"
