@@ -29,6 +29,7 @@ class Format(ABC):
 
     name: ClassVar[str]
     file_name: ClassVar[str] = ""  # of its one file within a run's folder; empty if it fills a folder itself
+    library: ClassVar[str] = ""  # that loads it, for its card on the Hub; by default the task's
     types: ClassVar[tuple[str, ...]] = ("auto",)  # how it can store weights, the default first
     block_sizes: ClassVar[tuple[int, ...]] = ()  # of which it would like widths to be a multiple, the best first
 
@@ -74,6 +75,10 @@ class Format(ABC):
             return measure_token_latency(models, seconds=2.0 * len(models))
         given = min(128, max(dataset.lengths)) if task.reads_text else {"pixel_values": dataset[0].pixel_values[None]}
         return measure_latency(models, given, seconds=1.5 * len(models))
+
+    def usage(self, artifact: Artifact) -> dict[str, str]:
+        "Code for the model card, by its language, which uses the result in `path/to/this/folder`."
+        return {}
 
     def stored_size(self, artifact: Artifact) -> int:
         "The bytes that it really takes there."

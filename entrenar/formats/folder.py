@@ -69,5 +69,15 @@ class TransformersFolder(Format):
                 "Its config and its files do not describe it, so it is not kept."
             )
 
+    def usage(self, artifact: Artifact) -> dict[str, str]:
+        library, loader = artifact.task.library or ("transformers", artifact.task.auto_class)
+        call, trust = loader if artifact.task.library else f"{loader}.from_pretrained", ", trust_remote_code=True"
+        lines = [f"from {library.replace('-', '_')} import {loader}", ""]
+        lines.append(f'model = {call}("path/to/this/folder"{trust * hasattr(artifact.config, "auto_map")})')
+        if artifact.prefix_length:
+            lines = ["from peft import PeftModel", *lines]
+            lines.append('model = PeftModel.from_pretrained(model, "path/to/this/folder/adapter")')
+        return {"python": "\n".join(lines)}
+
     def stored_size(self, artifact: Artifact) -> int:
         return weight_bytes(artifact.folder) + bool(artifact.prefix_length) * weight_bytes(artifact.folder / "adapter")

@@ -240,7 +240,25 @@ class GGUF(Format):
     "One file for llama.cpp, with the tokenizer and the chat template in it."
 
     name, file_name, types = "gguf", "model.gguf", GGUF_TYPES
-    block_sizes = (256,)
+    block_sizes, library = (256,), "gguf"
+
+    def usage(self, artifact: Artifact) -> dict[str, str]:
+        code = {
+            "sh": 'llama-completion --model path/to/this/folder/model.gguf --jinja --prompt "Your text." -n 32 --single-turn'
+        }
+        if artifact.config.model_type in (
+            "llama",
+            "qwen2",
+            "qwen3",
+            "phi3",
+            "gpt2",
+        ):  # those that transformers is tested to read
+            code["python"] = (
+                "from transformers import AutoConfig, AutoModelForCausalLM\n\n"
+                'config = AutoConfig.from_pretrained("path/to/this/folder")\n'
+                'model = AutoModelForCausalLM.from_pretrained("path/to/this/folder", gguf_file="model.gguf", config=config)'
+            )
+        return code
 
     def check(self, artifact: Artifact, type: str) -> None:
         super().check(artifact, type)

@@ -26,6 +26,7 @@ from .base import Format
 from .onnx_graph import traceable, write_graph
 from .onnx_int8 import large_tables, write_int8
 from .onnx_runtime import OnnxModel, batch_inputs, seconds_for, serving_groups
+from ..models.loading import context_length
 from ..models.memory import empty_model
 from ..options.quantization import ONNX_TYPES
 from ..quantization.dynamic import worth_rounding
@@ -45,10 +46,37 @@ def original_graph(artifact: Artifact, longest: int = 100) -> OnnxModel:
     return model
 
 # %% ../../nbs/api/formats/onnx_file.ipynb #3f004e80
+_USAGE = """import onnxruntime
+{imports}from transformers import AutoProcessor
+
+processor = AutoProcessor.from_pretrained("path/to/this/folder")
+session = onnxruntime.InferenceSession("path/to/this/folder/onnx/model.onnx")
+examples = [{example}]
+inputs = processor(examples, {arguments}return_tensors="np")
+outputs = session.run(None, {{given.name: inputs[given.name] for given in session.get_inputs()}})"""
+_POOLING = """
+# outputs[0] has a vector for each token. For a text's vector, apply the pooling and the later modules that
+# modules.json lists, or else take the mean. Any prompt in config_sentence_transformers.json goes before the text."""
+_PAIRS = ("text-ranking", "question-answering")
+
+
 class ONNX(Format):
     "One graph with its weights, for onnxruntime."
 
     name, file_name, types = "onnx", "onnx/model.onnx", ONNX_TYPES
+    library = "onnx"
+
+    def usage(self, artifact: Artifact) -> dict[str, str]:
+        task, tokenizer = artifact.task, artifact.tokenizer
+        if not task.reads_text:
+            example, arguments = 'Image.new("RGB", (224, 224))', ""
+            return {"python": _USAGE.format(imports="from PIL import Image\n", example=example, arguments=arguments)}
+        limits = [context_length(artifact.config), tokenizer.model_max_length, task.library and task.usual_length]
+        longest = min([limit for limit in limits if limit and limit < 10**9], default=None)
+        arguments = "padding=True, " + f"truncation=True, max_length={longest}, " * bool(longest)
+        example = '("Your query.", "Your text.")' if task.pipeline_tag in _PAIRS else '"Your text."'
+        code = _USAGE.format(imports="", example=example, arguments=arguments)
+        return {"python": code + _POOLING * (task.pipeline_tag == "sentence-similarity")}
 
     def check(self, artifact: Artifact, type: str) -> None:
         super().check(artifact, type)

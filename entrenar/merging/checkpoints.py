@@ -44,7 +44,12 @@ def adapter_config(name: str | Path) -> dict[str, Any] | None:
     "The peft settings of `name`, or None if it is a full model."
     folder = model_folder(name)
     is_adapter = (folder / "adapter_config.json").exists() and not any(folder.glob("model*.safetensors"))
-    return read_json(folder / "adapter_config.json") if is_adapter else None
+    if not is_adapter:
+        return None
+    settings, run = read_json(folder / "adapter_config.json"), folder.resolve().parent / "report.json"
+    if "base_model_name_or_path" not in settings and run.exists():  # a run keeps local paths out of its model's files
+        settings["base_model_name_or_path"] = read_json(run).get("student") or read_json(run).get("source")
+    return settings
 
 # %% ../../nbs/api/merging/checkpoints.ipynb #ec879e32
 class Adapted:

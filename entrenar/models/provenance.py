@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/api/models/provenance.ipynb #c7b94d18
 import re
-import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -79,10 +78,3 @@ def licence_files(source: str) -> list[Path]:
         with suppress(OSError), quiet_transformers():  # offline, and the cache has no such file
             folder = Path(snapshot_download(source, allow_patterns=patterns, ignore_patterns=["*/*"]))
     return [file for file in sorted(folder.glob("*")) if is_licence(file.name) and file.is_file()]
-
-
-def copy_licence(sources: Sequence[str], folder: Path) -> None:
-    "Copy the sources' licences, unless `folder` has a file of that name."
-    for file in (file for source in sources for file in licence_files(source)):
-        if not (folder / file.name).exists():
-            shutil.copyfile(file, folder / file.name)

@@ -23,7 +23,8 @@ from .loading import explained, load_tokenizer, quiet_transformers
 
 # %% ../../nbs/api/models/tokenizer_files.ipynb #e062fe3d
 _NAMES = (
-    "tokenizer*.json special_tokens_map.json added_tokens.json *vocab*.json vocab.txt merges.txt bpe.codes dict.txt "
+    "tokenizer*.json special_tokens_map.json added_tokens.json vocab.json vocab.txt merges.txt bpe.codes dict.txt "
+    "vocab-src.json vocab-tgt.json target_vocab.json entity_vocab.json "
     "tekken.json normalizer.json emoji.json byte_maps.json word_shape.json word_pronunciation.json *.model "
     "tokenizer.model.v* *.spm *.tiktoken *.tokenizer chat_template.jinja chat_template.json"
 )

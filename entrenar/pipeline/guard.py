@@ -18,11 +18,11 @@ from ..data.sources import are_paths, files_under
 from ..errors import StorageError
 from ..files import locked, remove, writing
 from ..formats.base import FORMATS
+from ..manifest import MANIFEST, MODEL_FILES, add_to_result, result_files
 from ..models.tokenizer_files import TOKENIZER_FILES
 from ..steps.base import Step
 from ..steps.context import Context
 from ..steps.distill import Distill
-from ..steps.export import MODEL_FILES
 
 # %% ../../nbs/api/pipeline/guard.ipynb #ec9ae2fe
 def data_files(data: Any) -> list[Path]:
@@ -57,6 +57,7 @@ CONFIG_FILE = "run_config.yaml"
 _STEP, _KEY = "step-" + "[0-9]" * 8, "[0-9a-f]" * 16
 WORK_FILES = ("progress.json", "training.json", _STEP, f"damaged-{_STEP}", f"*-{_KEY}")
 _VERSION_1 = ("generated.json", "pruning", "taking blocks", "quantizing")
+_WRITTEN = ("written.jsonl", "written-eval.jsonl")
 _STATE = [
     "report.json",
     "report.html",
@@ -79,9 +80,8 @@ def check_folder(out: Path, overwrite: bool = False, resume: bool = False, input
     if out.exists() and any(os.path.exists(source) and out.samefile(source) for source in inputs):  # noqa: PTH110
         raise StorageError(f"{out} is the model that this run reads. Give another folder for --out.")
     single = [stored.file_name for stored in FORMATS.members.values() if stored.file_name]
-    if harmed := _first_harmed(
-        inputs, _matching(out, [*_STATE, *MODEL_FILES, *TOKENIZER_FILES, *single, "README.md", ".model"])
-    ):
+    reserved = _matching(out, [*_STATE, *MODEL_FILES, *TOKENIZER_FILES, *single, "README.md", ".model", MANIFEST])
+    if harmed := _first_harmed(inputs, [*reserved, *(out / name for name in result_files(out))]):
         raise StorageError(
             f"{harmed}, which this run reads, is part of the run in {out}, or has the name of a file that a run "
             "writes there. Give another --out."
@@ -112,9 +112,12 @@ def run_folder(
         check_folder(out, overwrite, resume, inputs)
     with locked(out):
         check_folder(out, overwrite, resume, inputs)
-        with writing(out):
-            for old in _matching(out, _STATE) if overwrite and (out / CONFIG_FILE).exists() else ():
-                remove(old)
+        if overwrite and (out / CONFIG_FILE).exists():
+            add_to_result(out, ())  # a folder with no manifest is about to lose the report that lists its files
+            written = [file for file in _matching(out, _WRITTEN) if not _first_harmed(inputs, [file])]
+            with writing(out):
+                for old in [*written, *_matching(out, _STATE)]:
+                    remove(old)
         yield out
 
 # %% ../../nbs/api/pipeline/guard.ipynb #6c703852

@@ -24,6 +24,7 @@ from ..artifact import Artifact
 from ..console import collect_warnings, log
 from ..errors import ConfigError, ModelError, NewerFormatError
 from ..files import atomic, read_json, remove, write_json, writing
+from ..manifest import file_sizes
 from ..models.loading import load_config
 from ..models.paging import sharding
 from ..models.ranks import Ranks
@@ -31,7 +32,6 @@ from .guard import WORK_FILES
 from ..quantization.solvers import Quantization
 from ..steps.base import Step
 from ..steps.context import Context
-from ..steps.export import file_sizes
 from ..steps.prune import Prune
 from ..steps.verification import failing_as, probe_logits, probe_tokens
 

@@ -62,7 +62,7 @@ class Run:
         return load_tokenizer(self.folder, self._trust)
 
     def push_to_hub(self, name: str, private: bool = True, token: str | None = None) -> str:
-        "Upload the model, its card and its report to the repository `name`. Returns the address of the commit."
+        "Upload the result to the repository `name`, which must be private unless `private=False`. Returns the commit's address."
         if self.folder is None:
             raise StorageError(f"{self.report['verb']} saves no model in a folder, so there is none to upload.")
         return upload(self.folder, self.report, name, private, token)

@@ -21,8 +21,9 @@ from ..console import collect_warnings
 from ..distillation.engine import make_accelerator
 from ..errors import ConfigError
 from ..files import jsonable
+from ..manifest import add_licences, forget_result
 from ..models.loading import quiet_transformers
-from ..models.provenance import copy_licence, provenance
+from ..models.provenance import provenance
 from ..options.config import write_config
 from ..options.schema import Options
 from ..options.verbs import PipelineOptions
@@ -142,9 +143,14 @@ def _claim(
         write_config(context.folder / CONFIG_FILE, config)
 
 
-def _finish(report: dict[str, Any], steps: Sequence[Step], contexts: Sequence[Context]) -> None:
-    copy_licence(_sources(steps, contexts[0]), contexts[0].folder)
-    write_report(contexts[0].folder, jsonable(report))
+def _finish(report: dict[str, Any], steps: Sequence[Step], contexts: Sequence[Context], inputs: Sequence[Path]) -> None:
+    folder, artifact = contexts[0].folder, None
+    if "files" in report:
+        add_licences(folder, _sources(steps, contexts[0]), inputs)
+        artifact = Artifact.of(folder, None, contexts[0].options.trust_remote_code)
+    else:
+        forget_result(folder, keep=[Path(report.get("export", {}).get("file", ""))])
+    write_report(folder, jsonable(report), artifact)
     if not contexts[0].options.keep_intermediate:
         clear_work(
             contexts[0].folder, [one.workspace for step, one in zip(steps, contexts, strict=True) if step.is_kept]
@@ -245,7 +251,7 @@ class Pipeline:
                 begin(head, config, steps, contexts)
                 run.report = jsonable({"format_version": 1, **_work(steps, planned, contexts, head, notes)})
                 if has_folder and context.is_main:
-                    _finish(run.report, steps, contexts)
+                    _finish(run.report, steps, contexts, inputs)
         if has_folder:
             run.report, run.folder = Run.open(context.folder).report, context.folder
         return become(model if student is None else student, run) if inplace else run

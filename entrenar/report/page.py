@@ -16,9 +16,13 @@ from pathlib import Path
 import yaml
 from matplotlib.figure import Figure
 
+from ..artifact import Artifact
 from ..files import write_json, write_text
+from ..formats.base import FORMATS
+from ..manifest import REPORT_FILES, add_to_result
 from .contents import Report, flatten, other_findings, summarize, task_in
 from .figures import PLOTS, NothingToPlot
+from .schema import public_report
 from .table import summary_html, summary_text, templates
 from .verdict import judge, limits_text
 
@@ -99,46 +103,40 @@ def report_html(report: Report) -> str:
     )
 
 # %% ../../nbs/api/report/page.ipynb #76815738
-_TAGS = {"pruning": "pruned", "training": "distilled", "quantization": "quantized", "merge": "merge"}
-_ONNX_LOADING = """import onnxruntime
-from transformers import AutoProcessor
-
-processor = AutoProcessor.from_pretrained("path/to/this/folder")
-session = onnxruntime.InferenceSession("path/to/this/folder/onnx/model.onnx")
-examples = [{example}]
-outputs = session.run(None, dict(processor(examples, {padding}return_tensors="np")))"""
-_POOLING = """
-# outputs[0] has a vector for each token. For a text's vector, apply the pooling and the later modules that
-# modules.json lists, or else take the mean. Any prompt in config_sentence_transformers.json goes before the text."""
+_FLOAT_TYPES = ("auto", "f32", "f16", "bf16", "float32", "float16", "bfloat16")
 
 
-def _on_hub(name: object) -> bool:
-    return isinstance(name, str) and bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)) and not Path(name).exists()
+def _tags(report: Report) -> list[str]:
+    def sections(name: str) -> list[Report]:  # a step that ran twice has two
+        return [section for key, section in report.items() if re.fullmatch(rf"{name}(_\d+)?", key) and section]
+
+    steps = report.get("steps", ())
+    trained = any(section.get("steps") and not section.get("kept_untrained") for section in sections("training"))
+    settings = [report.get("options", {}), *(step["options"] for step in steps)]
+    taught = any([options["alpha"] for options in settings if "alpha" in options] or [1])
+    tags = {
+        "pruned": any(section.get("achieved_sparsity") for section in sections("pruning"))
+        or any("student" in step["findings"] for step in steps),
+        "distilled": trained and taught,
+        "fine-tuned": trained and not taught,
+        "quantized": sections("quantization") or report.get("export", {}).get("type", "auto") not in _FLOAT_TYPES,
+        "merge": report.get("merge"),
+    }
+    return [tag for tag, applies in tags.items() if applies]
 
 
-def model_card(report: Report) -> str:
-    "A Hub model card that says where the model came from and what was measured."
-    origin = report.get("student") or report.get("source")
-    task, file = task_in(report), report.get("export", {}).get("file", "")
-    library, loader = task.library or ("transformers", task.auto_class)
-    call = loader if task.library else f"{loader}.from_pretrained"
-    from_file = ', gguf_file="model.gguf"' * file.endswith("model.gguf")
-    loading = f'from {library.replace("-", "_")} import {loader}\n\nmodel = {call}("path/to/this/folder"{from_file})'
-    loading += "\n# Or in llama.cpp: llama-cli --model path/to/this/folder/model.gguf" * bool(from_file)
-    if file.endswith(".onnx"):
-        loading = _ONNX_LOADING.format(
-            padding="padding=True, " * task.reads_text, example='"Your text."' if task.reads_text else "your_image"
-        )
-        loading += _POOLING * (loader == "SentenceTransformer")
+def model_card(report: Report, artifact: Artifact) -> str:
+    "A Hub model card for `artifact`, which says where it came from and what was measured."
+    format, task = FORMATS[report.get("export", {}).get("format", "transformers")], artifact.task
     front = {
         "format_version": 1,
-        "library_name": "onnx" if file.endswith(".onnx") else "gguf" if from_file else library,
+        "library_name": format.library or (task.library or ["transformers"])[0],
         "pipeline_tag": task.pipeline_tag,
-        "base_model": list(filter(_on_hub, origin if isinstance(origin, list | tuple) else [origin])),
         **report.get("provenance", {}),
-        "tags": ["entrenar", *(tag for key, tag in _TAGS.items() if report.get(key))],
+        "tags": ["entrenar", *_tags(report)],
     }
     summary = summary_text(report)
+    code = "".join(f"\n```{language}\n{text}\n```\n" for language, text in format.usage(artifact).items())
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", summary))])
     return f"""---
 {yaml.safe_dump({key: value for key, value in front.items() if value}, sort_keys=False)}---
@@ -151,18 +149,14 @@ def model_card(report: Report) -> str:
 
 `report.html` has the figures, any whole answers and the protocol, and `report.json` the numbers.
 The licences of the source models still apply.
-
-```python
-{loading}
-```
-"""
+{code}"""
 
 # %% ../../nbs/api/report/page.ipynb #5dd31019
-def write_report(folder: str | Path, report: Report) -> Path:
-    "Write `report.json`, `report.html` and the model card into `folder`, and return the page's path."
-    folder = Path(folder)
-    write_text(folder / "report.html", report_html(report))
-    if report.get("status") != "failed":
-        write_text(folder / "README.md", model_card(report))
+def write_report(folder: Path, report: Report, artifact: Artifact | None = None) -> None:
+    "Write `report.json` and `report.html` into `folder`, and a card if the model `artifact` lies there."
+    public = public_report(report)
+    add_to_result(folder, [name for name in REPORT_FILES if artifact or name != "README.md"])
+    write_text(folder / "report.html", report_html(public))
+    if artifact:
+        write_text(folder / "README.md", model_card(public, artifact))
     write_json(folder / "report.json", report)
-    return folder / "report.html"

@@ -8,68 +8,26 @@ __all__ = ['Export']
 # %% ../../nbs/api/steps/export.ipynb #2acbcb27
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..artifact import Artifact
 from ..errors import StorageError
-from ..files import atomic, remove, writing
+from ..files import atomic, remove
 from ..formats.base import FORMATS, Format
+from ..manifest import drop_paths, file_sizes, replacing_result
+from ..models.provenance import hub_name
 from ..models.tokenizer_files import save_tokenizer
 from .base import Step
 from .context import Context
 from .verification import probe_logits, probe_tokens, verify
 
 # %% ../../nbs/api/steps/export.ipynb #b25096a7
-_ALWAYS = (
-    "config.json report.json report.html generation_config.json chat_template.jinja chat_template.json "
-    "additional_chat_templates/*.jinja added_tokens.json special_tokens_map.json onnx/model.onnx"
-)
-_WEIGHTS = (
-    "adapter/adapter_config.json adapter/adapter_model.safetensors model.safetensors.index.json model.safetensors"
-)
-_TOKENIZER = (
-    "tokenizer.model spiece.model sentencepiece.bpe.model spm.model vocab.json vocab.txt merges.txt tokenizer.json "
-    "tokenizer_config.json"
-)
-# What leaves with the old model, each under the sign that it is a model's. A lone vocab.txt is the user's own.
-_STALE = {
-    "*": _ALWAYS,
-    "model*.safetensors": f"{_WEIGHTS} model-?????-of-?????.safetensors",
-    "tokenizer*.json": _TOKENIZER,
-    "preprocessor_config.json": "preprocessor_config.json",
-    "modules.json": "[0-9]_*/config.json [0-9]_*/model.safetensors sentence_*_config.json config_sentence_transformers.json "
-    "modules.json",
-}
-MODEL_FILES = " ".join(_STALE.values()).split()
-
-
-def file_sizes(folder: Path) -> dict[str, int]:
-    "The size of each file, by its path within `folder`."
-    return {str(path.relative_to(folder)): path.stat().st_size for path in sorted(folder.rglob("*")) if path.is_file()}
-
-
-@contextmanager
-def publishing(folder: Path) -> Iterator[Path]:
-    "Yield an empty folder to save a model in. If the block succeeds, its files replace the model in `folder`."
-    ready = folder / ".model"
-    with atomic(ready) as staging:
-        staging.mkdir()
-        yield staging
-    with writing(folder):
-        for pattern in " ".join(names for sign, names in _STALE.items() if any(folder.glob(sign))).split():
-            for old in folder.glob(pattern):
-                remove(old)
-                if old.parent != folder:
-                    with suppress(OSError):  # it holds more
-                        old.parent.rmdir()
-        for new in sorted(filter(Path.is_file, ready.rglob("*")), key=lambda path: path.name == "config.json"):
-            target = folder / new.relative_to(ready)
-            target.parent.mkdir(exist_ok=True)
-            new.replace(target)
-        remove(ready)
+def publishing(folder: Path) -> AbstractContextManager[Path]:
+    "An empty folder to save a model in. If the block succeeds, its files replace the result in `folder`."
+    return replacing_result(folder, [format.file_name for format in FORMATS.members.values() if format.file_name])
 
 
 @contextmanager
@@ -140,7 +98,10 @@ class Export(Step):
                 artifact.task.save_side_files(staging)
             written, found = self._write(artifact, staging / (place.name if self.file else name), context)
             if not self.file:
+                drop_paths(staging)
                 save_tokenizer(artifact.tokenizer, staging, artifact.trust)
+                if not hub_name(getattr(artifact.tokenizer, "name_or_path", "")):  # the Hub's files stay byte for byte
+                    drop_paths(staging)
                 findings["files"] = file_sizes(staging)
         if name:
             findings["export"] = {"file": str(self.file or place), "format": self.format, **found}
