@@ -9,7 +9,6 @@ from transformers import AutoModelForCausalLM
 
 import entrenar
 from entrenar.cli import main
-from entrenar.console import collect_warnings
 from entrenar.errors import GoalError
 from entrenar.evaluation.cost import weight_bytes
 from entrenar.formats.base import FORMATS
@@ -147,6 +146,7 @@ def test_a_trimmed_vocabulary_counts_towards_a_size():
         ({"size": "40kB", "keep": 0.9}, "with keep 0.9 the smallest file"),
         ({"speedup": 500}, "cannot reach speedup 500"),
         ({"size": "60kB", "time": "1s"}, "the run needs about"),
+        ({"size": "60kB", "type": "q8_0", "format": "gguf"}, "not both"),
         ({"size": "60kB", "type": "q4_0", "format": "gguf"}, "not both"),
     ],
 )
@@ -172,7 +172,8 @@ def test_a_missed_goal_leaves_its_model_and_prints_its_report(llama, tmp_path, c
     assert AutoModelForCausalLM.from_pretrained(out).num_parameters() < tiny_model().num_parameters()
 
 
-def test_the_default_type_beside_a_size_gets_a_warning(llama):
-    with collect_warnings(echo=False) as said, pytest.raises(GoalError, match="as they are"):
-        entrenar.compress(llama, TEXT, size="1GB", format="gguf", type="q8_0")
-    assert "does not bind" in said[0]
+def test_a_type_binds_a_goal_even_if_it_is_the_formats_default(llama):
+    with pretending("gguf", block_parameters):
+        run = entrenar.compress(llama, TEXT, speedup=1.5, format="gguf", type="q8_0", **QUICK)
+    assert all("q8_0" in row["words"] for row in run.report["goal"]["candidates"])
+    assert run.report["export"]["type"] == "q8_0"

@@ -67,7 +67,7 @@ def encodings_for(artifact: Artifact, settings: CompressOptions, is_typed: bool 
     if settings.format == "transformers":
         return _of_folder(artifact, settings)
     if is_typed or not settings.has_goal:
-        types = [settings.type]
+        types = [str(settings.type)]
     elif settings.format == "onnx" or settings.speedup:
         types = ["int8", "f32"] if settings.format == "onnx" else ["q4_0", "q8_0"]
     else:

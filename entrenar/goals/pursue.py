@@ -60,7 +60,7 @@ class _Planning(Export):
     def outlook(self, artifact: Artifact, context: Context) -> Outlook:
         "The candidates for `artifact`."
         if (key := getattr(artifact.config, "vocab_size", 0)) not in self._known:
-            is_typed = self.settings.type not in ("q8_0", "int8")
+            is_typed = self.settings.type is not None
             candidates = list_candidates(predict := Forecaster(artifact, context, self.settings), is_typed)
             self._known[key] = Outlook(predict, candidates, self._schedule(context))
         self._known[key].predict.artifact = self._known[key].predict.shapes.artifact = artifact
@@ -94,7 +94,7 @@ class _Planning(Export):
         return min(wanted, 0.2 * self.limit / (WRITING * self.token_seconds(context)))
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:  # type: ignore[override]
-        self.target.check(artifact, self.settings.type if self.target.file_name else "auto")
+        self.target.check(artifact, self.settings.type or self.target.types[0])
         countdown().deadline = self.began + self.limit if self.settings.time else math.nan
         if self.settings.max_loss and not context.data.is_stand_in:
             self._check_baseline(context)

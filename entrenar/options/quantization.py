@@ -40,9 +40,10 @@ ONNX_TYPES = ("int8", "f32")
 class FileOptions(Options):
     "GGUF or ONNX file"
 
-    type: str = option(
-        "q8_0",
-        "The quantization type: for GGUF, llama.cpp's name for it; for ONNX, int8 (the default) or f32.",
+    type: str | None = option(
+        None,
+        "The quantization type: for GGUF, llama.cpp's name for it; for ONNX, int8 or f32. By default q8_0 or int8, "
+        "or what a goal chooses.",
         examples=GGUF_TYPES + ONNX_TYPES,
     )
     size: str | None = option(
@@ -59,19 +60,20 @@ class FileOptions(Options):
         super().__post_init__()
         if self.size is not None:
             bytes_of(self.size)
-            if self.type not in (FileOptions.type, *ONNX_TYPES):
+            if self.type not in (None, *ONNX_TYPES):
                 raise one_of("type", "size")
 
-    def _fit_format(self, format: str) -> None:
+    def _fit_format(self, format: str, has_goal: bool = False) -> None:
+        if self.type is None:
+            self.type = None if has_goal or self.size else {"gguf": GGUF_TYPES[0], "onnx": ONNX_TYPES[0]}.get(format)
+            return
         if self.type not in GGUF_TYPES + ONNX_TYPES:
             raise OptionError("type", f"cannot be {self.type!r}. {did_you_mean(self.type, GGUF_TYPES + ONNX_TYPES)}")
-        if format == "onnx" and self.type == FileOptions.type:  # 8 bits are the default of both
-            self.type = ONNX_TYPES[0]
         if format == "onnx" and self.type not in ONNX_TYPES:
             raise OptionError("type", f"cannot be {self.type!r} for onnx. Choose from: {', '.join(ONNX_TYPES)}.")
         if format != "onnx" and self.type in ONNX_TYPES:
             raise OptionError("type", f"{self.type} is for an ONNX file. Pass {spell('format', 'onnx')} too.")
-        if format != "gguf" and self.type not in (FileOptions.type, *ONNX_TYPES):
+        if format != "gguf" and self.type not in ONNX_TYPES:
             raise OptionError("type", f"is for a GGUF file. Pass {spell('format', 'gguf')} too.")
 
 # %% ../../nbs/api/options/quantization.ipynb #9195d82b

@@ -118,7 +118,7 @@ class CompressOptions(RunOptions, CalibrationOptions, VocabularyOptions, BudgetO
             self.keep = self.keep or BudgetOptions.keep
         if not (self.has_goal or self.time):
             self.default_steps(200)
-        self._fit_format(self.format)
+        self._fit_format(self.format, self.has_goal)
         if self.format == "onnx" and self.bits:
             raise OptionError(
                 "bits", f"is not for an ONNX file, which is int8 unless {spell('type')} says f32. Leave it out."

@@ -32,6 +32,9 @@ from ..store import check_same
 def run_identity(report: Mapping[str, Any]) -> dict[str, Any]:
     "What makes a run the one that it is."
     options = {name: value for name, value in report["options"].items() if name not in FREE_TO_CHANGE}
+    if "split" not in report["protocol"] and options.get("type") in ("q8_0", "int8"):  # stored where none was asked for
+        is_unset = any(map(options.get, ("size", "speedup", "max_loss"))) or options.get("format") == "transformers"
+        options |= {"type": None} if is_unset else {}
     side = {name: value for name, value in report["protocol"].items() if name == "side_hash"}
     return {"verb": report["verb"], **options, **hashes(report), **side}
 

@@ -82,7 +82,7 @@ def _settings(model: Any, data: Any, options: dict[str, Any]) -> CompressOptions
     settings = settings_for(CompressOptions, model, options)
     task = task_of(model, settings.trust_remote_code)
     given = {name.replace("-", "_") for name, value in options.items() if value is not None}
-    lacks_data = data is None and task is not None and not task.continues_text
+    lacks_data = data is None and task is not None and not task.generates
     if settings.has_goal:
         settings.keep = settings.keep if "keep" in given else None
         if task and task.whole_texts and not task.generates and "batch_size" not in given | task.defaults.keys():

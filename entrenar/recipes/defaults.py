@@ -13,9 +13,9 @@ from dataclasses import fields
 from typing import Any, TypeVar
 
 from ..artifact import location_of, unwrapped
-from ..console import log
 from ..errors import ModelError
 from ..models.loading import load_config
+from ..options.quantization import FileOptions
 from ..options.schema import Options
 from ..options.training import is_url
 from ..tasks.base import Task, task_for
@@ -35,16 +35,13 @@ def task_of(model: Any, trust: bool = False) -> Task | None:
 
 
 def warn_of_unbound_type(options: Mapping[str, Any]) -> None:
-    "A saved config holds the default type beside a goal, so the two cannot be refused."
-    is_searched = any(options.get(goal) for goal in ("size", "speedup", "max_loss"))
-    if is_searched and str(options.get("type")).lower() == "q8_0" and options.get("format", "gguf") == "gguf":
-        log.warning("type q8_0 is the default, which does not bind a goal: the search chooses the types.")
+    "Refuse a type beside a size."
+    FileOptions(type=options.get("type"), size=options.get("size"))
 
 
 def settings_for(kind: type[_Settings], model: Any, options: Mapping[str, Any]) -> _Settings:
     "A verb's `options`, with the defaults of the task of `model`."
     settings, defaults = kind.from_mapping(options), dict[str, Any]()
-    warn_of_unbound_type(options)
     if is_url(model):  # vLLM, as it comes, lists at most 20 tokens
         defaults = {"top_k": 20, "max_new_tokens": 256}
     if task := task_of(model, getattr(settings, "trust_remote_code", False)):

@@ -115,7 +115,7 @@ class Step:
 def lacks_data(context: Context) -> bool:
     "Whether the user gave no data, and the model cannot write its own."
     has_none = context.splits is not None and context.splits.given[0] is None
-    return has_none and not context.served and not context.original.task.continues_text
+    return has_none and not context.served and not context.original.task.generates
 
 
 def require_data(context: Context, work: str) -> None:

@@ -49,7 +49,7 @@ class ExportGGUF(Export):
     calibration_seq_len: int | None = None  # by default the run's window
 
     def __post_init__(self) -> None:
-        FormatOptions.of(self, type=self._type)
+        FormatOptions.of(self)
         Calibrated.of(self)
 
     @property
