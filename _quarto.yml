@@ -45,9 +45,11 @@ website:
         contents:
           - section: Calibration
             contents:
+              - api/calibration/statistics.ipynb
               - api/calibration/collector.ipynb
               - api/calibration/recording.ipynb
-              - api/calibration/replay.ipynb
+              - api/calibration/walk.ipynb
+              - api/calibration/layers.ipynb
               - api/calibration/sweep.ipynb
           - section: Pruning
             contents:
@@ -74,7 +76,6 @@ website:
           - section: Quantization
             contents:
               - api/quantization/grid.ipynb
-              - api/calibration/drift.ipynb
               - api/quantization/rounding.ipynb
               - api/quantization/blocks.ipynb
               - api/calibration/sensitivity.ipynb

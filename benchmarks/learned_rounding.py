@@ -15,17 +15,17 @@ from harness import CALIBRATION_WINDOWS, hardware, print_table, text_windows
 from torch import Tensor, nn
 from transformers import AutoTokenizer
 
-from entrenar.calibration.drift import follow
 from entrenar.calibration.inputs import model_calls
 from entrenar.calibration.recording import record
 from entrenar.data.examples import Dataset, Example
 from entrenar.distillation.config import FineTuneConfig, TrainerConfig
 from entrenar.distillation.trainer import DistillationTrainer
 from entrenar.models.anatomy import find_blocks, linear_layers
+from entrenar.models.experts import Matrix
 from entrenar.models.loading import load_model
 from entrenar.options.quantization import FormatOptions
-from entrenar.quantization.blocks import BLOCK_TYPES, fit_grid
-from entrenar.quantization.rounding import round_layers
+from entrenar.quantization.blocks import BLOCK_TYPES, BlockGrid, fit_grid
+from entrenar.quantization.rounding import round_model
 from entrenar.quantization.scales import trainable_scales
 
 KIND = BLOCK_TYPES["q4_0"]
@@ -92,9 +92,12 @@ def main() -> None:
     original = load_model(args.model).float().requires_grad_(False)
 
     model, began = copy.deepcopy(original), time.process_time()
-    calls = model_calls(model, windows.split(1))
-    walk = follow(model, calls, list(linear_layers(model).values()), original=record(model, calls))
-    grids = {one: grid for one, grid, _ in round_layers(walk, lambda _, weight, costs: fit_grid(weight, KIND, costs))}
+    grids: dict[Matrix, BlockGrid] = {}
+
+    def fit(matrix: Matrix, weight: torch.Tensor, costs: torch.Tensor) -> BlockGrid:
+        return grids.setdefault(matrix, fit_grid(weight, KIND, costs))
+
+    round_model(model, windows.split(1), linear_layers(model).values(), fit)
     seconds = time.process_time() - began
     rows = [["GPTQ", divergence(model, original, scored), round(seconds)]]
 

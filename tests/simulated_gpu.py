@@ -125,6 +125,7 @@ def simulated_gpu(kind="cuda", memory=10**10, has_bf16=True):
         "backends.mps.is_available": lambda: kind == "mps",
         "cuda.device_count": lambda: int(kind == "cuda"),
         "cuda.get_device_capability": lambda *_: (8, 0),
+        "cuda.get_device_properties": lambda *_: Mock(major=8, minor=0, memory_clock_rate=10**6, memory_bus_width=4096),
         "cuda.is_bf16_supported": lambda **_: has_bf16,
         "cuda.mem_get_info": lambda device: (memory - gpu.held[gpu.card], memory),
         "mps.recommended_max_memory": lambda: memory,

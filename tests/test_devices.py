@@ -63,6 +63,29 @@ def test_the_work_lands_on_the_card(kind, job, model, tmp_path, monkeypatch):
     assert gpu.work[kind] > 3 * gpu.work["cpu"]  # the rest checks models on a few tokens
 
 
+TASKS = {
+    "t5": ("seq2seq", {"prompt": "Say {}.", "completion": "It is {}."}),
+    "bert": ("classification", {"text": "Number {} is here."}),
+    "mixtral": ("causal", {"text": "Number {} is here."}),
+}
+
+
+@pytest.mark.parametrize("job", ["compress", "sparse"])
+@pytest.mark.parametrize("family", TASKS)
+def test_other_kinds_of_model_give_on_a_card_what_they_give_on_a_cpu(family, job, tmp_path):
+    (task, record), (verb, options) = TASKS[family], JOBS[job]
+    model = save_tiny(tmp_path, family, task)
+    records = [{key: text.format(number) for key, text in record.items()} for number in range(96)]
+    options = (
+        options | SHORT | {"steps": 0} | ({"exclude": ["experts"]} if (family, job) == ("mixtral", "sparse") else {})
+    )
+    on_cpu = verb(model, records, device="cpu", **options)
+    with simulated_gpu() as gpu:
+        on_card = verb(model, records, **options)
+    assert gpu.work["cuda"] > gpu.work["cpu"]
+    assert on_card.report["after"]["kl"] == pytest.approx(on_cpu.report["after"]["kl"], rel=0.1, abs=1e-6)
+
+
 def test_a_card_that_holds_one_block_is_enough(tmp_path):
     model = save_tiny(tmp_path, hidden_size=64, intermediate_size=128, num_hidden_layers=16)
     options = {"sparsity": 0.5, "method": "wanda", "samples": 2, **SHORT}

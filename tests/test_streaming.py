@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import entrenar
-from entrenar.calibration.progress import FinishedBlocks
+from entrenar.calibration.walk import FinishedBlocks
 from entrenar.steps import ExportGGUF
 from entrenar.testing import sample_text, tiny_model, tiny_tokenizer
 

@@ -7,15 +7,17 @@ __all__ = []
 
 # %% ../../nbs/api/calibration/routing.ipynb #b079a965
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .inputs import Call, real_rows
-from .recording import StopForward
-from ..models.experts import Experts, Matrix
+from .recording import first_input
+from .statistics import LayerStats
+from ..models.experts import Experts, ExpertView
+from ..models.ranks import ALONE, Ranks
 
 # %% ../../nbs/api/calibration/routing.ipynb #f4daef53
 @dataclass
@@ -34,39 +36,29 @@ class Routing:
 
 def routing_of(experts: Experts, calls: Sequence[Call], run: Callable[[int], object]) -> Routing:
     "The routing of the real tokens of `calls`, where `run(0)`, `run(1)` and so on pass them through the experts."
-    seen: list[list[Tensor]] = []
-
-    def note(_: nn.Module, args: tuple[Tensor, ...]) -> None:
-        seen.append([real_rows(part, calls[len(seen)].real) for part in args])
-        raise StopForward
-
-    with experts.module.register_forward_pre_hook(note):
-        for call in range(len(calls)):
-            with suppress(StopForward):
-                run(call)
+    given = (first_input(experts.module, partial(run, number)) for number in range(len(calls)))
+    seen = [[real_rows(part, call.real) for part in args] for args, call in zip(given, calls, strict=True)]
     return Routing(*map(torch.cat, zip(*seen, strict=True)))
 
 # %% ../../nbs/api/calibration/routing.ipynb #df8d2aac
-@dataclass
-class Moments:
-    "What a solver needs to know of the input X~ that some matrices share."
-
-    matrices: Sequence[Matrix]
-    gram: Tensor  # X~^T X~
-    drift: Tensor | None = None  # (X - X~)^T X~, where the original model's input X is known
-    borrowed: bool = False  # whether an expert had too few tokens of its own
-
-
-def expert_moments(experts: Experts, routing: Routing) -> Iterator[Moments]:
-    "Yield the moments of each expert's gate and up, and then of its down."
+def expert_stats(
+    experts: Experts, routing: Routing, ranks: Ranks = ALONE
+) -> Iterator[tuple[list[ExpertView], LayerStats, bool]]:
+    "Yield each expert's gate and up, and then its down, with the statistics of their input and whether it borrowed."
     usual = routing.weights.float().square().mean()
-    for expert, (gate, up, down) in enumerate(experts.matrices):
+    ranks.add_up(counts := routing.chosen.flatten().bincount(minlength=len(experts.matrices)).cpu())
+
+    def stats_of(rows: Tensor, name: str) -> LayerStats:
+        (stats := LayerStats(rows.shape[1], gram=True, name=name)).add(rows)
+        return stats.total(ranks)
+
+    for expert, ((gate, up, down), count) in enumerate(zip(experts.matrices, counts.tolist(), strict=True)):
         (rows, weights), wanted = routing.of(expert), max(gate.weight.shape)
-        if borrowed := (lack := wanted - len(rows)) > 0:
+        if borrowed := count < wanted:
             others = torch.arange(0, len(routing.tokens), max(len(routing.tokens) // (4 * wanted), 1)).to(rows)
-            share = (usual * lack / len(others)).sqrt().expand(len(others), 1)
+            share = (usual * (wanted - count) / ranks.count / len(others)).sqrt().expand(len(others), 1)
             rows, weights = torch.cat([rows, others]), torch.cat([weights, share])
         tokens = routing.tokens[rows].float()
-        yield Moments([gate, up], (scaled := tokens * weights).T @ scaled, borrowed=borrowed)
-        scaled = experts.activate(tokens @ gate.weight.T, tokens @ up.weight.T) * weights
-        yield Moments([down], scaled.T @ scaled, borrowed=borrowed)
+        yield [gate, up], stats_of(tokens * weights, gate.name), borrowed
+        inner = experts.activate(tokens @ gate.weight.T.float(), tokens @ up.weight.T.float())
+        yield [down], stats_of(inner * weights, down.name), borrowed

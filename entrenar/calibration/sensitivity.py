@@ -13,15 +13,18 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from transformers import PreTrainedModel
 
 from .inputs import Call, measuring, real_rows
 from .routing import Routing
+from .statistics import LayerStats
 from ..console import progress
 from ..errors import NumericalError
 from ..models.anatomy import LinearView
 from ..models.experts import Experts, stacked_experts
-from ..models.paging import is_paging, paged
+from ..models.paging import spilled
+from ..models.ranks import ALONE, Ranks
 
 # %% ../../nbs/api/calibration/sensitivity.ipynb #c295237d
 @dataclass
@@ -29,22 +32,28 @@ class Sensitivity:
     "What errors in a matrix (out, in) cost."
 
     rows: Tensor  # (out,): in proportion to each row's share
-    grams: list[Tensor]  # the squares along the diagonal of H
+    squares: list[LayerStats]  # along the diagonal of H
 
     @classmethod
     def empty(cls, weight: Tensor, whole: bool = False) -> "Sensitivity":
         "Before any token has been seen."
-        squares = 1 if whole else -(-weight.shape[1] // 512)
-        grams = [paged(weight.new_zeros(len(part), len(part))) for part in weight[0].chunk(squares)]
-        return cls(weight.new_zeros(len(weight)), grams)
+        parts = weight[0].chunk(1 if whole else -(-weight.shape[1] // 512))
+        empty = cls(weight.new_zeros(len(weight)), [LayerStats(len(part), gram=True) for part in parts])
+        empty.add(weight[:0], weight.T[:0])  # so that every process has sums to add up
+        return empty
+
+    @property
+    def grams(self) -> list[Tensor]:
+        "Those squares, summed over the tokens."
+        return [square.gram().to(self.rows.device) * square.count for square in self.squares]
 
     def add(self, inputs: Tensor, gradient: Tensor) -> None:
         "Count the tokens of one batch, at a linear layer."
         energy = gradient.flatten(0, -2).square()
         self.rows += energy.sum(0)
         weighted = inputs.flatten(0, -2) * energy.sum(1, keepdim=True).sqrt()
-        for gram, part in zip(self.grams, weighted.split([len(gram) for gram in self.grams], dim=1), strict=True):
-            gram.addmm_(part.T, part)
+        for square, part in zip(self.squares, weighted.split([s.input_dim for s in self.squares], dim=1), strict=True):
+            square.add(part)
 
 # %% ../../nbs/api/calibration/sensitivity.ipynb #4bfac748
 def _add_experts(experts: Experts, own: Sequence[Sensitivity], routing: Routing, gradient: Tensor) -> None:
@@ -52,9 +61,11 @@ def _add_experts(experts: Experts, own: Sequence[Sensitivity], routing: Routing,
     for expert, (gate, up, down) in enumerate(experts.matrices):
         rows, weights = routing.of(expert)
         tokens, at_output = routing.tokens[rows], gradient[rows] * weights
-        inner, backwards = torch.func.vjp(experts.activate, tokens @ gate.weight.T, tokens @ up.weight.T)[:2]
-        gradients = (*backwards(at_output @ down.weight), at_output)
-        for one, inputs, at in zip(own, (tokens, tokens, inner), gradients, strict=True):
+        halves = [(tokens @ matrix.weight.T).requires_grad_() for matrix in (gate, up)]
+        with torch.enable_grad():
+            inner = experts.activate(*halves)
+        gradients = (*torch.autograd.grad(inner, halves, at_output @ down.weight), at_output)
+        for one, inputs, at in zip(own, (tokens, tokens, inner.detach()), gradients, strict=True):
             one.add(inputs, at)
 
 # %% ../../nbs/api/calibration/sensitivity.ipynb #107b474a
@@ -63,47 +74,51 @@ def measure_sensitivity(
     calls: Sequence[Call],
     layers: Iterable[LinearView],  # in the blocks
     seed: int = 0,
+    ranks: Ranks = ALONE,  # the processes that share the calls
 ) -> dict[str, Sensitivity]:
     "By parameter name, that of `layers`, the embedding, the head and the experts, summed over the tokens of `calls`."
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    found = {one.module.weight: Sensitivity.empty(one.weight) for one in layers}
-    found |= {module.weight: Sensitivity.empty(module.weight.data, whole=True) for module in (embedding, head)}
+    measured = {one.module.weight: Sensitivity.empty(one.weight) for one in layers}
+    measured |= {module.weight: Sensitivity.empty(module.weight.data, whole=True) for module in (embedding, head)}
     stacks = {one.stack: Sensitivity.empty(one.weight) for own in stacked_experts(model) for one in own.matrices[0]}
 
     def watch(layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
-        output.register_hook(partial(found[layer.weight].add, paged(args[0].detach(), lasts=False)))  # type: ignore[index]
+        output.register_hook(partial(measured[layer.weight].add, spilled(args[0].detach())))  # type: ignore[index]
 
     def watch_experts(experts: Experts, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
         own = [stacks[one.stack] for one in experts.matrices[0]]
         output.register_hook(partial(_add_experts, experts, own, Routing(*(part.detach() for part in args))))
 
     def start(_: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        own, gain = found[embedding.weight], output.norm() / embedding.weight[args[0]].norm()  # some models scale it
+        own, gain = measured[embedding.weight], output.norm() / embedding.weight[args[0]].norm()  # some models scale it
 
         def note(gradient: Tensor) -> None:
-            gram = (rows := gain * gradient.flatten(0, -2)).T @ rows
-            own.grams[0] += (gram + gram.diagonal().diag()) / 2
+            rows = gain * gradient.flatten(0, -2)
+            own.squares[0].add(torch.cat([rows, rows.norm(dim=0).diag()]) / 2**0.5)  # the diagonal counts twice
             own.rows.index_add_(0, args[0].flatten(), rows.square().sum(1) * (head.weight is not embedding.weight))
 
         output.requires_grad_().register_hook(note)
         return output.clone()
 
-    generator = torch.Generator(model.device).manual_seed(seed)
+    numbers, ranks = ranks.share(range(len(calls)))
     with measuring(model.requires_grad_(False)), torch.enable_grad(), ExitStack() as hooks:
-        if is_paging():  # what the backward pass needs of every block waits on disk too
-            hooks.enter_context(
-                torch.autograd.graph.saved_tensors_hooks(lambda one: paged(one.detach(), False), lambda one: one)
-            )
+        hooks.enter_context(saved_tensors_hooks(lambda saved: spilled(saved.detach()), lambda saved: saved))
         for module in model.modules():
-            if module is embedding or getattr(module, "weight", None) in found:
+            if module is embedding or getattr(module, "weight", None) in measured:
                 hooks.enter_context(module.register_forward_hook(start if module is embedding else watch))
         for experts in stacked_experts(model):
             hooks.enter_context(experts.module.register_forward_hook(partial(watch_experts, experts)))
-        for call in progress(calls, "Measuring sensitivity"):
+        for number in progress(numbers, "Measuring sensitivity"):
+            call, generator = calls[number], torch.Generator().manual_seed(seed + number)
             scores = real_rows(call.run(model).logits, call.real).log_softmax(-1)
             totals = scores.detach().exp().cumsum_(-1)
             if not totals[:, -1].isfinite().all():
                 raise NumericalError("The model gives NaN or infinity on the calibration text. Check its weights.")
-            draws = torch.rand(len(totals), 1, generator=generator, device=model.device) * totals[:, -1:]
+            draws = torch.rand(len(totals), 1, generator=generator).to(totals) * totals[:, -1:]
             scores.gather(1, torch.searchsorted(totals, draws)).sum().backward()
-    return {name: found[one] for name, one in model.named_parameters() if one in found} | stacks
+    named = {name: measured[weight] for name, weight in model.named_parameters() if weight in measured} | stacks
+    for sensitivity in named.values():
+        ranks.add_up(sensitivity.rows)
+        for square in sensitivity.squares:
+            square.total(ranks)
+    return named

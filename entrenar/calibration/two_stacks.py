@@ -9,7 +9,8 @@ __all__ = []
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from .inputs import Call, measuring
 from .recording import Recording, StopForward, hidden_of, standing_in
 from ..errors import DataError
 from ..models.anatomy import find_blocks
+from ..models.placement import Device
+from ..models.ranks import ALONE, Ranks
 from ..models.surgery import stack_depths
 from ..tasks.base import task_for
 
@@ -36,9 +39,43 @@ def _swapped(arguments: tuple[tuple, dict[str, Any]], old: Any, new: Any) -> tup
 class TwoStackRecording(Recording):
     "A recording of an encoder's blocks and then its decoder's. `wrap` is the encoder's."
 
+    model: PreTrainedModel
     wrap_decoder: Callable[[Tensor], Any]
     border: int  # the index of the decoder's first block
-    norm: nn.Module  # what follows the encoder's last block, in float32
+    norm: nn.Module = field(default_factory=nn.Identity)  # what follows the encoder's last block, in float32
+    seen: dict[Any, Any] = field(default_factory=dict)  # the output of each stack's first block, and the encoder's
+
+    def _capture(self) -> None:
+        "Only the first block of each stack has to run: in T5 it hands its position bias on to the others."
+        firsts, seen = {index: self.blocks[index].forward for index in (0, self.border)}, self.seen
+        encoder = self.model.get_encoder()
+
+        def note(index: int, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+            if index == 0:
+                self.hidden.append(hidden)
+                self.arguments.append([])
+            elif index == self.border:
+                self.hidden[-1] = self.kept(torch.cat([self.hidden[-1], hidden], 1))
+            if index in firsts:
+                seen[index] = firsts[index](hidden, *args, **kwargs)
+            self.arguments[-1].append(_swapped((args, kwargs), seen.get("memory", _MEMORY), _MEMORY))
+            if index == len(self.blocks) - 1:
+                raise StopForward
+            return (self.wrap if index < self.border else self.wrap_decoder)(hidden)
+
+        def note_norm(norm: nn.Module, *_: Any) -> None:
+            if len(self.arguments) == 1 and len(self.arguments[0]) == self.border and type(self.norm) is nn.Identity:
+                self.norm = norm
+
+        with standing_in(self.blocks, note), ExitStack() as hooks:
+            hooks.enter_context(encoder.register_forward_hook(lambda _, args, out: seen.update(memory=hidden_of(out))))
+            for norm in (part for part in encoder.children() if "norm" in type(part).__name__.lower()):
+                hooks.enter_context(norm.register_forward_hook(note_norm))
+            for call in self.calls:
+                seen.pop("memory", None)
+                with suppress(StopForward):
+                    call.run(self.model)
+        self.norm = copy.deepcopy(self.norm).float()
 
     def _parts(self, call: int, hidden: Tensor) -> tuple[Tensor, Tensor]:
         length = self.calls[call].ids.shape[1]
@@ -47,7 +84,8 @@ class TwoStackRecording(Recording):
     def _stack(self, index: int, states: dict[int, Tensor]) -> Recording:
         "The stack that holds block `index`, on the calls that `states` has."
         span = slice(self.border) if index < self.border else slice(self.border, None)
-        stack = Recording(self.model, calls := list[Call](), self.blocks[span], [], [], self.wrap)
+        place: dict[str, Any] = {"device": self.device, "ranks": self.ranks, "stays": self.stays}
+        stack = Recording(self.model, self.blocks[span], self.wrap, calls=(calls := list[Call]()), **place)
         for number, hidden in states.items():
             (source, target), call, arguments = self._parts(number, hidden), self.calls[number], self.arguments[number]
             if index < self.border:
@@ -70,64 +108,34 @@ class TwoStackRecording(Recording):
         return torch.cat([other, output] if side else [output, other], 1)
 
     def finish(self, call: int, hidden: Tensor) -> Any:
-        source, target = self._parts(call, hidden.to(self.hidden[call].device, next(self.model.parameters()).dtype))
+        source, target = self._parts(call, hidden.to(next(self.model.parameters())))
         results = self.wrap(source.contiguous()), self.wrap_decoder(target.contiguous())
         with standing_in(self.blocks, lambda index, *args, **kwargs: results[index >= self.border]):
             return self.calls[call].run(self.model)
 
 # %% ../../nbs/api/calibration/two_stacks.ipynb #4260064c
-def _like(output: Any, hidden: Tensor) -> Any:
-    return hidden if isinstance(output, Tensor) else (hidden, *output[1:])
-
-
-def _capture(model: PreTrainedModel, calls: Sequence[Call]) -> TwoStackRecording:
-    blocks, border, encoder = find_blocks(model), stack_depths(model)[0], model.get_encoder()
-    firsts, seen = {index: blocks[index].forward for index in (0, border)}, dict[Any, Any]()
-    wraps = [lambda hidden, index=index: _like(seen[index], hidden) for index in firsts]
-    found = TwoStackRecording(model, calls, blocks, [], [], wraps[0], wraps[1], border, nn.Identity())
-
-    def note(index: int, hidden: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        if index == 0:
-            found.hidden.append(hidden)
-            found.arguments.append([])
-        elif index == border:
-            found.hidden[-1] = torch.cat([found.hidden[-1], hidden], 1)
-        if index in firsts:
-            seen[index] = firsts[index](hidden, *args, **kwargs)
-        found.arguments[-1].append(_swapped((args, kwargs), seen.get("memory", _MEMORY), _MEMORY))
-        if index == len(blocks) - 1:
-            raise StopForward
-        return wraps[index >= border](hidden)
-
-    def note_norm(norm: nn.Module, *_: Any) -> None:
-        if len(found.arguments) == 1 and len(found.arguments[0]) == border and "norm" not in seen:
-            seen["norm"] = norm
-
-    with standing_in(blocks, note), ExitStack() as hooks:
-        hooks.enter_context(encoder.register_forward_hook(lambda _, args, out: seen.update(memory=hidden_of(out))))
-        for norm in (part for part in encoder.children() if "norm" in type(part).__name__.lower()):
-            hooks.enter_context(norm.register_forward_hook(note_norm))
-        for call in calls:
-            seen.pop("memory", None)
-            with suppress(StopForward):
-                call.run(model)
-    return replace(found, norm=copy.deepcopy(seen.get("norm", found.norm)).float())
-
-
-def record_two_stacks(model: PreTrainedModel, calls: Sequence[Call]) -> TwoStackRecording | None:
+def record_two_stacks(
+    model: PreTrainedModel, calls: Sequence[Call], device: Device = None, ranks: Ranks = ALONE
+) -> TwoStackRecording | None:
     "Record `calls`, or return None if running the blocks one by one is not what `model` does."
-    probe, outputs = calls[0].head(1), []
+    probe, outputs, seen = calls[0].head(1), [], dict[Any, Any]()
+    blocks, border = find_blocks(model), stack_depths(model)[0]
+
+    def wrap(first: int, hidden: Tensor) -> Any:
+        return hidden if isinstance(seen[first], Tensor) else (hidden, *seen[first][1:])
+
     with measuring(model):
-        with find_blocks(model)[-1].register_forward_hook(lambda _, args, output: outputs.append(hidden_of(output))):
+        with blocks[-1].register_forward_hook(lambda _, args, output: outputs.append(hidden_of(output).cpu())):
             probe.run(model)
         try:
-            trial = _capture(model, [probe])
-            for index in range(len(trial.blocks)):
+            wraps, place = (partial(wrap, 0), partial(wrap, border)), torch.device(device or model.device)
+            trial = TwoStackRecording(model, blocks, *wraps, border, seen=seen, device=place, calls=[probe]).afresh()
+            for index in range(len(blocks)):
                 trial.advance(index)
         except (TypeError, ValueError, IndexError, AttributeError, RuntimeError):  # the stacks do not fit together
             return None
-        error = (trial.stack_of(trial.border).hidden[0] - outputs[0]).float().norm() / outputs[0].float().norm()
-        return None if error > max(1e-3, 8 * torch.finfo(model.dtype).eps) else _capture(model, calls)
+    error = (trial.stack_of(border).hidden[0] - outputs[0]).float().norm() / outputs[0].float().norm()
+    return None if error > max(1e-3, 8 * torch.finfo(model.dtype).eps) else trial.on(calls, ranks)
 
 
 def two_stack_calls(model: PreTrainedModel, batches: Iterable[Any]) -> list[Call]:

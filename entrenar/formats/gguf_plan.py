@@ -8,22 +8,16 @@ __all__ = []
 # %% ../../nbs/api/formats/gguf_plan.ipynb #07a8160a
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import closing
-from itertools import chain
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ..calibration.drift import follow
 from ..calibration.inputs import Call
-from ..calibration.progress import FinishedBlocks
-from ..calibration.recording import record
-from ..calibration.routing import Moments
 from ..calibration.sensitivity import Sensitivity, measure_sensitivity
+from ..calibration.walk import FinishedBlocks
 from ..console import progress
-from ..errors import ModelError
 from .gguf_blocks import pack_blocks
 from .gguf_file import file_shapes, padded_size, storage_type
 from .gguf_layout import Layout, gguf_layout
@@ -32,7 +26,7 @@ from ..models.experts import ExpertView, Matrix, stacked_experts
 from ..models.paging import paged
 from ..quantization.allocation import allocate, lost_shares, stake
 from ..quantization.blocks import BLOCK_TYPES, BlockGrid, Scales, fit_grid
-from ..quantization.rounding import round_layers
+from ..quantization.rounding import round_model
 
 # %% ../../nbs/api/formats/gguf_plan.ipynb #6b49b8ac
 def type_sizes(model: PreTrainedModel) -> dict[str, dict[str, int]]:
@@ -110,32 +104,25 @@ def round_for_file(
 ) -> dict[Matrix, BlockGrid]:
     "Round every matrix that has a block type. Returns the grids that they now lie on."
     layout = gguf_layout(model.config)
-    if (original := record(model, calls)) is None:
-        raise ModelError(f"The blocks of {type(model).__name__} cannot run one by one. Pass --method rtn.")
 
     def has_blocks(matrix: Matrix) -> bool:
         return types[_name(layout, matrix)] in BLOCK_TYPES
 
-    def fit(matrix: Matrix, weight: Tensor, costs: Tensor) -> BlockGrid:
-        return fit_grid(weight, BLOCK_TYPES[types[_name(layout, matrix)]], costs)
+    def fit(matrix: Matrix, weight: Tensor, costs: Tensor) -> BlockGrid | None:
+        return fit_grid(weight, BLOCK_TYPES[types[_name(layout, matrix)]], costs) if has_blocks(matrix) else None
 
-    ends = [Moments([one], sensitivities[_name(layout, one)].grams[0]) for one in _ends(model)]
-    layers = list(filter(has_blocks, _layers(model)))
-    mixtures, done, grids = stacked_experts(model), done or FinishedBlocks(), dict[Matrix, BlockGrid]()
-    with closing(follow(model, calls, layers, mixtures, original, device, done)) as blocks:
-        walk = (moments for moments in chain(ends, blocks) if has_blocks(moments.matrices[0]))
-        for matrix, grid, _ in round_layers(walk, fit):
-            both = (
-                torch.cat([grid.scales.unit, grid.scales.multiple], -1),
-                torch.cat([grid.offsets.unit, grid.offsets.multiple], -1),
-            )
-            grids[matrix] = _grid_from(grid.kind.name, packed := paged(torch.stack(both).to(model.device)))
-            done.note(matrix.name, grid=packed)
-    every: list[Matrix] = [*layers, *(one for experts in mixtures for three in experts.matrices for one in three)]
-    for matrix in every:
-        if matrix.name in done.layers:
-            grids[matrix] = _grid_from(types[_name(layout, matrix)], done.layers[matrix.name]["grid"].to(model.device))
-    return grids
+    ends = {end: sensitivities[_name(layout, end)].grams[0] for end in _ends(model) if has_blocks(end)}
+    layers, mixtures = list(filter(has_blocks, _layers(model))), stacked_experts(model)
+    rounded = round_model(model, calls, layers, fit, mixtures, ends, device=device, finished=done)
+    every: list[Matrix] = [
+        *ends,
+        *layers,
+        *(one for experts in mixtures for three in experts.matrices for one in three),
+    ]
+    return {
+        matrix: _grid_from(types[_name(layout, matrix)], rounded[matrix.name]["grid"].to(model.device))
+        for matrix in filter(has_blocks, every)
+    }
 
 
 def pack_for_file(model: PreTrainedModel, grids: Mapping[Matrix, BlockGrid]) -> dict[str, Tensor]:

@@ -105,6 +105,18 @@ def forked_rng(device: torch.device) -> AbstractContextManager[None]:
     )
 
 
+@contextmanager
+def tensor_cores(device: torch.device) -> Iterator[None]:
+    "A context in which a CUDA card takes float32 products in TF32."
+    products = torch.backends.cuda.matmul
+    before = products.fp32_precision
+    products.fp32_precision = "tf32" if device.type == "cuda" else before
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
+
+
 def widest_float(device: torch.device) -> torch.dtype:
     "The most exact type that `device` has."
     return torch.float32 if device.type == "mps" else torch.float64

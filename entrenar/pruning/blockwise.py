@@ -9,7 +9,6 @@ __all__ = []
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -17,24 +16,26 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..calibration.inputs import measuring, model_calls, real_rows
-from ..calibration.recording import Recording, StopForward, working_on
-from ..console import progress
+from ..calibration.recording import Recording, StopForward
+from ..calibration.walk import walk_blocks
 from ..errors import ModelError
 from ..models.anatomy import LinearView
 from ..models.feedforward import FeedForward, find_feedforward
 from ..models.modes import bf16_products, forwarding, fused_activations
+from ..models.placement import Device, working_on
+from ..models.ranks import ALONE, Ranks
 from ..models.surgery import is_encoder_decoder
 from ..models.units import find_neurons
 from .axes.base import Axis
 from .axes.standard import Neurons
 from .descent import descend
 from .refit import ResidualPoint, find_residual_point
-from .structured import original_pass, recorded
+from .structured import recorded, targets_of
 
 # %% ../../nbs/api/pruning/blockwise.ipynb #de679530
-def _lesson(
+def _examples(
     recording: Recording, index: int, layout: FeedForward, point: ResidualPoint, wanted: Sequence[Tensor]
-) -> list[Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     "For every token: the MLP's input, what it should add, and one over the size of the stream."
     block, seen, parts = recording.blocks[index], list[Tensor](), []
 
@@ -49,9 +50,12 @@ def _lesson(
             seen.clear()
             with suppress(StopForward):
                 recording.run(index, number)
-            inputs, present, aim = (real_rows(one, call.real).float().cpu() for one in (*seen, wanted[number]))
+            inputs, present, aim = (
+                recording.kept(real_rows(part, call.real)).float() for part in (*seen, wanted[number])
+            )
             parts.append((inputs, aim - present, aim.square().mean(1, keepdim=True).clamp(min=1e-12).rsqrt()))
-    return [torch.cat(own) for own in zip(*parts, strict=True)]
+    inputs, targets, scales = map(torch.cat, zip(*parts, strict=True))
+    return inputs, targets, scales
 
 # %% ../../nbs/api/pruning/blockwise.ipynb #e24a53aa
 def find_layout(model: PreTrainedModel, batches: Iterable[Any]) -> tuple[FeedForward, ResidualPoint]:
@@ -61,7 +65,7 @@ def find_layout(model: PreTrainedModel, batches: Iterable[Any]) -> tuple[FeedFor
     units = find_neurons(model)
     with measuring(model):
         recording = recorded(model, [model_calls(model, batches)[0].head(1, 16)])
-        with working_on(block := recording.blocks[0]):
+        with working_on(block := recording.blocks[0], keep=False):
             layout = find_feedforward(block, units, partial(recording.run, 0, 0))
         return layout, find_residual_point(recording, units)
 
@@ -72,25 +76,19 @@ def fit_blocks(
     batches: Sequence[Any],
     kept: Sequence[int] | None = None,  # which of the original's blocks it has; by default all
     passes: float = 2,
-    device: torch.device | str | None = None,  # where each block is worked on
+    device: Device = None,  # where each block is worked on
+    ranks: Ranks = ALONE,  # the processes that make this call together
 ) -> list[float]:
     "Fit every MLP in turn. Returns the share of each one's held-out error that is left."
     (layout, point), both = find_layout(model, batches[:1]), nn.ModuleList([model, original])
     axes, left = dict[str, Axis](neurons=Neurons(point.units, 0, point=point)), []
     with measuring(both), fused_activations(both), bf16_products(model, original):
-        ours, theirs = (recorded(one, model_calls(one, batches)) for one in (model, original))
-        edges = [*(kept or range(len(theirs.blocks))), len(theirs.blocks)]
-        original_pass(theirs, range(edges[0]), {}, device)
-        for index, (start, end) in enumerate(progress(list(pairwise(edges)), "Fitting blocks")):
-            wanted = original_pass(theirs, range(start, end), axes, device)["neurons"]
-            with working_on(block := ours.blocks[index], device):
-                first, second = layout.read(block)
-                inputs, targets, scales = _lesson(ours, index, layout, point, wanted)
-                *layers, share = descend(
-                    first, partial(layout.activate, block), second, inputs, targets, scales, passes
-                )
-                layout.write(block, *layers)
-                left.append(share)
-                del inputs, targets, wanted
-                ours.advance(index)
+        ours, theirs = (recorded(side, model_calls(side, batches), device, ranks) for side in (model, original))
+        for visit in walk_blocks(ours, theirs, kept, label="Fitting blocks"):
+            examples = _examples(ours, visit.index, layout, point, targets_of(visit, axes)["neurons"])
+            (first, second), activate = layout.read(visit.block), partial(layout.activate, visit.block)
+            *layers, share = descend(first, activate, second, *examples, passes, ours.ranks)
+            layout.write(visit.block, *layers)
+            left.append(share)
+            del examples
     return left

@@ -16,7 +16,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..calibration.statistics import LayerStats
 from ..models.feedforward import Affine
+from ..models.ranks import ALONE, Ranks
 from ..processor import is_quick_in_bf16
 
 # %% ../../nbs/api/pruning/descent.ipynb #e458c21b
@@ -29,10 +31,11 @@ class Coordinates:
     inverse: Tensor
 
     @classmethod
-    def of(cls, inputs: Tensor, centred: bool) -> Self:
+    def of(cls, inputs: Tensor, centred: bool, ranks: Ranks = ALONE) -> Self:
         "Only a layer with a bias can take up a centre."
-        rows = inputs - (centre := inputs.mean(0) * centred)
-        energy, directions = torch.linalg.eigh((rows.T @ rows).cpu().double())
+        ranks.add_up(centre := inputs.mean(0) * centred / ranks.count)
+        (stats := LayerStats(len(centre), gram=True, name="an MLP")).add(inputs - centre)
+        energy, directions = torch.linalg.eigh(stats.total(ranks).gram().cpu().double())
         gain = (energy.clamp(min=0) / energy.mean().clamp(min=1e-30) + 0.01) ** -0.25
         return cls(centre, *((directions * own @ directions.T).to(inputs) for own in (gain, 1 / gain)))
 
@@ -66,11 +69,15 @@ def descend(
     targets: Tensor,  # (tokens, width)
     scales: Tensor,  # (tokens, 1): each token's error is multiplied by its own
     passes: float = 2,
+    ranks: Ranks = ALONE,  # the processes that hold the other tokens, and share each step
 ) -> tuple[Affine, Affine, float]:
     "The two layers after descent, and the share of the held-out squared error that is left."
     device, count = first.weight.device, len(inputs) - min(len(inputs) // 16, 2048)
-    batch, held_out = min(max(count // 32, 1), _BATCH), torch.arange(count, len(inputs))
-    coordinates = Coordinates.of(inputs[:: 1 + count // 16384].to(device), centred=first.bias is not None)
+    held_out, counts = torch.arange(count, len(inputs)), count * (torch.arange(ranks.count) == ranks.index)
+    ranks.add_up(counts)
+    count = int(counts.min())  # so that all take as many steps
+    batch = max(min(count // 32, _BATCH // ranks.count), 1)
+    coordinates = Coordinates.of(inputs[:: 1 + count // 16384].to(device), first.bias is not None, ranks)
     layers = coordinates.enter(first), copy.deepcopy(second)
 
     def error(rows: Tensor) -> Tensor:
@@ -78,8 +85,13 @@ def descend(
         neurons = activate(F.linear((given - coordinates.centre) @ coordinates.matrix, *layers[0]))
         return ((F.linear(neurons, *layers[1]) - wanted) * scale).square().mean()
 
-    before, steps = float(error(held_out)), math.ceil(passes * (count // batch))
-    optimizer = _adam(layers, 0.02 * math.sqrt(min(768 / inputs.shape[1], 1) * batch / _BATCH))
+    @torch.no_grad()
+    def held_out_error() -> float:
+        ranks.add_up(total := error(held_out))
+        return float(total)
+
+    before, steps = held_out_error(), math.ceil(passes * (count // batch))
+    optimizer = _adam(layers, 0.02 * math.sqrt(min(768 / inputs.shape[1], 1) * batch * ranks.count / _BATCH))
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 5, 1 - step / steps))
     generator = torch.Generator().manual_seed(0)
     order = torch.cat([torch.randperm(count, generator=generator) for _ in range(math.ceil(passes))])
@@ -87,10 +99,11 @@ def descend(
         with torch.enable_grad(), torch.autocast("cpu", torch.bfloat16, is_quick_in_bf16([second.weight])):
             loss = error(rows)
         loss.backward()
+        ranks.add_up(*(part.grad for group in optimizer.param_groups for part in group["params"]))
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
     with torch.no_grad():
-        if not (after := float(error(held_out))) < before:
+        if not (after := held_out_error()) < before:
             return first, second, 1.0
         return coordinates.leave(layers[0]), layers[1], after / before

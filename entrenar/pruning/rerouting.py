@@ -16,6 +16,7 @@ from ..calibration.inputs import Call, real_rows
 from ..calibration.routing import routing_of
 from ..errors import NumericalError
 from ..models.mixtures import Mixture
+from ..models.ranks import ALONE, Ranks
 
 # %% ../../nbs/api/pruning/rerouting.ipynb #fd2ecf04
 _WIDTH = 128  # of a stored output
@@ -31,8 +32,9 @@ class Rerouting:
         calls: Sequence[Call],
         run: Callable[[int], object],  # `run(0)`, `run(1)` and so on pass the calls through the mixture
         shares: Tensor | None = None,  # (real tokens,): how much the error of each counts
+        ranks: Ranks = ALONE,  # the processes that hold the other calls
     ) -> None:
-        seen, random = list[tuple](), torch.Generator().manual_seed(0)
+        self.ranks, seen, random = ranks, list[tuple](), torch.Generator().manual_seed(0)
         with mixture.router.register_forward_pre_hook(lambda _, args: seen.append(args)):
             tokens = routing_of(mixture.experts, calls, run).tokens
         inputs = torch.cat([real_rows(args[0], call.real) for args, call in zip(seen, calls, strict=True)])
@@ -83,15 +85,17 @@ class Rerouting:
             )
         pairs = zip((rows for rows, _, _ in routes), self._mixed(routes), strict=True)
         errors = [(mixed - self._target[rows]).square().sum(1) * self.shares[rows] for rows, mixed in pairs]
-        return torch.stack([(own - errors[0][rows]).sum() for (rows, _, _), own in zip(routes, errors, strict=True)])[
-            1:
-        ]
+        rises = torch.stack(
+            [(error - errors[0][rows]).sum() for (rows, _, _), error in zip(routes, errors, strict=True)]
+        )
+        self.ranks.add_up(rises)
+        return rises[1:]
 
     def shrink(self, count: int) -> Tensor:
         "Remove experts until `count` are left, and return those. A later call goes on from there."
         while len(self.kept) > count:
             groups, (_, chosen, _) = self.kept.view(self.mixture.groups, -1), self._route(self._rows, self.kept)
-            use = chosen.flatten().bincount(minlength=self.mixture.count)
+            self.ranks.add_up(use := chosen.flatten().bincount(minlength=self.mixture.count))
             gone = groups.gather(1, use[groups].argmin(1, keepdim=True)).flatten()  # until a group has had its turn
             for group, members in enumerate(groups):
                 trials = gone.repeat(len(members), 1)

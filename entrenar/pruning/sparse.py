@@ -7,20 +7,20 @@ __all__ = ['sparse_layers', 'outlier_ratio', 'prune_sparse']
 
 # %% ../../nbs/api/pruning/sparse.ipynb #5001ec57
 from collections.abc import Iterable
-from contextlib import closing
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..calibration.collector import LayerActivationStats
-from ..calibration.progress import FinishedBlocks
-from ..calibration.replay import replay_blocks
+from ..calibration.layers import solve_layers
+from ..calibration.statistics import LayerStats
 from ..calibration.sweep import output_error
+from ..calibration.walk import FinishedBlocks
 from ..errors import ConfigError, DataError
 from ..models.anatomy import LinearView, linear_layers
+from ..models.experts import Matrix
 from ..models.paging import paged
+from ..models.placement import Device
 from ..models.ranks import ALONE, Ranks
 from ..options.pruning import PruningOptions
 from .metrics import PruningResult, PruningStage, Stopwatch
@@ -38,63 +38,54 @@ def sparse_layers(model: nn.Module, options: PruningOptions) -> dict[str, Linear
     return layers
 
 # %% ../../nbs/api/pruning/sparse.ipynb #ea6cf4a5
-def _solve(layer: LinearView, gram: Tensor, method: str, pattern: Pattern) -> tuple[Tensor, Tensor]:
-    if method == "magnitude":
-        return magnitude(layer.weight, pattern)
-    if method == "wanda":
-        return wanda(layer.weight, gram, pattern)
-    return (sparsegpt if method == "sparsegpt" else admm)(layer.weight, gram, pattern, layer.name)
-
-
-def outlier_ratio(stats: LayerActivationStats) -> float:
+def outlier_ratio(stats: LayerStats) -> float:
     "How many times larger the largest input channel is than the median live one."
     norms = stats.input_norms()
     return float(norms.max() / norms[norms > 0].median()) if norms.any() else 1.0
 
 
-def _pruned(layer: LinearView, stats: LayerActivationStats, method: str, pattern: Pattern) -> dict[str, Tensor]:
-    weight, mask = _solve(layer, gram := stats.gram(), method, pattern)
-    figures = torch.tensor([output_error(layer.weight, weight, gram), outlier_ratio(stats)])
-    return {"weight": weight, "mask": mask, "figures": figures}
+def _pruned(weight: Tensor, gram: Tensor, method: str, pattern: Pattern, name: str) -> tuple[Tensor, Tensor]:
+    if method == "magnitude":
+        return magnitude(weight, pattern)
+    if method == "wanda":
+        return wanda(weight, gram, pattern)
+    return (sparsegpt if method == "sparsegpt" else admm)(weight, gram, pattern, name)
 
-
+# %% ../../nbs/api/pruning/sparse.ipynb #08f57200
 def prune_sparse(
     model: nn.Module,  # changed in place
     batches: Iterable[Any] | None,  # calibration data; magnitude can do without, and then reports no errors
     options: PruningOptions | None = None,
-    device: torch.device | str | None = None,  # where each block is worked on
+    device: Device = None,  # where each block is worked on
     pattern: Pattern | None = None,  # in place of that in `options`, for the early rounds of a schedule
-    done: FinishedBlocks | None = None,  # where blocks are saved as they are finished
+    finished: FinishedBlocks | None = None,  # where blocks are saved as they are finished
     ranks: Ranks = ALONE,  # the processes that make this call together
 ) -> PruningResult:
     "Prune the chosen layers of `model` in one shot."
     options = options or PruningOptions()
     layers, pattern = sparse_layers(model, options), pattern or Pattern.parse(options.pattern, options.sparsity)
-    masks, figures, watch, done = {}, {}, Stopwatch(), done or FinishedBlocks()
+    masks, figures, watch = {}, {}, Stopwatch()
 
-    def apply(layer: LinearView, weight: Tensor, mask: Tensor) -> None:
+    def solve(layer: Matrix, stats: LayerStats) -> dict[str, Tensor]:
+        watch.charge(PruningStage.CALIBRATING)
+        weight, mask = _pruned(dense := layer.weight.float(), gram := stats.gram(), options.method, pattern, layer.name)
+        measured = torch.tensor([output_error(dense, weight, gram), outlier_ratio(stats)])
         watch.charge(PruningStage.COMPUTING_IMPORTANCE)
-        layer.weight.copy_(weight)
-        masks[layer.parameter_name] = paged(layer.stored(mask).contiguous().cpu())
-        watch.charge(PruningStage.PRUNING)
+        return {"weight": weight, "mask": layer.stored(mask), "figures": measured}
 
     if batches is not None:
-        with closing(replay_blocks(model, batches, layers, device, True, done, ranks)) as walk:
-            for groups in walk:
-                watch.charge(PruningStage.CALIBRATING)
-                pairs = [(layer, stats) for group, stats in groups for layer in group]
-                jobs = [partial(_pruned, layer, stats, options.method, pattern) for layer, stats in pairs]
-                for (layer, _), found in zip(pairs, ranks.take_turns(jobs), strict=True):
-                    apply(layer, found["weight"], found["mask"])
-                    figures[layer.name] = found["figures"].tolist()
-                    done.note(layer.name, mask=masks[layer.parameter_name], figures=found["figures"])
-        for name, saved in done.layers.items():
-            masks[layers[name].parameter_name], figures[name] = saved["mask"], saved["figures"].tolist()
+        solved = solve_layers(model, batches, layers.values(), solve, device=device, finished=finished, ranks=ranks)
+        masks = {layer.parameter_name: solved[name]["mask"] for name, layer in layers.items()}
+        figures = {name: solved[name]["figures"].tolist() for name in layers}
     elif options.method == "magnitude":
         for layer in layers.values():
-            apply(layer, *magnitude(layer.weight, pattern))
+            weight, mask = magnitude(layer.weight, pattern)
+            layer.weight.copy_(weight)
+            masks[layer.parameter_name] = paged(layer.stored(mask).contiguous().cpu())
+        watch.charge(PruningStage.COMPUTING_IMPORTANCE)
     else:
         raise DataError(f"method {options.method} needs calibration data. Only magnitude can do without.")
+    watch.charge(PruningStage.PRUNING)
 
     sizes = {name: layer.weight.numel() for name, layer in layers.items()}
     zeros = {name: sizes[name] - int(masks[layer.parameter_name].count_nonzero()) for name, layer in layers.items()}

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..calibration.recording import Recording, working_on
+from ..calibration.recording import Recording
+from ..calibration.walk import walk_blocks
 from ..models.anatomy import block_stacks
 from ..models.stack_units import bias_tables, keep_stack_heads, keep_stack_neurons, stack_heads, stack_neurons
 from ..models.surgery import by_stack, is_encoder_decoder, shared_tables, stack_depths
@@ -66,6 +67,7 @@ class StackBlocks(Blocks):
 class _StackUnits(Axis):
     "Units in both stacks. A size is a count for each stack."
 
+    shares_work = True
     layers: list[list[UnitAxis]]  # for each stack, the layers of a block that have such units
     blocks: list[list[nn.Module]]
 
@@ -157,15 +159,14 @@ class StackHeads(_StackUnits):
         super().prepare(recording)
         enough = sum(total < 8192 for total in accumulate(call.ids.numel() for call in recording.calls)) + 1
         sample = replace(recording, calls=recording.calls[:enough], hidden=recording.hidden[:enough])
-        for (axis, *_), blocks, start in zip(self.layers, self.blocks, (0, len(self.blocks[0])), strict=True):
-            costs = torch.zeros(axis.units.count)
-            for place, block in enumerate(blocks):
-                with working_on(block):
-                    assert axis.point
-                    refit = Refit(sample.stack_of(start), place, axis.point)
-                    costs += refit.elimination.costs(axis.units.size).cpu() * refit.mean_share
-                    sample.advance(start + place)
-            axis.order_kept = costs.argsort(descending=True) if bias_tables(blocks[0], axis.units) else None
+        border, costs = len(self.blocks[0]), [torch.zeros(layers[0].units.count) for layers in self.layers]
+        for visit in walk_blocks(sample, changes=False):
+            axis = self.layers[side := int(visit.index >= border)][0]
+            assert axis.point
+            refit = Refit(sample.stack_of(visit.index), visit.index - side * border, axis.point)
+            costs[side] += refit.elimination.costs(axis.units.size).cpu() * refit.mean_share
+        for (axis, *_), blocks, cost in zip(self.layers, self.blocks, costs, strict=True):
+            axis.order_kept = cost.argsort(descending=True) if bias_tables(blocks[0], axis.units) else None
 
     def cut(self, model: PreTrainedModel, kept: list[Any]) -> None:
         keep_stack_heads(model, [[rows for side, rows in kept if side == own] for own in (0, 1)])

@@ -115,6 +115,10 @@ class BlockGrid:
 
         return nearest
 
+    def state_dict(self) -> dict[str, Tensor]:
+        "One tensor that holds its scales and its offsets, each as a unit followed by multiples."
+        return {"grid": torch.stack([torch.cat([p.unit, p.multiple], -1) for p in (self.scales, self.offsets)])}
+
     def times(self, gains: Tensor) -> "BlockGrid":
         "The grid with the values of each block multiplied by its gain: (out, blocks)."
         parts = (Scales((p.unit * gains[..., None]).half().float(), p.multiple) for p in (self.scales, self.offsets))

@@ -47,6 +47,10 @@ class Grid:
 
         return nearest
 
+    def state_dict(self) -> dict[str, Tensor]:
+        "Its tensors, by name."
+        return {"scale": self.scale, "zero_point": self.zero_point}
+
     def to(self, device: torch.device | str) -> Self:
         "The same grid on `device`."
         return replace(self, scale=self.scale.to(device), zero_point=self.zero_point.to(device))

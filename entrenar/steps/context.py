@@ -20,7 +20,7 @@ import torch.distributed as dist
 from transformers import PreTrainedTokenizerBase
 
 from ..artifact import Artifact
-from ..calibration.progress import FinishedBlocks
+from ..calibration.walk import FinishedBlocks
 from ..console import log
 from ..data.corpus import Corpus, load_corpus
 from ..data.examples import Dataset

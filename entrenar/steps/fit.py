@@ -27,6 +27,10 @@ class FitBlocks(Step, Options):
     tokens: int = option(131_072, "How many to fit on, drawn from all over the data.", at_least=1)
     calibration_seq_len: int = option(256, "The length of each sequence.", at_least=2)
 
+    @property
+    def is_collective(self) -> bool:
+        return True
+
     def tokens_read(self, context: Context) -> float:
         return self.tokens
 
@@ -63,7 +67,9 @@ class FitBlocks(Step, Options):
             return artifact, {}
         tokens = min(sum(batch.input_ids.numel() for batch in batches), context.data.train.tokens)
         passes, model = 2 * min(max(self.tokens / tokens, 1), 2), artifact.take()
-        left = fit_blocks(model, original.load(original.dtype), batches, artifact.kept_blocks, passes, context.device)
+        left = fit_blocks(
+            model, original.load(original.dtype), batches, artifact.kept_blocks, passes, context.device, context.ranks
+        )
         return artifact.changed(model), {"fitting": {"tokens": tokens, "passes": passes, "error_left": left}}
 
 

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from ..artifact import Artifact
-from ..console import log
 from ..errors import ConfigError
 from ..models.anatomy import find_blocks
 from ..models.surgery import check_keep_blocks, is_encoder_decoder, keep_blocks, stack_depths
@@ -25,7 +24,6 @@ from ..pruning.metrics import PruningMetrics, PruningResult, PruningStage
 from ..pruning.plans import as_budget
 from ..pruning.sparse import prune_sparse, sparse_layers
 from ..pruning.structured import prune_structured
-from ..pruning.zeros import find_masks
 from .base import Step, require_data
 from .calibrated import Calibrated
 from .context import Context
@@ -103,11 +101,6 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
         if not (self.keep or self.structured):
             check_layers_run(sparse_layers(artifact.read(), self), artifact, context)
         left = as_budget(settings, artifact.read()).keep if self.keep or self.structured else 1
-        if left < 1 and find_masks(artifact.read()):
-            log.warning(
-                f"{artifact.name} is sparse, and shrinking it refits each block's output projections, which fills their "
-                "zeros. The other layers keep theirs. To have them all, run `entrenar prune` on the result."
-            )
         return artifact.planned(kept_share=artifact.kept_share * left)
 
     def shrunk(self, model: Any, batches: Any, context: Context) -> PruningResult:
@@ -120,7 +113,7 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
         model, settings, batches = artifact.take(), self.settings(context), self.batches(artifact, context)
         if isinstance(settings, PruningOptions) and not settings.structured:
             result = prune_sparse(
-                model, batches, settings, context.device, done=context.finished_blocks(), ranks=context.ranks
+                model, batches, settings, context.device, finished=context.finished_blocks(), ranks=context.ranks
             )
             known = {"masks": {**artifact.masks, **result.masks}}
         else:

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from ..artifact import Artifact
-from ..calibration.recording import working_on
 from ..data.examples import Dataset
 from ..distillation.sampling import continue_prompts
 from ..errors import MissingExtraError, ModelError, NumericalError, with_article
@@ -23,6 +22,7 @@ from ..evaluation.outputs import device_of
 from ..formats.base import FORMATS
 from ..models.anatomy import block_stacks
 from ..models.loading import base_of
+from ..models.placement import in_float32
 from .context import Context
 from ..tasks.base import Task
 
@@ -106,7 +106,7 @@ def most_extreme(model: nn.Module, task: Task, examples: Dataset) -> Tensor:
     def note(_: str, output: Tensor) -> None:
         peaks[index] = max(peaks[index], float(output.abs().max()))
 
-    with working_on(model), _watching(model, note):
+    with in_float32(model), _watching(model, note):
         for index, example in enumerate(examples):  # noqa: B007 (the hook reads it)
             probe_logits(model, task, torch.tensor([example.input_ids]))
     return torch.tensor([examples[peaks.index(max(peaks))].input_ids])

@@ -12,7 +12,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -58,7 +57,8 @@ class Axis(ABC):
     repairs: ClassVar[bool] = False  # whether to fit it at size None too, to make up for what other axes removed
     risky: ClassVar[bool] = False  # whether a near tie goes to the plan that leaves it alone
     scales: ClassVar[bool] = False  # whether it shrinks the other axes' tensors too, so that its saving is counted last
-    device: torch.device | str | None = None  # where blocks are worked on; it is set before `prepare`
+    shares_work: ClassVar[bool] = False  # whether it adds up what it measures over `recording.ranks`
+    tokens_needed = 0  # with fewer calibration tokens, its choice is little better than chance
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):

@@ -18,7 +18,6 @@ from transformers import PreTrainedModel
 from ...calibration.inputs import measuring, model_calls, real_rows
 from ...calibration.recording import Recording
 from ...calibration.routing import routing_of
-from ...console import log
 from ...errors import ConfigError, ModelError
 from ...models.anatomy import block_parameters, find_blocks
 from ...models.mixtures import Mixture, find_mixtures, keep_experts
@@ -55,7 +54,7 @@ def _fewest(model: PreTrainedModel, mixture: Mixture) -> int:
 class RoutedExperts(Axis):
     "The routed experts of a mixture."
 
-    name = "experts"
+    name, shares_work = "experts", True
     mixtures: list[Mixture | None]  # of each block
     block_sizes: list[int]  # parameters
 
@@ -102,21 +101,17 @@ class RoutedExperts(Axis):
     def describe(self, size: int) -> str:
         return f"{size} of {self.count} experts"
 
-    def prepare(self, recording: Recording) -> None:
-        if (tokens := sum(call.tokens for call in recording.calls)) < 32 * self.count:
-            log.warning(
-                f"There are {self.count} experts but only {tokens} calibration tokens, "
-                "so one may go only because the text never needed it. Give more samples."
-            )
+    @property
+    def tokens_needed(self) -> int:  # type: ignore[override]
+        return 32 * self.count
 
     def measure(self, recording: Recording, index: int, targets: Sequence[Tensor] | None) -> Callable[[int], Fit]:
         if not (mixture := self.mixtures[index]):
             return lambda size: Fit(None)
         states = zip(recording.hidden, recording.calls, strict=True)
         squares = torch.cat([real_rows(h.flatten(2).float().square().mean(2, True), call.real) for h, call in states])
-        rerouting = Rerouting(
-            mixture, recording.calls, partial(recording.run, index), 1 / squares[:, 0].clamp(min=1e-12)
-        )
+        shares = 1 / squares[:, 0].clamp(min=1e-12)
+        rerouting = Rerouting(mixture, recording.calls, partial(recording.run, index), shares, recording.ranks)
 
         def fit(size: int) -> Fit:
             kept = rerouting.shrink(size)

@@ -9,19 +9,22 @@ __all__ = ['principal_directions', 'fit_reading', 'Hidden']
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ...calibration.collector import LayerActivationStats
 from ...calibration.inputs import real_rows
-from ...calibration.recording import Recording, StopForward, working_on
-from ...console import log, progress
+from ...calibration.recording import Recording, first_input
+from ...calibration.statistics import LayerStats
+from ...calibration.walk import walk_blocks
 from ...errors import ModelError
 from ...models.anatomy import find_blocks
+from ...models.placement import working_on
+from ...models.ranks import ALONE, Ranks
 from entrenar.models.stream import (
     check_stream,
     entry_map,
@@ -38,32 +41,33 @@ from ...options.pruning import BudgetOptions
 from .base import Axis, Fit, applied
 from ..elimination import Elimination
 from ..refit import Refit, ResidualPoint, find_residual_point
+from ..zeros import find_masks
 
 # %% ../../../nbs/api/pruning/axes/hidden.ipynb #5bff1fde
-def principal_directions(recording: Recording, device: torch.device | str | None = None) -> Tensor:
+def principal_directions(recording: Recording) -> Tensor:
     "An orthonormal basis (width, width), the most used direction first. It advances `recording` through all blocks."
-    stats = LayerActivationStats(recording.hidden[0].shape[-1], gram=True, name="a block")
+    stats = LayerStats(recording.hidden[0].shape[-1], gram=True, name="a block")
 
     def count() -> None:
         for hidden, call in zip(recording.hidden, recording.calls, strict=True):
-            stats.update(nn.functional.normalize(real_rows(hidden, call.real).to(device).float(), dim=1))
+            stats.add(nn.functional.normalize(real_rows(hidden, call.real).to(recording.device).float(), dim=1))
 
     count()
-    for index, block in enumerate(progress(recording.blocks, "Finding the principal directions")):
-        with working_on(block, device):
-            recording.advance(index)
+    for visit in walk_blocks(recording, changes=False, label="Finding the principal directions"):
+        visit.advance()
         count()
-    return torch.linalg.eigh(stats.gram().cpu().double()).eigenvectors.flip(1).float()
+    return torch.linalg.eigh(stats.total(recording.ranks).gram().cpu().double()).eigenvectors.flip(1).float()
 
 # %% ../../../nbs/api/pruning/axes/hidden.ipynb #1756efe0
-def fit_reading(norm: nn.Module, basis: Tensor, pairs: Iterator[tuple[Tensor, Tensor]]) -> Tensor:
+def fit_reading(norm: nn.Module, basis: Tensor, pairs: Iterator[tuple[Tensor, Tensor]], ranks: Ranks = ALONE) -> Tensor:
     "The reading (old width, new width) of `norm`, from rows of (its input now, its input in the original)."
     plain = (gain := norm_gain(norm))[:, None] * (basis := basis.to(gain.device))
-    stats, cross = LayerActivationStats(basis.shape[1], gram=True, name="a norm"), torch.zeros_like(plain)
+    stats, cross = LayerStats(basis.shape[1], gram=True, name="a norm"), torch.zeros_like(plain)
     for now, before in pairs:
-        stats.update(narrow := narrow_rms(norm, now.to(plain), basis))
+        stats.add(narrow := narrow_rms(norm, now.to(plain), basis))
         cross.addmm_(norm(before.to(plain)).T, narrow)
-    gram, cross = stats.gram(), cross / stats.count
+    ranks.add_up(cross)
+    gram, cross = stats.total(ranks).gram(), cross / stats.count
     plain *= (plain * cross).sum() / (plain @ gram * plain).sum().clamp(min=1e-12)
     damping = min(max(0.2 * len(gram) / stats.count, 0.01), 1.0)
     return Elimination(plain, gram, cross - plain @ gram, damping, "a norm").weight().cpu()
@@ -76,16 +80,8 @@ def _standing_in(owner: nn.Module, name: str, basis: Tensor, reading: Tensor) ->
 
 def _inputs(recording: Recording, index: int, name: str, wanted: Sequence[Tensor] | None) -> Iterator[Any]:
     "The pairs for `fit_reading`. The block runs only as far as its norm `name`."
-    seen: list[Tensor] = []
-
-    def note(_: nn.Module, args: tuple[Tensor, ...]) -> None:
-        seen.append(args[0])
-        raise StopForward
-
     for number, call in enumerate(recording.calls):
-        with recording.blocks[index].get_submodule(name).register_forward_pre_hook(note), suppress(StopForward):
-            recording.run(index, number)
-        now = seen.pop()
+        now = first_input(recording.blocks[index].get_submodule(name), partial(recording.run, index, number))[0]
         yield real_rows(now, call.real), real_rows(wanted[number] if wanted else now, call.real)
 
 # %% ../../../nbs/api/pruning/axes/hidden.ipynb #c2d0679f
@@ -93,7 +89,7 @@ def _inputs(recording: Recording, index: int, name: str, wanted: Sequence[Tensor
 class Hidden(Axis):
     "The width of the residual stream."
 
-    name, order, scales = "hidden", 5, True
+    name, order, scales, shares_work = "hidden", 5, True, True
     width: int
     fixed: int  # the most parameters of a block that do not have this width
     step: int  # the config takes only multiples of this
@@ -113,6 +109,10 @@ class Hidden(Axis):
 
     def sizes(self, model: PreTrainedModel, budget: BudgetOptions) -> range:
         check_stream(model)
+        if find_masks(model):
+            raise ModelError(
+                f"This {type(model).__name__} is sparse, and a narrower hidden width would fill every zero."
+            )
         step = math.lcm(self.step, budget.width_multiple)
         if budget.width_multiple == BudgetOptions.width_multiple and 8 * step > self.width:
             step = math.lcm(self.step, 8)
@@ -134,12 +134,14 @@ class Hidden(Axis):
     def describe(self, size: int) -> str:
         return f"a hidden width of {size} of {self.width}"
 
+    @property
+    def tokens_needed(self) -> int:  # type: ignore[override]
+        return self.width
+
     def prepare(self, recording: Recording) -> None:
-        model, self.end = recording.model, replace(recording, hidden=list(recording.hidden))
-        if (tokens := sum(call.tokens for call in recording.calls)) < self.width:
-            log.warning(f"{tokens} calibration tokens are too few to choose among {self.width} directions. Give more.")
+        model, self.end = recording.model, recording.afresh()
         self.norms = [model.get_submodule(name) for name in find_stream(model).readers]
-        self.basis = principal_directions(self.end, self.device)
+        self.basis = principal_directions(self.end)
         with suppress(ModelError):
             self.point = find_residual_point(recording, find_heads(model))
 
@@ -167,7 +169,8 @@ class Hidden(Axis):
                     found.changes |= {(p, "data"): p.data.clone() for p in refit.projection.module.parameters()}
                     refit.restore()
                 with applied(found):
-                    reading = fit_reading(block.get_submodule(name), basis, _inputs(recording, index, name, wanted))
+                    pairs = _inputs(recording, index, name, wanted)
+                    reading = fit_reading(block.get_submodule(name), basis, pairs, recording.ranks)
                 found.changes |= _standing_in(block, name, basis, reading)
                 found.kept.append(reading)
             return found
@@ -178,8 +181,10 @@ class Hidden(Axis):
         "The reading of the norm before the head."
         if size not in self._lasts:
             rows = (real_rows(states, call.real) for states, call in zip(self.end.hidden, self.end.calls, strict=True))
-            with working_on(norm := self.norms[-1], self.device):
-                self._lasts[size] = fit_reading(norm, self.basis[:, :size], ((one, one) for one in rows))
+            with working_on(norm := self.norms[-1], self.end.device, keep=False):
+                self._lasts[size] = fit_reading(
+                    norm, self.basis[:, :size], ((row, row) for row in rows), self.end.ranks
+                )
         return self._lasts[size]
 
     def enter(self, states: list[Tensor], size: int) -> list[Tensor]:

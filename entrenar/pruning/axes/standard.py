@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ...calibration.recording import Recording
-from ...console import log
 from ...models.anatomy import find_blocks
 from ...models.surgery import fewest_blocks, keep_blocks
 from ...models.units import Units, find_heads, find_neurons, head_layouts, keep_heads, keep_neurons
@@ -32,7 +31,7 @@ from ..sparse import outlier_ratio
 class Blocks(Axis):
     "Whole blocks. Should they differ in size, the largest are counted."
 
-    name, order = "blocks", 0
+    name, order, shares_work = "blocks", 0, True
     count: int
 
     @classmethod
@@ -60,6 +59,7 @@ class Blocks(Axis):
 class UnitAxis(Axis):
     "Units behind an output projection."
 
+    shares_work = True
     units: Units
     per_unit: int  # parameters; a head's include its keys and values where no other head shares them
     per_group: int = 0  # parameters in a shared KV head
@@ -146,14 +146,9 @@ class Neurons(UnitAxis):
     def describe(self, size: int) -> str:
         return f"{size} of {self.units.count} MLP neurons"
 
-    def prepare(self, recording: Recording) -> None:
-        super().prepare(recording)
-        tokens = sum(int(call.ids.numel() if call.real is None else call.real.sum()) for call in recording.calls)
-        if tokens < self.units.count:
-            log.warning(
-                f"The MLPs have {self.units.count} neurons but there are only {tokens} calibration tokens, "
-                "so damping has to make up for the missing data. Give more samples."
-            )
+    @property
+    def tokens_needed(self) -> int:  # type: ignore[override]
+        return self.units.count
 
     def resize(self, model: PreTrainedModel, size: int) -> None:
         keep_neurons(model, [range(size)] * len(find_blocks(model)))
