@@ -1,6 +1,8 @@
 # Every target does its own set-up: Python packages in .venv, and Quarto (for lint, readme and docs) in .tools.
 PYTHON ?= python3
 TOOLS ?= .tools
+OLDEST ?= .venv-oldest
+OLDEST_PYTHON ?= python3.12
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
@@ -25,7 +27,7 @@ render_readme = $(call in_copy,nbs/index.ipynb nbs/*.yml nbs/*.lua nbs/*.png); $
 SITE_SETTINGS := "skip_procs = add_show_docs,exec_show_docs,rm_export,hide_,add_fold,mv_exports" \
 	"procs = definitions:Definitions $(addprefix nbdev.processors:,exec_show_docs rm_export hide_)"
 
-.PHONY: help install tools demo test test-notebooks test-python test-package sweep tutorials $(TUTORIALS) \
+.PHONY: help install tools demo test test-notebooks test-python test-oldest test-package sweep tutorials $(TUTORIALS) \
 	lint lint-code lint-export lint-readme export readme docs
 
 help: ## List the targets
@@ -55,6 +57,16 @@ test-notebooks: $(INSTALLED)
 
 test-python: $(INSTALLED)
 	pytest
+
+test-oldest: $(OLDEST)/.installed ## Run pytest on Python 3.12, with the oldest versions that settings.ini allows
+	PATH="$(abspath $(OLDEST))/bin:$$PATH" python -m pytest
+
+$(OLDEST)/.installed: settings.ini setup.py
+	test -x $(OLDEST)/bin/pip || $(OLDEST_PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install --quiet uv
+	$(OLDEST)/bin/uv pip install --quiet --python $(OLDEST)/bin/python --resolution lowest-direct --editable ".[all]"
+	$(OLDEST)/bin/pip install --quiet pytest hypothesis scikit-learn markdown-it-py
+	touch $@
 
 test-package: $(INSTALLED) ## Build a wheel from the sdist and run it in a new environment
 	pytest -m packaging tests/test_packaging.py

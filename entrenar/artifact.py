@@ -7,7 +7,6 @@ __all__ = ['Artifact']
 
 # %% ../nbs/api/artifact.ipynb #4ab84e47
 import hashlib
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -35,7 +34,7 @@ from .models.memory import empty_model
 from .models.surgery import by_stack, stack_depths
 from .models.tokenizer_files import save_tokenizer
 from .models.vocabulary import embedding_rows, keep_tokens, trimmed_config
-from .models.weight_files import check_weights
+from .models.weight_files import check_weights, prefix_length
 from .quantization.solvers import Quantization
 from .scratch import Scratch, scratch_folder
 from .tasks.base import Task, task_for
@@ -142,8 +141,7 @@ class _Stored:
     @cached_property
     def prefix_length(self) -> int:
         "The virtual tokens of the trained prefix that lies beside it, if one does."
-        adapter = Path(str(self.location)) / "adapter" / "adapter_config.json"
-        return json.loads(adapter.read_bytes()).get("num_virtual_tokens", 0) if adapter.exists() else 0
+        return prefix_length(self.location) if self.location else 0
 
     @cached_property
     def can_pack(self) -> bool:

@@ -1,6 +1,7 @@
 """A merged adapter gives the logits of `PeftModel.from_pretrained(base, adapter)`, or is refused by name at the start.
 
 Every field of `LoraConfig`, every initialisation and every type of adapter in the installed peft has to appear here.
+A case is skipped only if the installed peft cannot make or load that adapter.
 """
 
 import dataclasses
@@ -12,9 +13,11 @@ import peft
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
+import entrenar
 from entrenar.console import collect_warnings
 from entrenar.errors import ModelError
 from entrenar.merging.adapters import MERGED_TYPES
@@ -29,6 +32,7 @@ IDS = torch.tensor([[1, 5, 6, 40, 259, 7, 100, 9, 33, 2]])
 TIED = {"tie_word_embeddings": True}
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 SMALL_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+IS_OLDER_PEFT = Version(peft.__version__) < Version("0.22")  # than the one that the cases were written for
 
 
 @pytest.fixture(autouse=True)
@@ -161,7 +165,13 @@ def label(value):
 @pytest.mark.parametrize(("settings", "family", "overrides"), MERGES, ids=label)
 def test_lora_gives_pefts_logits(settings, family, overrides):
     save_tiny("base", family, {"t5": "seq2seq", "bert": "masked"}.get(family, "causal"), **overrides)
-    train(load_model("base"), peft.LoraConfig(**settings))
+    try:
+        train(load_model("base"), peft.LoraConfig(**settings))
+        peft.PeftModel.from_pretrained(load_model("base"), "adapter")
+    except (TypeError, ValueError) as error:
+        if not IS_OLDER_PEFT:
+            raise
+        pytest.skip(f"peft {peft.__version__} cannot make or load this adapter: {error}")
     agrees()
     if not overrides.get("tie_word_embeddings") and family in ("llama", "qwen3_moe", "mixtral", "gpt_neox"):
         assert stored_names("out") == stored_names("base") or "layer_replication" in settings
@@ -221,11 +231,14 @@ REFUSED_TYPES = {
     *("POLY", "XLORA", "LILY", "SHADOW"),
     # peft needs the base's real weights to set them up.
     *("ADAMSS", "FROD", "OSF", "PSOFT", "SUPERTUNING", "PACA", "TINYLORA"),
+    "BONE",  # peft has withdrawn it for MISS
 }
 
 
 @pytest.mark.parametrize("kind", OTHER_TYPES)
 def test_other_types_give_pefts_logits(kind):
+    if IS_OLDER_PEFT and kind not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:
+        pytest.skip(f"peft {peft.__version__} has no {kind}")
     settings = {"target_modules": ["q_proj", "v_proj"]} | OTHER_TYPES[kind]
     train(load_model(save_tiny("base", "qwen2")), peft.PEFT_TYPE_TO_CONFIG_MAPPING[kind](**settings))
     agrees()
@@ -241,7 +254,7 @@ def test_other_types_are_refused_by_name(kind):
 
 def test_every_type_was_considered():
     assert {"LORA", *OTHER_TYPES} == MERGED_TYPES
-    assert {kind.value for kind in peft.PeftType} == MERGED_TYPES | REFUSED_TYPES
+    assert {kind.value for kind in peft.PeftType} <= MERGED_TYPES | REFUSED_TYPES
 
 
 def test_a_real_prefix_and_a_pickle_are_refused():
@@ -254,11 +267,69 @@ def test_a_real_prefix_and_a_pickle_are_refused():
         start()
 
 
-def test_a_revision_of_the_base_is_not_passed_over_in_silence():
-    train(load_model(save_tiny("base")), peft.LoraConfig(revision="v2"))
-    with collect_warnings(echo=False) as notes:
-        start()
-    assert len(notes) == 1 and "revision v2" in notes[0]
+@pytest.mark.parametrize("given", [None, "acme/base"])
+def test_the_revision_of_the_base_that_an_adapter_pins_is_used(monkeypatch, given):
+    snapshots = {None: save_tiny("main", seed=1), "v2": save_tiny("v2")}
+    monkeypatch.setattr("entrenar.models.weight_files.list_repo_files", lambda name: ["model.safetensors"])
+    monkeypatch.setattr("entrenar.models.weight_files.hf_hub_download", lambda name, file: f"main/{file}")
+    monkeypatch.setattr(
+        "entrenar.models.weight_files.snapshot_download", lambda name, revision, **_: snapshots[revision]
+    )
+    for folder, revision in {"other": "v3", "adapter": "v2"}.items():
+        adapted = train(load_model("v2"), peft.LoraConfig(), folder)
+        edit(f"{folder}/adapter_config.json", base_model_name_or_path="acme/base", revision=revision)
+    run = entrenar.merge(["adapter"], base=given)
+    assert_close(logits(run.model), logits(adapted), atol=1e-5, rtol=1e-4)
+    assert run.report["merge"]["base"] == "acme/base"
+    with pytest.raises(ModelError, match="different revisions"):
+        entrenar.merge(["adapter", "other"], base=given)
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}),
+        ("llama", {"rms_norm_eps": 0.1}),
+        ("mistral", {"sliding_window": 4}),
+        ("mixtral", {"num_experts_per_tok": 1}),
+        ("gemma2", {"final_logit_softcapping": 3.0}),
+        ("gpt2", {"activation_function": "relu"}),
+    ],
+    ids=label,
+)
+def test_models_that_compute_differently_are_refused(family, change):
+    one, two, other = save_tiny("one", family), save_tiny("two", family, seed=1), save_tiny("other", family, **change)
+    with pytest.raises(ModelError, match=f"cannot be merged: {next(iter(change))} is"):
+        entrenar.merge([one, other], out="out")
+    assert not Path("out").exists()
+    start([one, two], base=other, method="ties")  # a base is only subtracted
+
+
+def test_settings_that_change_no_output_may_differ():
+    harmless = {"max_position_embeddings": 256, "attention_dropout": 0.1, "eos_token_id": 3, "a_trainers_note": 1}
+    assert not entrenar.merge([save_tiny("one"), save_tiny("two", **harmless)]).report["notes"]
+
+
+def test_embedders_that_pool_differently_are_refused():
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
+
+    for name, pooling in {"one": "cls", "two": "cls", "other": "mean"}.items():
+        Path(save_tiny("bert", "bert", "embedding"), "chat_template.jinja").unlink()
+        encoder = Transformer("bert")
+        SentenceTransformer(modules=[encoder, Pooling(32, pooling)], device="cpu").save(name, create_model_card=False)
+    assert entrenar.merge(["one", "two"]).report["status"] == "complete"
+    with pytest.raises(ModelError, match="pooling or dense layers differ"):
+        entrenar.merge(["one", "other"])
+
+
+@pytest.mark.parametrize("verb", ["export", "compress", "prune", "quantize", "distill", "merge"])
+def test_no_verb_drops_a_trained_prefix(verb):
+    prefix = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
+    train(load_model(save_tiny("tuned")), prefix, "tuned/adapter")
+    with pytest.raises(ModelError, match="tuned has a trained prefix"):
+        getattr(entrenar, verb)([save_tiny("plain"), "tuned"] if verb == "merge" else "tuned", out="out")
+    assert not Path("out").exists()
 
 
 def test_a_half_precision_base_is_rounded_once():
@@ -393,10 +464,13 @@ def test_a_t5_with_a_head_of_its_own():
 
 def test_an_adapter_that_keeps_the_tie():
     config = peft.LoraConfig(target_modules=["embed_tokens"], ensure_weight_tying=True)
-    train(load_model(save_tiny("base", **TIED)), config)
-    assert agrees().config.tie_word_embeddings and stored_names("out") == stored_names("base")
+    adapted = train(load_model(save_tiny("base", **TIED)), config)
+    is_kept = hasattr(adapted.base_model.model.lm_head, "lora_A")  # peft 0.18 adapts the embeddings alone
+    assert is_kept or IS_OLDER_PEFT
+    assert agrees().config.tie_word_embeddings == (stored_names("out") == stored_names("base")) == is_kept
 
 
+@pytest.mark.skipif(Version(peft.__version__) < Version("0.19"), reason="this peft cannot load such an adapter")
 def test_experts_adapted_one_by_one():
     "Before transformers stacked the experts, an adapter had two matrices for each of their layers."
     peft.LoraConfig(

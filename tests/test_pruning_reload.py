@@ -167,6 +167,11 @@ def test_a_config_that_names_its_attention_blocks_is_renumbered(family):
 
 
 def test_what_a_hybrid_cannot_spare_is_refused_before_the_work():
-    assert not can_keep(hybrid("nemotron_h"), [1, 2, 3]) and not can_keep(hybrid("jamba"), [1, 2, 3])
+    stock = tiny_model("nemotron_h", num_hidden_layers=3, **HYBRIDS["nemotron_h"] | {"hybrid_override_pattern": "-M*"})
+    try:  # whether a first block with no state breaks the cache depends on the version of transformers
+        generates = torch.equal(*(stock.generate(IDS, max_new_tokens=4, use_cache=use) for use in (True, False)))
+    except Exception:
+        generates = False
+    assert can_keep(hybrid("nemotron_h"), [1, 2, 3]) == generates and not can_keep(hybrid("jamba"), [1, 2, 3])
     with pytest.raises(ConfigError, match="must stay"):
         check_prunable(hybrid("lfm2"), BudgetOptions(keep=0.2, shrink="blocks"))

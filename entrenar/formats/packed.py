@@ -20,7 +20,7 @@ from ..files import write_text, writing
 from ..models.experts import checkpoint_names, expert_matrices, routers
 from ..models.loading import quiet_transformers
 from ..models.paging import paged, sharding
-from ..quantization.loadable import packing_fault
+from ..quantization.loadable import packing_fault, storage_format
 from ..tasks.base import task_for
 
 # %% ../../nbs/api/formats/packed.ipynb #1ca301d8
@@ -36,7 +36,7 @@ class LayerGrid(Protocol):
     def snap(self, weight: Tensor) -> Tensor: ...
 
 
-def _scheme(weights: Mapping[str, Tensor], grids: Mapping[str, LayerGrid]) -> Any:
+def _scheme(weights: Mapping[str, Tensor], grids: Mapping[str, LayerGrid], format: str) -> Any:
     schemes = require("compressed_tensors.quantization", "quantize")
     sizes = {weights[name].shape[1] // grid.scale.shape[1] for name, grid in grids.items()}
     arguments = schemes.QuantizationArgs(
@@ -45,7 +45,7 @@ def _scheme(weights: Mapping[str, Tensor], grids: Mapping[str, LayerGrid]) -> An
         # Only whole rows can give the layers groups of different sizes.
         **({"strategy": "group", "group_size": sizes.pop()} if len(sizes) == 1 else {"strategy": "channel"}),
     )
-    return schemes.QuantizationScheme(targets=["Linear"], weights=arguments, format="pack-quantized")
+    return schemes.QuantizationScheme(targets=["Linear"], weights=arguments, format=format)
 
 
 def _describe(model: PreTrainedModel, packed: Collection[str], scheme: Any, folder: Path) -> None:
@@ -79,7 +79,7 @@ def save_packed(
     stacks = {experts[name].parameter for name in grids if name in experts}
     for key in [key for key, parameter in model.named_parameters() if parameter in stacks]:
         del state[key]
-    scheme = _scheme(weights, grids)
+    scheme = _scheme(weights, grids, storage_format(model, grids, next(iter(grids.values())).bits))
     packer = require("compressed_tensors", "quantize").BaseCompressor.get_value_from_registry(scheme.format)
     for name, grid in grids.items():
         weight = weights[name].cpu()

@@ -53,8 +53,10 @@ def hollow_model(layout: Layout) -> tuple[PreTrainedModel, dict[Tensor, str]]:
     return model, {weight: name for name, weight in weights.items()}
 
 # %% ../../nbs/api/merging/hollow.ipynb #f6dab725
-# With the embeddings, peft saves second copies of their wrappers' tensors, which it never loads.
-_SPARE = re.compile(r"\.(modules_to_save|original_module|token_adapter)\.")
+# With the embeddings, peft saves second copies of their wrappers' tensors, which it never loads. peft 0.18 draws
+# VeRA's projections again from their seed, and counts each layer's reference to VB-LoRA's one bank as missing.
+_SPARE = re.compile(r"\.(modules_to_save|original_module|token_adapter)\.|^base_model\.vera_[AB]$")
+_SHARED = re.compile(r"^base_model\.model\..*\.vblora_vector_bank\.")
 
 
 def load_adapter(model: PreTrainedModel, folder: Path) -> str:
@@ -68,8 +70,8 @@ def load_adapter(model: PreTrainedModel, folder: Path) -> str:
     loaded = peft.get_peft_model(model, config).load_adapter(str(folder), "default", torch_device="cpu")
     if spare := [key for key in loaded.unexpected_keys if not _SPARE.search(key)]:
         raise ValueError(f"the model has nothing that {spare[0]} applies to")
-    if loaded.missing_keys:
-        raise KeyError(loaded.missing_keys[0])
+    if missing := [key for key in loaded.missing_keys if not _SHARED.search(key)]:
+        raise KeyError(missing[0])
     return init
 
 

@@ -7,8 +7,10 @@ __all__ = ['Merge']
 
 # %% ../../nbs/api/merging/streaming.ipynb #d3d207d0
 import copy
+import inspect
 import json
 import math
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -17,20 +19,20 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from transformers.dynamic_module_utils import custom_object_save
 
-from ..console import log, progress
-from ..errors import ConfigError, ModelError, NumericalError
+from ..console import progress
+from ..errors import ConfigError, ModelError, NumericalError, spell
 from ..files import write_text, writing
 from .checkpoints import Adapted, Checkpoint, adapter_config
 from .methods import dare, linear, slerp, ties
-from ..models.loading import check_same_tokens, load_tokenizer
+from ..models.loading import check_same_tokens, load_tokenizer, model_folder
 from ..models.tokenizer_files import save_tokenizer
 from ..options.verbs import MergingOptions
 
 # %% ../../nbs/api/merging/streaming.ipynb #5ab59a11
-_MUST_MATCH = (
+_STRUCTURE = (
     "model_type",
     "scale_decoder_outputs",
     "num_attention_heads",
@@ -38,23 +40,43 @@ _MUST_MATCH = (
     "hidden_act",
     "id2label",
 )
-_SHOULD_MATCH = ("rope_parameters", "max_position_embeddings", "sliding_window")
+_HARMLESS = re.compile(
+    r".*(drop|initializer|init_std|token_id|loss_coef|jitter|version).*|output_.*|use_cache|dtype|architectures|return_dict"
+    r"|tie_word_embeddings|pretraining_tp|max_window_layers|label2id|problem_type|chunk_size_feed_forward"
+)
 
 
-def _check_alike(first: Checkpoint | Adapted, other: Checkpoint | Adapted) -> None:
-    pair, advice = f"{first.name} and {other.name}", "Merge models that were fine-tuned from one base."
-    # A tied head merges with a separate one, except that in T5's kin the tie also scales the logits.
-    must = _MUST_MATCH + ("tie_word_embeddings",) * first.config.is_encoder_decoder
-    for key in (*must, *_SHOULD_MATCH):
-        ours, theirs = getattr(first.config, key, None), getattr(other.config, key, None)
-        if ours != theirs and key in must:
-            raise ModelError(f"{pair} cannot be merged: {key} is {ours} in one and {theirs} in the other. {advice}")
-        if ours != theirs:
-            log.warning(f"{pair} differ in {key} ({ours} and {theirs}). The merge takes the first.")
-    for name in {**first.shapes, **other.shapes}:
-        ours, theirs = (model.shapes.get(model.aliases.get(name, name), "absent") for model in (first, other))
-        if ours != theirs:
-            raise ModelError(f"{pair} cannot be merged: {name} is {ours} in one and {theirs} in the other. {advice}")
+def _settings(config: PretrainedConfig, prefix: str = "") -> dict[str, Any]:
+    "Those that decide what a model computes from its weights, with the settings of its parts."
+    settings, rope = dict[str, Any](), getattr(config, "rope_parameters", None) or {}
+    for name in inspect.signature(type(config).__init__).parameters:
+        is_free_context = name == "max_position_embeddings" and rope.get("rope_type", "default") == "default"
+        if isinstance(value := getattr(config, name, None), PretrainedConfig):
+            settings |= _settings(value, f"{prefix}{name}.")
+        elif not (_HARMLESS.fullmatch(name) or is_free_context):
+            settings[prefix + name] = value
+    return settings
+
+
+def _check_alike(first: Checkpoint | Adapted, other: Checkpoint | Adapted, is_base: bool) -> None:
+    def describe(model: Checkpoint | Adapted) -> dict[str, Any]:
+        # A tied head merges with a separate one, except that in T5's kin the tie also scales the logits.
+        keys = _STRUCTURE + ("tie_word_embeddings",) * first.config.is_encoder_decoder
+        shapes = {
+            name: model.shapes.get(model.aliases.get(name, name), "absent") for name in first.shapes | other.shapes
+        }
+        return (
+            {key: getattr(model.config, key, None) for key in keys}
+            | shapes
+            | ({} if is_base else _settings(model.config))
+        )
+
+    ours, theirs = describe(first), describe(other)
+    if key := next((key for key in ours if ours[key] != theirs.get(key)), None):
+        raise ModelError(
+            f"{first.name} and {other.name} cannot be merged: {key} is {ours[key]} in one and {theirs.get(key)} in the "
+            "other. Merge models that were fine-tuned from one base, and kept its settings."
+        )
 
 
 def _tokenizer_source(model: Checkpoint | Adapted) -> str:
@@ -63,14 +85,27 @@ def _tokenizer_source(model: Checkpoint | Adapted) -> str:
     return model.base.name if isinstance(model, Adapted) and borrows else model.name
 
 
-def _base_of(adapters: Iterable[dict[str, Any] | None]) -> str | None:
-    given = [settings for settings in adapters if settings is not None]
-    named = {settings.get("base_model_name_or_path") for settings in given}
-    for revision in {settings.get("revision") for settings in given} - {None, "main"}:
-        log.warning(f"An adapter names revision {revision} of its base. To use that one, give its folder with --base.")
-    if len(named) > 1 or not all(named):
-        raise ConfigError(f"The adapters do not name one base model ({sorted(map(repr, named))}). Give it with --base.")
-    return next(iter(named), None)
+def _base_of(
+    adapters: Iterable[dict[str, Any] | None], given: str | None, trust: bool
+) -> tuple[str | None, str | None]:
+    "The name of the base, and where to read it. That is a snapshot of the Hub if the adapters pin a revision."
+    pins = {
+        (adapter.get("base_model_name_or_path"), adapter.get("revision") or "main") for adapter in adapters if adapter
+    }
+    names = {given} if given else {name for name, _ in pins}
+    if len(names) > 1 or not all(names):
+        raise ConfigError(
+            f"The adapters do not name one base model ({sorted(map(repr, names))}). Give it with {spell('base')}."
+        )
+    base = next(iter(names), None)
+    revisions = {revision for name, revision in pins if name == base}
+    if base is None or Path(base).is_dir() or revisions <= {"main"}:  # a folder has no revisions
+        return base, base
+    if len(revisions) > 1:
+        raise ModelError(
+            f"The adapters were trained on different revisions of {base}: {sorted(revisions)}. Merge each alone first."
+        )
+    return base, str(model_folder(base, trust, *revisions))
 
 
 def _shared_tokenizer(models: Sequence[Checkpoint | Adapted], trust_remote_code: bool) -> PreTrainedTokenizerBase:
@@ -147,7 +182,7 @@ class Merge:
     ) -> None:
         self.options, self.seed, self._trust = options, seed, trust_remote_code
         adapters = [adapter_config(model) for model in models]
-        base = options.base or _base_of(adapters)
+        self.base_name, base = _base_of(adapters, options.base, trust_remote_code)
         self.weights = options.weights_for(len(models), has_base=base is not None)
         self.base = Checkpoint(base, trust_remote_code) if base else None
         self.models: list[Checkpoint | Adapted] = [
@@ -160,7 +195,7 @@ class Merge:
         if self.base and (self._subtracts or not isinstance(first, Adapted) or first.shapes == self.base.shapes):
             others.append(self.base)
         for other in others:
-            _check_alike(first, other)
+            _check_alike(first, other, is_base=other is self.base)
         self.shapes = {name: shape for model in (first, *others) for name, shape in model.shapes.items()}
         self.tokenizer = _shared_tokenizer([first, *others], trust_remote_code)
         self.dtype = (first.config.dtype or torch.float32) if options.dtype == "auto" else getattr(torch, options.dtype)
@@ -212,7 +247,7 @@ class Merge:
         details = {"method": method, "models": [model.name for model in self.models], "weights": list(self.weights)}
         return {
             **details,
-            **({"base": self.base.name, "scale": self.options.scale} if self.base else {}),
+            **({"base": self.base_name, "scale": self.options.scale} if self.base else {}),
             **({"density": self.options.density} if method in ("ties", "dare") else {}),
             **({"seed": self.seed} if method == "dare" else {}),
         }

@@ -115,12 +115,12 @@ def load_config(name: str | Path, trust_remote_code: bool = False) -> Pretrained
     return config
 
 
-def model_folder(name: str | Path, trust_remote_code: bool = False) -> Path:
+def model_folder(name: str | Path, trust_remote_code: bool = False, revision: str | None = None) -> Path:
     "A local folder with the model's own files, fetched from the Hub if `name` is not a folder: its code only if trusted."
     if Path(name).is_dir():
         return Path(name)
     with explained(name):
-        return fetch_model(str(name), with_code=trust_remote_code)
+        return fetch_model(str(name), with_code=trust_remote_code, revision=revision)
 
 # %% ../../nbs/api/models/loading.ipynb #292743bc
 def check_kind(config: PretrainedConfig, architecture: str | None = None) -> None:

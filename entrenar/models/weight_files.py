@@ -9,12 +9,13 @@ __all__ = []
 import glob
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from huggingface_hub import HfFileSystem, list_repo_files, snapshot_download, try_to_load_from_cache
+from huggingface_hub import HfFileSystem, hf_hub_download, list_repo_files, snapshot_download, try_to_load_from_cache
 from safetensors import safe_open
 from torch import Tensor
 
@@ -23,6 +24,7 @@ from ..errors import ModelError
 # %% ../../nbs/api/models/weight_files.ipynb #1cf660a9
 NO_SAFETENSORS = "it has no safetensors weights, and entrenar loads no pickle. Convert it to safetensors first."
 _WHOLE, _INDEX, _ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"
+_PREFIX = "adapter/adapter_config.json"
 
 
 def check_weights(name: str | Path) -> None:
@@ -37,16 +39,27 @@ def check_weights(name: str | Path) -> None:
         raise ModelError(f"Cannot load {name}: {NO_SAFETENSORS}")
 
 
-def fetch_model(name: str, with_code: bool) -> Path:
-    "Download the small files of a Hub model or adapter, and one copy of its weights."
+def prefix_length(name: str) -> int:
+    "The virtual tokens of the trained prefix in a model's `adapter/`, here or on the Hub; 0 if it has none."
+    with suppress(OSError, ValueError):
+        file = Path(name, _PREFIX) if Path(name).exists() else Path(hf_hub_download(name, _PREFIX))
+        return json.loads(file.read_bytes()).get("num_virtual_tokens", 0)
+    return 0
+
+
+def fetch_model(name: str, with_code: bool, revision: str | None = None) -> Path:
+    "Download the small files of a Hub model or adapter, one copy of its weights, and any trained prefix."
     check_weights(name)
+    download = partial(snapshot_download, name, revision=revision)
     wanted = ["*.json", "*.txt", "*.model", "*.jinja", _WHOLE, _ADAPTER, *["*.py"] * with_code]
-    folder = Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*"]))
+    folder = Path(download(allow_patterns=wanted, ignore_patterns=["*/*"]))
     if (folder / _INDEX).exists() and not (folder / _WHOLE).exists():
         shards = set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
-        snapshot_download(name, allow_patterns=[glob.escape(shard) for shard in shards])
+        download(allow_patterns=[glob.escape(shard) for shard in shards])
     elif not (folder / _WHOLE).exists() and not (folder / _ADAPTER).exists():  # its config names a file of its own
-        snapshot_download(name, allow_patterns=["*.safetensors"], ignore_patterns=["*/*"])
+        download(allow_patterns=["*.safetensors"], ignore_patterns=["*/*"])
+    if prefix_length(name):
+        download(allow_patterns=[_PREFIX, f"adapter/{_ADAPTER}"])
     return folder
 
 # %% ../../nbs/api/models/weight_files.ipynb #33808dc6

@@ -15,7 +15,7 @@ from typing import Any
 from ..artifact import Artifact
 from ..console import log
 from ..distillation.callbacks import Callback
-from ..errors import ConfigError, ModelError
+from ..errors import ConfigError, ModelError, spell
 from ..options.training import base_url, is_url
 from ..options.verbs import PipelineOptions
 from .resume import earlier_report
@@ -82,8 +82,16 @@ def check_trainable(context: Context) -> None:
     start = context.models[0]
     if getattr(start.config, "quantization_config", None):
         raise ModelError(f"{start.name} is already quantized. Start from the model in floating point.")
-    for name in dict.fromkeys(one.name for one in context.models if one.prefix_length):
-        log.warning(f"{name} has a trained prefix, which this run does not train with or keep.")
+
+
+def check_no_prefix(context: Context) -> None:
+    "Refuse a model with a trained prefix, which is no part of its weights and fits no others."
+    for model in context.models:
+        if model.prefix_length:
+            raise ModelError(
+                f"{model.name} has a trained prefix, which this run would lose. Train the prefix last, or train with "
+                f"{spell('finetune', 'lora')}. To go on without the prefix, give a copy that has no adapter/ folder."
+            )
 
 
 def check_embeddings(context: Context) -> None:
@@ -119,6 +127,8 @@ def _check_apart(context: Context, steps: Sequence[Step]) -> Artifact:
 
 def with_data(context: Context, steps: Sequence[Step], data: Any, eval_data: Any) -> Context:
     "The context with its window and its data."
+    if not all(isinstance(step, Evaluate) for step in steps):
+        check_no_prefix(context)
     options, learns = context.options, any(step.learns for step in steps)
     needs_data = learns or any(isinstance(step, Evaluate) and not step.brief for step in steps)
     if not needs_data and data is None and eval_data is None:

@@ -37,13 +37,15 @@ from ..store import check_same
 MOST_TOKENS = 65_536
 
 
-def tokens_to_write(steps: Sequence[Step], context: Context, to_learn: bool = True) -> int:
+def tokens_to_write(steps: Sequence[Step], context: Context, to_learn: bool = True, prompts: int = 0) -> int:
     "`write_tokens`; or by default what `steps` will read, to learn on or else to measure on."
     options, held_out = context.options, context.original.task.held_out_tokens
     if to_learn:
         read = max(4096, 1.17 * max(step.tokens_read(context) for step in steps))
     else:
         read = (options.max_windows or 0) * context.window or held_out
+    if prompts and math.isinf(read):  # an epoch is a pass over all of them
+        return options.write_tokens or prompts * context.window
     return options.write_tokens or math.ceil(min(read, MOST_TOKENS))
 
 # %% ../../nbs/api/pipeline/written.ipynb #10be7bbf
@@ -179,7 +181,7 @@ class Writing:
             check_file(context.folder / self.record[name]["file"], True, self.inputs)
         claim()
         for name, author in authors.items():
-            tokens = tokens_to_write(self.steps, context, self.learns and name == "data")
+            tokens = tokens_to_write(self.steps, context, self.learns and name == "data", len(self.prompts[name] or ()))
             author = _for_a_batch(author, tokens)
             plan = [context.original.fingerprint, author.tokenizer.chat_template, self.record[name]]
             key = _digest([*plan, author.kind, author.length, author.seed, options.use_chat_template, tokens])

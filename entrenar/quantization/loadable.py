@@ -16,11 +16,12 @@ from importlib.util import find_spec
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..calibration.inputs import measuring, model_calls
-from ..errors import ModelError
+from ..errors import ModelError, require
 from ..models.anatomy import LinearView, linear_layers
 from ..models.loading import quiet_transformers
 from ..models.ranks import unpacking_alone
@@ -66,7 +67,7 @@ def whole_groups(model: nn.Module, options: QuantizationOptions) -> dict[str, Li
     return {name: layer for name, layer in (chosen if names == set(chosen) else every).items() if name in names}
 
 # %% ../../nbs/api/quantization/loadable.ipynb #58b4eaf5
-def _load_shapes(model: PreTrainedModel, packed: Collection[str]) -> None:
+def _load_shapes(model: PreTrainedModel, packed: Collection[str], dequantize: bool = False) -> None:
     config = copy.deepcopy(model.config)
     state = {key: torch.empty(t.shape, dtype=t.dtype, device="meta") for key, t in model.state_dict().items()}
     for name in packed:
@@ -80,6 +81,7 @@ def _load_shapes(model: PreTrainedModel, packed: Collection[str]) -> None:
             "quant_method": "compressed-tensors",
             "format": "pack-quantized",
             "quantization_status": "compressed",
+            "dequantize": dequantize,
             "config_groups": {"weights": scheme | {"format": "pack-quantized"}},
             "ignore": [name for name, m in model.named_modules() if isinstance(m, nn.Linear) and name not in packed],
         }
@@ -87,14 +89,31 @@ def _load_shapes(model: PreTrainedModel, packed: Collection[str]) -> None:
         type(model).from_pretrained(None, config=config, state_dict=state, device_map="meta", use_kernels=False)
 
 
-def packing_fault(model: PreTrainedModel, names: Collection[str]) -> Exception | None:
+def packing_fault(model: PreTrainedModel, names: Collection[str], dequantize: bool = False) -> Exception | None:
     "What transformers would raise on loading `model` with the layers `names` packed, if anything."
     if not find_spec("compressed_tensors"):  # without it a model can be quantized, but not packed
         return None
+    logger = require("loguru", "quantize").logger  # with which it remarks on each layer that has no storage
+    logger.disable("compressed_tensors.compressors")
     try:
-        _load_shapes(model, names)
+        _load_shapes(model, names, dequantize)
     except Exception as error:
         with suppress(Exception):  # a model that cannot be loaded on shapes alone proves nothing
             _load_shapes(model, ())
             return error
+    finally:
+        logger.enable("compressed_tensors.compressors")
     return None
+
+
+def storage_format(model: PreTrainedModel, names: Collection[str], bits: int) -> str:
+    "compressed-tensors' name for a way to store these layers that the installed transformers can load."
+    linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear) and name in names]
+    if not all(isinstance(packing_fault(model, linear, dequantize), AttributeError) for dequantize in (False, True)):
+        return "pack-quantized"
+    if bits == 8:  # as many bytes, and each layer keeps a tensor called `weight`
+        return "naive-quantized"
+    raise ModelError(
+        f"transformers {transformers.__version__} cannot load a {model.config.model_type} model in {bits} bits. "
+        "Upgrade transformers, or use 8 bits."
+    )

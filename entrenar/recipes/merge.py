@@ -57,6 +57,6 @@ def merge(
     with collect_warnings(echo=False):  # the step's check gives these
         opened = streaming.Merge([place for _, place in given], replace(settings, base=base_place), 0, trust)
     inputs = [Artifact(*at, one.config, opened.tokenizer, trust) for at, one in zip(given, opened.models, strict=True)]
-    step = Merge.of(settings, base=opened.base and opened.base.name, base_name=base_name)
+    step = Merge.of(settings, base=opened.base and opened.base.name, base_name=base_name or opened.base_name)
     steps = [step, Export(), EvaluateMerge(merge=step, brief=True)]
     return Pipeline(steps, "merge", replace(settings, base=base_name)).run(inputs, data, out)

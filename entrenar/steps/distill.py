@@ -40,7 +40,7 @@ from .context import Context, usual_length, window_length
 from .memory import advice, memory_for_each_process, memory_parts, method_of
 from .precision import Fidelity
 from .prune import Prune, pruning_findings
-from .teacher import checked_teacher, compare_base, open_cache, written_by_teacher
+from .teacher import cached_window, checked_teacher, compare_base, open_cache, written_by_teacher
 from .trained import plain_model
 from .trial import check_options, try_training
 
@@ -72,6 +72,8 @@ class _Lessons(Step, TeacherOptions, TrainerOptions):
         return RunOptions.of(self, context.options)
 
     def adjust(self, context: Context) -> Context:
+        if self.cache and not context.options.seq_len and (window := cached_window(self.cache)):
+            context = replace(context, window=min(window, context.window))
         if self.finetune == "prefix":
             window = window_length(context.options.seq_len, *context.models, reserved=self.prefix_length)
             context = replace(context, window=min(window, context.window))

@@ -12,15 +12,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn.functional import normalize
 
 from ..artifact import Artifact
-from ..console import collect_warnings, log
-from ..errors import ConfigError
+from ..console import collect_warnings
+from ..errors import ConfigError, ModelError
 from ..evaluation.cost import weight_bytes
 from ..files import atomic
 from ..merging import streaming
 from ..merging.checkpoints import Adapted, reference_model
 from ..models.loading import load_config, load_model, model_folder
+from ..models.sentence_modules import SentenceModules
 from ..options.verbs import MergingOptions
 from ..scratch import Scratch
 from .base import Step
@@ -30,13 +32,15 @@ from .verification import probe_logits, probe_tokens
 
 # %% ../../nbs/api/steps/merge.ipynb #f436e229
 def _check_modules(first: Artifact, other: Artifact) -> None:
-    ours, theirs = (
-        {place: file.read_bytes() for place, file in one.task.side_files.items() if "/" in place}
-        for one in (first, other)
-    )
-    if places := sorted({place for place, _ in ours.items() ^ theirs.items()}):
-        first.task.check_comparable(other.task, (first.name, other.name))
-        log.warning(f"{first.name} and {other.name} differ in {', '.join(places)}. The merge takes the first.")
+    ours, theirs = (SentenceModules.of(str(model.location)) for model in (first, other))
+    if ours.is_embedder or theirs.is_embedder:
+        states, mask = torch.linspace(0, 99, 4 * first.config.hidden_size).sin().view(1, 4, -1), torch.ones(1, 4)
+        a, b = (normalize(modules.vectors(states, mask)) for modules in (ours, theirs))
+        if a.shape != b.shape or not a.allclose(b, atol=1e-5):
+            raise ModelError(
+                f"{first.name} and {other.name} cannot be merged: their pooling or dense layers differ. "
+                "Merge embedders that share those."
+            )
 
 # %% ../../nbs/api/steps/merge.ipynb #ebf0e20a
 class Merge(Step, MergingOptions):

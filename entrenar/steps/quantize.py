@@ -11,6 +11,7 @@ from typing import Any
 from ..artifact import Artifact
 from ..errors import ConfigError
 from ..options.quantization import QuantizationOptions
+from ..quantization.loadable import storage_format
 from ..quantization.solvers import Quantization, check_quantizable, quantize_model
 from .calibrated import Calibrated
 from .context import Context
@@ -36,6 +37,7 @@ class Quantize(Calibrated, QuantizationOptions):
         if artifact.quantization:
             raise ConfigError("The model is quantized already, and a file holds one scheme. Use one Quantize.")
         layers = check_quantizable(artifact.read(), self)
+        storage_format(artifact.read(), layers, self.bits)
         check_layers_run(layers if self.method == "gptq" else (), artifact, context)
         return artifact.planned(quantization=Quantization({"bits": self.bits}))
 

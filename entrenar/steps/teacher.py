@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/api/steps/teacher.ipynb #61bcf563
 import hashlib
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -59,6 +60,12 @@ def checked_teacher(
     return model
 
 # %% ../../nbs/api/steps/teacher.ipynb #f2dfc1ed
+def cached_window(folder: str) -> int:
+    "The window that the cache in `folder` was made with, or 0 if there is none."
+    marker = Path(folder).expanduser() / "cache.json"
+    return int(read_json(marker)["identity"].get("window", 0)) if marker.exists() else 0
+
+
 def open_cache(options: TrainerOptions, context: Context, fidelity: Fidelity) -> CachedTeacher:
     "The cache that `options` names, or an error if it was made for another run."
     identity = {

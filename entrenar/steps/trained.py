@@ -33,8 +33,10 @@ def plain_model(
 ) -> tuple[PreTrainedModel, dict[str, float]]:
     "The model to hand on, and its drift if an adapter was merged. Any adapter is saved in the step's workspace."
     model, found = base_of(student), {}
-    if finetune != "full" and context.is_main:
-        # A model that this run made is not kept, so it has no name for a LoRA adapter to point to.
+    has_base = finetune == "prefix" or not untrained.parent or context.options.keep_intermediate
+    if (
+        finetune != "full" and has_base and context.is_main
+    ):  # a LoRA adapter fits only the weights that it was trained on
         base = str(context.folder) if finetune == "prefix" else "" if untrained.parent else untrained.name
         with writing(context.workspace):
             save_adapter(student, context.workspace / "adapter", base)

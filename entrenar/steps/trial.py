@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from ..artifact import Artifact
-from ..console import collect_warnings, log
+from ..console import collect_warnings
 from ..data.batching import pack_examples
 from ..data.collator import DistillationCollator
 from ..data.examples import Dataset
@@ -72,10 +72,6 @@ def check_options(step: "Distill", artifact: Artifact, context: Context) -> None
         raise ConfigError(f"{what} needs a model that generates, and {artifact.name} is {with_article(task.name)} one.")
     if isinstance(method := method_of(step), LoRA):
         lora_targets(artifact.read(), method)
-        if artifact.parent:
-            log.warning(
-                "The adapter belongs on the pruned model from before training, which is not kept. Use the merged model."
-            )
 
 # %% ../../nbs/api/steps/trial.ipynb #5ebbecc5
 def _sums(model: nn.Module) -> list[float]:
