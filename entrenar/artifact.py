@@ -186,6 +186,7 @@ class Artifact(_Stored):
     def changed(self, model: PreTrainedModel, **known: Any) -> "Artifact":
         "The next artifact: `model`, with what was known of this one unless `known` says otherwise."
         held = {model.dtype: model.eval()}
+        model.config.architectures = self.config.architectures  # it keeps its task, even if it was built anew
         return self.planned(
             location=None, config=model.config, dtype=str(model.dtype), _models=held, answers=None, **known
         )

@@ -6,7 +6,6 @@
 __all__ = ['remove', 'writing', 'atomic', 'write_text', 'jsonable', 'json_text', 'write_json', 'read_json', 'locked']
 
 # %% ../nbs/api/files.ipynb #fe9d41b3
-import codecs
 import errno
 import json
 import math
@@ -139,13 +138,17 @@ def locked(folder: Path, name: str = "") -> Iterator[None]:
                 path.unlink()
         lock.release()
 
-# %% ../nbs/api/files.ipynb #f850112a
-def guess_encoding(sample: bytes) -> str:
-    "The encoding of a file that opens with `sample`. If it is damaged, decoding it will say where."
-    guesses: list[str] = [json.detect_encoding(sample)]
-    if guesses == ["utf-8"] and sample.decode(errors="ignore").isascii():
-        guesses.append("cp1252")
-    fits = from_bytes(
-        sample, steps=1, chunk_size=1, cp_isolation=guesses, threshold=math.inf, preemptive_behaviour=False
-    )
-    return codecs.lookup(fits[0].encoding if fits else guesses[-1]).name
+# %% ../nbs/api/files.ipynb #8acec454
+_CODE_PAGES = "cp1252 cp1250 cp1251 cp1253 cp1254 cp1255 cp1256 cp874 cp932 cp949 cp950 gb18030"
+
+
+def likely_encodings(sample: bytes) -> list[str]:
+    "Those that suit a file which opens with `sample`, the best first. If none does it is UTF-8, whose decoder says where it fails."
+    text = sample.decode(unicode := json.detect_encoding(sample), errors="replace")
+    if unicode != "utf-8" or 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", errors="ignore")):
+        return [unicode]
+    fits = from_bytes(sample, cp_isolation=_CODE_PAGES.split(), preemptive_behaviour=False)
+    has_language, least = any(fit.coherence for fit in fits), min((fit.chaos for fit in fits), default=0)
+    best = [fit for fit in fits if fit.chaos == least or not has_language]
+    names = ["cp1252" if "cp1252" in fit.could_be_from_charset else fit.encoding for fit in best]
+    return sorted(names, key="cp1252".__ne__) or [unicode]

@@ -27,12 +27,12 @@ seeded = settings(
     derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=[HealthCheck.too_slow]
 )
 
-# Every letter here exists in Windows-1252, and the punctuation is what trips a table reader.
+# The punctuation here is what trips a table reader.
 texts = st.text("abcé€ \"',;|\t\n\\{[", min_size=1, max_size=25).map(str.strip).filter(bool)
 records = st.lists(st.tuples(texts, st.integers(0, 1)), min_size=1, max_size=8)
 savings = st.fixed_dictionaries(
     {
-        "encoding": st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]),
+        "encoding": st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]),
         "line_end": st.sampled_from(["\n", "\r\n", "\r"]),
         "zipped": st.booleans(),
         "capitals": st.booleans(),

@@ -84,7 +84,9 @@ def test_a_bart_classifier_keeps_its_end_token():
     (tokenizer := tiny_wordpiece()).save_pretrained("bart")  # its [SEP] has the id of BART's end token
     rows = [{"premise": first[: 1 + n], "hypothesis": second} for n, (first, second) in enumerate(PAIRS)]
 
-    run = entrenar.compress("bart", rows, "small", eval_data=rows, keep=0.7, steps=2, calibration_samples=2)
+    run = entrenar.compress(
+        "bart", [text[::-1] for text in TEXTS], "small", eval_data=rows, keep=0.7, steps=2, calibration_samples=2
+    )
 
     inputs = tokenizer(*zip(*(row.values() for row in rows), strict=True), padding=True, return_tensors="pt")
     load = transformers.AutoModelForSequenceClassification.from_pretrained

@@ -14,13 +14,13 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import takewhile
+from itertools import chain, takewhile
 from pathlib import Path
 from typing import Any
 
 from ..console import log
 from ..errors import DataError, spell
-from ..files import guess_encoding
+from ..files import likely_encodings
 
 # %% ../../nbs/api/data/decoding.ipynb #e25762f7
 MAX_RECORD = 10_000_000
@@ -54,18 +54,19 @@ _BINARY = re.compile(
 def find_encoding(path: Path) -> str:
     "The encoding of a text file."
     with open_bytes(path) as stream:
-        blocks = iter(partial(stream.read, 1 << 20), b"")
+        blocks = iter(lambda: stream.read(1 << 20) + stream.readline(1 << 10), b"")
         head = next(blocks, b"")
-        later = next((block for block in blocks if not block.isascii()), b"") if head.isascii() else b""
-        encoding = guess_encoding(head + later + stream.read(4))  # a block may end inside its only letter
-    if _BINARY.match(head) or (encoding in ("utf-8", "cp1252") and head.count(0) > 4 + len(head) // 50):
+        sample = head if b"\0" in head else next((block for block in chain([head], blocks) if not block.isascii()), b"")
+    encoding, *rivals = likely_encodings(sample)
+    if _BINARY.match(head) or (not encoding.startswith(("utf-16", "utf-32")) and head.count(0) > 4 + len(head) // 50):
         raise DataError(
             f"{path} is not a text file. Unpack it, or export it as text, CSV, JSONL or Parquet. "
             f"If it is text after all, name its {spell('encoding')}."
         )
-    if encoding == "cp1252":
+    if rivals:
         log.warning(
-            f"{path} is not UTF-8, and was read as Windows-1252. If its letters look wrong, name its {spell('encoding')}."
+            f"{path} is not UTF-8. It was read as {encoding}, and could as well be {' or '.join(rivals[:3])}. "
+            f"Save it as UTF-8, or name its {spell('encoding')}."
         )
     return encoding
 

@@ -8,12 +8,12 @@ __all__ = ['class_index', 'DocumentEncoder']
 # %% ../../nbs/api/data/documents.ipynb #18628f0c
 import math
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice, takewhile
 from typing import Any
 
 from ..console import log
-from .cells import as_score
+from .cells import DecimalMarks, as_score
 from .chat import ChatEncoder
 from .columns import is_number
 from .decoding import BLOCK, TextFile, too_large
@@ -110,7 +110,7 @@ class DocumentEncoder:
         self.chat = ChatEncoder(tokenizer, reader.options.use_chat_template)
         self.opening, self.vocabulary = Frame.of(tokenizer).prefix, len(tokenizer)
         self.closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        self.counts, self.labels = Counter[str](), Counter[str]()
+        self.counts, self.labels, self.marks = Counter[str](), Counter[str](), DecimalMarks()
         self.chats: dict[Any, Record] = {}  # the first of each shape
         self.findings: dict[str, Any] = {}  # what a task's own encoder found out about the data as a whole
 
@@ -129,6 +129,10 @@ class DocumentEncoder:
             document = Document(stretches if lone else task.delimit(stretches, self.opening, closing), pair)
         if task.reads_scores:
             document.scores = task.read_scores(record)
+            label = record.label  # a text that gives several scores is a list, and its commas are not decimal
+            cells = label.values() if isinstance(label, Mapping) else label if isinstance(label, list) else ()
+            for cell in cells or [label] * (len(document.scores) == 1 and not math.isnan(document.scores[0])):
+                self.marks.note(record.where, cell)
             self.counts["unlabelled" if all(map(math.isnan, document.scores)) else "labelled"] += 1
         elif task.reads_labels:
             document.class_label = task.read_label(record, self.label_names)
@@ -192,6 +196,7 @@ class DocumentEncoder:
 
     def _review(self) -> None:
         name, counts = self.reader.name, self.counts
+        self.marks.check()
         if self.labels.keys() == {"-1", "1"} and counts["unlabelled"]:
             raise DataError(f"{name} has the labels -1 and 1, but -1 means no label. Number the classes from 0.")
         if counts["labelled"] and counts["unlabelled"]:

@@ -133,4 +133,4 @@ class PairEncoder(DocumentEncoder):
                 self.findings["made_pairs"] = self.findings.get("made_pairs", 0) + 1
             yield replace(record, kind="text") if record.pair is not None else record
         if made := self.findings.get("made_pairs"):
-            log.warning(f"{self.reader.name}: made {made:,} pairs of a query and a passage, by BM25 and at random.")
+            log.info(f"{self.reader.name}: made {made:,} pairs of a query and a passage, by BM25 and at random.")

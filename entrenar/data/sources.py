@@ -75,14 +75,9 @@ def open_file(path: Path, options: DataOptions) -> DataSource:
         table = Table(file, options, "," if kind == "csv" else "\t")
         details |= {"separator": table.separator, "header": table.header, "quoting": table.quoting}
         return DataSource(name, kind, table, details, table.counts)
-    looks_like_json = re.match(r'\s*(\[\s*)?\{\s*"', next(file.blocks(), ""))
-    if kind in ("json", "jsonl") or (kind is None and looks_like_json):
-        return DataSource(name, kind or "json", json_rows(file), details)
-    if looks_like_json and not options.data_format:
-        log.warning(
-            f"{name} looks like JSON, and was read as plain text. "
-            f"For its records, pass {spell('data_format', 'jsonl')}."
-        )
+    opens_as_json = not options.data_format and re.match(r'\s*(\[\s*)?\{\s*"', next(file.blocks(), ""))
+    if kind in ("json", "jsonl") or opens_as_json:
+        return DataSource(name, "jsonl" if kind == "jsonl" else "json", json_rows(file), details)
     return DataSource(name, "text", [(name, file)], details)
 
 # %% ../../nbs/api/data/sources.ipynb #f3085ded

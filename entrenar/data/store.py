@@ -37,9 +37,13 @@ class Document:
     bare: bool = True  # whether the tokenizer's special tokens have yet to be added
     scores: Sequence[float] = ()  # real-valued labels: as many for each document of a store
     notes: Any = None  # whatever else its task must know of it, as JSON; all the documents of a store have it, or none
+    extra: np.ndarray | None = (
+        None  # numbers that go with its notes, and that are too many to read whole for each window
+    )
     keys: tuple[int, int, int] | None = (
         None  # for splitting: of the record, its group and its other text; or by its ids
     )
+    content: bytes = b""  # what stands for the notes and the extra numbers in the fingerprint
     source: str = ""  # the file that it came from
 
 
@@ -60,7 +64,7 @@ class TokenStore:
         digest, sizes, sources = hashlib.sha256(), [0, 0], dict[str, int]()
         with writing(Path(tempfile.gettempdir())), ExitStack() as stack:
             bar = stack.enter_context(closing(Progress("Tokenising", None)))
-            files = [stack.enter_context(tempfile.TemporaryFile(prefix="entrenar-")) for _ in range(7)]
+            files = [stack.enter_context(tempfile.TemporaryFile(prefix="entrenar-")) for _ in range(8)]
 
             def append(column: int, ids: Sequence[int]) -> bytes:
                 packed = np.asarray(ids, dtype="<i4").tobytes()
@@ -84,9 +88,11 @@ class TokenStore:
                 files[6].write(np.array([*keys, sources.setdefault(document.source, len(sources))], "<u8").tobytes())
                 if document.notes is not None:
                     files[4].write(notes := json.dumps(document.notes).encode())
-                    files[5].write(files[4].tell().to_bytes(8, "little"))
-                    digest.update(notes)
-            self._notes, self._note_ends = _mapped(files[4], "u1"), _mapped(files[5], "<i8")
+                    files[7].write(np.asarray(() if document.extra is None else document.extra, "<i4").tobytes())
+                    files[5].write(np.array([files[4].tell(), files[7].tell() // 4], "<i8").tobytes())
+                    digest.update(document.content or notes)
+            self._notes, self._extra = _mapped(files[4], "u1"), _mapped(files[7], "<i4")
+            self._ends = np.vstack([[0, 0], _mapped(files[5], "<i8").reshape(-1, 2)])
             self.ids, self.seconds, self.index, scores = map(_mapped, files, ("<i4", "<i4", _INDEX, "<f4"))
             marks = _mapped(files[6], "<u8").reshape(-1, 4)
         self.keys, self.source_numbers, self.sources = marks[:, :3], marks[:, 3], list(sources)
@@ -101,12 +107,12 @@ class TokenStore:
         offset = self.index["start"][document]
         return self.ids[offset + start : offset + stop].tolist()
 
-    def read_notes(self, document: int) -> Any:
-        "The notes of a document."
-        start = self._note_ends[document - 1] if document else 0
-        return json.loads(self._notes[start : self._note_ends[document]].tobytes())
+    def read_notes(self, document: int) -> tuple[Any, np.ndarray]:
+        "The notes of a document, and its extra numbers."
+        (start, first), (stop, last) = self._ends[document : document + 2]
+        return json.loads(self._notes[start:stop].tobytes()), self._extra[first:last]
 
-    def read_second(self, document: int, limit: int | None = None) -> list[int] | None:
-        "The second sequence of a document, or its first `limit` ids. None if it has none."
+    def read_second(self, document: int, limit: int | None = None, start: int = 0) -> list[int] | None:
+        "The second sequence of a document, or `limit` of its ids from `start`. None if it has none."
         offset, length = self.index["second_start"][document], self.index["second_length"][document]
-        return None if length < 0 else self.seconds[offset : offset + length][:limit].tolist()
+        return None if length < 0 else self.seconds[offset + start : offset + length][:limit].tolist()

@@ -194,7 +194,7 @@ class Table:
         self.columns = _name_columns(name, rows, self.header) if rows else []
 
     def __iter__(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        width, last = len(self.columns), None
+        width, totals = len(self.columns), list[tuple[str, dict[str, Any]]]()
         rows = _rows(self.file, self.separator, self.quoting, self.first_line - 1)
         for row in islice(rows, int(bool(self.header)), None):
             where = f"{self.file.path}, line {row.line}"
@@ -209,9 +209,9 @@ class Table:
             elif self.header and row.cells[:width] == self.columns and width > 1:
                 self.counts["repeated_headers"] += 1
             else:
-                last = row
-                yield where, dict(zip(self.columns, row.cells, strict=False))
-        if last and re.match(r'(?i)\W*(grand )?totals?[":]*[,;|\t]', last.text):
-            log.warning(
-                f"{self.file.path}, line {last.line}: this looks like a row of totals, and was read as a record."
-            )
+                yield from totals  # it was not the last row, so it is a record
+                record = where, dict(zip(self.columns, row.cells, strict=False))
+                is_total = width > 1 and re.fullmatch(r"(?i)(grand )?totals?:?", next(filter(None, row.cells)))
+                totals = [record] if is_total else []
+                yield from [] if is_total else [record]
+        self.counts["totals"] += len(totals)

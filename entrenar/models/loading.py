@@ -312,6 +312,7 @@ def load_model(
             f"Cannot load {name}: {len(missing)} tensors are missing from its files, such as {missing[0]}."
         )
     vars(model.config).pop("separate_head", None)
+    model.config.architectures = config.architectures  # which say its task, and may not be those in the file
     head = getattr(model.get_output_embeddings(), "weight", None)
     if _says_tied(model.config) and sum(p is head for _, p in model.named_parameters(remove_duplicate=False)) == 1:
         with quiet_transformers():

@@ -51,7 +51,9 @@ class CommonOptions(Options):
     "General"
 
     seq_len: int | None = option(
-        None, "Sequence length, in tokens. By default 512, or the model's context if that is shorter.", at_least=2
+        None,
+        "Sequence length, in tokens. By default 512, or the longest record's, within the model's context.",
+        at_least=2,
     )
     batch_size: int = option(4, "Sequences in a batch, in each process.", at_least=1)
     max_windows: int | None = option(

@@ -46,7 +46,7 @@ class DataOptions(Options):
         choices=("teacher", "student"),
     )
     max_records: int | None = option(
-        None, "Read at most this many records. A Hub data set is then streamed.", at_least=1
+        None, "Read a sample of this many records. A Hub data set is streamed, and gives its first.", at_least=1
     )
 
     def __post_init__(self) -> None:

@@ -6,6 +6,7 @@
 __all__ = ['QuestionAnswering']
 
 # %% ../../nbs/api/tasks/answering.ipynb #87bc36b4
+import json
 import re
 import string
 from collections import Counter
@@ -66,8 +67,10 @@ class _QuestionEncoder(DocumentEncoder):
         self.counts["unlabelled" if record.marks is None else "labelled"] += 1
         self.counts.update(unanswerable=record.marks == [], not_found=bool(record.marks) and answer is None)
         right = None if record.marks is None else [text for _, _, text in record.marks]
-        notes = {"context": context, "offsets": offsets.tolist(), "answer": answer, "right": right}
-        return Document([ids], encode(self.tokenizer, [record.pair])[0], notes=notes)
+        notes = {"answer": answer, "right": right}
+        content = json.dumps({"context": context, "offsets": offsets.tolist(), **notes}).encode()
+        extra = np.concatenate([offsets.ravel(), np.frombuffer(context.encode("utf-32-le"), "<i4")])
+        return Document([ids], encode(self.tokenizer, [record.pair])[0], notes=notes, extra=extra, content=content)
 
     def _review(self) -> None:
         name, made_up = self.reader.name, self.reader.kinds["made-up question"]
@@ -90,7 +93,7 @@ class _Window(Example):
 
     question: int = 0  # the same for all its windows
     is_last: bool = True  # of those
-    context: str = ""
+    context: str = ""  # as much as it reads
     first: int = 0  # the place of its first token of the context
     offsets: tuple[list[int], ...] = ()  # where each of those tokens is in `context`
     right: tuple[str, ...] | None = None  # the right answers: none if it is unanswerable, and None if unknown
@@ -174,7 +177,10 @@ class QuestionAnswering(Task):
 
     def example(self, fitter: Fitter, span: np.ndarray, seq_len: int) -> Example:
         (document, start, stop), frame = span.tolist(), fitter.frames.pair
-        (context, question, _), notes = fitter.read(span), fitter.store.read_notes(document)
+        (context, question, _), (notes, extra) = fitter.read(span), fitter.store.read_notes(document)
+        length = int(fitter.store.index["length"][document])
+        offsets = extra[2 * start : 2 * stop].reshape(-1, 2)
+        text = extra[2 * length :][offsets.min() : offsets.max()].tobytes().decode("utf-32-le")
         question = (question or [])[: max(seq_len - frame.size - len(context), (seq_len - frame.size) // 2)]
         ids, types = frame.around(question, context, seq_len)
         first, labels = len(frame.prefix + question + frame.middle), None
@@ -182,8 +188,8 @@ class QuestionAnswering(Task):
             is_inside = start <= answer[0] and answer[1] <= stop
             labels = [int(is_inside and answer[0] <= start + at - first < answer[1]) for at in range(len(ids))]
         return _Window(
-            ids, labels, token_type_ids=types, question=document, is_last=stop == len(notes["offsets"]),
-            context=notes["context"], first=first, offsets=tuple(notes["offsets"][start:stop]),
+            ids, labels, token_type_ids=types, question=document, is_last=stop == length,
+            context=text, first=first, offsets=tuple((offsets - offsets.min()).tolist()),
             right=None if notes["right"] is None else tuple(notes["right"]), may_abstain=bool(fitter.findings["unanswerable"]),
         )  # fmt: skip
 

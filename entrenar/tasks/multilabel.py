@@ -40,6 +40,9 @@ def _items(label: Any, names: Sequence[str]) -> list[Any]:
     return spaced if all(map(is_number, spaced)) else list(filter(None, items))
 
 
+_TICKS = dict.fromkeys(("", "none", "nan", "no", "n"), "0") | dict.fromkeys(("x", "yes", "y", "✓", "✔"), "1")
+
+
 class _LabelLists(OutputColumns):
     def reshape(self, source: DataSource) -> DataSource:
         if len(source.list_names) == 1:
@@ -59,9 +62,22 @@ class _LabelLists(OutputColumns):
             )
 
         keys = list(dict.fromkeys(key for row in rows for key in row))
-        if not options.label_column and len(keys) > 1 and len(found := list(filter(holds_names, keys))) == 1:
-            options = replace(options, label_column=str(found[0]))
-        return super().columns(source, rows, options, task)
+        if not options.label_column and len(keys) > 1 and len(named := list(filter(holds_names, keys))) == 1:
+            options = replace(options, label_column=str(named[0]))
+        found = super().columns(source, rows, options, task)
+        lists = [_items(row[found["label"]], names) for row in rows if row.get(found.get("label")) not in (None, "")]
+        if len(names) == 2 and any(len(items) == 1 and is_number(items[0]) for items in lists):
+            source.class_names = source.class_names or names  # so `[0, 1]` is both labels, and not a value for each
+        return found
+
+    def records(self, where: str, row: Mapping[Any, Any], columns: Mapping[str, Any], task: Task) -> list[Record]:
+        "In a column for each label, a blank means that it does not apply."
+        records = super().records(where, row, columns, task)
+        for record in records:
+            if isinstance(record.label, Mapping):
+                words = {name: str(cell).strip().casefold() for name, cell in record.label.items()}
+                record.label = {name: _TICKS.get(word, word) for name, word in words.items()}
+        return records
 
 # %% ../../nbs/api/tasks/multilabel.ipynb #ad124388
 def _f1(predicted: np.ndarray, truth: np.ndarray) -> dict[str, float]:
@@ -103,7 +119,7 @@ class MultiLabel(SeparateOutputs):
         if label is None or isinstance(label, Mapping):
             values = super().read_scores(record)
         elif len(items := _items(label, names)) == len(names) and all(
-            is_number(one) and as_score(one) <= 1 for one in items
+            is_number(one) and as_score(one) <= 1 and not (len(names) == 2 and record.class_names) for one in items
         ):
             values = list(map(as_score, items))
         else:

@@ -9,6 +9,7 @@ __all__ = ['OutputColumns', 'SeparateOutputs', 'outputs_and_labels', 'correlatio
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,8 +18,9 @@ from scipy import stats
 from torch import Tensor
 from transformers import PretrainedConfig
 
+from ..console import log
 from ..data.cells import as_list, as_score
-from ..data.columns import plain
+from ..data.columns import known_names, plain
 from ..data.display import quoted
 from ..data.records import DataLayout, Record
 from ..data.sources import DataSource
@@ -37,8 +39,24 @@ class OutputColumns(DataLayout):
     ) -> dict[str, Any]:
         keys, names = {plain(key): key for row in rows for key in row}, task.label_names or []
         own = {f"label {name}": keys[plain(name)] for name in names if plain(name) in keys}
-        if options.label_column or len(own) < 2 or any(str(key).isdigit() for key in own.values()):
+        if options.label_column or not own or len(names) < 2 or any(str(key).isdigit() for key in own.values()):
             return super().columns(source, rows, options, task)
+        lacking = [name for name in names if plain(name) not in keys]
+        spare = [name for name, key in keys.items() if key not in own.values() and name not in known_names(options)]
+        for name in lacking:
+            for near in get_close_matches(plain(name), spare, 1, 0.7):
+                raise DataError(
+                    f"{source.name} has no column for the model's output {name!r}. Is {keys[near]!r} a misspelling of it? "
+                    "Rename that column, or remove it."
+                )
+        if len(own) < 2:
+            return super().columns(source, rows, options, task)
+        if lacking:
+            unread = ", ".join(quoted(keys[name]) for name in spare[:20])
+            log.warning(
+                f"{source.name} has no column for {', '.join(map(quoted, lacking[:20]))}, so the scores against labels leave "
+                f"that out.{f' These columns are not named after an output: {unread}.' * bool(unread)}"
+            )
         rest = [{key: value for key, value in row.items() if key not in own.values()} for row in rows]
         found = super().columns(source, rest, options, task)
         return {role: key for role, key in found.items() if role != "label"} | own

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PretrainedConfig
 
 from ..data.examples import IGNORE, Example
-from ..data.fitting import Fitter
+from ..data.fitting import NO_FRAME, Fitter
 from ..data.words import TaggedWords
 from ..errors import ModelError
 from .base import Answers, Item, Prediction, Task, unpack
@@ -101,9 +101,9 @@ class Tagging(Classification):
         return fitter.framed_lengths(spans), np.zeros_like(spans[:, 0])
 
     def example(self, fitter: Fitter, span: np.ndarray, seq_len: int) -> Example:
-        ids, stored, (frame, *_) = fitter.read(span)
-        ids, _ = frame.around(ids, [], seq_len)
-        own = (stored or [])[span[1] :][: len(ids) - frame.size]
+        frame = fitter.frames.text if fitter.store.index["bare"][span[0]] else NO_FRAME
+        ids, _ = frame.around(fitter.store.read(*span), [], seq_len)
+        own = fitter.store.read_second(span[0], len(ids) - frame.size, span[1]) or []
         codes = np.pad(own, (len(frame.prefix), len(frame.suffix)), constant_values=IGNORE)
         words, types = np.flatnonzero(codes != IGNORE).tolist(), fitter.findings["scored_types"]
         return _Sentence(
