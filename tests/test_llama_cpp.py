@@ -158,42 +158,13 @@ def test_llama_cpp_and_our_reader_decode_quantized_blocks_alike(family, file_typ
     assert theirs == pytest.approx(stock, rel=0.02)
 
 
-def test_the_report_has_the_kl_and_speed_of_llama_cpp(tmp_path, monkeypatch):
-    model, tokenizer = tiny_model(initializer_range=0.1), tiny_tokenizer()
-    text = "\\n $(é) " + sample_text(2000)
-    run = export(model, [text], tmp_path / "a, b; c.gguf", type="q4_0", method="rtn", tokenizer=tokenizer)
-    rows = torch.tensor(tokenizer(text).input_ids[: 15 * 128]).view(15, 128)
-    with torch.no_grad():
-        p, q = (one(rows).logits[:, 64:-1].log_softmax(-1) for one in (model, run.model))
-    before, after, protocol = (run.report[key] for key in ("before", "after", "protocol"))
-    assert after["kl"] == pytest.approx(float((p.exp() * (p - q)).sum(-1).mean()), rel=0.05)
-    assert after["top1_agreement"] == pytest.approx(float((p.argmax(-1) == q.argmax(-1)).float().mean()), abs=0.03)
-    assert protocol["runtime"]["tokens"] == p.shape[:2].numel() and "llama.cpp gave the speed" in str(run)
-    assert before["tokens_per_second"] > 0 and after["tokens_per_second"] > 0 and not run.report["notes"]
-
-    monkeypatch.setenv("PATH", "")
-    without = export(model, [text], tmp_path / "without.gguf", type="q4_0", method="rtn", tokenizer=tokenizer)
-    simulated = without.report["after"]
-    assert "simulated in torch" in str(without) and "not on PATH" in without.report["protocol"]["simulated"]
-    assert simulated["perplexity"] == after["perplexity"] and simulated["kl"] != after["kl"]
-    assert "tokens_per_second" not in simulated
-
-
 def test_a_distilled_file_is_measured_against_its_original():
     steps = [TakeBlocks(student_layers=2), Distill(steps=1), Export(format="gguf")]
     model, text = tiny_model("mistral", initializer_range=0.1, sliding_window=64), [sample_text(2000)]
-    report = Pipeline(steps).run(model, text, eval_data=text, tokenizer=tiny_tokenizer()).report
-    assert report["protocol"]["runtime"]["window"] == 64 and sum("sliding" in note for note in report["notes"]) == 1
+    report = Pipeline(steps).run(model, text, tokenizer=tiny_tokenizer(), seq_len=64).report
+    assert report["protocol"]["runtime"]["name"] == "llama.cpp" and report["after"]["kl"] > 0.01
     assert report["after"]["kl"] == pytest.approx(report["before_training"]["kl"], rel=0.5)
-    assert report["after"]["kl"] > 0.01 and report["before_training"]["tokens_per_second"] > 0
-
-
-def test_text_that_llama_cpp_reads_differently_keeps_the_simulated_figures(file):
-    tokenizer = changed(tiny_tokenizer(), added="single_word")
-    report = export(
-        tiny_model(vocab_size=261), ["a<sep>b" + sample_text(2000)], file, method="rtn", tokenizer=tokenizer
-    ).report
-    assert "other token ids" in report["protocol"]["simulated"] and report["after"]["kl"] > 0
+    assert "too_noisy" in report["protocol"] or report["before"]["tokens_per_second"] > 0
 
 
 def exported(tokenizer, file, rows=None, **config):

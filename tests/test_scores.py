@@ -25,7 +25,9 @@ QUICK = {"keep": 0.5, "steps": 2, "calibration_samples": 2, "calibration_seq_len
 @pytest.fixture(autouse=True)
 def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("entrenar.steps.evaluate.measure_latency", lambda models, *args, **kwargs: [1.0] * len(models))
+    monkeypatch.setattr(
+        "entrenar.evaluation.comparison.measure_latency", lambda models, *args, **kwargs: [1.0] * len(models)
+    )
 
 
 def test_a_reranker_keeps_its_scale_in_cross_encoder(tmp_path):

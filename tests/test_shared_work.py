@@ -29,7 +29,7 @@ RUNS = {
 }
 
 
-@patch("entrenar.steps.evaluate._latencies", lambda *_: {})  # whose passes are as many as fit in its time
+@patch("entrenar.steps.evaluate.latency", lambda *_: {})  # whose passes are as many as fit in its time
 def work(model, root):
     "Also counts the whole windows that go through an MLP, and the stretches of columns that a solver sweeps."
     counts, sizes = {}, {"seq_len": 64, "max_windows": 4, "batch_size": 1, "device": "cpu"}

@@ -27,7 +27,7 @@ from ..data.sources import builtin_text
 from ..data.tokenizing import Frame, encode
 from .lockstep import Cue, Lockstep, Script
 from ..errors import DataError, spell
-from ..evaluation.prompts import CHAT_PROMPTS
+from ..evaluation.prose import prompts as built_in_prompts
 
 # %% ../../nbs/api/distillation/authors.ipynb #bde115a4
 class Author:
@@ -146,7 +146,7 @@ class ChatAuthor(Author):
         return self._record(texts) if texts else None
 
     def new(self, records: Iterable[dict[str, Any]], seen: set[str]) -> Iterator[tuple[dict[str, Any], int]]:
-        seen.update(map(str.casefold, CHAT_PROMPTS))  # the model may think of one that the report will ask
+        seen.update(map(str.casefold, built_in_prompts("chat")))  # the model may think of one that the report will ask
         for record in records:
             said, texts = (message["content"] for message in record["messages"]), list[str]()
             for pair in zip(said, said, strict=True):

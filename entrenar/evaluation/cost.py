@@ -18,9 +18,9 @@ import torch
 from torch import Tensor, nn
 from transformers.generation import BaseStreamer
 
-from .intervals import bootstrap, derived
-from .outputs import base_of, device_of, probe_inputs
-from ..models.loading import quiet_transformers
+from .intervals import bootstrap, derived, interval
+from .outputs import device_of, probe_inputs
+from ..models.loading import base_of, quiet_transformers
 
 # %% ../../nbs/api/evaluation/cost.ipynb #17b5765e
 def weight_bytes(folder: str | Path) -> int:
@@ -36,21 +36,41 @@ def stopwatch(work: Callable[..., object], *args: Any, **keywords: Any) -> float
     return time.perf_counter() - start
 
 
+def is_steady(figure: float) -> bool:
+    "Whether a time, a speed or a ratio of them is known to within a quarter. Any other is not worth printing."
+    return all(abs(end - figure) <= figure / 4 for end in interval(figure) or ())
+
+
+def _medians(table: Sequence[np.ndarray]) -> list[float]:
+    logs = np.log(np.maximum(table, 1e-9))  # so that no draw is negative
+    names = list(map(str, range(logs.shape[1])))
+    medians = bootstrap(lambda chosen: dict(zip(names, np.median(logs[chosen], 0), strict=True)), len(logs))
+    return [derived(np.exp, median) for median in medians.values()]
+
+
 def take_turns(
     jobs: Sequence[Sequence[Callable[[], float]]],  # for each model, as many pieces of work; each returns its seconds
     rounds: tuple[int, int],  # the fewest and the most
     seconds: float,  # after the fewest, start no new round once this much has been timed
 ) -> list[float]:
-    "The median seconds of each model for all its pieces. They take turns at each piece."
+    "The median seconds of each model for all its pieces. If they are not steady, it tries up to three times as long."
     table: list[np.ndarray] = []
-    while len(table) < rounds[0] or (len(table) < rounds[1] and np.sum(table) < seconds):
-        table.append(row := np.zeros(len(jobs)))
-        for pieces in zip(*jobs, strict=True):
-            for index in range(len(jobs))[:: 1 if len(table) % 2 else -1]:
-                row[index] += pieces[index]()
-    logs, names = np.log(np.maximum(table, 1e-9)), list(map(str, range(len(jobs))))  # so no draw is negative
-    medians = bootstrap(lambda chosen: dict(zip(names, np.median(logs[chosen], 0), strict=True)), len(logs))
-    return [derived(np.exp, median) for median in medians.values()]
+    for effort in (1, 2, 3):
+        fewest, most = rounds[0] * effort, rounds[1] * effort**2
+        while len(table) < fewest or (len(table) < most and np.sum(table) < seconds * effort):
+            table.append(row := np.zeros(len(jobs)))
+            for pieces in zip(*jobs, strict=True):
+                for index in range(len(jobs))[:: 1 if len(table) % 2 else -1]:
+                    row[index] += pieces[index]()
+        medians = _medians(table)
+        if are_steady(medians):
+            break
+    return medians
+
+
+def are_steady(figures: Sequence[float]) -> bool:
+    "Whether each of several models' timings is steady, and its ratio to the first too."
+    return all(is_steady(figure) and is_steady(derived(np.divide, figure, figures[0])) for figure in figures)
 
 
 def milliseconds(seconds: float) -> float:

@@ -7,7 +7,8 @@ __all__ = ['Format']
 
 # %% ../../nbs/api/formats/base.ipynb #eee46214
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,8 +17,10 @@ from torch import nn
 
 from ..artifact import Artifact
 from ..data.examples import Dataset
-from ..errors import ConfigError, did_you_mean
+from ..errors import ConfigError, ModelError, did_you_mean
 from ..evaluation.cost import measure_latency, measure_token_latency
+from ..models.anatomy import block_parameters
+from ..models.memory import empty_model
 from ..registry import Registry
 
 # %% ../../nbs/api/formats/base.ipynb #4ef4146a
@@ -57,14 +60,29 @@ class Format(ABC):
     def verify(self, meant: Artifact, written: nn.Module, difference: float | None) -> None:  # noqa: B027
         "Refuse what `load` gave if it is not the model that was meant. `difference` is that of their logits, if known."
 
-    def measure(
-        self, artifacts: Mapping[str, Artifact], dataset: Dataset, window: int, device: torch.device
-    ) -> dict[str, dict[str, Any]]:
-        "Figures from the format's own runtime, which replace torch's: by each artifact's key, and under `protocol`."
-        return {}
+    def open(self, path: Path, original: Artifact | None, trust: bool = False) -> Artifact | None:
+        "The file or folder at `path`, whoever wrote it, if it is of this format. `original` supplies what it lacks."
+        return None
 
-    def speeds(self, before: Artifact, theirs: Dataset, after: Artifact, ours: Dataset) -> dict[str, dict[str, Any]]:
-        "Like `measure`, for timings alone. Each model has the same examples, in its own tokens."
+    @contextmanager
+    def running(
+        self, artifact: Artifact, length: int, device: torch.device
+    ) -> Iterator[tuple[nn.Module, dict[str, Any]]]:
+        "The written model in its runtime, for rows of up to `length` tokens; and what a report's `protocol` says of that."
+        yield self.load(artifact, "float32").to(device), {}  # half precision alone can add half again to a small KL
+
+    def parameters(self, artifact: Artifact) -> dict[str, int]:
+        "How many it has, and how many of them are in its blocks."
+        plain = empty_model(artifact.config, artifact.trust)  # a packed model's own tensors hold several weights each
+        counts = {"parameters": plain.num_parameters()}
+        with suppress(ModelError):
+            counts["block_parameters"] = block_parameters(plain)
+        return counts
+
+    def speeds(
+        self, before: Artifact, theirs: Dataset, after: Artifact, ours: Dataset, device: torch.device
+    ) -> dict[str, dict[str, Any]]:
+        "A report's timings in the format's runtime, by each artifact's key. Each has the same examples, in its own tokens."
         return {}
 
     def times(self, artifacts: Sequence[Artifact], dataset: Dataset, device: torch.device) -> list[float]:

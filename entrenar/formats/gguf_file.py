@@ -10,12 +10,11 @@ import copy
 import re
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
@@ -23,14 +22,12 @@ from transformers.initialization import no_init_weights
 
 from ..artifact import Artifact
 from ..console import log, progress
-from ..data.examples import Dataset
 from ..errors import ConfigError, ModelError, NumericalError, did_you_mean, require
 from ..files import atomic
-from .base import Format
 from .gguf_blocks import pack_blocks
 from .gguf_layout import gguf_layout
 from .gguf_mixes import usual_type
-from .gguf_runtime import measure_in_llama_cpp, token_seconds
+from .gguf_runtime import RunsInLlamaCpp, read_header
 from .gguf_tokenizer import FileTokenizer, file_tokenizer
 from ..merging.checkpoints import adapter_config
 from ..models.loading import auto_class
@@ -209,19 +206,9 @@ def write_gguf(
     }
 
 # %% ../../nbs/api/formats/gguf_file.ipynb #840e06b5
-def _decode(path: str | Path, entry: Any) -> Tensor:
-    "Read past the reader's map of the file, whose pages would stay in memory."
-    data = np.fromfile(path, entry.data.dtype, entry.data.size, offset=entry.data_offset).reshape(entry.data.shape)
-    return torch.from_numpy(require("gguf", "gguf").dequantize(data, entry.tensor_type))
-
-
 def read_gguf(path: str | Path, config: PretrainedConfig) -> PreTrainedModel:
     "An fp32 model of this `config` with the weights that the file holds."
-    gguf, layout = require("gguf", "gguf"), gguf_layout(config)
-    try:
-        stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-    except (OSError, ValueError, IndexError) as error:
-        raise ModelError(f"Cannot read {path} as GGUF: {error}") from error
+    layout, stored = gguf_layout(config), read_header(Path(path)).tensors
     config = copy.deepcopy(config)
     config.tie_word_embeddings &= "output.weight" not in stored  # as in llama.cpp, a stored head wins
     with no_init_weights():
@@ -229,14 +216,14 @@ def read_gguf(path: str | Path, config: PretrainedConfig) -> PreTrainedModel:
     model.tie_weights()
     for name, parameter in layout.tensors(model).items():
         entry = stored.get(name)
-        values = None if entry is None else _decode(path, entry)
+        values = None if entry is None else entry.read(Path(path))
         if values is None or values.shape != layout.arrange(name, parameter.data).shape:
             raise ModelError(f"{path} has no {name} of the shape that this config needs. Give the config that made it.")
         parameter.data.copy_(layout.arrange(name, values, undo=True))
     return model.eval()
 
 # %% ../../nbs/api/formats/gguf_file.ipynb #1d3c170c
-class GGUF(Format):
+class GGUF(RunsInLlamaCpp):
     "One file for llama.cpp, with the tokenizer and the chat template in it."
 
     name, file_name, types = "gguf", "model.gguf", GGUF_TYPES
@@ -302,14 +289,6 @@ class GGUF(Format):
             )
             if not error < 0.5:
                 raise ModelError(f"The file is not the one that was made: read back, {name} differs by {error:.0%}.")
-
-    def measure(
-        self, artifacts: Mapping[str, Artifact], dataset: Dataset, window: int, device: torch.device
-    ) -> dict[str, dict[str, Any]]:
-        return measure_in_llama_cpp(artifacts, dataset, window, device, lambda one, file: self.write(one, file, "f16"))
-
-    def times(self, artifacts: Sequence[Artifact], dataset: Dataset, device: torch.device) -> list[float]:
-        return token_seconds([Path(str(one.location)) for one in artifacts], device)
 
     def source(self, artifact: Artifact) -> PreTrainedModel:
         "The model to write, unpacked if it was packed."

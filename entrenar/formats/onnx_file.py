@@ -7,13 +7,12 @@ __all__ = []
 
 # %% ../../nbs/api/formats/onnx_file.ipynb #f785164b
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import PreTrainedModel
 
 from ..artifact import Artifact
@@ -22,10 +21,9 @@ from ..data.examples import Dataset
 from ..errors import ModelError, require
 from ..evaluation.intervals import derived
 from ..files import writing
-from .base import Format
 from .onnx_graph import traceable, write_graph
 from .onnx_int8 import large_tables, write_int8
-from .onnx_runtime import OnnxModel, batch_inputs, seconds_for, serving_groups
+from .onnx_runtime import OnnxModel, RunsInOnnxRuntime, batch_inputs, seconds_for, serving_groups
 from ..models.loading import context_length
 from ..models.memory import empty_model
 from ..options.quantization import ONNX_TYPES
@@ -60,7 +58,7 @@ _POOLING = """
 _PAIRS = ("text-ranking", "question-answering")
 
 
-class ONNX(Format):
+class ONNX(RunsInOnnxRuntime):
     "One graph with its weights, for onnxruntime."
 
     name, file_name, types = "onnx", "onnx/model.onnx", ONNX_TYPES
@@ -119,14 +117,9 @@ class ONNX(Format):
                 shutil.copyfile(place, place.with_stem("model_quantized"))
         return {"type": type} | counts
 
-    def load(self, artifact: Artifact, dtype: torch.dtype | str = "auto") -> nn.Module:
-        return OnnxModel(str(artifact.location), artifact.config)
-
-    def times(self, artifacts: Sequence[Artifact], dataset: Dataset, device: torch.device) -> list[float]:
-        batches = batch_inputs(dataset, serving_groups(dataset.lengths, 2048), artifacts[0].task)
-        return seconds_for([(self.load(one), batches) for one in artifacts])
-
-    def speeds(self, before: Artifact, theirs: Dataset, after: Artifact, ours: Dataset) -> dict[str, dict[str, Any]]:
+    def speeds(
+        self, before: Artifact, theirs: Dataset, after: Artifact, ours: Dataset, device: torch.device
+    ) -> dict[str, dict[str, Any]]:
         groups, original = serving_groups(ours.lengths[: len(theirs)]), before.read(torch.float32).cpu()
         batches = batch_inputs(theirs, groups, before.task, before.task.unwanted_inputs(original))
         work = {

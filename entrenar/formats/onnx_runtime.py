@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/api/formats/onnx_runtime.ipynb #ad9bfb60
 import statistics
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,14 +19,21 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 from transformers.utils import ModelOutput
 
+from ..artifact import Artifact
 from ..data.collator import DistillationCollator
 from ..data.examples import Dataset
-from ..errors import require
+from ..errors import MissingExtraError, ModelError, require, with_article
 from ..evaluation.cost import stopwatch, take_turns
+from .base import Format
 from ..models.loading import pad_id
 from ..tasks.base import Task
 
 # %% ../../nbs/api/formats/onnx_runtime.ipynb #1bfc4613
+_TYPES: dict[str, type] = {"tensor(int64)": np.int64, "tensor(int32)": np.int32, "tensor(bool)": np.bool_}
+_TYPES |= {"tensor(float)": np.float32, "tensor(float16)": np.float16}
+_OUTPUTS = {"token_embeddings": "last_hidden_state"}  # as sentence-transformers' exports name it
+
+
 class OnnxModel(nn.Module):
     "An ONNX file in onnxruntime, on the CPU and on as many threads as torch has."
 
@@ -43,12 +51,15 @@ class OnnxModel(nn.Module):
         "As in transformers, the mask and the segments may be left out."
         if (ids := inputs.get("input_ids")) is not None:
             inputs = {"attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids)} | inputs
+            inputs.setdefault("position_ids", torch.arange(ids.shape[1]).expand(ids.shape))
         feed = {
-            one.name: inputs[one.name].detach().to("cpu", torch.int64 if "int" in one.type else torch.float32).numpy()
-            for one in self.session.get_inputs()
+            port.name: inputs[port.name].detach().cpu().numpy().astype(_TYPES[port.type])
+            for port in self.session.get_inputs()
         }
-        outputs = zip(self.session.get_outputs(), self.session.run(None, feed), strict=True)
-        return ModelOutput({one.name: torch.from_numpy(values).to(self.place.device) for one, values in outputs})
+        names = [_OUTPUTS.get(port.name, port.name) for port in self.session.get_outputs()]
+        outputs = (torch.from_numpy(values).to(self.place.device) for values in self.session.run(None, feed))
+        widened = (values.float() if values.dtype == torch.float16 else values for values in outputs)
+        return ModelOutput(dict(zip(names, widened, strict=True)))
 
 # %% ../../nbs/api/formats/onnx_runtime.ipynb #191b980a
 def serving_groups(lengths: Sequence[int], tokens: int = 4096) -> list[list[int]]:
@@ -80,3 +91,49 @@ def seconds_for(
         model(**{name: values[:2] for name, values in batches[0].items()})
     jobs = [[partial(stopwatch, model, **inputs) for inputs in batches] for model, batches in work]
     return take_turns(jobs, (3, 9), patience)
+
+# %% ../../nbs/api/formats/onnx_runtime.ipynb #144de101
+class RunsInOnnxRuntime(Format):
+    "How an ONNX file is opened, run and timed."
+
+    def open(self, path: Path, original: Artifact | None, trust: bool = False) -> Artifact | None:
+        candidates = [path] if path.suffix == ".onnx" else [path / self.file_name, path / "model.onnx"]
+        files = [file for file in candidates if file.is_file()][:1] or sorted(
+            [*path.glob("*.onnx"), *path.glob("onnx/*.onnx")]
+        )
+        if not files:
+            return None
+        if len(files) > 1:
+            raise ModelError(f"{path} holds {len(files)} ONNX files. Name the ones to measure.")
+        folder = next((place for place in files[0].absolute().parents[:2] if (place / "config.json").is_file()), None)
+        if folder is None:
+            raise ModelError(f"{path} has no config.json beside it, or in the folder above. Copy its model's there.")
+        borrowed = original.tokenizer if original and not any(folder.glob("tokenizer*.json")) else None
+        artifact = Artifact.of(folder, borrowed, trust)
+        if artifact.task.generates:
+            raise ModelError(f"{path} generates, and ONNX is measured only for models that answer in one pass.")
+        if original and not (folder / "modules.json").is_file():
+            artifact.config.name_or_path = original.config.name_or_path
+        artifact = replace(artifact.stored(files[0], self.name), name=str(path))
+        try:
+            inputs = artifact.task.probe_inputs(torch.tensor([[5, 6, 7]]))
+            artifact.task.read_output(self.load(artifact)(**inputs), inputs)
+        except MissingExtraError:
+            raise
+        except Exception as error:  # onnxruntime's errors have no common base
+            cause = f"{type(error).__name__}: {str(error)[:200]}"
+            raise ModelError(f"{files[0]} does not run as {with_article(artifact.task.name)} model. {cause}") from error
+        return artifact
+
+    def load(self, artifact: Artifact, dtype: torch.dtype | str = "auto") -> nn.Module:
+        return OnnxModel(str(artifact.location), artifact.config)
+
+    def stored_size(self, artifact: Artifact) -> int:
+        "With its weights, if they are in a file of their own."
+        file = Path(str(artifact.location))
+        parts = [file.with_name(file.name + ending) for ending in ("", "_data", ".data")]
+        return sum(part.stat().st_size for part in parts if part.is_file())
+
+    def times(self, artifacts: Sequence[Artifact], dataset: Dataset, device: torch.device) -> list[float]:
+        batches = batch_inputs(dataset, serving_groups(dataset.lengths, 2048), artifacts[0].task)
+        return seconds_for([(self.load(artifact), batches) for artifact in artifacts])

@@ -14,11 +14,11 @@ import torch
 
 from ..artifact import Artifact, unwrapped
 from ..errors import StorageError
-from ..evaluation.outputs import base_of, device_of
+from ..evaluation.outputs import device_of
 from ..files import read_json
 from ..formats.base import FORMATS
 from ..formats.onnx_runtime import OnnxModel
-from ..models.loading import load_tokenizer
+from ..models.loading import base_of, load_tokenizer
 from .hub import upload
 from ..report.page import figures_html
 from ..report.table import summary_html, summary_text

@@ -40,7 +40,7 @@ def _reply(model: str, answer: Report) -> Reply:
 
 
 def exchanges(report: Report) -> list[Exchange]:
-    "All of them: the held-out prompts, and then the sample from the data."
+    "All of them: the held-out prompts, and then the sample."
     answers, models, found = report.get("answers") or {}, measured_models(report), []
     titles = dict(zip((key for key in ("before", "before_training", "after") if report.get(key)), models, strict=True))
     for row, prompt in enumerate(answers.get("prompts", ())):

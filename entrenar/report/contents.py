@@ -86,22 +86,27 @@ def task_in(report: Report) -> "type[Task]":
 def quantities(report: Report) -> dict[str, tuple[str, Callable[[float], str]]]:
     "The usual ones, and then any other number that was measured, under the label that its task gave it."
     after, task = report.get("after") or {}, task_in(report)
-    usual = {
-        key: (label + ", on the data" * (f"chat_{key}" in after), show) for key, (label, show) in QUANTITIES.items()
-    }
+    usual = dict(QUANTITIES)
     if "token_latency_ms" in after:
         usual["latency_ms"] = ("latency, prompt", usual["latency_ms"][1])
     of_all = f"{{:.0f}} of {len((report.get('answers') or {}).get('prompts', ()))}".format
     counts = {key: (label, of_all) for key, label in _ANSWER_COUNTS.items()}
     counts["broken_answers"] = ("answers with any of these", "{:.0%}".format)
-    others = [key for key, value in after.items() if key not in usual | counts and is_number(value)]
+    measured = dict.fromkeys(key.removeprefix("prose_") for key, value in after.items() if is_number(value))
+    others = [key for key in measured if key not in usual | counts]
     labels = (report.get("metrics") or {}) | task.distances
     order = [key for key in labels if key in others] + [key for key in others if key not in labels]
     own = {
         key: (printable(labels.get(key, key.replace("_", " "))), ("{:.1%}" if key in task.shares else "{:.4g}").format)
         for key in order
     }
-    return usual | own | counts
+    known, on_prose = usual | own, {}
+    for key in [key for key in known if f"prose_{key}" in after]:
+        on_prose[f"prose_{key}"] = (f"{known[key][0]}, on built-in prose", known[key][1])
+    for key, (label, show) in known.items():
+        if f"chat_{key}" in after or f"prose_{key}" in after:
+            known[key] = (f"{label}, on the data", show)
+    return known | on_prose | counts
 
 
 def interval_in(report: Report, section: str, key: str) -> list[float] | None:
@@ -149,7 +154,9 @@ def ratios(report: Report) -> dict[str, float]:
     "The result over the original, for each quantity that both have and that is not itself a comparison."
     before, after = report.get("before") or {}, report.get("after") or {}
     keys = [
-        key for key in quantities(report) if key not in (*task_in(report).distances, *_ANSWER_COUNTS, "broken_answers")
+        key
+        for key in quantities(report)
+        if key.removeprefix("prose_") not in (*task_in(report).distances, *_ANSWER_COUNTS, "broken_answers")
     ]
     return {k: after[k] / before[k] for k in keys if is_number(after.get(k)) and is_number(before.get(k)) and before[k]}
 
@@ -233,10 +240,7 @@ _TRAINING = {
     "kept_untrained": "not kept",
 }
 _PROTOCOL = {"tokens": "{:,} {unit}", "window": "windows of {}", "device": "on {}", "task": "as {a_task} model"}
-_RUNTIME = (
-    "{name} gave the speed, and the KL and agreement on {tokens:,} tokens, with the original in {original}; "
-    "the rest is simulated in torch"
-)
+_RUNTIME = "{name} gave the file's KL, agreement and speed, against the original in {original}"
 _SERVED = (
     "{model}, on a server: {answers:,} answers, of which {cut_short:,} were cut short; its top {asked[top_k]} apply to "
     "{aligned_share:.1%} of their tokens, and there hold {kept_mass:.1%} of its probability"
@@ -260,11 +264,11 @@ def _speed(report: Report) -> str:
 def _gains(report: Report) -> str:
     "The speed of an ONNX file over that of the original, in each runtime."
     keys = {"torch": "torch_examples_per_second", "onnxruntime": "examples_per_second"}
-    ours, theirs = report["after"]["examples_per_second"], report["before"]
+    ours, theirs = report["after"].get("examples_per_second"), report["before"]
     return ", ".join(
         ("no change" if within_noise(report, key) else f"{ours / theirs[key]:.2f}x the original's") + f" in {name}"
         for name, key in keys.items()
-        if key in theirs
+        if ours and key in theirs
     )
 
 
@@ -324,6 +328,8 @@ def summarize(report: Report) -> Summary:
     facts["Speed"] = _speed(report)
     if timing := (report.get("protocol") or {}).get("timing"):
         facts["Speed"] = _gains(report)
+    if (report.get("protocol") or {}).get("too_noisy"):
+        facts["Timing"] = "the machine was too busy, so the timings that stayed unsteady are left out"
     task = report.get("task")
     unit = {"unit": report.get("unit") or (TASKS[task].unit if task else "tokens"), "task": task}
     unit["a_task"] = with_article(str(task))

@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping
 from functools import cache
 from typing import Annotated, Any, Literal, TypedDict, TypeVar, get_args, get_origin, get_type_hints, is_typeddict
 
-from ..evaluation.prompts import CHAT_PROMPTS, SAMPLE_PROMPT, TEXT_PROMPTS
+from ..evaluation.prose import prompts
 
 # %% ../../nbs/api/report/schema.ipynb #b25facbf
 _T = TypeVar("_T")
@@ -58,6 +58,9 @@ class Protocol(TypedDict, total=False):
     latency_input: Public[str]
     runtime: Public[Section]
     timing: Public[Section]
+    prose_rows: int  # the tokens or texts behind the figures on the built-in prose
+    too_noisy: Public[list[str]]  # the timings that are left out
+    not_measured: Public[str]  # why there are only sizes
     simulated: str  # why the format's own runtime was not used
 
 
@@ -150,7 +153,7 @@ def public_report(report: Mapping[str, Any]) -> dict[str, Any]:
     public = _public(report, Report, names) | {"provenance": provenance | ({"base_model": names} if names else {})}
     if any("student" in step["findings"] for step in report.get("steps", ())):  # which blocks it took, and no name
         public["student"] = report["student"]
-    if public.get("protocol", {}).get("prompt") == SAMPLE_PROMPT:
+    if public.get("protocol", {}).get("prompt") == prompts("sample")[0]:
         for key in ("before", "before_training", "after"):
             if "sample" in report.get(key, ()):
                 public[key]["sample"] = report[key]["sample"]
@@ -158,13 +161,13 @@ def public_report(report: Mapping[str, Any]) -> dict[str, Any]:
         for section in filter(None, map(public.get, ("protocol", "before", "before_training", "after"))):
             section.pop("prompt", None)
             section.pop("sample", None)
-    if not {*CHAT_PROMPTS, *TEXT_PROMPTS}.issuperset(prompts := public.get("answers", {}).get("prompts", ())):
+    if not {*prompts("chat"), *prompts("text")}.issuperset(asked := public.get("answers", {}).get("prompts", ())):
         blank = {"text": WITHHELD}
         answers = {
             key: [answer | blank for answer in public["answers"][key]]
             for key in public["answers"].keys() & {"before", "after"}
         }
-        public["answers"] = answers | {"prompts": [WITHHELD] * len(prompts)}
+        public["answers"] = answers | {"prompts": [WITHHELD] * len(asked)}
     if notes := len(report.get("notes", ())):
         public["notes"] = [
             f"The run gave {notes} warning{'s' * (notes > 1)}. Only its own report.json has the text, which may be private."

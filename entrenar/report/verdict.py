@@ -14,6 +14,7 @@ from .contents import Report, interval_in, is_number, quantities, task_in, withi
 
 # %% ../../nbs/api/report/verdict.ipynb #1106acc0
 LEVELS = ("close", "usable with care", "damaged")
+_TEXTS = ("chat_", "", "prose_")  # before the key of a figure on chats, on the data, and on the built-in prose
 _BROKEN = (1 / 8, 1 / 3)
 
 
@@ -40,7 +41,7 @@ def _broken(report: Report, key: str) -> int:
 def _grades(report: Report) -> Iterator[_Grade]:
     "Each figure that counts, the leading one first."
     task, after, before, known = task_in(report), report["after"], report["before"], quantities(report)
-    for key in [prefix + key for prefix in ("chat_", "") for key in task.limits if prefix + key in after]:
+    for key, name in [(prefix + name, name) for prefix in _TEXTS for name in task.limits if prefix + name in after]:
         label, show = known.get(key, (key, str))
         value = show(after[key]) if is_number(after[key]) else "not finite"
         ends = f" ({' to '.join(map(show, found))})" if (found := interval_in(report, "after", key)) else ""
@@ -48,8 +49,8 @@ def _grades(report: Report) -> Iterator[_Grade]:
             label.replace(" from original", "").replace(", on", " on").replace("original", f"the {_original(report)}")
         )
         words = f"{label} is {value}{ends}"
-        yield _Grade(_level(after[key], *task.limits[key.removeprefix("chat_")]), key, words)
-    for key in "chat_perplexity", "perplexity":
+        yield _Grade(_level(after[key], *task.limits[name]), key, words)
+    for key in (f"{prefix}perplexity" for prefix in _TEXTS):
         if "kl" in task.limits and is_number(before.get(key)) and key in after:
             ratio = after[key] / before[key] if is_number(after[key]) else math.inf
             words = f"{known[key][0].replace(', on', ' on')} is {ratio:,.2f} times the {_original(report)}'s"
@@ -81,6 +82,8 @@ def _unjudged(report: Report) -> str:
         reason = "a teacher on a server cannot be measured beside this model"
     elif not report.get("before"):
         reason = "no original was measured beside this model"
+    elif unmeasured := (report.get("protocol") or {}).get("not_measured"):
+        reason = f"quality was not measured: {unmeasured}"
     else:
         reason = (
             "nothing that was measured has limits to judge it by"
@@ -101,13 +104,13 @@ def judge(report: Report) -> dict[str, Any]:
     grades = list(_grades(report)) if report.get("before") and report["verb"] != "merge" else []
     if not grades:
         return {"level": None, "sentence": _unjudged(report)}
-    lead, worst, original = grades[0], max(grades, key=lambda one: one.level), _original(report)
-    reasons = [one.words for one in grades if one is lead or one is worst or one.key == "broken_answers"]
+    lead, worst, original = grades[0], max(grades, key=lambda grade: grade.level), _original(report)
+    reasons = [grade.words for grade in grades if grade is lead or grade is worst or grade.key == "broken_answers"]
     subject = "student" if original == "teacher" else "model" if report["verb"] == "evaluate" else "result"
     beside = ", judged against its teacher" * (original == "teacher")
     state = (f"close to the {original}", f"usable with care{beside}", f"damaged{beside}")[worst.level]
     rows, unit = (report.get("protocol") or {}).get("tokens", 100), report.get("unit", "tokens")
-    few = f", from only {rows} {unit}" * (rows < 100 and not lead.key.startswith("chat_"))
+    few = f", from only {rows} {unit}" * (rows < 100 and not lead.key.startswith(("chat_", "prose_")))
     found = {"level": LEVELS[worst.level], "sentence": f"The {subject} is {state}: {'; '.join(reasons)}{few}."}
     found |= {"figure": lead.key, "value": report["after"][lead.key]}
     return found | ({"disagreement": words} if (words := _disagreement(report)) else {})
@@ -117,11 +120,11 @@ def limits_text(report: Report) -> str:
     "The limits behind the verdict on `report`."
     task, known, after, parts = task_in(report), quantities(report), report.get("after") or {}, []
     for key, (close, damaged) in task.limits.items():
-        if key in after or f"chat_{key}" in after:
+        if any(prefix + key in after for prefix in _TEXTS):
             show, way = "{:.0%}".format if key in task.shares else str, "up" if damaged > close else "down"
             label = task.distances.get(key) or known[key][0]
             parts.append(f"{label} is close {way} to {show(close)}, and damaged beyond {show(damaged)}")
-    if "kl" in task.limits and {"perplexity", "chat_perplexity"} & after.keys():
+    if "kl" in task.limits and any(f"{prefix}perplexity" in after for prefix in _TEXTS):
         close, damaged = map(math.exp, task.limits["kl"])
         parts.append(f"perplexity is close up to {close:.2f} times the original's, and damaged beyond {damaged:.2f}")
     if "broken_answers" in after:

@@ -16,8 +16,11 @@ import torch
 
 from ..artifact import Artifact
 from ..errors import ConfigError, ModelError, did_you_mean, require
+from ..evaluation.comparison import Comparison, Findings
 from ..evaluation.intervals import with_error
-from ..evaluation.outputs import base_of
+from ..evaluation.outputs import device_of
+from ..formats.base import FORMATS
+from ..models.loading import base_of
 from .context import Context
 
 # %% ../../nbs/api/steps/scores.ipynb #0ba9bf20
@@ -42,6 +45,10 @@ def _names(context: Context) -> list[str]:
     return [name for name in context.options.tasks if Path(name).suffix not in (".yaml", ".yml")]
 
 
+def _tasks(context: Context) -> list[str]:
+    return [name if name in _names(context) else str(Path(name).expanduser()) for name in context.options.tasks]
+
+
 def task_scores(model: Any, tokenizer: Any, context: Context, seed: int = 0) -> dict[str, float]:
     "Each metric of each task, under a key such as `hellaswag: acc`."
     if not (options := context.options).tasks:
@@ -49,11 +56,17 @@ def task_scores(model: Any, tokenizer: Any, context: Context, seed: int = 0) -> 
     wrapped = require("lm_eval.models.huggingface", "tasks").HFLM(
         model, tokenizer=tokenizer, batch_size=options.batch_size
     )
-    tasks = [name if name in _names(context) else str(Path(name).expanduser()) for name in options.tasks]
-    how = {"limit": options.task_limit, "log_samples": False, "task_manager": _manager(bool(_names(context)))}
     with torch.random.fork_rng(devices=[]):
-        results = require("lm_eval", "tasks").simple_evaluate(wrapped, tasks=tasks, bootstrap_iters=1000, **how)
-    found = {}
+        results = require("lm_eval", "tasks").simple_evaluate(
+            wrapped,
+            tasks=_tasks(context),
+            task_manager=_manager(bool(_names(context))),
+            limit=options.task_limit,
+            apply_chat_template=bool(tokenizer.chat_template and options.use_chat_template),
+            bootstrap_iters=1000,
+            log_samples=False,
+        )
+    figures_by_name = {}
     for task, figures in results["results"].items():
         for key, value in figures.items():
             metric, comma, reading = key.partition(",")
@@ -62,19 +75,22 @@ def task_scores(model: Any, tokenizer: Any, context: Context, seed: int = 0) -> 
                     f"{task}: {metric}" + f", {reading}" * (reading != "none"),
                     figures.get(f"{metric}_stderr,{reading}"),
                 )
-                found[name] = with_error(value, error, seed) if isinstance(error, float) else value
-    return found
+                figures_by_name[name] = with_error(value, error, seed) if isinstance(error, float) else value
+    return figures_by_name
 
 # %% ../../nbs/api/steps/scores.ipynb #fb19de40
 def check_scores(artifact: Artifact, context: Context) -> None:
     "Refuse a metric or a task that cannot run."
+    if artifact.location and artifact.format != "transformers" and (context.metric or context.options.tasks):
+        FORMATS[artifact.format].load(artifact)  # anyone's file may run in its runtime, and not load in torch
     if context.metric and not (context.splits and context.data.is_stand_in):
-        own_score(context.original.read(), context.original.tokenizer, context)
+        original = context.original
+        own_score(FORMATS[original.format].load(original, original.dtype), original.tokenizer, context)
     if not context.options.tasks:
         return
     if not artifact.task.generates or artifact.prefix_length:
         raise ModelError(f"tasks are for plain models that write text, and {artifact.name} is not one. Use metric=.")
-    known = _manager(bool(_names(context))).all_tasks
+    known = (manager := _manager(bool(_names(context)))).all_tasks
     for name in context.options.tasks:
         if name in _names(context) and name not in known:
             hint = did_you_mean(name, known)
@@ -83,13 +99,21 @@ def check_scores(artifact: Artifact, context: Context) -> None:
             )
         if name not in _names(context) and not Path(name).expanduser().is_file():
             raise ConfigError(f"There is no task file {name}.")
+    for name in _tasks(context):
+        try:
+            manager.load([name])
+        except Exception as error:  # a task's own code, and the fetching of its data, can fail in any way
+            cause = str(error).strip().split("\n")[0]
+            raise ConfigError(f"The task {name} cannot be loaded: {type(error).__name__}: {cause}") from error
 
 
-def scores(
-    models: Mapping[str, Any], artifacts: Mapping[str, Artifact], context: Context
-) -> dict[str, dict[str, float]]:
+def scores(artifacts: Mapping[str, Artifact], context: Context, comparison: Comparison) -> Findings:
     "Both kinds, for each model under its key. Tasks are slow, so a model from before training is spared them."
-    found = {key: own_score(model, artifacts[key].tokenizer, context) for key, model in models.items()}
-    for key in models.keys() & {"before", "after"}:
-        found[key] |= task_scores(base_of(models[key]), artifacts[key].tokenizer, context, seed=key == "after")
-    return found
+    findings: Findings = {}
+    for key, runnable in comparison.models.items() if context.metric or context.options.tasks else ():
+        artifact = context.untrimmed.original if context.untrimmed and key == "before" else artifacts[key]
+        model = FORMATS[artifact.format].load(artifact, "float32").to(device_of(runnable.model))
+        findings[key] = own_score(model, artifact.tokenizer, context)
+        if key != "before_training":
+            findings[key] |= task_scores(base_of(model), artifact.tokenizer, context, seed=key == "after")
+    return findings

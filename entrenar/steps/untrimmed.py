@@ -6,12 +6,9 @@
 __all__ = []
 
 # %% ../../nbs/api/steps/untrimmed.ipynb #2cfa3f92
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-import torch
 
 from ..artifact import Artifact
 from ..console import collect_warnings
@@ -21,12 +18,9 @@ from ..data.examples import Dataset
 from ..data.shared_template import with_template
 from ..data.splitting import cut_spans
 from ..errors import DataError
-from ..evaluation.intervals import raised
-from ..evaluation.quality import measure_quality, over_answers
-from ..formats.base import FORMATS
+from ..evaluation.comparison import Comparison, Findings, merged, on_data
 from ..models.loading import pad_id
 from .context import Context, read_corpus
-from ..tasks.base import Answers, Prediction, Task
 
 # %% ../../nbs/api/steps/untrimmed.ipynb #4321cb7b
 def _same_part(part: Corpus, again: Corpus) -> Corpus:
@@ -70,6 +64,11 @@ def retokenized(context: Context, first: Context, reader: Artifact) -> Context:
     return replace(context, splits=splits, evaluation=ours, untrimmed=replace(first, evaluation=theirs))
 
 # %% ../../nbs/api/steps/untrimmed.ipynb #b8aea366
+def has_only_trimmed(result: Artifact) -> bool:
+    "Whether no step but the trim has changed the model."
+    return all(artifact.findings.keys() <= {"vocabulary", "files"} for artifact in result.history)
+
+
 def _predicted(context: Context) -> int:
     task = context.original.task
     with collect_warnings(echo=False):
@@ -77,52 +76,15 @@ def _predicted(context: Context) -> int:
     return sum(task.prepare(collate([example])).count for example in examples)
 
 
-def _measured(artifact: Artifact, context: Context, device: str) -> tuple[dict[str, Any], Answers]:
-    assert context.evaluation
-    model = FORMATS[artifact.format].load(artifact, "float32" if device == "cpu" else "auto").to(device)
-    answers = Answers(context.evaluation, [], [])
-    keep = None if artifact.task.predicts_tokens else answers
-    options = context.options
-    figures = measure_quality(
-        model, context.evaluation, None, options.batch_size, artifact.tokenizer, keep, options.seed
-    )
-    return {key: value for key, value in figures.items() if key != "tokens"}, answers
-
-
-def _distances(task: Task, ours: Answers, original: Answers) -> dict[str, float]:
-    "Those of the task's distances that do not depend on how a text is split."
-    found = task.distance_all(ours, original)
-    if task.unit == "texts":
-        rows = task.distance(*(Prediction(torch.cat(one.logits)) for one in (ours, original)))
-        found |= task.figures(
-            {name: values.cpu().double().mean().item() for name, values in rows.items() if len(values)}
-        )
-    return found
-
-
-def against_untrimmed(found: Mapping[str, Any], artifacts: Mapping[str, Artifact], context: Context) -> dict[str, Any]:
-    "`found`, which compares `artifacts` with a trimmed original, with the quality of the true one in its place."
-    first, found = context.untrimmed, {key: dict(figures) for key, figures in found.items()}
-    assert first
-    task, device, true = first.original.task, found["protocol"]["device"], dict[str, float]()
-    figures, theirs = _measured(first.original, first, device)
-    found["before"] |= figures
-    compared = ["each model read the held-out text with its own tokenizer"]
-    for key in (key for key in artifacts if key != "before"):
-        if not task.predicts_tokens:
-            ours = _measured(artifacts[key], context, device)[1]
-            found[key] |= (
-                true := over_answers(lambda *both: _distances(task, *both), task, context.options.seed, ours, theirs)
-            )
-        elif task.generates and found[key].get("perplexity"):
-            found[key]["perplexity"] = raised(found[key]["perplexity"], _predicted(context) / _predicted(first))
+def on_trimmed_data(comparison: Comparison, context: Context) -> Findings:
+    "`on_data`, with a sentence in the protocol on how the models were compared."
+    assert context.untrimmed
+    task, compared = comparison.result.task, ["each model read the held-out text with its own tokenizer"]
+    findings = on_data(comparison, _predicted(context) / _predicted(context.untrimmed) if task.generates else None)
     compared += ["perplexity is per token of the original"] * task.generates
-    if partial := [key for key in task.distances if key in found["after"] and key not in (*true, "same_output")]:
-        names = " and ".join(task.distances[key].removesuffix(" from original") for key in partial)
-        if all(one.findings.keys() <= {"vocabulary", "files"} for one in artifacts["after"].history):
-            found["after"] = {key: value for key, value in found["after"].items() if key not in partial}
-            compared.append(f"their tokens do not line up, so {names} are left out")
-        else:
-            compared.append(f"{names} are against the original cut to the same vocabulary, and omit that cut's cost")
-    found["protocol"]["compared"] = "; ".join(compared)
-    return found
+    if task.unit != "texts":
+        names = "KL and top-1 agreement"
+        left_out = f"their tokens do not line up, so {names} are left out"
+        against_cut = f"{names} are against the original cut to the same vocabulary, and omit that cut's cost"
+        compared.append(left_out if comparison.reference is None else against_cut)
+    return merged(findings, {"protocol": {"compared": "; ".join(compared)}})
