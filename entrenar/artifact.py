@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from transformers import ImageProcessingMixin, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from .errors import ModelError
+from .errors import ConfigError, ModelError
 from .evaluation.outputs import keeps_documents_apart
 from .files import writing
 from .models.image_processor import ImageTokenizer
@@ -31,6 +31,7 @@ from entrenar.models.loading import (
     quiet_transformers,
 )
 from .models.memory import empty_model
+from .models.paging import is_paging, is_read_only, own_weights
 from .models.surgery import by_stack, stack_depths
 from .models.tokenizer_files import save_tokenizer
 from .models.vocabulary import embedding_rows, keep_tokens, trimmed_config
@@ -89,29 +90,35 @@ class _Stored:
     _models: dict[Any, PreTrainedModel] = field(default_factory=dict)  # the one in memory, under its type
     _scratch: Scratch | None = None  # where a model that was given as an object lies
 
-    def load(self, dtype: torch.dtype | str = "auto", device: torch.device | str = "cpu") -> PreTrainedModel:
+    def load(
+        self, dtype: torch.dtype | str = "auto", device: torch.device | str = "cpu", mapped: bool = False
+    ) -> PreTrainedModel:
         "A fresh copy, in eval mode. With no location, it has shapes and no storage."
         if self.location is None:
             return empty_model(self.config, self.trust)
-        model = load_model(self.location, dtype, device, self.trust)
+        model = load_model(self.location, dtype, device, self.trust, mapped)
         if self.kept_tokens and embedding_rows(model.config) != embedding_rows(self.config):
             keep_tokens(model, self.kept_tokens, self.trust)
             model.name_or_path = model.config.name_or_path = self.config.name_or_path
         return model
 
     def read(self, dtype: torch.dtype | str | None = None) -> PreTrainedModel:
-        "The model, to run but not to change. It stays in memory for the next reader."
+        "The model, to run but not to change. In its own type it stays in its files. The next reader shares it."
         wanted = dtype or self.dtype
         wanted = self.config.dtype or wanted if wanted == "auto" else getattr(torch, str(wanted).removeprefix("torch."))
         held = [model for asked, model in self._models.items() if wanted in (asked, model.dtype)]
         if not held:
             self.release()
-            held = [self._models.setdefault(wanted, self.load(wanted))]
+            held = [
+                self._models.setdefault(
+                    wanted, self.load(wanted, mapped=is_paging() and wanted in ("auto", self.config.dtype))
+                )
+            ]
         return held[0]
 
-    def take(self, dtype: torch.dtype | str | None = None) -> PreTrainedModel:
-        "The model, on the CPU, to change as you like."
-        model = self.read(dtype).cpu().requires_grad_(True)
+    def take(self, dtype: torch.dtype | str | None = None, paged: bool = False) -> PreTrainedModel:
+        "The model, on the CPU, to change as you like. For work on a block at a time, let it be `paged`."
+        own_weights(model := self.read(dtype).cpu().requires_grad_(True), in_files=paged)
         self.release()
         return model
 
@@ -185,6 +192,8 @@ class Artifact(_Stored):
 
     def changed(self, model: PreTrainedModel, **known: Any) -> "Artifact":
         "The next artifact: `model`, with what was known of this one unless `known` says otherwise."
+        if is_read_only(model):
+            raise ConfigError("This model came from `artifact.read()`, which is for running. Change `artifact.take()`.")
         held = {model.dtype: model.eval()}
         model.config.architectures = self.config.architectures  # it keeps its task, even if it was built anew
         return self.planned(

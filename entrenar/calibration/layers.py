@@ -52,7 +52,9 @@ def input_groups(model: nn.Module, call: Call, layers: Sequence[LinearView]) -> 
     with measuring(model), ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.module.register_forward_pre_hook(partial(note, layer)))
-        (call.head(1, 8) if call.kwargs.keys() & {"input_ids", "pixel_values"} else call).run(model)
+        is_text = bool(call.kwargs.keys() & {"input_ids", "pixel_values"})
+        is_whole = getattr(getattr(model, "config", None), "is_encoder_decoder", False)  # it may look for its end token
+        (call.head(1, None if is_whole else 8) if is_text else call).run(model)
     groups: dict[int, list[LinearView]] = {}
     for layer in [*inputs, *(layer for layer in layers if layer not in inputs)]:
         groups.setdefault(id(inputs.get(layer, layer)), []).append(layer)

@@ -6,8 +6,9 @@
 __all__ = ['Visit', 'FinishedBlocks', 'walk_blocks']
 
 # %% ../../nbs/api/calibration/walk.ipynb #e68cc9da
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -23,21 +24,9 @@ from ..console import progress
 from ..files import atomic
 from ..models.modes import forwarding
 from ..models.paging import paged
-from ..models.placement import working_on
+from ..models.placement import copied, with_values, working_on
 
 # %% ../../nbs/api/calibration/walk.ipynb #18680281
-@contextmanager
-def _with_weights(weights: dict[nn.Parameter, Tensor]) -> Iterator[None]:
-    present = {parameter: parameter.data for parameter in weights}
-    try:
-        for parameter, values in weights.items():
-            parameter.data = values
-        yield
-    finally:
-        for parameter, values in present.items():
-            parameter.data = values
-
-
 @dataclass
 class Visit:
     "Block `index` of a recording, on its device."
@@ -45,7 +34,7 @@ class Visit:
     recording: Recording
     index: int
     original: "Visit | None" = None
-    weights: dict[nn.Parameter, Tensor] = field(default_factory=dict)  # to run with, in place of the block's own
+    weights: dict[Tensor, Tensor] = field(default_factory=dict)  # to run with, in place of the block's own
     dropped: Sequence[int] = ()  # the blocks after it that are not visited, but that its states must pass
     _outputs: dict[nn.Module, dict[int, Any]] = field(default_factory=dict)  # of each part that is remembered, by call
     _room: int = 320_000_000
@@ -59,7 +48,7 @@ class Visit:
     def run(self, call: int) -> Tensor:
         "The block's output on one call."
         parts = {part: partial(self._once, known, call, part.forward) for part, known in self._outputs.items()}
-        with _with_weights(self.weights), forwarding(parts):
+        with with_values(self.weights), forwarding(parts):
             return self.recording.run(self.index, call)
 
     def outputs(self, states: Sequence[Tensor]) -> list[Tensor]:
@@ -107,6 +96,7 @@ class FinishedBlocks:
 
     def __init__(self, folder: Path | None = None, saves: bool = True) -> None:
         self.folder, self._saves, self._new = folder, saves, list[str]()
+        self._began = time.monotonic()
         self.layers: dict[str, dict[str, Tensor]] = {}  # what has been noted of each layer, on the host
 
     def note(self, layer: str, tensors: dict[str, Tensor]) -> None:
@@ -116,12 +106,13 @@ class FinishedBlocks:
 
     def save(self, index: int, block: nn.Module) -> None:
         "Block `index` is finished."
-        if self.folder and self._saves:
+        writing = sum(weight.nbytes for weight in block.parameters()) / 200e6  # seconds, on a slow disk
+        if self.folder and self._saves and time.monotonic() - self._began > 4 * writing:
             weights = {name: weight.data.cpu().contiguous() for name, weight in block.named_parameters()}
             notes = {f"{layer}/{key}": tensor for layer in self._new for key, tensor in self.layers[layer].items()}
             with atomic(self.folder / f"{index}.safetensors") as new:
                 save_file(weights | notes, new, {"format_version": "1"})
-        self._new = []
+        self._new, self._began = [], time.monotonic()
 
     def restore(self, index: int, block: nn.Module) -> bool:
         "Give `block` the weights that it was finished with, if it was."
@@ -154,9 +145,11 @@ def walk_blocks(
     for place in progress(range(len(kept)), label) if label else range(len(kept)):
         visit = Visit(recording, place if is_cut else kept[place])
         with ExitStack() as here:
-            here.enter_context(working_on(visit.block, recording.device, dtype, keep=changes))
+            here.enter_context((working_on if changes else copied)(visit.block, recording.device, dtype))
             if reference:
-                weights = {} if is_cut else {weight: weight.data.clone() for weight in visit.block.parameters()}
+                weights: dict[Tensor, Tensor] = (
+                    {} if is_cut else {weight: weight.data.clone() for weight in visit.block.parameters()}
+                )
                 visit.original = Visit(reference, kept[place], None, weights, range(kept[place] + 1, ends[place]))
                 here.enter_context(working_on(visit.original.block, recording.device, dtype, keep=not is_cut))
             if is_new := not finished.restore(visit.index, visit.block):

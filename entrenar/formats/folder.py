@@ -22,7 +22,6 @@ from .packed import save_packed
 from ..models.adapters import load_prefix
 from ..models.experts import expert_matrices
 from ..models.memory import empty_model
-from ..models.paging import sharding
 
 # %% ../../nbs/api/formats/folder.ipynb #7baf6111
 def _link(source: str, target: str) -> None:
@@ -55,7 +54,7 @@ class TransformersFolder(Format):
         elif artifact.location not in (None, artifact.history[-1].location):
             shutil.copytree(artifact.folder, place, copy_function=_link, dirs_exist_ok=True)
         else:
-            artifact.read().save_pretrained(place, **sharding())
+            artifact.read().save_pretrained(place)
         return {}
 
     def load(self, artifact: Artifact, dtype: torch.dtype | str = "auto") -> nn.Module:

@@ -19,7 +19,7 @@ from ..errors import ModelError, require
 from ..files import write_text, writing
 from ..models.experts import checkpoint_names, expert_matrices, routers
 from ..models.loading import quiet_transformers
-from ..models.paging import paged, sharding
+from ..models.paging import paged
 from ..quantization.loadable import packing_fault, storage_format
 from ..tasks.base import task_for
 
@@ -92,5 +92,5 @@ def save_packed(
         parts["weight_scale"] = grid.scale.to(weight.dtype)
         state |= {f"{stored.get(name, name)}.{part}": paged(tensor.contiguous()) for part, tensor in parts.items()}
     with writing(Path(folder)), quiet_transformers():
-        model.save_pretrained(folder, state_dict=state, **sharding())
+        model.save_pretrained(folder, state_dict=state)
         _describe(model, grids, scheme, Path(folder))

@@ -29,10 +29,10 @@ from ..console import log
 from ..errors import ConfigError, EntrenarError, ModelError, require
 from .image_processor import ImageTokenizer
 from .kinds import other_kind
-from .paging import is_paging, paged
+from .paging import mapped_tensors, paging_new_weights
 from .ranks import unpacking_alone
 from .sentence_modules import SentenceModules
-from .weight_files import NO_SAFETENSORS, check_weights, fetch_model, stored_apart, stored_tensors
+from .weight_files import NO_SAFETENSORS, check_weights, fetch_model, stored_apart, stored_files
 from ..options.training import is_url
 from ..registry import TASKS
 
@@ -262,13 +262,20 @@ def _separate_head(config: PretrainedConfig, trust: bool) -> None:
         _flagged(config, False)
 
 # %% ../../nbs/api/models/loading.ipynb #99cbc29b
-def _from_pages(name: str, config: PretrainedConfig, trust_remote_code: bool, **arguments: Any) -> tuple[Any, Any]:
-    "`from_pretrained`, by way of paged tensors."
+def _from_mapped_files(
+    name: str, config: PretrainedConfig, trust_remote_code: bool, **arguments: Any
+) -> tuple[Any, Any]:
+    "`from_pretrained`, with no copy of any tensor that it leaves as it is."
     folder = model_folder(name, trust_remote_code)
-    state = {key: paged(tensor) for key, tensor in stored_tensors(folder)}
+    if not (files := stored_files(folder)) or (folder / "adapter_config.json").exists():
+        return auto_class(config).from_pretrained(name, trust_remote_code=trust_remote_code, **arguments)
+    state = {key: tensor for file in files for key, tensor in mapped_tensors(file)}
     with torch.device("meta"):
         kind = type(auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code))
-    with patch_environment(HF_DEACTIVATE_ASYNC_LOAD=1):  # or its threads convert every tensor before one is paged
+    with (
+        paging_new_weights(),
+        patch_environment(HF_DEACTIVATE_ASYNC_LOAD=1),
+    ):  # or threads convert all before one is paged
         model, info = kind.from_pretrained(None, config=config, state_dict=state, **arguments)
     model.name_or_path = model.config.name_or_path = name
     if model.can_generate() and (folder / "generation_config.json").exists():
@@ -281,6 +288,7 @@ def load_model(
     dtype: torch.dtype | str = "auto",  # `auto` keeps the type that the weights were saved in
     device: str | torch.device = "cpu",
     trust_remote_code: bool = False,
+    mapped: bool = False,  # leave the weights in their files, to be read only
 ) -> PreTrainedModel:
     "Load a model for its task, in eval mode. Packed integer weights are expanded."
     config, extra = _stated_config(name, trust_remote_code), {}
@@ -294,7 +302,7 @@ def load_model(
         redirect_stderr(io.StringIO()) if extra else nullcontext(),
         unpacking_alone() if extra else nullcontext(),
     ):
-        load = partial(_from_pages, config=config) if is_paging() else auto_class(config).from_pretrained
+        load = partial(_from_mapped_files, config=config) if mapped else auto_class(config).from_pretrained
         model, info = load(
             str(name),
             dtype=dtype,

@@ -7,113 +7,152 @@ __all__ = []
 
 # %% ../../nbs/api/models/paging.ipynb #a60a5260
 import ctypes
+import json
 import mmap
 import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..files import writing
 
 # %% ../../nbs/api/models/paging.ipynb #555d7029
-class _Arena:
+def _window(memory: mmap.mmap, start: int, like: Tensor, is_read_only: bool) -> Tensor:
+    window = torch.frombuffer(memory, dtype=like.dtype, count=like.numel(), offset=start)
+    vars(window.untyped_storage())["is_read_only"] = is_read_only
+    return window.view(like.shape)
+
+
+class _ScratchFile:
     def __init__(self, folder: Path, size: int) -> None:
-        self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (it is closed with the arena)
+        self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 (it is closed with this object)
         weakref.finalize(self, self.file.close)
         self.file.truncate(size)
-        self.map, self.used = mmap.mmap(self.file.fileno(), size), 0
+        self.memory, self.used = mmap.mmap(self.file.fileno(), size), 0
 
     def add(self, tensor: Tensor) -> Tensor:
         self.file.seek(start := self.used)
         self.file.write(tensor.detach().reshape(-1).contiguous().view(torch.uint8).numpy().data)
         self.file.flush()  # a full disk is an error here; through the map it would be a crash
         self.used += -(-tensor.nbytes // 64) * 64
-        window = torch.frombuffer(self.map, dtype=tensor.dtype, count=tensor.numel(), offset=start)
-        vars(window.untyped_storage())["is_paged"] = True
-        return window.view(tensor.shape)
+        return _window(self.memory, start, tensor, is_read_only=False)
 
 # %% ../../nbs/api/models/paging.ipynb #be95ae03
-class _Swap:
+_SLACK = 64_000_000
+
+
+class _Pager:
     def __init__(self, folder: Path, budget: int) -> None:
-        self.folder, self.budget, self.process = folder, budget, psutil.Process()
-        self.arenas, self.maps, self.ended = dict[bool, _Arena](), list[weakref.ref[mmap.mmap]](), threading.Event()
+        self.folder, self.budget, self.process, self.ended = folder, budget, psutil.Process(), threading.Event()
+        self.files, self.maps = dict[bool, _ScratchFile](), list[weakref.ref[mmap.mmap]]()
 
     def add(self, tensor: Tensor, lasts: bool) -> Tensor:
         with writing(self.folder):
-            if not (arena := self.arenas.get(lasts)) or arena.used + tensor.nbytes > len(arena.map):
-                arena = self.arenas[lasts] = _Arena(self.folder, max(tensor.nbytes, 2**30))
-                self.maps = [*(one for one in self.maps if one()), weakref.ref(arena.map)]
-            return arena.add(tensor)
+            if not (file := self.files.get(lasts)) or file.used + tensor.nbytes > len(file.memory):
+                file = self.files[lasts] = _ScratchFile(self.folder, max(tensor.nbytes, 2**30))
+                self.note(file.memory)
+            return file.add(tensor)
 
-    def give_back(self) -> None:
-        for one in filter(None, (reference() for reference in self.maps)):
-            one.madvise(mmap.MADV_DONTNEED)
-        # glibc keeps the holes that freed tensors leave between small objects, and they add up to a whole model.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
+    def note(self, memory: mmap.mmap) -> None:
+        self.maps = [*(reference for reference in self.maps if reference()), weakref.ref(memory)]
 
     def watch(self) -> None:
-        least = 0
-        while hasattr(mmap, "MADV_DONTNEED") and not self.ended.wait(0.01):
-            least = min(least, now := self.process.memory_info().rss)
-            if now > least + 64_000_000:
-                self.give_back()
-                least = self.process.memory_info().rss
+        least_mapped, most_heap, trim = 0, 0, getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
+        while not self.ended.wait(0.01):
+            now = self.process.memory_info()
+            if now.shared > (least_mapped := min(least_mapped, now.shared)) + _SLACK:
+                for memory in filter(None, (reference() for reference in self.maps)):
+                    memory.madvise(mmap.MADV_DONTNEED)
+                least_mapped = self.process.memory_info().shared
+            # glibc keeps the holes that freed tensors leave between small objects, and they add up to a whole model.
+            if now.rss - now.shared > most_heap + _SLACK:
+                trim(0)
+                most_heap = max(most_heap, (now := self.process.memory_info()).rss - now.shared)
 
 
-_swap: ContextVar[_Swap | None] = ContextVar("swap", default=None)
-
-# %% ../../nbs/api/models/paging.ipynb #f152534c
-def is_paging() -> bool:
-    "Whether the run in progress keeps its tensors in files."
-    return _swap.get() is not None
-
-
-def is_paged(tensor: Tensor) -> bool:
-    "Whether `tensor` is a window onto one of those files."
-    return type(tensor) in (Tensor, nn.Parameter) and hasattr(tensor.untyped_storage(), "is_paged")
-
-
-def paged(tensor: Tensor, lasts: bool = True) -> Tensor:
-    "The same values in a file, if the run is paging. `lasts` is false for what a later block will not need."
-    if (swap := _swap.get()) is None or tensor.is_meta or not tensor.numel() or is_paged(tensor):
-        return tensor
-    return swap.add(tensor, lasts) if tensor.is_cpu else tensor
-
-
-def spilled(tensor: Tensor) -> Tensor:
-    "The same, once the process holds half of its budget."
-    is_full = (swap := _swap.get()) and swap.process.memory_info().rss > swap.budget / 2
-    return paged(tensor, lasts=False) if is_full else tensor
-
-
-def sharding() -> dict[str, Any]:
-    "Keywords for `save_pretrained`, which holds a whole file's tensors as it writes them."
-    return {"max_shard_size": "200MB"} if is_paging() else {}
-
-# %% ../../nbs/api/models/paging.ipynb #ba8ce911
-def _page_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-    if is_paging() and type(parameter) is nn.Parameter:
-        parameter.data = paged(parameter.data)
+_pager: ContextVar[_Pager | None] = ContextVar("pager", default=None)
 
 
 @contextmanager
 def paging(folder: Path, budget: int) -> Iterator[None]:
     "Keep tensors in files in `folder`, for a process that may hold `budget` bytes. They stay valid afterwards."
-    swap = _Swap(folder, budget)
     with ExitStack() as undo:
-        undo.enter_context(register_module_parameter_registration_hook(_page_parameter))
-        undo.callback(_swap.reset, _swap.set(swap))
-        (watcher := threading.Thread(target=swap.watch, daemon=True)).start()
-        undo.callback(watcher.join)
-        undo.callback(swap.ended.set)
+        undo.callback(_pager.reset, _pager.set(pager := _Pager(folder, budget)))
+        if psutil.LINUX:
+            (watcher := threading.Thread(target=pager.watch, daemon=True)).start()
+            undo.callback(watcher.join)
+            undo.callback(pager.ended.set)
         yield
+
+# %% ../../nbs/api/models/paging.ipynb #f152534c
+def is_paging() -> bool:
+    "Whether a run is in progress."
+    return _pager.get() is not None
+
+
+def _mark(tensor: Tensor) -> bool | None:
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu
+    return vars(tensor.untyped_storage()).get("is_read_only") if is_plain else None
+
+
+def is_in_file(tensor: Tensor) -> bool:
+    "Whether `tensor` is a window onto a file."
+    return _mark(tensor) is not None
+
+
+def paged(tensor: Tensor, lasts: bool = True) -> Tensor:
+    "The same values in a file, if they are on the host. `lasts` is false for what a later block will not need."
+    if (pager := _pager.get()) is None or not (tensor.is_cpu and tensor.numel()) or is_in_file(tensor):
+        return tensor
+    return pager.add(tensor, lasts)
+
+
+def spilled(tensor: Tensor) -> Tensor:
+    "The same, once the process holds half of its budget."
+    is_full = (pager := _pager.get()) and pager.process.memory_info().rss > pager.budget / 2
+    return paged(tensor, lasts=False) if is_full else tensor
+
+
+def paging_new_weights() -> AbstractContextManager:
+    "A context in which a parameter is paged as it is set on a module, whether by loading, unpacking or surgery."
+
+    def page(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        if type(parameter) is nn.Parameter:
+            parameter.data = paged(parameter.data)
+
+    return register_module_parameter_registration_hook(page) if is_paging() else nullcontext()
+
+# %% ../../nbs/api/models/paging.ipynb #059d88e1
+def mapped_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+    "Each tensor of a safetensors file, to be read only."
+    with path.open("rb") as file, safe_open(path, "pt") as checked:
+        header = json.loads(file.read(length := int.from_bytes(file.read(8), "little")))
+        memory, pager = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), _pager.get()
+        if pager:
+            pager.note(memory)
+        for key in checked.offset_keys():
+            tensor, start = checked.get_tensor(key), 8 + length + header[key]["data_offsets"][0]
+            # Windows cannot move a file while it is mapped.
+            yield key, _window(memory, start, tensor, True) if tensor.numel() and not psutil.WINDOWS else tensor
+
+
+def is_read_only(model: nn.Module) -> bool:
+    "Whether any weight of `model` is such a tensor."
+    return any(map(_mark, model.parameters()))
+
+
+def own_weights(model: nn.Module, in_files: bool) -> None:
+    "Give `model` weights that may be changed."
+    pager = _pager.get() if in_files else None
+    for tensor in (*model.parameters(), *model.buffers()):
+        if _mark(tensor) or (is_in_file(tensor) and not pager):
+            tensor.data = pager.add(tensor.data, lasts=True) if pager else tensor.data.clone()

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/api/models/weight_files.ipynb #2fe6fd22
 import glob
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from fnmatch import fnmatch
 from functools import partial
@@ -16,8 +16,6 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from huggingface_hub import HfFileSystem, hf_hub_download, list_repo_files, snapshot_download, try_to_load_from_cache
-from safetensors import safe_open
-from torch import Tensor
 
 from ..errors import ModelError
 
@@ -106,14 +104,8 @@ def stored_apart(name: str | Path, first: Sequence[str], second: Sequence[str]) 
         return one["dtype"] == other["dtype"] and any(_piece(one, at) != _piece(other, at) for at in offsets)
 
 # %% ../../nbs/api/models/weight_files.ipynb #aa517bc0
-def stored_tensors(folder: Path) -> Iterator[tuple[str, Tensor]]:
-    "Each weight in `folder`, with its key."
-    is_sharded = (folder / _INDEX).exists() and not (folder / _WHOLE).exists()
-    for name in (
-        sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())) if is_sharded else [_WHOLE]
-    ):
-        with safe_open(folder / name, "pt") as file:
-            keys = file.offset_keys()
-        for key in keys:
-            with safe_open(folder / name, "pt") as file:
-                yield key, file.get_tensor(key)
+def stored_files(folder: Path) -> list[Path]:
+    "The files of a whole model's weights, if `folder` holds them under the usual names."
+    if (folder / _WHOLE).exists() or not (folder / _INDEX).exists():
+        return list(folder.glob(_WHOLE))
+    return [folder / name for name in sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))]

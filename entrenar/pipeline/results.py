@@ -26,7 +26,6 @@ from ..errors import ConfigError, ModelError, NewerFormatError
 from ..files import atomic, read_json, remove, write_json, writing
 from ..manifest import file_sizes
 from ..models.loading import load_config
-from ..models.paging import sharding
 from ..models.ranks import Ranks
 from .guard import WORK_FILES
 from ..quantization.solvers import Quantization
@@ -78,7 +77,7 @@ def save_result(result: Result, context: Context) -> Result:
                 artifact, answers=probe_logits(artifact.read(), artifact.task, probe_tokens(artifact, context))
             )
         with atomic(place / "model") as new:
-            artifact.read().save_pretrained(new, **sharding())
+            artifact.read().save_pretrained(new)
             artifact.task.save_side_files(new)
             if (place / "adapter").exists():
                 (place / "adapter").rename(new / "adapter")

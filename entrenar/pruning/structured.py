@@ -22,6 +22,7 @@ from ..console import log
 from ..errors import ModelError
 from ..models.anatomy import block_parameters, block_stacks
 from ..models.modes import bf16_products, fused_activations
+from ..models.paging import paging_new_weights
 from ..models.placement import Device, holding
 from ..models.ranks import ALONE, Ranks
 from ..models.surgery import can_keep, check_keep_blocks, is_encoder_decoder
@@ -30,7 +31,7 @@ from .axes.base import Axis, Fit
 from .axes.standard import Neurons
 from .metrics import PruningResult, PruningStage, Stopwatch
 from .plans import Plan, as_budget, list_plans, shape_of
-from .search import Probe, estimate_plans, rank_blocks, split_calls
+from .search import Probe, can_judge_blocks, estimate_plans, rank_blocks, split_calls
 from .stack_axes import StackBlocks
 from ..tasks.base import task_for
 
@@ -116,6 +117,8 @@ class PlanSearch:
 
     def choose(self, plans: Sequence[Plan], ranking: list[int] | None) -> tuple[Plan, list[int], dict[Plan, float]]:
         "The best plan, the order in which blocks go, and the estimates behind the choice."
+        if not can_judge_blocks(task_for(self.model), self.calls):
+            plans = [plan for plan in plans if plan.depth == plans[0].depth]
         if rough := self._clear_winner(plans):
             return min(rough, key=rough.__getitem__), [], rough
         ranking = self.rank(self.shape.depth - plans[-1].depth) if ranking is None else ranking
@@ -214,8 +217,9 @@ def prune_structured(
         parts, drift, outliers = _refit(recording := search.recording, axes, plan, kept, watch)
 
     names = [f"{name}.{index}" for name, stack in block_stacks(model).items() for index in range(len(stack))]
-    for name in plan.sizes:
-        axes[name].cut(model, parts[name])
+    with paging_new_weights():
+        for name in plan.sizes:
+            axes[name].cut(model, parts[name])
     watch.charge(PruningStage.PRUNING)
 
     left = block_parameters(model)

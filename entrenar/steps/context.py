@@ -32,7 +32,6 @@ from ..errors import ConfigError, DataError, spell
 from ..models.adapters import Full
 from ..models.loading import check_same_tokens, context_length, resolve_device
 from ..models.memory import ModelShape, empty_model, inference_memory, training_memory
-from ..models.paging import is_paging
 from ..models.ranks import ALONE, Ranks
 from ..options.data import DataOptions
 from ..options.verbs import PipelineOptions
@@ -210,8 +209,8 @@ class Context:
         return self.splits
 
     def finished_blocks(self) -> FinishedBlocks:
-        "Where the step saves each block, if the run streams and could be resumed."
-        return FinishedBlocks(self.workspace / "blocks" if is_paging() and self.may_resume else None, self.is_main)
+        "Where the step saves each block, if the run could be resumed."
+        return FinishedBlocks(self.workspace / "blocks" if self.may_resume else None, self.is_main)
 
     def fitted(self, artifact: Artifact) -> Artifact:
         "`artifact`, with the tokens that the data is in."

@@ -66,10 +66,8 @@ class FitBlocks(Step, Options):
             log.info(f"The blocks are not fitted one by one. {error}")
             return artifact, {}
         tokens = min(sum(batch.input_ids.numel() for batch in batches), context.data.train.tokens)
-        passes, model = 2 * min(max(self.tokens / tokens, 1), 2), artifact.take()
-        left = fit_blocks(
-            model, original.load(original.dtype), batches, artifact.kept_blocks, passes, context.device, context.ranks
-        )
+        passes, model = 2 * min(max(self.tokens / tokens, 1), 2), artifact.take(paged=True)
+        left = fit_blocks(model, original.read(), batches, artifact.kept_blocks, passes, context.device, context.ranks)
         return artifact.changed(model), {"fitting": {"tokens": tokens, "passes": passes, "error_left": left}}
 
 

@@ -110,7 +110,7 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         if self.schedule != "one-shot":
             return artifact.planned(), {}
-        model, settings, batches = artifact.take(), self.settings(context), self.batches(artifact, context)
+        model, settings, batches = artifact.take(paged=True), self.settings(context), self.batches(artifact, context)
         if isinstance(settings, PruningOptions) and not settings.structured:
             result = prune_sparse(
                 model, batches, settings, context.device, finished=context.finished_blocks(), ranks=context.ranks
@@ -165,5 +165,5 @@ class TakeBlocks(Step, StudentOptions):
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         kept, words = self.choose(artifact)
-        keep_blocks(model := artifact.take(), kept)
+        keep_blocks(model := artifact.take(paged=True), kept)
         return artifact.changed(model, **_with_blocks(artifact, kept)), {"student": words}
