@@ -118,7 +118,7 @@ def spell(option: str, value: str | float | None = None) -> str:
 def advice(sentence: str, option: str, value: str | float | None = None) -> str:
     "A space and `sentence`, with the option in place of its `{}`; or nothing, if the caller has no such option."
     can_follow = not _callers or option in _callers[0].keywords
-    return " " + sentence.format(spell(option, value)) if can_follow else ""
+    return " " + sentence.replace("{}", spell(option, value), 1) if can_follow else ""
 
 
 def command(verb: str, subject: str = "MODEL", **options: str | float) -> str:

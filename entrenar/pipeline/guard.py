@@ -15,7 +15,7 @@ from typing import Any
 
 from ..artifact import location_of
 from ..data.sources import are_paths, files_under
-from ..errors import StorageError
+from ..errors import StorageError, advice, spell
 from ..files import locked, remove, writing
 from ..formats.base import FORMATS
 from ..manifest import MANIFEST, MODEL_FILES, add_to_result, result_files
@@ -76,30 +76,32 @@ def check_folder(out: Path, overwrite: bool = False, resume: bool = False, input
     out = out.resolve() if ".." in out.parts else out  # it may lead through a folder that does not exist yet
     nearest, inputs = next(path for path in (out, *out.absolute().parents) if path.exists()), list(inputs)
     if not nearest.is_dir():
-        raise StorageError(f"Cannot write to {out}: {nearest} is a file. Give a folder for --out.")
+        raise StorageError(f"Cannot write to {out}: {nearest} is a file. Give a folder for {spell('out')}.")
     if out.exists() and any(os.path.exists(source) and out.samefile(source) for source in inputs):  # noqa: PTH110
-        raise StorageError(f"{out} is the model that this run reads. Give another folder for --out.")
+        raise StorageError(f"{out} is the model that this run reads. Give another folder for {spell('out')}.")
     single = [stored.file_name for stored in FORMATS.members.values() if stored.file_name]
     reserved = _matching(out, [*_STATE, *MODEL_FILES, *TOKENIZER_FILES, *single, "README.md", ".model", MANIFEST])
     if harmed := _first_harmed(inputs, [*reserved, *(out / name for name in result_files(out))]):
         raise StorageError(
             f"{harmed}, which this run reads, is part of the run in {out}, or has the name of a file that a run "
-            "writes there. Give another --out."
+            f"writes there. Give another {spell('out')}."
         )
     held = [path for path in out.glob("*") if path.name not in (".lock", f".{CONFIG_FILE}.partial")]
     is_run = (out / CONFIG_FILE).exists()
     if (out / "adapter_config.json").exists():
         raise StorageError(
-            f"{out} holds an adapter, which transformers would put on any model there. Give another --out."
+            f"{out} holds an adapter, which transformers would put on any model there. Give another {spell('out')}."
         )
     if not is_run and (theirs := _matching(out / "checkpoints", WORK_FILES + _VERSION_1)):
         raise StorageError(
-            f"{theirs[0]} is from no run of ours, and a run in {out} would remove it. Give another --out."
+            f"{theirs[0]} is from no run of ours, and a run in {out} would remove it. Give another {spell('out')}."
         )
     if held and not overwrite and not (resume and is_run):
-        problem = "holds another run. Pass --resume to carry it on" if is_run else "is not empty"
+        problem = (
+            "holds another run." + advice("Pass {} to carry it on.", "resume", True) if is_run else "is not empty."
+        )
         fix = "replace it" if is_run else "write there anyway"
-        raise StorageError(f"{out} {problem}. Pass --overwrite to {fix}, or give another --out.")
+        raise StorageError(f"{out} {problem} Pass {spell('overwrite', True)} to {fix}, or give another {spell('out')}.")
 
 
 @contextmanager
@@ -124,11 +126,13 @@ def run_folder(
 def check_file(file: Path, overwrite: bool, inputs: Iterable[str | Path]) -> None:
     "Refuse a file that a run may not write."
     if file.is_dir():
-        raise StorageError(f"{file} is a folder. Give a file for --out, such as {file / 'model.gguf'}.")
+        raise StorageError(f"{file} is a folder. Give a file for {spell('out')}, such as {file / 'model.gguf'}.")
     if harmed := _first_harmed(inputs, [file]):
-        raise StorageError(f"This run reads {harmed}, so it cannot write {file}. Give another --out.")
+        raise StorageError(f"This run reads {harmed}, so it cannot write {file}. Give another {spell('out')}.")
     if file.exists() and not overwrite:
-        raise StorageError(f"{file} exists. Pass --overwrite to replace it, or give another --out.")
+        raise StorageError(
+            f"{file} exists. Pass {spell('overwrite', True)} to replace it, or give another {spell('out')}."
+        )
 
 
 @contextmanager
@@ -150,7 +154,9 @@ def check_outputs(context: Context, steps: Sequence[Step], files: Sequence[Path]
     inputs = [*(one.folder for one in context.models), *named, *(file for one in data for file in data_files(one))]
     for cache in (Path(step.cache).expanduser() for step in steps if isinstance(step, Distill) and step.cache):
         if any(ours.resolve().is_relative_to(cache.resolve()) for ours in (out / "checkpoints", out / "adapter")):
-            raise StorageError(f"The cache {cache} and the run in {out} would share a folder. Give --cache another.")
+            raise StorageError(
+                f"The cache {cache} and the run in {out} would share a folder. Give {spell('cache')} another."
+            )
     if context.is_main:
         check_folder(out, options.overwrite, options.resume, inputs)
         for file in files:

@@ -117,7 +117,7 @@ def _check_apart(context: Context, steps: Sequence[Step]) -> Artifact:
     if len(context.originals) > 1:
         refuse_apart(context, "Learning from several teachers", "Give one teacher.")
     if context.options.chat_template:
-        refuse_apart(context, "chat_template", "Drop --chat-template: each model reads chats in its own.")
+        refuse_apart(context, "chat_template", f"Drop {spell('chat_template')}: each model reads chats in its own.")
     for step in steps:
         if not (isinstance(step, Distill | Evaluate) or (isinstance(step, Export) and step.format == "transformers")):
             refuse_apart(context, repr(step), "Run that step on the student alone.")

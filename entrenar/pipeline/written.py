@@ -19,7 +19,7 @@ from typing import Any
 from ..console import collect_warnings, log
 from ..data.prompts import read_prompts
 from ..distillation.authors import Answerer, Author, ChatAuthor
-from ..errors import DataError, ModelError
+from ..errors import DataError, ModelError, spell
 from ..files import remove
 from ..models.loading import context_length
 from .guard import check_file
@@ -121,7 +121,12 @@ class Writing:
         self.record[name] = asked | {"file": file}
         if earlier:
             problem = f"The data of the run in {context.folder} was written with other settings"
-            check_same({key: earlier[key] for key in asked}, asked, problem, "Restore them, or pass --overwrite")
+            check_same(
+                {key: earlier[key] for key in asked},
+                asked,
+                problem,
+                (f"Restore them, or pass {spell('overwrite', True)}"),
+            )
         if earlier and (context.folder / file).exists():
             self.record[name], self.sources[name] = earlier, WrittenFile(context.folder / file)
         else:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigError, GoalError
+from ..errors import ConfigError, GoalError, spell
 from ..goals.forecast import forecast
 from ..goals.pursue import Pursue
 from ..options.schema import takes
@@ -59,9 +59,14 @@ def compress(
 def _recipe(model: Any, out: str | Path | None, settings: CompressOptions, options: dict[str, Any]) -> list[Step]:
     prunes = settings.keep != 1 or settings.format == "transformers"
     if settings.format == "onnx" and not prunes and (options.get("steps") or settings.epochs):
-        raise ConfigError("With nothing pruned, an ONNX file has nothing to train. Give --keep, or leave out --steps.")
+        raise ConfigError(
+            "With nothing pruned, an ONNX file has nothing to train. "
+            f"Give {spell('keep')}, or leave out {spell('steps')}."
+        )
     if not prunes and settings.epochs:
-        raise ConfigError("With nothing pruned, only the file's scales are trained, and not by epochs. Give --steps.")
+        raise ConfigError(
+            f"With nothing pruned, only the file's scales are trained, and not by epochs. Give {spell('steps')}."
+        )
     if not prunes and options.get("steps") is None:
         settings.steps = 0
     steps: list[Step] = [Prune.of(settings)] if settings.keep != 1 else []

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigError
+from ..errors import ConfigError, spell
 from ..options.schema import takes
 from ..options.training import is_url
 from ..options.verbs import DistillOptions
@@ -41,7 +41,7 @@ def distill(
     if student is not None and settings.student_layers:
         raise ConfigError("student and student_layers both choose the student. Give one of them.")
     if (is_served := any(map(is_url, given))) and student is None:
-        raise ConfigError("A student cannot be made from a server's blocks. Name one with --student.")
+        raise ConfigError(f"A student cannot be made from a server's blocks. Name one with {spell('student')}.")
     if settings.served_model and not is_served:
         raise ConfigError("served_model is for a teacher that is a URL, such as http://HOST:PORT/v1. Leave it out.")
     teachers: Any = given if is_served else [Artifact.of(one, tokenizer, settings.trust_remote_code) for one in given]

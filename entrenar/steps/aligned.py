@@ -20,7 +20,7 @@ from ..data.examples import Dataset
 from ..data.records import RecordReader
 from ..data.translation import Translator
 from ..distillation.aligned import AlignedTeacher
-from ..errors import ConfigError, DataError
+from ..errors import ConfigError, DataError, spell
 from ..evaluation.bits import chunk_costs
 from ..evaluation.intervals import bootstrap, derived
 from ..options.verbs import TrainerOptions
@@ -66,7 +66,7 @@ def check_apart(options: TrainerOptions, context: Context) -> None:
     "Refuse the training options that cannot serve two tokenizers."
     for name in ("cache", "hidden_weight", "attention_weight", "on_policy", "generate", "fsdp"):
         if context.translator and getattr(options, name):
-            refuse_apart(context, name, f"Drop --{name.replace('_', '-')}.")
+            refuse_apart(context, name, f"Drop {spell(name)}.")
 
 
 def teacher_for(model: nn.Module, context: Context) -> nn.Module | AlignedTeacher:

@@ -58,7 +58,8 @@ def window_length(seq_len: int | None, *sources: Artifact, reserved: int = 0) ->
     for name, limit in limits.items():
         if (seq_len or 2) > limit:
             raise ConfigError(
-                f"seq_len is {seq_len or 'at least 2'}, but {name} has room for {max(limit, 0)} tokens. Lower --seq-len."
+                f"seq_len is {seq_len or 'at least 2'}, but {name} has room for {max(limit, 0)} tokens. "
+                f"Lower {spell('seq_len')}."
             )
     return seq_len or min([512, *limits.values(), *filter(None, (one.task.usual_length for one in sources))])
 
@@ -75,7 +76,9 @@ def read_corpus(reader: Artifact, data: Any, options: DataOptions | None = None,
         name = f"what the original wrote ({Path(data).name})"
         return replace(corpus, name=name, reading=corpus.reading | {"name": name})
     if data is None and reader.task.reads_text:
-        log.warning("No --data was given, so the text is the Python language reference that ships with Python.")
+        log.warning(
+            f"No {spell('data')} was given, so the text is the Python language reference that ships with Python."
+        )
     return load_corpus(data, reader.tokenizer, options, reader.task, reader.task.label_names, by_position)
 
 

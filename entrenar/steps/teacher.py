@@ -18,6 +18,7 @@ from ..artifact import Artifact
 from ..data.examples import Dataset, Example
 from ..distillation.cache import CachedTeacher
 from ..distillation.sampling import OnPolicy, write_dataset
+from ..errors import spell
 from ..files import read_json, write_json
 from ..models.modes import forked_rng
 from ..models.quantized import freeze_quantized
@@ -39,12 +40,12 @@ def compare_teacher(fidelity: Fidelity, before: Tensor, model: nn.Module, name: 
     "Report how far a teacher in `precision` is from the logits that it gave `before`."
     better = {"int4": "int8 or bf16", "int8": "bf16"}.get(precision, "fp32")
     what = f"The teacher {name} in {precision}"
-    fidelity.compare("teacher_precision_kl", before, model, what, f"Use --teacher-precision {better}.")
+    fidelity.compare("teacher_precision_kl", before, model, what, f"Use {spell('teacher_precision', better)}.")
 
 
 def compare_base(fidelity: Fidelity, before: Tensor, student: nn.Module, bits: int) -> None:
     "The same for a student under QLoRA, whose adapter adds nothing yet."
-    remedy = f"Use {'--qlora-bits 8, or ' * (bits == 4)}--finetune lora."
+    remedy = "Use " + f"{spell('qlora_bits', 8)}, or " * (bits == 4) + f"{spell('finetune', 'lora')}."
     fidelity.compare("qlora_base_kl", before, student, f"The student in {bits} bits, under qlora,", remedy)
 
 

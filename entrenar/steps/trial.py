@@ -29,7 +29,7 @@ from ..distillation.learner import Learner
 from ..distillation.sampling import OnPolicy, continue_prompts, write_dataset
 from ..distillation.setup import check_packing, enter_modes
 from ..distillation.teachers import Ensemble, Teacher
-from ..errors import ConfigError, EntrenarError, ModelError, require, with_article
+from ..errors import ConfigError, EntrenarError, ModelError, require, spell, with_article
 from ..models.adapters import LoRA, attach, lora_targets
 from ..models.experts import checkpoint_names
 from ..models.loading import pad_id
@@ -59,7 +59,7 @@ def check_options(step: "Distill", artifact: Artifact, context: Context) -> None
     if artifact.quantization:
         step.needs_full_training("Training a quantized model")
         if step.fsdp and checkpoint_names(artifact.read()):
-            raise ConfigError("fsdp cannot train quantized experts. Drop --fsdp.")
+            raise ConfigError(f"fsdp cannot train quantized experts. Drop {spell('fsdp', True)}.")
     if step.teacher_weights and len(step.teacher_weights) != teachers:
         raise ConfigError(f"teacher_weights has {len(step.teacher_weights)} numbers for {teachers} teachers.")
     if step.cache and teachers > 1:
@@ -176,10 +176,10 @@ def try_training(step: "Distill", config: TrainerConfig, artifact: Artifact, con
     except Exception as error:  # each family fails in its own way
         names = ["finetune", "gradient_checkpointing", "hidden_weight", "attention_weight", "on_policy", "generate"]
         names += ["cache", "pack", "teacher_precision", "mixed_precision"]
-        flags = {f"--{name.replace('_', '-')}": getattr(step, name) for name in names}
-        given = [
-            f"{flag} {one}".removesuffix(" True") for flag, one in flags.items() if one and one not in ("full", "auto")
-        ]
+        values = {name: getattr(step, name) for name in names}
+        given = [spell(name, value) for name, value in values.items() if value and value not in ("full", "auto")]
         cause = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-        how, fix = (f" with {', '.join(given)}", "Try it without.") if given else ("", "Try it with --steps 0.")
+        how, fix = (
+            (f" with {', '.join(given)}", "Try it without.") if given else ("", f"Try it with {spell('steps', 0)}.")
+        )
         raise ModelError(f"{artifact.name} cannot be trained{how}: one trial step failed ({cause}). {fix}") from error

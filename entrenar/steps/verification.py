@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ..artifact import Artifact
 from ..data.examples import Dataset
 from ..distillation.sampling import continue_prompts
-from ..errors import MissingExtraError, ModelError, NumericalError, with_article
+from ..errors import MissingExtraError, ModelError, NumericalError, advice, spell, with_article
 from ..evaluation.outputs import device_of
 from ..formats.base import FORMATS
 from ..models.anatomy import block_stacks
@@ -89,7 +89,7 @@ def check_finite(model: nn.Module, task: Task, tokens: Tensor, subject: str) -> 
     if not found.isfinite().all():
         dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
         fix = (
-            "float16 ends at 65,504. Pass --dtype bfloat16."
+            f"float16 ends at 65,504. Pass {spell('dtype', 'bfloat16')}."
             if dtype == "float16"
             else "Check the weights that it came from."
         )
@@ -136,7 +136,10 @@ def check_layers_run(layers: Collection[str], artifact: Artifact, context: Conte
         probe_logits(model, artifact.task, probe_tokens(artifact, context))
     if idle := [name for name in layers if name not in called]:
         kinds = " and ".join(dict.fromkeys(name.rpartition(".")[2] for name in idle))
-        raise ModelError(f"{idle[0]} is never called, so it cannot be calibrated. Give --exclude the names {kinds}.")
+        raise ModelError(
+            f"{idle[0]} is never called, so it cannot be calibrated."
+            + advice(f"Give {{}} the names {kinds}.", "exclude")
+        )
 
 
 def _drop_weights(block: nn.Module, *_: object) -> None:

@@ -21,7 +21,7 @@ from ...calibration.inputs import real_rows
 from ...calibration.recording import Recording, first_input
 from ...calibration.statistics import LayerStats
 from ...calibration.walk import walk_blocks
-from ...errors import ModelError
+from ...errors import ModelError, spell
 from ...models.anatomy import find_blocks
 from ...models.placement import working_on
 from ...models.ranks import ALONE, Ranks
@@ -120,7 +120,7 @@ class Hidden(Axis):
             heads = f" and of its {self.step} heads" * (self.step > 1)
             raise ModelError(
                 f"{type(model).__name__} has no hidden width under {self.width} that is a multiple of "
-                f"{budget.width_multiple}{heads}. --width-multiple sets that, and GGUF and --bits raise it."
+                f"{budget.width_multiple}{heads}. {spell('width_multiple')} sets that, and GGUF and {spell('bits')} raise it."
             )
         step *= max(self.width // step // 32, 1)  # each size multiplies the plans to go through
         return range(step, self.width, step)[::-1]
