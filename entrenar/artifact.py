@@ -6,7 +6,6 @@
 __all__ = ['Artifact']
 
 # %% ../nbs/api/artifact.ipynb #4ab84e47
-import hashlib
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -32,12 +31,14 @@ from entrenar.models.loading import (
 )
 from .models.memory import empty_model
 from .models.paging import is_paging, is_read_only, own_weights
+from .models.provenance import is_for_card, licence_files
 from .models.surgery import by_stack, stack_depths
-from .models.tokenizer_files import save_tokenizer
+from .models.tokenizer_files import TOKENIZER_FILES, save_tokenizer
 from .models.vocabulary import embedding_rows, keep_tokens, trimmed_config
 from .models.weight_files import check_weights, prefix_length
 from .quantization.solvers import Quantization
 from .scratch import Scratch, scratch_folder
+from .store import files_key, key_of
 from .tasks.base import Task, task_for
 
 if TYPE_CHECKING:
@@ -139,11 +140,33 @@ class _Stored:
     @cached_property
     def fingerprint(self) -> str:
         "A hash of its config and weights, as they lie on disk."
-        digest = hashlib.sha256()
-        for path in [self.folder / "config.json", *sorted(self.folder.glob("*.safetensors"))]:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()[:32]
+        if (file := Path(str(self.location))).is_file():
+            return files_key(file)
+        return files_key(*self.folder.glob("config.json"), *sorted(self.folder.glob("*.safetensors")))
+
+    @cached_property
+    def file_keys(self) -> dict[str, str]:
+        "A hash of each other file that loading it reads or that a result copies, by its path within the folder."
+        patterns = ["*config*.json", *TOKENIZER_FILES, *["*.py"] * self.trust, "adapter/*", "README.md"]
+        files = {path.relative_to(self.folder).as_posix(): path for name in patterns for path in self.folder.glob(name)}
+        if Path(str(self.location)).is_dir():
+            files |= {path.name: path for path in licence_files(str(self.folder))}
+        else:  # the Hub's cache gains the others whenever some program asks for them
+            files = {name: path for name, path in files.items() if name.endswith((".json", ".txt", ".model", ".py"))}
+        keys = {
+            name: files_key(path, digits=16)
+            for name, path in {**files, **self.task.side_files}.items()
+            if path.is_file()
+        }
+        names = ("vocab", "chat_template", "special_tokens_map", "padding_side", "model_max_length", "processor")
+        return keys | {"the tokenizer": key_of([getattr(self.tokenizer, name, None) for name in names])}
+
+    @property
+    def key(self) -> str:
+        "A hash of all that decides its outputs: weights, config, tokenizer, pooling and any prefix."
+        return key_of(
+            [self.fingerprint, {name: key for name, key in self.file_keys.items() if not is_for_card(name)}], 32
+        )
 
     @cached_property
     def prefix_length(self) -> int:

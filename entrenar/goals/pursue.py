@@ -149,7 +149,7 @@ class _Planning(Export):
 class Pursue(_Planning):
     "Make and write the best model that meets the goals in `settings`."
 
-    name, learns = "meeting the goal", True
+    name, learns, calls = "meeting the goal", True, ("metric", "callbacks")
 
     @property
     def options(self) -> dict[str, Any]:

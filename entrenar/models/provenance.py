@@ -70,6 +70,11 @@ def is_licence(name: str) -> bool:
     return bool(_LICENCE.fullmatch(name))
 
 
+def is_for_card(name: str) -> bool:
+    "Whether a source's file of this name has a bearing only on the result's card and licences."
+    return name == "README.md" or is_licence(name)
+
+
 def licence_files(source: str) -> list[Path]:
     "Those of a Hub name or a folder."
     folder, patterns = Path(source).expanduser(), ["*LICEN*", "*NOTICE*", "COPYING*", "*POLICY*"]

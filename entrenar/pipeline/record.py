@@ -17,9 +17,10 @@ from typing import Any
 from .. import __version__
 from ..data.sources import is_builtin
 from ..options.schema import Options
-from .results import Result, as_json
+from .results import Result
 from ..steps.base import Step
 from ..steps.context import Context
+from ..store import as_json
 
 # %% ../../nbs/api/pipeline/record.ipynb #bfe4dc78
 def _as_paths(data: Any, flag: str) -> list[str] | str:
@@ -76,7 +77,7 @@ def opening(verb: str, options: Mapping[str, Any], context: Context, resumable: 
     (names, student), task, splits = context.names, context.original.task, context.splits
     protocol: dict[str, Any] = {"seed": context.options.seed, "versions": versions()}
     protocol["split"] = "position" if splits and splits.stored_verb else "content"
-    if resumable:
+    if resumable or len(context.originals) == 1:
         protocol["model_hash"] = "+".join(dict.fromkeys(one.fingerprint for one in context.models))
     if splits and context.evaluation:
         protocol |= {"data": splits.train.summary} if splits.train is not splits.held_out else {}

@@ -6,8 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/api/pipeline/results.ipynb #e86279ba
-import hashlib
-import json
 import shutil
 import time
 from collections.abc import Mapping, Sequence
@@ -28,26 +26,23 @@ from ..manifest import file_sizes
 from ..models.loading import load_config
 from ..models.ranks import Ranks
 from .guard import WORK_FILES
+from .keys import first_key
 from ..quantization.solvers import Quantization
 from ..steps.base import Step
 from ..steps.context import Context
-from ..steps.prune import Prune
 from ..steps.verification import failing_as, probe_logits, probe_tokens
+from ..store import Store, as_json
 
 # %% ../../nbs/api/pipeline/results.ipynb #a040512d
-def as_json(value: Any) -> Any:
-    "`value` as JSON types. An object of any other type becomes its `repr`."
-    return json.loads(json.dumps(value, default=lambda one: one.tolist() if hasattr(one, "tolist") else repr(one)))
-
-
-def workspaces(steps: Sequence[Step], context: Context, inputs: Mapping[str, Any]) -> list[Path]:
-    "The folder of each step's result. `inputs` holds the hashes of the models and the data."
-    key, found = as_json([inputs, context.window, context.options.seed, context.options.dtype]), []
+def workspaces(steps: Sequence[Step], context: Context, hashes: Mapping[str, Any]) -> list[Path]:
+    "The folder of each step's result. `hashes` are those of the models and the data."
+    key, places = first_key(hashes, context), []
     for step in steps:
-        content = json.dumps([key, step.name, as_json(step.identity(context))], sort_keys=True)
-        key = hashlib.sha256(content.encode()).hexdigest()[:16]
-        found.append(context.folder / "checkpoints" / f"{''.join(filter(str.isalnum, step.name))}-{key}")
-    return found
+        places.append(
+            Store(context.folder / "checkpoints").entry(step.name, [key, step.name, step.identity(context)]).folder
+        )
+        key = places[-1].name.rpartition("-")[2]  # type: ignore[assignment]
+    return places
 
 # %% ../../nbs/api/pipeline/results.ipynb #1d55d3b2
 @dataclass(frozen=True)
@@ -129,7 +124,7 @@ def load_result(step: Step, parent: Artifact, context: Context) -> Result | None
             *notes,
             f"The {step.name} was reused from a run that did not validate, so it may have seen the validation text.",
         ]
-    if isinstance(step, Prune) and step.keep and content["widths"] < context.width_multiple:
+    if step.is_kept and content["widths"] < context.width_multiple:
         notes = [*notes, "The pruning was reused, so its widths were not chosen to suit this quantization or format."]
     return Result(artifact.stored(place / "model"), content["findings"], content["seconds"], notes, reused=True)
 

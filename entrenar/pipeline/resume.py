@@ -15,18 +15,19 @@ from typing import Any
 from safetensors.torch import load_file
 
 from ..console import log
-from ..errors import EntrenarError, StorageError
+from ..errors import EntrenarError, StorageError, spell
 from ..files import read_json, remove, write_json, writing
 from ..models.loading import load_model
 from ..options.config import write_config
 from ..options.verbs import FREE_TO_CHANGE
 from .guard import CONFIG_FILE
+from .keys import CALLBACKS, METRIC, shared_keys
 from .record import hashes
 from .results import Result, missing_files, save_result
 from ..quantization.solvers import Quantization
 from ..steps.base import Step
 from ..steps.context import Context
-from ..store import check_same
+from ..store import check_same, differences, files_key
 
 # %% ../../nbs/api/pipeline/resume.ipynb #09edc00d
 def run_identity(report: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,10 +40,26 @@ def run_identity(report: Mapping[str, Any]) -> dict[str, Any]:
     return {"verb": report["verb"], **options, **hashes(report), **side}
 
 
-def _changes(earlier: Mapping[str, Any], head: Mapping[str, Any]) -> dict[str, str]:
-    was, now = run_identity(earlier), run_identity(head)
-    return {
-        name: f"{name} was {was[name]!r}, and is now {now.get(name)!r}" for name in was if was[name] != now.get(name)
+def changed_inputs(earlier: Mapping[str, Any], inputs: Mapping[str, str], context: Context) -> list[str]:
+    "The names of the `inputs` that differ from those of the run with the report `earlier`."
+    if (stored := earlier["protocol"].get("inputs")) is None:
+        # It recorded none. Its code counts as changed, and its source's files are known by the copies that it made.
+        stored = {name: key for name, key in inputs.items() if not name.startswith((METRIC, CALLBACKS, "the code"))}
+        stored |= {METRIC: ""} if "metric" in earlier["protocol"] else {}
+        for name in context.models[0].task.side_files:
+            for copy in [*context.folder.glob(name), *context.folder.glob(f"checkpoints/*/model/{name}")][:1]:
+                stored[f"{name} of model 1"] = files_key(copy, digits=16)
+    return sorted(name for name in {*stored, *inputs} if stored.get(name) != inputs.get(name))
+
+
+def _changes(earlier: Mapping[str, Any], head: Mapping[str, Any], context: Context) -> dict[str, str]:
+    inputs = changed_inputs(earlier, head["protocol"].get("inputs", {}), context)
+    changes = differences(run_identity(earlier), run_identity(head))
+    return changes | {
+        name: f"{name} cannot be shown to be the same"
+        if "unknown" in head["protocol"]["inputs"].get(name, "")
+        else f"{name} changed"
+        for name in inputs
     }
 
 
@@ -58,6 +75,14 @@ def earlier_report(context: Context) -> dict[str, Any] | None:
         return None
     path = context.folder / "checkpoints" / "progress.json"
     return read_json(path, newest=2)["report"] if path.exists() else complete_report(context.folder)
+
+
+def keys_for(inputs: Mapping[str, str], context: Context) -> dict[str, str | None]:
+    "What stands for `inputs` in the keys of this run, which may take that over from the run that it resumes."
+    if not (earlier := earlier_report(context)):
+        return shared_keys(inputs, None, [], False)
+    has_trained = earlier.get("status") == "complete" or any(context.folder.glob("checkpoints/training-*/result.json"))
+    return shared_keys(inputs, earlier["protocol"], changed_inputs(earlier, inputs, context), has_trained)
 
 
 def recorded_options(folder: Path) -> dict[str, Any] | None:
@@ -88,7 +113,7 @@ def record_failure(context: Context, report: Mapping[str, Any]) -> None:
 def is_finished(head: Mapping[str, Any], config: Mapping[str, Any], context: Context) -> bool:
     "Whether the run that opens with `head` resumes one that has finished, and whose model is still there."
     folder = context.folder
-    if not (context.options.resume and (report := complete_report(folder))) or _changes(report, head):
+    if not (context.options.resume and (report := complete_report(folder))) or _changes(report, head, context):
         return False
     lost = missing_files(folder, report.get("files", {}))
     if "steps" not in report and not (list(folder.glob("model*.safetensors")) and (folder / "config.json").exists()):
@@ -119,22 +144,31 @@ def _compare(head: Mapping[str, Any], steps: Sequence[Step], contexts: Sequence[
     path, finished = folder / "checkpoints" / "progress.json", complete_report(folder) if resume else None
     progress = read_json(path, newest=2) if resume and path.exists() else {}
     if earlier := progress.get("report", finished):
-        changes, is_version_1 = _changes(earlier, head), "done" in progress
+        changes, is_version_1 = _changes(earlier, head, contexts[0]), "done" in progress
         if changes.keys() & {"verb", *hashes(head)} or (is_version_1 and not finished):
             problem = f"The run in {folder} had other settings"
             check_same(
-                run_identity(earlier), run_identity(head), problem, "Restore them to resume it, or pass --overwrite"
+                run_identity(earlier),
+                run_identity(head),
+                problem,
+                f"Restore them to resume it, or pass {spell('overwrite', True)}",
             )
+        if CALLBACKS in changes and head["protocol"]["keys"][CALLBACKS] == earlier["protocol"].get("keys", {}).get(
+            CALLBACKS
+        ):
+            log.info(f"Training goes on from its checkpoint, though {changes.pop(CALLBACKS)}.")
         if changes:
             log.warning(
-                f"Resuming with other options, so the steps that they affect are redone: {'; '.join(changes.values())}."
+                f"Resuming with changes, so the steps that they affect are redone: {'; '.join(changes.values())}."
             )
         if is_version_1 and changes:  # its checkpoints belong to no step of this run
             write_json(path.with_name("training.json"), {"workspace": "training-" + "0" * 16})
         elif is_version_1:
             _migrate(earlier, steps, contexts)
     elif resume and holds_other_model(folder):
-        raise StorageError(f"{folder} holds a model but no run to resume. Pass --overwrite to replace it.")
+        raise StorageError(
+            f"{folder} holds a model but no run to resume. Pass {spell('overwrite', True)} to replace it."
+        )
 
 # %% ../../nbs/api/pipeline/resume.ipynb #4d62c48e
 _FINDINGS = {"pruning": "pruning", "taking blocks": "student", "quantizing": "quantization"}

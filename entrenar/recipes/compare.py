@@ -25,7 +25,6 @@ def _protocol(report: Report) -> dict[str, Any]:
     runtime = (own.get("runtime") or {}).get("name") or (own.get("timing") or {}).get("runtime") or "torch"
     return {
         "task": report.get("task"),
-        "original": own.get("model_hash") or report.get("source"),
         "held-out data": own.get("eval_hash"),
         "number of tokens measured": own.get("tokens"),
         "window": own.get("window"),
@@ -34,13 +33,28 @@ def _protocol(report: Report) -> dict[str, Any]:
     }
 
 
+def _original(report: Report) -> tuple[str, Any]:
+    "Its hash, if one was recorded, and its name. A student's hash comes before its teacher's."
+    hashes = (report.get("protocol", {}).get("model_hash") or "").split("+")
+    has_student = len(hashes) > 1 and ("student" in report or "against" in report)
+    return hashes[has_student], report.get("against") or report.get("source")
+
+
+def _same_original(first: Report, second: Report) -> bool:
+    (hash1, name1), (hash2, name2) = _original(first), _original(second)
+    return hash1 == hash2 if hash1 and hash2 else name1 == name2
+
+
 def _differences(reports: dict[str, Report]) -> list[str]:
-    (name, first), *others = ((name, _protocol(report)) for name, report in reports.items())
-    return [
-        f"{other} and {name} differ in their {', '.join(unlike)}, so their figures may not be comparable."
-        for other, own in others
-        if (unlike := [words for words in first if own[words] != first[words]])
-    ]
+    (name, first), *others = reports.items()
+    notes = []
+    for other, report in others:
+        unlike = ["original"] * (not _same_original(first, report))
+        if unlike := unlike + [words for words, value in _protocol(first).items() if _protocol(report)[words] != value]:
+            notes.append(
+                f"{other} and {name} differ in their {', '.join(unlike)}, so their figures may not be comparable."
+            )
+    return notes
 
 # %% ../../nbs/api/recipes/compare.ipynb #1c9101c2
 @dataclass
@@ -51,11 +65,11 @@ class Comparison:
 
     def _table(self) -> list[list[str]]:
         runs = self.report["runs"]
-        columns, last = [], object()
+        columns, last = [], None
         for name, one in runs.items():  # an original stands before the runs that were made from it
-            if (original := _protocol(one)["original"]) != last:
+            if last is None or not _same_original(last, one):
                 columns.append(("original", one.get("before") or {}, ""))
-            last = original
+            last = one
             columns.append((printable(name), one["after"], printable((one.get("verdict") or {}).get("level") or "-")))
         names, figures, verdicts = zip(*columns, strict=True)
         known = {key: own for one in reversed(runs.values()) for key, own in quantities(one).items()}

@@ -28,6 +28,9 @@ class Step:
 
     name: ClassVar[str]  # in the log and the report; by default the class's
     learns: ClassVar[bool] = True  # whether it reads `context.data.train`, so that other data must be held out
+    calls: ClassVar[
+        tuple[str, ...]
+    ] = ()  # which of "metric" and "callbacks" decide its result; all, for a step of yours
     rereads: ClassVar[bool] = False  # whether it reads the data's sources again, so that an iterator must be stored
 
     def __init_subclass__(cls, **keywords: bool) -> None:

@@ -142,7 +142,7 @@ class _Lessons(Step, TeacherOptions, TrainerOptions):
 class Distill(_Lessons):
     "Train for `steps` or `epochs`, with the run's originals as teachers."
 
-    name = "training"
+    name, calls = "training", ("callbacks",)
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         if self.steps == 0:
