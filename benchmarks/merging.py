@@ -27,7 +27,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from entrenar.merging.streaming import Merge
+from entrenar.merging.streaming import Merger
 from entrenar.options.verbs import MergingOptions
 from entrenar.testing import save_tiny
 
@@ -91,7 +91,7 @@ def make_adapter(blocks: int, folder: Path) -> None:
 def fold(folder: Path) -> list[str]:
     "The MB of the model and of the adapter, then the CPU seconds and the added peak MB of merging them."
     before, start = reset_peak(), time.process_time()
-    Merge([folder / "adapter"], MergingOptions(shard_mb=50)).save(folder / "out")
+    Merger([folder / "adapter"], MergingOptions(shard_mb=50)).save(folder / "out")
     seconds, added = time.process_time() - start, peak_bytes() - before
     sizes = [sum(file.stat().st_size for file in (folder / name).glob("*.safetensors")) for name in ("base", "adapter")]
     return [*(f"{size / 1e6:,.0f}" for size in sizes), f"{seconds:.1f}", f"{added / 1e6:,.0f}"]

@@ -20,9 +20,8 @@ from torch.testing import assert_close
 import entrenar
 from entrenar.console import collect_warnings
 from entrenar.errors import ModelError
-from entrenar.merging.adapters import MERGED_TYPES
-from entrenar.merging.checkpoints import reference_model
-from entrenar.merging.streaming import Merge
+from entrenar.merging.adapters import MERGED_TYPES, reference_model
+from entrenar.merging.streaming import Merger
 from entrenar.models.loading import load_config, load_model, load_tokenizer
 from entrenar.options.verbs import MergingOptions
 from entrenar.testing import save_tiny, tiny_model, tiny_tokenizer
@@ -63,7 +62,7 @@ def edit(file, **changes):
 
 
 def start(models=("adapter",), trust=False, **options):
-    return Merge(list(models), MergingOptions(**options), trust_remote_code=trust)
+    return Merger(list(models), MergingOptions(**options), trust_remote_code=trust)
 
 
 def merged(models=("adapter",), trust=False, **options):

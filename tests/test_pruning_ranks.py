@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from entrenar.distillation.worker import _leave_group
+from entrenar.distillation.engine import _leave_group
 from entrenar.options.pruning import PruningOptions
 from entrenar.pruning.schedules import ScheduledPruning
 

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
-from entrenar.distillation.worker import _leave_group
+from entrenar.distillation.engine import _leave_group
 from entrenar.options.quantization import QuantizationOptions
 from entrenar.quantization.solvers import quantize_model
 from entrenar.quantization.training import QuantizationAware

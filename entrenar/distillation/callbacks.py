@@ -6,43 +6,42 @@
 __all__ = ['Callback', 'StopOnNonFinite', 'Validation', 'KeepUntrained', 'ProgressBar', 'MetricsLog']
 
 # %% ../../nbs/api/distillation/callbacks.ipynb #415fd517
+import io
 import json
+import logging
 import math
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..console import Progress, log
+from ..console import Progress, in_notebook, log
 from .engine import get_weights, set_weights
-from .loop import validation_loss
+from .loop import TrainingLoop
 from .state import TrainingState
 from .teachers import members
 from ..errors import NumericalError, spell
 from ..files import jsonable, write_text, writing
 from ..tasks.base import Item
 
-if TYPE_CHECKING:
-    from entrenar.distillation.trainer import DistillationTrainer
-
 # %% ../../nbs/api/distillation/callbacks.ipynb #b22570d2
 class Callback:
     "The events of a run."
 
-    def on_fit_start(self, trainer: "DistillationTrainer") -> None:
+    def on_fit_start(self, trainer: TrainingLoop) -> None:
         "The student is on its device, and the optimizer exists."
 
-    def on_gradients(self, trainer: "DistillationTrainer") -> None:
+    def on_gradients(self, trainer: TrainingLoop) -> None:
         "A step's gradients are ready, and not yet clipped."
 
-    def on_step(self, trainer: "DistillationTrainer") -> None:
+    def on_step(self, trainer: TrainingLoop) -> None:
         "The weights and `trainer.state` have moved on by a step."
 
-    def on_fit_end(self, trainer: "DistillationTrainer") -> None:
+    def on_fit_end(self, trainer: TrainingLoop) -> None:
         "Training has ended without an error."
 
     def state_dict(self) -> dict[str, Tensor]:
@@ -56,17 +55,17 @@ class Callback:
 class StopOnNonFinite(Callback):
     "Stops the run after five skipped steps in a row."
 
-    def on_step(self, trainer: "DistillationTrainer") -> None:
+    def on_step(self, trainer: TrainingLoop) -> None:
         state = trainer.state
         in_a_row = state.global_step - (state.loss_history[-1][0] + 1 if state.loss_history else 0)
-        if in_a_row >= (5 if trainer.accelerator.scaler is None else 20):
+        if in_a_row >= (5 if trainer.worker.scaler is None else 20):
             raise NumericalError(
                 f"The loss or its gradient was not finite for {in_a_row} steps in a row. The run stopped at step "
                 f"{state.global_step}, with the weights of the last good step. "
                 f"Lower {spell('lr')}, or use {spell('mixed_precision', 'no')}."
             )
 
-    def on_fit_end(self, trainer: "DistillationTrainer") -> None:
+    def on_fit_end(self, trainer: TrainingLoop) -> None:
         if (skipped := trainer.state.skipped_steps) == trainer.state.global_step > 0:
             raise NumericalError(f"The loss or its gradient was not finite in any of the {skipped} steps.")
         if skipped:
@@ -80,13 +79,13 @@ def _copy(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 class Validation(Callback):
     "Validates every so often, stops when patience runs out, and ends on the best weights."
 
-    def __init__(self, measure: Callable[["DistillationTrainer"], float]) -> None:
+    def __init__(self, measure: Callable[[TrainingLoop], float]) -> None:
         self.measure = measure
 
-    def on_fit_start(self, trainer: "DistillationTrainer") -> None:
+    def on_fit_start(self, trainer: TrainingLoop) -> None:
         self.best: dict[str, Tensor] = {}
 
-    def on_step(self, trainer: "DistillationTrainer") -> None:
+    def on_step(self, trainer: TrainingLoop) -> None:
         state, config = trainer.state, trainer.config
         due = state.global_step % config.eval_every_n_steps == 0 or state.global_step == trainer.total_steps
         if not (due or state.stopped_early) or not all(getattr(other, "finished", True) for other in trainer.callbacks):
@@ -98,7 +97,7 @@ class Validation(Callback):
         if config.patience and since_best >= config.patience and state.global_step < trainer.total_steps:
             state.stopped_early = True
 
-    def on_fit_end(self, trainer: "DistillationTrainer") -> None:
+    def on_fit_end(self, trainer: TrainingLoop) -> None:
         if self.best:
             set_weights(trainer.engine, self.best)
 
@@ -112,9 +111,13 @@ class Validation(Callback):
 class KeepUntrained:
     "A trainer callback that ends on the starting weights if no validation matched them. It goes last among the callbacks."
 
-    measure, measured = staticmethod(validation_loss), "the validation loss"
+    measured = "the validation loss"
 
-    def on_fit_start(self, trainer: "DistillationTrainer") -> None:
+    def measure(self, trainer: TrainingLoop) -> float:
+        "The loss of the weights as they are."
+        return trainer.validation_loss()
+
+    def on_fit_start(self, trainer: TrainingLoop) -> None:
         "Measure the student, and copy what training will change."
         self.loss, self.kept, self.state = self.measure(trainer), False, trainer.state
         self.weights = _copy(get_weights(trainer.engine))
@@ -124,12 +127,12 @@ class KeepUntrained:
         "The loss to compare with."
         return self.state.best_val_loss
 
-    def on_step(self, trainer: "DistillationTrainer") -> None:
+    def on_step(self, trainer: TrainingLoop) -> None:
         "Let the copy go once it cannot win."
         if self.best_trained() <= self.loss:
             self.weights = {}
 
-    def on_fit_end(self, trainer: "DistillationTrainer") -> None:
+    def on_fit_end(self, trainer: TrainingLoop) -> None:
         "Put the copy back if it has won. The trainer has restored its own best weights by now."
         self.kept = self.loss < self.best_trained()
         if self.kept:
@@ -159,11 +162,11 @@ class KeepUntrainedBySample(KeepUntrained):
 
     measured = "the loss on a sample of the data"
 
-    def on_fit_start(self, trainer: "DistillationTrainer") -> None:
+    def on_fit_start(self, trainer: TrainingLoop) -> None:
         self.last = math.inf
         super().on_fit_start(trainer)
 
-    def sample_items(self, trainer: "DistillationTrainer") -> list[Item]:
+    def sample_items(self, trainer: TrainingLoop) -> list[Item]:
         "This process's share of the sample."
         train, taken = trainer.train, trainer.total_steps
         steps = range(train.steps_per_pass)
@@ -172,24 +175,20 @@ class KeepUntrainedBySample(KeepUntrained):
         chosen = steps[taken:][::-1] if taken < len(steps) and has_spare else steps[:taken]
         return [item for step in chosen[:count] for item in train.items(step)]
 
-    def measure(self, trainer: "DistillationTrainer") -> float:  # type: ignore[override]
+    def measure(self, trainer: TrainingLoop) -> float:
         began = trainer.state.clock()
-        trainer.student.eval()
-        loss = trainer.engine.mean_loss(
-            self.sample_items(trainer), partial(trainer.engine.learner.ask, trainer.teacher)
-        )
-        trainer.student.train(trainer.config.fine_tune.dropout)
+        loss = trainer.mean_loss(self.sample_items(trainer))
         trainer.state.start_time += trainer.state.clock() - began
         return loss
 
     def best_trained(self) -> float:
         return self.last
 
-    def on_step(self, trainer: "DistillationTrainer") -> None:
+    def on_step(self, trainer: TrainingLoop) -> None:
         if trainer.state.global_step == trainer.total_steps:  # before the last checkpoint, which then needs no copy
             self.last = min(math.inf, self.measure(trainer))  # NaN loses
 
-    def on_fit_end(self, trainer: "DistillationTrainer") -> None:
+    def on_fit_end(self, trainer: TrainingLoop) -> None:
         if self.last == math.inf:  # it stopped early, or was resumed from its last step
             self.last = min(math.inf, self.measure(trainer))
         self.loss = self.loss if self.weights else math.inf
@@ -203,11 +202,11 @@ def _speed(state: TrainingState) -> float:
 class ProgressBar(Callback):
     "Shows loss, tokens or texts a second, and the time left."
 
-    def on_fit_start(self, trainer: "DistillationTrainer") -> None:
+    def on_fit_start(self, trainer: TrainingLoop) -> None:
         self.bar = Progress("training", trainer.total_steps)
         trainer.cleanup.callback(self.bar.close)
 
-    def on_step(self, trainer: "DistillationTrainer") -> None:
+    def on_step(self, trainer: TrainingLoop) -> None:
         state = trainer.state
         left = str(state.eta(trainer.total_steps)).split(".")[0]
         status = f"loss {state.avg_loss(10) or 0:.4f}, {_speed(state):,.0f} {trainer.train.task.unit}/s, ETA {left}"
@@ -217,7 +216,7 @@ class ProgressBar(Callback):
 class MetricsLog(Callback):
     "Writes metrics to `metrics.jsonl` in the output folder, and to the trackers."
 
-    def on_fit_start(self, trainer: "DistillationTrainer") -> None:
+    def on_fit_start(self, trainer: TrainingLoop) -> None:
         self.trimmed = False
 
     def _trim(self, path: Path, step: int) -> None:
@@ -228,17 +227,17 @@ class MetricsLog(Callback):
         write_text(path, "".join(kept))
         self.trimmed = True
 
-    def on_step(self, trainer: "DistillationTrainer") -> None:
+    def on_step(self, trainer: TrainingLoop) -> None:
         state, config, step = trainer.state, trainer.config, trainer.state.global_step
         last_at, last_loss = state.val_loss_history[-1] if state.val_loss_history else (None, None)
         validated = {"val_loss": last_loss} if last_at == step else {}
         due = validated or step % config.log_every_n_steps == 0 or step == trainer.total_steps
-        if not (due and trainer.accelerator.is_main_process):
+        if not (due and trainer.worker.is_main_process):
             return
         rate = config.fine_tune.rate_at(step - 1, trainer.total_steps)
         loss = state.avg_loss(config.log_every_n_steps)
         values = {"loss": loss, "lr": rate, "tokens_per_second": _speed(state), **validated}
-        trainer.accelerator.log(values, step=step)
+        trainer.worker.log(values, step=step)
         if config.output_dir:
             path = Path(config.output_dir) / "metrics.jsonl"
             if not self.trimmed:
@@ -246,3 +245,39 @@ class MetricsLog(Callback):
             line = json.dumps(jsonable({"format_version": 1, "step": step, "epoch": state.epoch, **values}))
             with writing(path), path.open("a", encoding="utf-8") as file:
                 file.write(line + "\n")
+
+# %% ../../nbs/api/distillation/callbacks.ipynb #4c36a1ff
+def loss_picture(state: TrainingState, total_steps: int) -> bytes:
+    "The losses so far, as a PNG."
+    from matplotlib.figure import Figure  # a run outside Jupyter never draws
+
+    figure, picture = Figure(figsize=(6, 2.2), layout="constrained"), io.BytesIO()
+    ax = figure.subplots(subplot_kw={"xlim": (0, total_steps), "xlabel": "step", "ylabel": "loss"})
+    for history, style, name in ((state.loss_history, "-", "training"), (state.val_loss_history, "o", "validation")):
+        if history:
+            ax.plot(*zip(*history, strict=True), style, label=name)
+    ax.legend(frameon=False, loc="upper right")
+    figure.savefig(picture, dpi=80)
+    return picture.getvalue()
+
+# %% ../../nbs/api/distillation/callbacks.ipynb #ae88ca8a
+class LiveLoss(Callback):
+    "Draws nothing outside Jupyter, or when the log is silenced."
+
+    def on_fit_start(self, trainer: TrainingLoop) -> None:
+        self.is_wanted = in_notebook() and log.isEnabledFor(logging.INFO) and trainer.worker.is_main_process
+        self.drawn_at = time.monotonic()
+        self.output: Any = None
+
+    def on_step(self, trainer: TrainingLoop) -> None:
+        if not (self.is_wanted and trainer.state.loss_history) or time.monotonic() < self.drawn_at + 3:
+            return
+        from IPython.display import DisplayHandle, Image  # it is there if Jupyter is
+
+        picture, self.drawn_at = Image(loss_picture(trainer.state, trainer.total_steps)), time.monotonic()
+        if self.output:
+            self.output.update(picture)
+        else:
+            self.output = DisplayHandle()
+            self.output.display(picture)
+            trainer.cleanup.callback(self.output.update, {"text/plain": ""}, raw=True)

@@ -7,12 +7,18 @@ __all__ = ['precision_for', 'make_accelerator', 'shard_blocks', 'Engine', 'get_w
            'set_optimizer']
 
 # %% ../../nbs/api/distillation/engine.ipynb #fdc5d7f6
+import atexit
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from accelerate import PartialState
+from accelerate.tracking import GeneralTracker
+from accelerate.utils import get_cpu_distributed_information
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -22,7 +28,6 @@ from torch.nn.parallel import DistributedDataParallel
 from .config import TrainerConfig
 from .learner import Learner
 from .teachers import TeacherOutput
-from .worker import Worker
 from ..errors import ConfigError, StorageError
 from ..models.anatomy import block_stacks
 from ..models.loading import resolve_device
@@ -32,6 +37,47 @@ from ..processor import fast_products, is_quick_in_bf16
 from ..tasks.base import Item
 
 # %% ../../nbs/api/distillation/engine.ipynb #94ee5798
+def _leave_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    time.sleep(0.5)
+
+# %% ../../nbs/api/distillation/engine.ipynb #a6fb597b
+class Worker:
+    "This process, on `device` and with a `mixed_precision` of no, bf16 or fp16."
+
+    def __init__(self, device: torch.device, mixed_precision: str = "no") -> None:
+        self.device, self.mixed_precision = device, mixed_precision
+        self.scaler = torch.GradScaler(device.type) if mixed_precision == "fp16" else None
+        self.trackers: list[GeneralTracker] = []
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        if several := get_cpu_distributed_information().world_size > 1:
+            how: dict[str, Any] = {"backend": "gloo" if device.type == "cpu" else "nccl", "timeout": timedelta(days=1)}
+            PartialState(device.type == "cpu", **how)
+            if not dist.is_initialized():  # an earlier Accelerator took this for a single process
+                dist.init_process_group(**how)
+            atexit.unregister(_leave_group)  # an earlier worker's
+            atexit.register(_leave_group)
+        self.process_index, self.num_processes = (dist.get_rank(), dist.get_world_size()) if several else (0, 1)
+        self.is_main_process = self.process_index == 0
+
+    def autocast(self) -> AbstractContextManager:
+        "A context in which models run in this precision."
+        dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(self.mixed_precision)
+        return nullcontext() if dtype is None else torch.autocast(self.device.type, dtype)
+
+    def wait_for_everyone(self) -> None:
+        "Return when every process has called this."
+        if self.num_processes > 1:
+            dist.barrier()
+
+    def log(self, values: dict[str, Any], step: int | None = None) -> None:
+        "Send metrics to the trackers, which only the first process has."
+        for tracker in self.trackers:
+            tracker.log(values, step=step)
+
+# %% ../../nbs/api/distillation/engine.ipynb #6ff4592e
 def precision_for(device: torch.device, wanted: str, model: nn.Module | None = None) -> str:
     "What `auto` means on this device: no, bf16 or fp16. On a CPU that depends on the `model`."
     if wanted == "fp16" and device.type != "cuda":
@@ -43,14 +89,14 @@ def precision_for(device: torch.device, wanted: str, model: nn.Module | None = N
     return "no" if wanted == "auto" else wanted
 
 
-def make_accelerator(device: str = "auto", precision: str = "no", **settings: Any) -> Worker:
+def make_accelerator(device: str = "auto", precision: str = "no") -> Worker:
     "The worker for this process, which has joined the others."
-    return Worker(chosen := resolve_device(device), precision_for(chosen, precision), **settings)
+    return Worker(chosen := resolve_device(device), precision_for(chosen, precision))
 
 # %% ../../nbs/api/distillation/engine.ipynb #54429e4f
-def shard_blocks(model: nn.Module, accelerator: Worker) -> DeviceMesh:
+def shard_blocks(model: nn.Module, worker: Worker) -> DeviceMesh:
     "Shard each block over the processes, and return the mesh."
-    mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
+    mesh = init_device_mesh(worker.device.type, (worker.num_processes,))
     for stack in block_stacks(model).values():
         for block in stack:
             if not any(isinstance(parameter, DTensor) for parameter in block.parameters()):
@@ -64,14 +110,14 @@ _Teach = Callable[[Item], Sequence[TeacherOutput]]
 class Engine:
     "Runs a learner on this process's device, in step with the others."
 
-    def __init__(self, learner: Learner, config: TrainerConfig, accelerator: Worker) -> None:
-        self.learner, self.config, self.accelerator = learner, config, accelerator
-        self.scaler = accelerator.scaler or torch.GradScaler(enabled=False)
-        self.sharded = config.fsdp and accelerator.num_processes > 1
-        self.model: nn.Module = learner if self.sharded else learner.to(accelerator.device)
+    def __init__(self, learner: Learner, config: TrainerConfig, worker: Worker) -> None:
+        self.learner, self.config, self.worker = learner, config, worker
+        self.scaler = worker.scaler or torch.GradScaler(enabled=False)
+        self.sharded = config.fsdp and worker.num_processes > 1
+        self.model: nn.Module = learner if self.sharded else learner.to(worker.device)
         if self.sharded:
-            fully_shard(learner, mesh=shard_blocks(learner.student, accelerator), reshard_after_forward=True)
-        elif accelerator.num_processes > 1:
+            fully_shard(learner, mesh=shard_blocks(learner.student, worker), reshard_after_forward=True)
+        elif worker.num_processes > 1:
             self.model = DistributedDataParallel(learner, find_unused_parameters=True)
         self.trained = {name: p for name, p in learner.named_parameters() if p.requires_grad}
         groups = [
@@ -83,15 +129,15 @@ class Engine:
 
     def total(self, *values: Tensor | float) -> list[float]:
         "Each value, summed over the processes."
-        device = self.accelerator.device
+        device = self.worker.device
         local = torch.stack([torch.as_tensor(value, dtype=widest_float(device), device=device) for value in values])
-        if self.accelerator.num_processes > 1:
+        if self.worker.num_processes > 1:
             dist.all_reduce(local)
         return local.tolist()
 
     def _loss(self, item: Item, teach: _Teach) -> Tensor:
-        item = item.to(self.accelerator.device)
-        with self.accelerator.autocast():
+        item = item.to(self.worker.device)
+        with self.worker.autocast():
             return self.model(item, teach(item))
 
     def gradients(self, items: Sequence[Item], teach: _Teach) -> tuple[float, int]:
@@ -102,7 +148,7 @@ class Engine:
             syncing = nullcontext if number == len(items) else getattr(self.model, "no_sync", nullcontext)
             with syncing(), fast_products(self.learner.parameters()):
                 share = self._loss(item, teach) * (item.count / max(count, 1))
-                self.scaler.scale(share * self.accelerator.num_processes).backward()  # DDP and FSDP divide by it
+                self.scaler.scale(share * self.worker.num_processes).backward()  # DDP and FSDP divide by it
             mean = mean + share.detach()
         return self.total(mean)[0], int(count)
 

@@ -108,16 +108,16 @@ class Learner(nn.Module):
         labels_alone = getattr(self.config.distillation_loss, "alpha", 1) == 0 and not any(self.features)
         return [] if labels_alone and not item.sampled else teacher_outputs(teacher, item, *self.features)
 
-    def forward(self, item: Item, lessons: Sequence[TeacherOutput]) -> Tensor:
+    def forward(self, item: Item, answers: Sequence[TeacherOutput]) -> Tensor:
         ours, loss = self.reader.read(item, *self.features), self.config.distillation_loss
         if item.sampled and type(loss) is DistillationLoss:
             loss = replace(loss, alpha=1.0)
-        taught: Sequence[tuple[float, Outputs | TopK | None]] = lessons or [(1.0, None)]
+        taught: Sequence[tuple[float, Outputs | TopK | None]] = answers or [(1.0, None)]
         terms = [weight * self.output_term(loss, ours, theirs, item) for weight, theirs in taught]
         if self.progressive is not None:
-            terms.append(self.hidden_term(self.progressive, ours, lessons[0][1], item))
+            terms.append(self.hidden_term(self.progressive, ours, answers[0][1], item))
         if self.config.attention_transfer is not None:
-            terms.append(self.attention_term(self.config.attention_transfer, ours, lessons[0][1], item))
+            terms.append(self.attention_term(self.config.attention_transfer, ours, answers[0][1], item))
         return torch.stack(terms).sum()
 
     def output_term(self, loss: Callable, ours: Outputs, theirs: Outputs | TopK | None, item: Item) -> Tensor:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS
@@ -23,22 +23,20 @@ from .aligned import AlignedTeacher
 from .cache import CachedTeacher
 from entrenar.distillation.callbacks import (
     KeepUntrained,
+    LiveLoss,
     MetricsLog,
     ProgressBar,
     StopOnNonFinite,
     Validation,
 )
-from .checkpoints import Checkpoints
+from .checkpoints import Checkpoints, run_settings, weights_checksum
 from .config import TrainerConfig
-from .engine import Engine, get_weights, make_accelerator, precision_for, shard_blocks
-from .identity import run_settings, weights_checksum
+from .engine import Engine, Worker, get_weights, make_accelerator, precision_for, shard_blocks
 from .learner import Learner
-from .live import LiveLoss
 from .loader import StepLoader
-from .loop import validation_loss
+from .loop import TrainingLoop
 from .state import TrainingState
 from .teachers import ModuleTeacher, Teacher, members, teacher_outputs
-from .worker import Worker
 from ..errors import ConfigError, ModelError, require
 from ..evaluation.outputs import device_of, keeps_documents_apart
 from ..models.adapters import Full, Method, QLoRA, attach
@@ -48,17 +46,14 @@ from ..models.quantized import dequantizing
 from ..registry import as_task
 from ..tasks.base import Item, Task, task_for
 
-if TYPE_CHECKING:
-    from entrenar.distillation.trainer import DistillationTrainer
-
 # %% ../../nbs/api/distillation/setup.ipynb #0b1f67c4
 _STOCK = (ModuleTeacher, CachedTeacher)  # a user's own module or teacher may not expect bf16 on a CPU
 
 
 def start_run(
-    trainer: "DistillationTrainer", train: Iterable, valid: Iterable | None = None, resume: bool = False
-) -> None:
-    "Make a `DistillationTrainer` ready for its first step."
+    trainer: TrainingLoop, train: Iterable, valid: Iterable | None = None, resume: bool = False
+) -> Checkpoints | None:
+    "Make a trainer ready for its first step. Returns its checkpoints, if it has an `output_dir`."
     config, teacher, cleanup, on_policy = trainer.config, trainer.teacher, trainer.cleanup, trainer.on_policy
     if trainer.student is None:
         raise ConfigError("fit needs a student. Pass one to DistillationTrainer.")
@@ -70,18 +65,18 @@ def start_run(
         raise ConfigError("on_policy needs a causal language model that is not sharded.")
 
     is_stock = task.config is not None and all(isinstance(one, _STOCK) for _, one in members(teacher))
-    worker = trainer.accelerator = _start_worker(config, trainer.student if is_stock else None, cleanup)
+    worker = trainer.worker = _start_worker(config, trainer.student if is_stock else None, cleanup)
     place = (worker.process_index, worker.num_processes)
     trainer.train = StepLoader(train, task, config, *place)
     trainer.valid = None if valid is None else StepLoader(valid, task, config, *place)
     trainer.steps_per_epoch = config.steps_per_epoch or trainer.train.steps_per_pass
     trainer.total_steps = config.epochs * trainer.steps_per_epoch if config.max_steps is None else config.max_steps
 
-    trainer.checkpoints = None
+    checkpoints = None
     if config.output_dir:
         settings = run_settings(trainer)
-        trainer.checkpoints = Checkpoints(Path(config.output_dir) / "checkpoints", settings)
-        trainer.checkpoints.claim(trainer, resume)
+        checkpoints = Checkpoints(Path(config.output_dir) / "checkpoints", settings)
+        checkpoints.claim(trainer, resume)
     elif resume:
         raise ConfigError("resume needs the output_dir that holds the checkpoints.")
 
@@ -99,7 +94,7 @@ def start_run(
         _check_data(model.to(worker.device), loaders)
 
     student = trainer.student = _trainable(trainer.student, config.fine_tune.method, worker)
-    if trainer.checkpoints:  # which hold only the weights that are trained
+    if checkpoints:  # which hold only the weights that are trained
         settings["frozen_student_weights"] = weights_checksum(student, frozen_only=True)
     cleanup.callback(student.train, student.training)
     trainer.student = copy.deepcopy(student) if sharded else student.to(worker.device)
@@ -111,12 +106,13 @@ def start_run(
     if sharded:
         cleanup.push(lambda failed, *_: None if failed else setattr(trainer, "student", _write_back(engine, student)))
 
-    validation = trainer.valid and Validation(validation_loss)
+    validation = trainer.valid and Validation(TrainingLoop.validation_loss)
     is_candidate = all(getattr(own, "finished", True) and not hasattr(own, "best_trained") for own in trainer.callbacks)
     untrained = trainer.valid and trainer.total_steps and is_candidate and KeepUntrained()
-    built_in = [untrained, StopOnNonFinite(), validation, ProgressBar(), LiveLoss(), MetricsLog(), trainer.checkpoints]
+    built_in = [untrained, StopOnNonFinite(), validation, ProgressBar(), LiveLoss(), MetricsLog(), checkpoints]
     trainer.active_callbacks = [*trainer.callbacks, *filter(None, built_in)]
     trainer.state = TrainingState(trainer.state.clock)
+    return checkpoints
 
 # %% ../../nbs/api/distillation/setup.ipynb #0d0d77aa
 def _models_of(teacher: Teacher) -> list[nn.Module]:
@@ -170,7 +166,7 @@ def _start_worker(config: TrainerConfig, student: nn.Module | None, cleanup: Exi
         if config.tracker == "tensorboard" and not config.output_dir:
             raise ConfigError("tracker tensorboard needs an output_dir to write in.")
     precision = precision_for(resolve_device(config.device), config.fine_tune.mixed_precision, student)
-    worker = make_accelerator(config.device, precision, project_dir=config.output_dir)
+    worker = make_accelerator(config.device, precision)
     if config.fsdp and (worker.mixed_precision == "fp16" or isinstance(config.fine_tune.method, QLoRA)):
         raise ConfigError("fsdp works with neither fp16 nor QLoRA. Use bf16 and LoRA.")
     if config.fsdp and worker.num_processes == 1:

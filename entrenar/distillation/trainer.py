@@ -12,37 +12,22 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
-from .checkpoints import Checkpoints
 from .config import FineTuneConfig, TrainerConfig
-from .engine import Engine
-from .loader import StepLoader
-from .loop import run_loop
+from .loop import TrainingLoop
 from .sampling import OnPolicy
 from .setup import start_run
 from .state import TrainingState
 from .teachers import TeacherLike, as_teacher, teaches_itself
-from .worker import Worker
-from ..errors import ConfigError
+from ..errors import ConfigError, NumericalError
 from ..models.adapters import Full
 from ..models.memory import ModelShape
 from ..options.wording import keywords_of, speaking_of
 
 # %% ../../nbs/api/distillation/trainer.ipynb #9a96c350
-class DistillationTrainer:
+class DistillationTrainer(TrainingLoop):
     "Trains `student`, in place, to imitate `teacher`."
-
-    # The parts of a run, which are there once `fit` has started.
-    cleanup: ExitStack
-    accelerator: Worker
-    vocab_size: int | None  # real tokens, for a language model
-    train: StepLoader
-    valid: StepLoader | None
-    steps_per_epoch: int
-    total_steps: int
-    checkpoints: Checkpoints | None
-    engine: Engine
-    active_callbacks: list[object]  # yours, and then the built-in ones
 
     def __init__(
         self,
@@ -50,7 +35,8 @@ class DistillationTrainer:
         teacher: TeacherLike,  # a model, a list of them, or anything with the methods of `TeacherModel`
         student: nn.Module | None = None,  # without one, the trainer can only estimate and simulate
         *,
-        tokenizer: Any = None,  # tells real tokens from a head's spare rows; a masked model needs it
+        tokenizer: PreTrainedTokenizerBase
+        | None = None,  # tells real tokens from a head's spare rows; a masked model needs it
         callbacks: Sequence[object] = (),  # each has some of the methods of `Callback`
         on_policy: OnPolicy | None = None,
         kept_blocks: Sequence[int] | None = None,  # the teacher's blocks that the student's came from
@@ -68,8 +54,17 @@ class DistillationTrainer:
         "Train on a `Dataset` or a `DataLoader`. With `valid`, the student ends with its best weights, even its first."
         keywords = keywords_of(TrainerConfig, FineTuneConfig, arguments=["resume", "alpha"])
         with speaking_of(keywords), ExitStack() as self.cleanup, torch.inference_mode(False), torch.enable_grad():
-            start_run(self, train, valid, resume)
-            run_loop(self, resume)
+            checkpoints = start_run(self, train, valid, resume)
+            self.emit("on_fit_start")
+            if checkpoints and resume:
+                checkpoints.restore(self)
+            try:
+                self.take_steps()
+            except NumericalError:
+                if checkpoints:  # the weights are still those of the last good step
+                    checkpoints.save(self)
+                raise
+            self.emit("on_fit_end")
         return self.state
 
     def compute_loss(

@@ -29,7 +29,7 @@ from .gguf_layout import gguf_layout
 from .gguf_mixes import usual_type
 from .gguf_runtime import RunsInLlamaCpp, read_header
 from .gguf_tokenizer import FileTokenizer, file_tokenizer
-from ..merging.checkpoints import adapter_config
+from ..merging.adapters import adapter_config
 from ..models.loading import auto_class
 from ..models.memory import empty_model
 from ..models.provenance import hub_name, provenance, read_card

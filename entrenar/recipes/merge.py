@@ -15,7 +15,7 @@ from typing import Any
 from ..artifact import location_of, unwrapped
 from ..console import collect_warnings
 from ..files import writing
-from ..merging import streaming
+from ..merging.streaming import Merger
 from ..models.loading import quiet_transformers
 from ..options.schema import takes
 from ..options.verbs import MergeOptions
@@ -55,7 +55,7 @@ def merge(
     given = [_on_disk(model, scratch.path / f"model{n}", tokenizer, trust) for n, model in enumerate(models, 1)]
     base_name, base_place = (None, None) if base is None else _on_disk(base, scratch.path / "base", tokenizer, trust)
     with collect_warnings(echo=False):  # the step's check gives these
-        opened = streaming.Merge([place for _, place in given], replace(settings, base=base_place), 0, trust)
+        opened = Merger([place for _, place in given], replace(settings, base=base_place), 0, trust)
     inputs = [Artifact(*at, one.config, opened.tokenizer, trust) for at, one in zip(given, opened.models, strict=True)]
     step = Merge.of(settings, base=opened.base and opened.base.name, base_name=base_name or opened.base_name)
     steps = [step, Export(), EvaluateMerge(merge=step, brief=True)]

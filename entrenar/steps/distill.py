@@ -21,6 +21,7 @@ from ..data.examples import Dataset
 from ..data.shared_template import add_stop_token
 from ..distillation.cache import CachedTeacher
 from ..distillation.callbacks import KeepUntrained, KeepUntrainedBySample
+from ..distillation.checkpoints import claim_checkpoints
 from ..distillation.config import FineTuneConfig, TrainerConfig
 from ..distillation.sampling import OnPolicy
 from ..distillation.teachers import Ensemble
@@ -35,7 +36,6 @@ from ..pruning.zeros import find_masks
 from ..quantization.training import QuantizationAware
 from .aligned import fidelity_of, teacher_fidelity, teacher_for
 from .base import Cost, Step, bf16_share, pass_flops, require_data, shape_of
-from .checkpoints import claim_checkpoints
 from .context import Context, usual_length, window_length
 from .memory import advice, memory_for_each_process, memory_parts, method_of
 from .precision import Fidelity

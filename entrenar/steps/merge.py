@@ -19,8 +19,8 @@ from ..console import collect_warnings
 from ..errors import ConfigError, ModelError
 from ..evaluation.cost import weight_bytes
 from ..files import atomic
-from ..merging import streaming
-from ..merging.checkpoints import Adapted, reference_model
+from ..merging.adapters import Adapted, reference_model
+from ..merging.streaming import Merger
 from ..models.loading import load_config, load_model, model_folder
 from ..models.sentence_modules import SentenceModules
 from ..options.verbs import MergingOptions
@@ -49,11 +49,11 @@ class Merge(Step, MergingOptions):
     name, learns = "merging", False
     base_name: str | None = None  # what the report calls the base, if not by its place
 
-    def merger(self, context: Context, quiet: bool = True) -> streaming.Merge:
+    def merger(self, context: Context, quiet: bool = True) -> Merger:
         "The models, checked against each other."
         places = [str(one.location) for one in context.originals]
         with collect_warnings(echo=not quiet):
-            return streaming.Merge(places, self, context.options.seed, context.options.trust_remote_code)
+            return Merger(places, self, context.options.seed, context.options.trust_remote_code)
 
     def inputs(self) -> list[Path]:
         return [model_folder(self.base)] if self.base else []
@@ -104,7 +104,7 @@ class EvaluateMerge(Evaluate):
             scratch, place = Scratch(), model.name
             if isinstance(model, Adapted):
                 alone = MergingOptions(base=model.base.name, dtype="float32")
-                streaming.Merge([model.name], alone, 0, artifact.trust).save(scratch.path)
+                Merger([model.name], alone, 0, artifact.trust).save(scratch.path)
                 artifact.task.save_side_files(scratch.path)
                 place = str(scratch.path)
             one = load_model(place, "float32", device, artifact.trust)
