@@ -9,12 +9,9 @@ __all__ = []
 import importlib
 import pkgutil
 from functools import cached_property
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from .errors import ConfigError, did_you_mean
-
-if TYPE_CHECKING:
-    from entrenar.tasks.base import Task
 
 # %% ../nbs/api/registry.ipynb #bc627f1c
 _Member = TypeVar("_Member")
@@ -45,9 +42,4 @@ class Registry(Generic[_Member]):
         return self.members[name]
 
 # %% ../nbs/api/registry.ipynb #31459a26
-TASKS: "Registry[type[Task]]" = Registry("task", "entrenar.tasks")
-
-
-def as_task(task: "str | Task") -> "Task":
-    "A task as it is, or the one of that name."
-    return TASKS[task]() if isinstance(task, str) else task
+TASKS: Registry[Any] = Registry("task", "entrenar.tasks")  # of subclasses of `Task`

@@ -12,16 +12,12 @@ import numbers
 import re
 import unicodedata
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .columns import BESIDE_IDS, is_number, plain
 from .display import quoted
 from .examples import IGNORE, Example, as_ids
 from ..errors import DataError, spell
-from ..registry import as_task
-
-if TYPE_CHECKING:
-    from entrenar.tasks.base import Task
 
 # %% ../../nbs/api/data/cells.ipynb #764f86ce
 def as_text(value: Any, name: Any) -> str:
@@ -68,13 +64,14 @@ class DecimalMarks:
     def __init__(self) -> None:
         self.has_decimal_comma, self.in_doubt = False, dict[str, tuple[str, str]]()
 
-    def note(self, where: str, value: Any) -> None:
-        "Take account of one score."
+    def read(self, where: str, value: Any) -> float:
+        "One score, as `as_score` reads it."
         if isinstance(value, str) and (found := re.fullmatch(r"[-+]?(\d*)([.,])(\d+)", value.strip())):
             if re.fullmatch(r"[1-9]\d{0,2}", found[1]) and len(found[3]) == 3:
                 self.in_doubt.setdefault(found[2], (where, found[0]))
             else:
                 self.has_decimal_comma |= found[2] == ","
+        return as_score(value)
 
     def check(self) -> None:
         "Once all have been noted."
@@ -178,11 +175,13 @@ def as_messages(value: Any, name: Any, role: str) -> list[dict[str, Any]]:
     return [{"role": role, "content": text}] if (text := as_text(value, name)).strip() else []
 
 # %% ../../nbs/api/data/cells.ipynb #d298dafb
-def as_example(cell: Mapping[str, Any], task: "str | Task") -> Example:
-    "The example in the cell that has the role `ids`, and in those that go with it."
+def as_example(cell: Mapping[str, Any], labels_are_targets: bool = False) -> Example:
+    "The example in the cell that has the role `ids`, and in those that go with it. transformers calls a decoder's target `labels`."
     lists = {role: as_list(cell[role], role) for role in ("ids", *BESIDE_IDS) if cell.get(role) is not None}
     ids, positions = lists.get("ids", []), lists.get("positions")
-    labels, targets = as_task(task).id_columns(lists.get("labels"), lists.get("targets"))
+    labels, targets = lists.get("labels"), lists.get("targets")
+    if labels_are_targets:
+        labels, targets = None, [token for token in targets or labels or [] if token != IGNORE]
     if "lengths" in lists:
         if sum(lengths := as_ids(lists["lengths"], "seq_lengths")) != len(ids):
             raise DataError(f"seq_lengths adds up to {sum(lengths)}, and there are {len(ids)} input_ids.")

@@ -10,10 +10,13 @@ import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
 from .examples import IGNORE
+from .records import Record
+from .store import Document
 from entrenar.data.templates import (
     ANSWER,
     MARKED,
@@ -140,6 +143,18 @@ class ChatEncoder:
         text = template.render(messages)
         self.unused.update(dict.fromkeys(unused_fields(template, messages, text, list(keywords or ())), 1))
         return self.labelled(text, [part for turn in turns for part in _written(template, text, messages, turn)])
+
+    def document(self, record: Record) -> Document | None:
+        "A chat, a prompt with its completion, or segments, with the labels as the second sequence. None if it has none."
+        if not (turns := answers(record.messages, record.first_answer)):
+            return None
+        if record.kind == "segments":
+            texts = [message["content"] for message in record.messages]
+            edges = [0, *accumulate(map(len, texts))]
+            ids, labels = self.labelled("".join(texts), [(edges[turn], edges[turn + 1]) for turn in turns])
+        else:
+            ids, labels = self(record.messages, record.first_answer, record.kind == "prompt", record.keywords)
+        return Document([ids], labels, bare=False) if any(label != IGNORE for label in labels) else None
 
     def labelled(self, text: str, stretches: Sequence[tuple[int, int]]) -> tuple[list[int], list[int]]:
         "The ids of `text`, with labels on these stretches of its characters. No special token is added."

@@ -7,8 +7,8 @@ __all__ = ['class_index', 'DocumentEncoder']
 
 # %% ../../nbs/api/data/documents.ipynb #18628f0c
 import math
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, takewhile
 from typing import Any
 
@@ -22,7 +22,7 @@ from .examples import IGNORE, Example
 from .records import Record, RecordReader
 from .shapes import is_bookkeeping
 from .store import Document, text_key
-from .tokenizing import MAX_UNCUT, Frame, encode, encode_stream
+from .tokenizing import MAX_UNCUT, encode, encode_stream
 from ..errors import DataError, spell
 
 # %% ../../nbs/api/data/documents.ipynb #7e00eaef
@@ -72,10 +72,6 @@ def _is_short(record: Record) -> bool:
     return record.kind == "text" and isinstance(record.text, str) and len(record.text) <= BLOCK
 
 
-def _tail(text: str | TextFile) -> str:
-    return "".join(deque(text.blocks(), 2) if isinstance(text, TextFile) else [text])[-200:]
-
-
 def _stream(tokenizer: Any, record: Record) -> Iterator[list[int]]:
     text = record.text
     blocks = text.blocks() if isinstance(text, TextFile) else (text[i : i + BLOCK] for i in range(0, len(text), BLOCK))
@@ -102,54 +98,57 @@ def joined(messages: Sequence[dict[str, Any]]) -> str:
 class DocumentEncoder:
     "The records of a `RecordReader` as documents for the store. `counts` says what was left out."
 
-    grouped = False  # whether the records that have the same first text are scored together, as a query's passages are
-
-    def __init__(self, reader: RecordReader, tokenizer: Any, label_names: Sequence[str] | None = None) -> None:
-        self.reader, self.task, self.tokenizer = reader, reader.task, tokenizer
-        self.label_names = label_names or reader.model_task.label_names
-        self.chat = ChatEncoder(tokenizer, reader.options.use_chat_template)
-        self.opening, self.vocabulary = Frame.of(tokenizer).prefix, len(tokenizer)
-        self.closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    def __init__(self, reader: RecordReader, tokenizer: Any) -> None:
+        self.reader, self.layout, self.tokenizer = reader, reader.layout, tokenizer
+        self.chat, self.vocabulary = ChatEncoder(tokenizer, reader.options.use_chat_template), len(tokenizer)
         self.counts, self.labels, self.marks = Counter[str](), Counter[str](), DecimalMarks()
-        self.chats: dict[Any, Record] = {}  # the first of each shape
-        self.findings: dict[str, Any] = {}  # what a task's own encoder found out about the data as a whole
+        self.chats: dict[Any, Record] = {}  # the first of each shape, if they are laid out by a template
+        self.findings: dict[str, Any] = {}  # what it found out about the data as a whole
 
-    def _document(self, record: Record, ids: list[int] | None, lone: bool) -> Document | None:
-        task = self.reader.model_task
+    def from_ids(self, example: Example) -> Document:
+        "What is stored of a record that was tokenised already."
+        return Document([example.input_ids], bare=False)
+
+    def from_messages(self, record: Record) -> Document | None:
+        "What is stored of a chat, or of a prompt with its completion. None if it lacks an answer that is needed."
+        self.note_unused(record)
+        return Document(encode(self.tokenizer, [joined(record.messages)]))
+
+    def note_unused(self, record: Record) -> None:
+        "Count the fields of a chat that are lost when only its words are read."
+        fields = {
+            f"{turn['role']}.{key}" for turn in record.messages for key in turn.keys() - {"role", "content", "weight"}
+        }
+        self.chat.unused.update([*sorted(fields), *record.keywords])
+
+    def from_text(self, record: Record, stretches: Iterable[list[int]], is_only: bool) -> Document:
+        "What is stored of a text, given its ids. `is_only` says that it is a text file, and all the data."
+        return Document(stretches, None if record.pair is None else encode(self.tokenizer, [record.pair])[0])
+
+    def scores(self, record: Record) -> list[float]:
+        "The real-valued labels of a record, as many for each. NaN stands for one that it lacks."
+        return [self.marks.read(record.where, record.label)]
+
+    def document(self, record: Record, ids: list[int] | None, is_only: bool) -> Document | None:
+        "The document of any record, with its label. `ids` are those of a short text, which is tokenised ahead."
         if record.example is not None:
             _check_ids(record.example, self.vocabulary)
-            document = task.from_ids(record.example)
+            document = self.from_ids(record.example)
         elif record.messages:
-            self._note(record)
-            return task.from_messages(record, self.chat)
+            return self.from_messages(record)
         else:
-            stretches: Iterable[list[int]] = _stream(self.tokenizer, record) if ids is None else [ids]
-            pair = encode(self.tokenizer, [record.pair])[0] if record.pair is not None else None
-            closing = [] if lone or self.chat.ending(_tail(record.text)) else self.closing
-            document = Document(stretches if lone else task.delimit(stretches, self.opening, closing), pair)
-        if task.reads_scores:
-            document.scores = task.read_scores(record)
-            label = record.label  # a text that gives several scores is a list, and its commas are not decimal
-            cells = label.values() if isinstance(label, Mapping) else label if isinstance(label, list) else ()
-            for cell in cells or [label] * (len(document.scores) == 1 and not math.isnan(document.scores[0])):
-                self.marks.note(record.where, cell)
+            document = self.from_text(record, _stream(self.tokenizer, record) if ids is None else [ids], is_only)
+        if self.layout.reads_scores:
+            document.scores = self.scores(record)
             self.counts["unlabelled" if all(map(math.isnan, document.scores)) else "labelled"] += 1
-        elif task.reads_labels:
-            document.class_label = task.read_label(record, self.label_names)
+        elif self.layout.reads_labels:
+            document.class_label = class_index(record.label, self.layout.label_names, record.class_names)
             self.counts["unlabelled" if document.class_label == IGNORE else "labelled"] += 1
             self.labels[str(record.label).strip().removesuffix(".0")] += 1
         return document
 
-    def _note(self, record: Record) -> None:
-        fields = {(message["role"], str(key)) for message in record.messages for key in message}
-        if not self.reader.model_task.continues_text:  # it reads the contents alone
-            extras = sorted(f"{role}.{key}" for role, key in fields if key not in ("role", "content", "weight"))
-            self.chat.unused.update([*extras, *record.keywords])
-        elif record.kind != "segments" and len(self.chats) < 32:
-            self.chats.setdefault((frozenset(fields), *record.keywords, min(len(record.messages), 4)), record)
-
     def _checked(self, record: Record) -> Record:
-        if record.pair is not None and not self.reader.model_task.whole_texts:
+        if record.pair is not None and not self.layout.whole_texts:
             record.text, record.pair = f"{record.text}\n{record.pair}", None
         if len(record.pair or "") + _size(record) > MAX_UNCUT:
             raise too_large(record.where, MAX_UNCUT)
@@ -163,7 +162,7 @@ class DocumentEncoder:
             turns = [message for message in record.messages if message["role"] != "system"]
             prompt = joined(list(takewhile(lambda message: message["role"] != "assistant", turns)) or turns)
             whole, texts = joined(record.messages), [record.context, prompt] if record.context else [prompt]
-        elif self.grouped:  # a wrong passage is there for many queries, and says nothing of this one
+        elif self.layout.grouped:  # a wrong passage is there for many queries, and says nothing of this one
             is_right = is_number(record.label) and as_score(record.label) > 0
             whole, texts = f"{record.text}\0{record.pair}", [record.text, *[record.pair or ""] * is_right]
         else:
@@ -179,12 +178,12 @@ class DocumentEncoder:
     def __iter__(self) -> Iterator[Document]:
         records = map(self._checked, self.records())
         first = list(islice(records, 2))
-        lone = len(first) == 1 and self.reader.summary["format"] == "text"
+        is_only = len(first) == 1 and self.reader.summary["format"] == "text"
         for group in _groups(chain(first, records)):
             short = iter(encode(self.tokenizer, [str(record.text) for record in group if _is_short(record)]))
             for record in group:
                 try:
-                    document = self._document(record, next(short) if _is_short(record) else None, lone)
+                    document = self.document(record, next(short) if _is_short(record) else None, is_only)
                 except DataError as error:
                     raise DataError(f"{record.where}: {error}") from None
                 if document is None:
@@ -192,9 +191,10 @@ class DocumentEncoder:
                 else:
                     document.keys, document.source = self.keys(record), record.source
                     yield document
-        self._review()
+        self.review()
 
-    def _review(self) -> None:
+    def review(self) -> None:
+        "Once all the records have gone by: refuse, or warn of, what shows only in the whole."
         name, counts = self.reader.name, self.counts
         self.marks.check()
         if self.labels.keys() == {"-1", "1"} and counts["unlabelled"]:
@@ -212,5 +212,3 @@ class DocumentEncoder:
         ]:
             cause = "the chat template leaves out" if self.chat.templated else "this model's input has no place for"
             log.warning(f"{name}: {cause} some or all of {', '.join(fields[:20])}.")
-        if self.reader.model_task.continues_text and self.reader.kinds["chat"] and not self.chat.templated:
-            log.warning(f"{name}: with no chat template, turns are laid out as 'User: ...' and 'Assistant: ...'.")

@@ -7,20 +7,17 @@ __all__ = ['Frames', 'Fitter']
 
 # %% ../../nbs/api/data/fitting.ipynb #abceda0c
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..console import log
-from .examples import Dataset, Example, LazyExamples
+from .columns import Schema
+from .examples import IGNORE, Dataset, Example, LazyExamples
 from .splitting import cut_spans
 from .store import TokenStore
 from .tokenizing import Frame
 from ..errors import ConfigError, DataError, advice, spell
-from ..registry import as_task
-
-if TYPE_CHECKING:
-    from entrenar.tasks.base import Task
 
 # %% ../../nbs/api/data/fitting.ipynb #3c8121e9
 def _count_left_out(name: str, excess: np.ndarray, useless: int, seq_len: int) -> dict[str, int]:
@@ -53,31 +50,22 @@ NO_FRAME = Frame([], [], [])
 
 # %% ../../nbs/api/data/fitting.ipynb #85aa877d
 class Fitter:
-    "Makes the examples of one task from spans of a store."
+    "Makes examples from spans of a store."
+
+    packs = False  # whether several examples may share a window
 
     def __init__(
-        self, store: TokenStore, tokenizer: Any, task: "str | Task", findings: dict[str, Any] | None = None
+        self, store: TokenStore, tokenizer: Any, schema: Schema, findings: dict[str, Any] | None = None
     ) -> None:
-        self.store, self.model_task = store, as_task(task)
-        self.task, self.frames = self.model_task.name, self.model_task.frames(store, tokenizer)
-        self.opening = self.model_task.opening(tokenizer)
-        self.findings = findings or {}  # of the encoder that filled the store
-
-    def _opens(self, documents: np.ndarray, places: np.ndarray | int) -> np.ndarray:
-        firsts = self.store.ids[self.store.index["start"][documents] + places]
-        return firsts == self.opening[0] if self.opening else np.zeros(len(documents), dtype=bool)
-
-    def _wants_opening(self, documents: np.ndarray) -> np.ndarray:
-        "Ids that came without it are left as they came."
-        return self.can_cut(documents) & ((self.store.index["bare"][documents] == 1) | self._opens(documents, 0))
-
-    def lacks_opening(self, spans: np.ndarray) -> np.ndarray:
-        "Whether each span is a window that has yet to get the task's `opening`."
-        return self._wants_opening(spans[:, 0]) & ~self._opens(spans[:, 0], spans[:, 1])
+        self.store, self.schema, self.findings = store, schema, findings or {}  # those of the encoder that filled it
+        text = Frame.of(tokenizer) if store.index["bare"].any() else NO_FRAME
+        self.frames = Frames(text, Frame.of(tokenizer, pair=True) if schema.whole_texts else NO_FRAME, NO_FRAME)
+        self.opening: list[int] = []  # what a document starts with, and each window of it must start with too
 
     def can_cut(self, documents: Any) -> Any:
-        "Whether each of these documents is plain text, which may be cut anywhere."
-        return self.model_task.can_cut(self.store.index[documents])
+        "Whether each of these documents is running text, which may be cut anywhere."
+        rows = self.store.index[documents]
+        return (rows["second_length"] < 0) & (rows["bare"] == 1) & (not self.schema.whole_texts)
 
     def framed_lengths(self, spans: np.ndarray) -> np.ndarray:
         "The length of each span as a text of its own, with the special tokens that it still lacks."
@@ -88,10 +76,32 @@ class Fitter:
         frames = self.frames if self.store.index["bare"][span[0]] else Frames(NO_FRAME, NO_FRAME, NO_FRAME)
         return self.store.read(*span), self.store.read_second(span[0]), frames
 
+    def windows(self, spans: np.ndarray, seq_len: int) -> np.ndarray:
+        "The spans that become examples."
+        room = seq_len - self.frames.text.size
+        return cut_spans(spans, np.where(self.can_cut(spans[:, 0]), room, spans[:, 2] - spans[:, 1]))
+
+    def useful(self, name: str, spans: np.ndarray, seq_len: int) -> np.ndarray:
+        "Whether each span of the data called `name` has something to predict in its first `seq_len` tokens."
+        return np.ones(len(spans), dtype=bool)
+
+    def lengths(self, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        "The framed length of each span's input, and of its decoder's target, before any truncation."
+        rows, lengths = self.store.index[spans[:, 0]], spans[:, 2] - spans[:, 1]
+        text, pair, _ = (rows["bare"] * frame.size for frame in self.frames)
+        return lengths + np.where(rows["second_length"] < 0, text, rows["second_length"] + pair), np.zeros_like(lengths)
+
+    def example(self, span: np.ndarray, seq_len: int) -> Example:
+        "The example of at most `seq_len` tokens for one span: document, start, stop."
+        ids, second, frames = self.read(span)
+        ids, types = (frames.text if second is None else frames.pair).around(ids, second or [], seq_len)
+        label, scores = self.store.index["class_label"][span[0]], self.store.scores[span[0]].tolist() or None
+        return Example(ids, class_label=None if label == IGNORE else label, scores=scores, token_type_ids=types)
+
     def _shuffled(self, spans: np.ndarray, seed: int) -> np.ndarray:
         "In a random order that keeps together what is scored together. The short last window of a text goes last."
         documents, sizes, plain = spans[:, 0], spans[:, 2] - spans[:, 1], self.can_cut(spans[:, 0])
-        if self.model_task.encoder.grouped:
+        if self.schema.grouped:
             units = np.unique(self.store.keys[documents, 1], return_inverse=True)[1]
         else:
             units = np.cumsum(plain | (np.diff(documents, prepend=-1) != 0)) - 1
@@ -102,12 +112,8 @@ class Fitter:
         "The examples in `spans`, each of at most `seq_len` tokens. With a `seed`, any first few are a fair sample."
         if seq_len <= (added := max(len(self.opening), *(frame.size for frame in self.frames))):
             raise ConfigError(f"seq_len must be above {added}, to leave room beside the tokenizer's special tokens.")
-        task, plain = self.model_task, self.can_cut(spans[:, 0])
-        taken = len(self.opening) * self._wants_opening(spans[:, 0])  # every window gets it back
-        spans = spans + np.outer(taken * self._opens(spans[:, 0], spans[:, 1]), [0, 1, 0])
-        spans = cut_spans(spans, np.where(plain, seq_len - self.frames.text.size - taken, spans[:, 2] - spans[:, 1]))
-        spans = task.windows(self, spans, seq_len)
-        useful = task.useful(self, name, spans, seq_len)
+        spans = self.windows(spans, seq_len)
+        useful = self.useful(name, spans, seq_len)
         spans, useless = spans[useful], int((~useful).sum())
         if not len(spans):
             raise DataError(
@@ -115,12 +121,11 @@ class Fitter:
                 f"Raise {spell('seq_len')} above the length of the prompts, or check the labels."
             )
         spans = spans if seed is None else self._shuffled(spans, seed)
-        inputs, targets = task.lengths(self, spans)
+        inputs, targets = self.lengths(spans)
         excess = np.maximum(inputs - seq_len, 0) + np.maximum(targets - seq_len, 0)
         counts = _count_left_out(name, excess, useless, seq_len)
-        examples = LazyExamples(np.minimum(inputs, seq_len), partial(self._example, spans, seq_len))
-        task.check_examples(dataset := Dataset(name, examples, counts))
-        return dataset
+        examples = LazyExamples(np.minimum(inputs, seq_len), partial(self._example_at, spans, seq_len))
+        return Dataset(name, examples, counts)
 
-    def _example(self, spans: np.ndarray, seq_len: int, index: int) -> Example:
-        return self.model_task.example(self, spans[index], seq_len)
+    def _example_at(self, spans: np.ndarray, seq_len: int, index: int) -> Example:
+        return self.example(spans[index], seq_len)

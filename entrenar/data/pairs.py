@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from ..console import log
 from .cells import as_score
@@ -123,14 +124,18 @@ def _filled(name: str, lists: dict[str, list[Record]], passages: list[str]) -> I
 
 
 class PairEncoder(DocumentEncoder):
-    "Makes the pairs that the data lacks, and notes how many."
+    "Makes the pairs that the data lacks, and notes how many. `prompt` goes before each query."
 
-    grouped = True
+    def __init__(self, reader: RecordReader, tokenizer: Any, needs_pairs: bool = False, prompt: str = "") -> None:
+        super().__init__(reader, tokenizer)
+        self.needs_pairs, self.prompt = needs_pairs, prompt
 
     def records(self) -> Iterator[Record]:
-        for record in paired(self.reader, getattr(self.reader.model_task, "needs_pairs", False)):
+        for record in paired(self.reader, self.needs_pairs):
             if record.kind == "made":
                 self.findings["made_pairs"] = self.findings.get("made_pairs", 0) + 1
+            if isinstance(record.text, str):
+                record.text = self.prompt + record.text
             yield replace(record, kind="text") if record.pair is not None else record
         if made := self.findings.get("made_pairs"):
             log.info(f"{self.reader.name}: made {made:,} pairs of a query and a passage, by BM25 and at random.")

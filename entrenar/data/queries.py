@@ -8,7 +8,7 @@ __all__ = ['QueryLayout']
 # %% ../../nbs/api/data/queries.ipynb #1e418e3a
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .cells import as_list, as_text
 from .columns import named_columns, plain
@@ -18,9 +18,6 @@ from .records import DataLayout, Record
 from .sources import DataSource
 from ..errors import DataError
 from ..options.data import DataOptions
-
-if TYPE_CHECKING:
-    from entrenar.tasks.base import Task
 
 # %% ../../nbs/api/data/queries.ipynb #0e23cd8e
 _NAMES = {
@@ -91,17 +88,15 @@ class QueryLayout(DataLayout):
     def reshape(self, source: DataSource) -> DataSource:
         return Questions().reshape(source)
 
-    def columns(
-        self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions, task: "Task"
-    ) -> dict[str, Any]:
+    def columns(self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions) -> dict[str, Any]:
         flagged = named_columns(source.name, rows, options, {})
         roles = {} if flagged.keys() - {"label"} else _roles([key for row in rows for key in row])
-        return roles | flagged if roles else super().columns(source, rows, options, task)
+        return roles | flagged if roles else super().columns(source, rows, options)
 
-    def records(self, where: str, row: Mapping[Any, Any], columns: Mapping[str, Any], task: "Task") -> list[Record]:
+    def records(self, where: str, row: Mapping[Any, Any], columns: Mapping[str, Any]) -> list[Record]:
         roles, is_usual = _roles(list(row)), not {"query", "passage"} & columns.keys()
         if is_usual and (not roles or columns.get("text") in row or "text" not in columns):
-            return super().records(where, row, columns, task)
+            return super().records(where, row, columns)
         if not (roles := roles or {role: key for role, key in columns.items() if key in row}):
             raise DataError(f"this record has no query and no passage, only {quoted(list(row), 80)}.")
         roles |= {"label": columns["label"]} if columns.get("label") in row else {}

@@ -12,7 +12,7 @@ import random
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .cells import as_list, as_text
 from .columns import is_number, named_columns
@@ -22,9 +22,6 @@ from .records import DataLayout, Record
 from .sources import DataSource
 from ..errors import DataError, spell
 from ..options.data import DataOptions
-
-if TYPE_CHECKING:
-    from entrenar.tasks.base import Task
 
 # %% ../../nbs/api/data/questions.ipynb #043e01a6
 def _flat(rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
@@ -87,9 +84,7 @@ class Questions(DataLayout):
     def reshape(self, source: DataSource) -> DataSource:
         return replace(source, rows=_flat(source.rows))
 
-    def columns(
-        self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions, task: "Task"
-    ) -> dict[str, Any]:
+    def columns(self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions) -> dict[str, Any]:
         names = {
             "text": ("question", "query"),
             "pair": ("context", "passage", "paragraph", "document", "text"),
@@ -100,11 +95,11 @@ class Questions(DataLayout):
         if found.keys() >= {"text", "pair"}:
             roles = {"question": "text", "passage": "pair", "answers": "label", "start": "start"}
             return {role: found[flag] for role, flag in roles.items() if flag in found}
-        return super().columns(source, rows, options, task)
+        return super().columns(source, rows, options)
 
-    def records(self, where: str, row: Mapping[Any, Any], columns: Mapping[str, Any], task: "Task") -> list[Record]:
+    def records(self, where: str, row: Mapping[Any, Any], columns: Mapping[str, Any]) -> list[Record]:
         if "question" not in columns:
-            return super().records(where, row, columns, task)
+            return super().records(where, row, columns)
         question, context = (as_text(row.get(columns[role]), columns[role]) for role in ("question", "passage"))
         cell, start = (row.get(columns.get(role)) for role in ("answers", "start"))
         given = [(as_text(text, "answer").strip(), place) for text, place in _answers(cell, start)]
@@ -142,12 +137,10 @@ class QuestionsOrText(Questions):
         is_text = source.format == "text"
         return replace(source, format="passages", rows=_passages(source)) if is_text else super().reshape(source)
 
-    def columns(
-        self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions, task: "Task"
-    ) -> dict[str, Any]:
+    def columns(self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions) -> dict[str, Any]:
         if source.format == "passages":
             return {"text": "text"}
-        found = super().columns(source, rows, options, task)
+        found = super().columns(source, rows, options)
         asks = named_columns(source.name, rows, DataOptions(), {"question": ("question", "query")})
         if "question" not in found and ("text" not in found or "pair" in found or (asks and not options.text_column)):
             raise DataError(
@@ -156,8 +149,8 @@ class QuestionsOrText(Questions):
             )
         return found
 
-    def records(self, where: str, row: Mapping[Any, Any], columns: Mapping[str, Any], task: "Task") -> list[Record]:
-        records = super().records(where, row, columns, task)
+    def records(self, where: str, row: Mapping[Any, Any], columns: Mapping[str, Any]) -> list[Record]:
+        records = super().records(where, row, columns)
         if "question" in columns or not records:
             return records
         rng = random.Random(passage := str(records[0].text).strip())

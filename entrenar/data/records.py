@@ -12,11 +12,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, count, islice, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..console import collect_warnings, log
 from .cells import as_example, as_text
-from .columns import find_columns, later_columns, plain
+from .columns import Schema, find_columns, later_columns, plain
 from .decoding import MAX_RECORD, TextFile, too_large
 from .display import quoted
 from .examples import IGNORE, Example
@@ -24,10 +24,6 @@ from .shapes import as_chat, as_row, check_no_media, is_telling, is_undesirable,
 from .sources import DataSource, open_file, open_sources
 from ..errors import DataError
 from ..options.data import DataOptions
-from ..registry import as_task
-
-if TYPE_CHECKING:
-    from entrenar.tasks.base import Task
 
 # %% ../../nbs/api/data/records.ipynb #fd49a930
 @dataclass
@@ -74,25 +70,26 @@ def _cells(row: Mapping[Any, Any], columns: Mapping[str, Any]) -> dict[str, Any]
     return cell
 
 
-def to_records(
-    where: str, row: Mapping[Any, Any], columns: Mapping[str, Any], task: "str | Task" = "causal"
-) -> list[Record]:
+def to_records(where: str, row: Mapping[Any, Any], columns: Mapping[str, Any], schema: Schema) -> list[Record]:
     "The record in `row`: none if it is empty, and several if it is a pack of token ids."
     cell = _cells(row, columns)
     if "ids" in cell:
-        return [replace(record, label=cell.get("label")) for record in _documents(where, as_example(cell, task))]
+        return [
+            replace(record, label=cell.get("label"))
+            for record in _documents(where, as_example(cell, schema.reads_completions))
+        ]
     if "text" in cell:
         text, pair = (as_text(cell[role], columns[role]) if role in cell else None for role in ("text", "pair"))
         return [Record(where, "text", text, pair, cell.get("label"))] if text and text.strip() else []
     kind, messages, first_answer, keywords, unused = as_chat(cell | {"rejected": row.get("rejected")}, columns)
     if cell.keys() == {"chosen"} and isinstance(cell["chosen"], str):  # a whole text, and no chat
-        return to_records(where, row, {"text": columns["chosen"]})
+        return to_records(where, row, {"text": columns["chosen"]}, schema)
     record = Record(where, kind, messages=messages, first_answer=first_answer, keywords=keywords, unused=unused)
     record.context = as_text(cell.get("context"), "context").strip()
     return [record] if messages else []
 
 # %% ../../nbs/api/data/records.ipynb #8cc1a69e
-class DataLayout:
+class DataLayout(Schema):
     "How a task's data is laid out. This one finds the usual columns."
 
     def open(self, path: Path, options: DataOptions) -> DataSource:
@@ -103,15 +100,13 @@ class DataLayout:
         "`source`, with rows that the next two stages can read."
         return source
 
-    def columns(
-        self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions, task: "Task"
-    ) -> dict[str, Any]:
+    def columns(self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions) -> dict[str, Any]:
         "The column for each role, judged by the first `rows`."
-        return find_columns(source.name, rows, options, task)
+        return find_columns(source.name, rows, options, self)
 
-    def records(self, where: str, row: Mapping[Any, Any], columns: Mapping[str, Any], task: "Task") -> list[Record]:
+    def records(self, where: str, row: Mapping[Any, Any], columns: Mapping[str, Any]) -> list[Record]:
         "The records in one row."
-        return to_records(where, row, columns, task)
+        return to_records(where, row, columns, self)
 
 # %% ../../nbs/api/data/records.ipynb #918aa7e6
 def _lines(source: DataSource) -> Iterator[tuple[str, str]]:
@@ -138,14 +133,16 @@ def _read_ahead(name: str, rows: Iterator[tuple[str, Any]]) -> list[tuple[str, A
 MAX_MESSAGES = 1000
 
 
-def _checked_records(where: str, row: Any, columns: Mapping[str, Any], task: "Task", flagged: bool) -> list[Record]:
+def _checked_records(
+    where: str, row: Any, columns: Mapping[str, Any], layout: DataLayout, flagged: bool
+) -> list[Record]:
     try:
         if isinstance(row, Example):
             records = _documents(where, row)
         elif row is None or row == {}:
             records = []
         elif isinstance(row, Mapping) and columns:
-            records = task.layout.records(where, row, columns, task)
+            records = layout.records(where, row, columns)
             if records and records[0].messages and not flagged:
                 check_no_media(row)
         else:
@@ -168,9 +165,11 @@ def _note_columns(entry: dict[str, Any], seen: dict[Any, None], keys: Iterable[A
     entry["unused_columns"] = unused[:50] + list(filter(is_telling, unused[50:]))
 
 
-def _source_records(source: DataSource, options: DataOptions, task: "Task", entry: dict[str, Any]) -> Iterator[Record]:
+def _source_records(
+    source: DataSource, options: DataOptions, layout: DataLayout, entry: dict[str, Any]
+) -> Iterator[Record]:
     "The records of one source. The columns that were and were not used are noted in `entry`."
-    if source.format == "text" and not (task.whole_texts or task.reads_completions):
+    if source.format == "text" and not (layout.whole_texts or layout.reads_completions):
         for where, text in source.rows:
             if isinstance(text, str) or any(block.strip() for block in text.blocks()):
                 yield Record(where, "text", text)
@@ -179,7 +178,7 @@ def _source_records(source: DataSource, options: DataOptions, task: "Task", entr
         return
     given, takes_pairs = (
         _lines(source) if source.format == "text" else source.rows,
-        task.reads_labels or task.reads_scores,
+        layout.reads_labels or layout.reads_scores,
     )
     rows = ((where, as_row(row, takes_pairs)) for where, row in given)
     if source.format in ("parquet", "datasets"):
@@ -187,15 +186,15 @@ def _source_records(source: DataSource, options: DataOptions, task: "Task", entr
     head, seen = _read_ahead(source.name, rows), dict[Any, None]()
     if sample := [row for _, row in head if isinstance(row, Mapping) and row]:
         options = DataOptions() if source.format == "text" else options
-        entry["columns"] = task.layout.columns(source, sample, options, task)
+        entry["columns"] = layout.columns(source, sample, options)
         _note_columns(entry, seen, [key for row in sample for key in row])
     flagged = bool(options.messages_column or options.prompt_column or options.completion_column)
     for where, row in chain(head, rows):
         keys = row if isinstance(row, Mapping) and entry["columns"] else ()
         if new := [key for key in keys if key not in seen and (len(seen) < 200 or is_telling(key))]:
-            entry["columns"] = later_columns(where, entry["columns"], row, task)
+            entry["columns"] = later_columns(where, entry["columns"], row, layout)
             _note_columns(entry, seen, new)
-        records = _checked_records(where, row, entry["columns"], task, flagged)
+        records = _checked_records(where, row, entry["columns"], layout, flagged)
         if records and records[0].messages and is_undesirable(_cells(row, entry["columns"]).get("verdict")):
             source.dropped["undesirable"] += 1
             continue
@@ -215,18 +214,17 @@ class RecordReader:
         self,
         data: Any,
         options: DataOptions | None = None,
-        task: "str | Task" = "causal",
+        layout: DataLayout | None = None,
         from_start: bool = False,  # whether `max_records` takes the first records, and not a sample
     ) -> None:
-        self.data, self.options, self.model_task = data, options or DataOptions(), as_task(task)
-        self.task, self.from_start = self.model_task.name, from_start
+        self.data, self.options, self.layout = data, options or DataOptions(), layout or DataLayout()
+        self.from_start = from_start
         self.sources: list[dict[str, Any]] = []
         self.kinds, self.dropped, self.stopped_early = Counter[str](), Counter[str](), False
         self.unused = Counter[str]()  # how many records have each field that is in a column, and is not read
 
     def _opened(self, dropped: Counter[str]) -> Iterator[DataSource]:
-        layout = self.model_task.layout
-        return map(layout.reshape, open_sources(self.data, self.options, dropped, layout.open))
+        return map(self.layout.reshape, open_sources(self.data, self.options, dropped, self.layout.open))
 
     def _sample(self) -> set[int] | None:
         "The numbers of `max_records` records from all over the data. None to read from its start, as a stream must be."
@@ -237,7 +235,7 @@ class RecordReader:
             for source in self._opened(Counter()):
                 if source.is_stream:
                     return None
-                records = _source_records(source, self.options, self.model_task, {"columns": {}})
+                records = _source_records(source, self.options, self.layout, {"columns": {}})
                 total += sum(1 for _ in islice(records, most - total))
         return set(random.Random(0).sample(range(total), wanted)) if total > wanted else None
 
@@ -247,7 +245,7 @@ class RecordReader:
             entry: dict[str, Any] = {"name": source.name, "format": source.format, **source.details}
             entry |= {"columns": {}, "records": 0}
             self.sources.append(entry)
-            for record in _source_records(source, self.options, self.model_task, entry):
+            for record in _source_records(source, self.options, self.layout, entry):
                 if self.kinds.total() == self.options.max_records:
                     self.stopped_early = True
                     break

@@ -64,11 +64,11 @@ class Translator:
     def _laid_out(self, reader: RecordReader, window: int | None) -> Iterator[Document]:
         ours, theirs = (ChatEncoder(one, reader.options.use_chat_template) for one in self.tokenizers)
         for record in reader:
-            own = reader.model_task.from_messages(record, ours) if record.messages else None
+            own = ours.document(record) if record.messages else None
             if own is None or (key := hash(tuple(next(iter(own.stretches))[:window]))) in self._places:
                 continue
             try:
-                chat = reader.model_task.from_messages(record, theirs)
+                chat = theirs.document(record)
             except DataError as error:
                 raise DataError(f"{record.where}, as the teacher reads it: {error}") from None
             if chat:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate, groupby, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .cells import as_list, as_text
 from .columns import named_columns, plain
@@ -23,9 +23,6 @@ from .records import DataLayout, Record
 from .sources import DataSource, format_of
 from ..errors import DataError, require
 from ..options.data import DataOptions
-
-if TYPE_CHECKING:
-    from entrenar.tasks.base import Task
 
 # %% ../../nbs/api/data/words.ipynb #952b6f4b
 _TAG = re.compile(r"O|[BIESLU][-_]\S+")
@@ -137,9 +134,7 @@ class TaggedWords(DataLayout):
         source = super().open(path, options)
         return replace(source, list_names=_parquet_names(path)) if kind == "parquet" else source
 
-    def columns(
-        self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions, task: "Task"
-    ) -> dict[str, Any]:
+    def columns(self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions) -> dict[str, Any]:
         usual = {"text": ("tokens", "words", "text", "sentence"), "label": _TAG_COLUMNS}
         found = named_columns(source.name, rows, options, _conll_columns(rows) if source.format == "conll" else usual)
         words, tags = found.get("text"), found.get("label")
@@ -152,11 +147,11 @@ class TaggedWords(DataLayout):
                 f"{source.name} has a row for each word. Save it as CoNLL: a word, a tab and its tag on each line, "
                 "and a blank line after each sentence."
             )
-        return super().columns(source, rows, options, task)
+        return super().columns(source, rows, options)
 
-    def records(self, where: str, row: Mapping[Any, Any], columns: Mapping[str, Any], task: "Task") -> list[Record]:
+    def records(self, where: str, row: Mapping[Any, Any], columns: Mapping[str, Any]) -> list[Record]:
         if "words" not in columns:
-            return super().records(where, row, columns, task)
+            return super().records(where, row, columns)
         words, tags = (_items(row.get(columns.get(role)), columns.get(role)) for role in ("words", "tags"))
         if tags and len(tags) != len(words):
             raise DataError(f"there are {len(words)} words and {len(tags)} tags. Give one tag for each word.")

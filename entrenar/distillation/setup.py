@@ -43,7 +43,7 @@ from ..models.adapters import Full, Method, QLoRA, attach
 from ..models.loading import base_of, check_same_tokens, context_length, load_tokenizer, resolve_device
 from ..models.modes import forked_rng, fused_activations, recomputing, returning_attention
 from ..models.quantized import dequantizing
-from ..registry import as_task
+from ..registry import TASKS
 from ..tasks.base import Item, Task, task_for
 
 # %% ../../nbs/api/distillation/setup.ipynb #0b1f67c4
@@ -141,7 +141,7 @@ def _check_models(models: Sequence[nn.Module], tokenizer: Any) -> tuple[Any, int
     "Refuse a student, the first model, that cannot learn from the others. Returns their tokenizer and real tokens."
     ours, *_ = tasks = [task_for(model) for model in models]
     if any(task.config is None for task in tasks):  # a model of images takes the same batches as a plain module
-        ours, *_ = tasks = [task if task.reads_text else as_task("module") for task in tasks]
+        ours, *_ = tasks = [task if task.reads_text else TASKS["module"]() for task in tasks]
     for theirs in tasks:
         if (ours.config is None) != (theirs.config is None):
             plain, other = ("student", "teacher") if ours.config is None else ("teacher", "student")

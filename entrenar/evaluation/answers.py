@@ -15,7 +15,7 @@ import numpy as np
 
 from ..data.examples import IGNORE, Dataset, Example
 from ..data.loops import loops
-from ..data.tokenizing import encode
+from ..data.tokenizing import Frame, encode
 from .comparison import Comparison, Findings, Runnable, compare_outputs
 from .cost import milliseconds, stopwatch, take_turns
 from .generation import generate, write_targets
@@ -44,7 +44,7 @@ def _prompt_ids(runnable: Runnable, texts: list[str], is_chat: bool) -> list[lis
     tokenizer = runnable.tokenizer
     if runnable.task.answers_inputs:
         return tokenizer(texts).input_ids
-    plain = [runnable.task.opening(tokenizer) + ids for ids in encode(tokenizer, texts)]
+    plain = [Frame.of(tokenizer).prefix + ids for ids in encode(tokenizer, texts)]
     if not (is_chat and tokenizer.chat_template):
         return plain
     return [chat or text for chat, text in zip(chat_ids(tokenizer, texts), plain, strict=True)]

@@ -18,14 +18,13 @@ from typing import Any
 from ..console import collect_warnings, log
 from ..data.loops import loops
 from ..data.openings import openings
-from ..data.prompts import for_prompts
+from ..data.prompts import PromptLayout
 from ..data.records import Record, RecordReader
 from ..data.sources import is_builtin
 from ..distillation.served import ServedTeacher, end_tokens
 from ..errors import ConfigError, DataError, ModelError, spell, with_article
 from ..generation.answers import AnswerCache, open_answers, request_key
 from ..generation.server import Answer, Server
-from ..options.data import DataOptions
 from .opening import with_data
 from .resume import earlier_report
 from ..steps.base import Step
@@ -59,13 +58,13 @@ def _prompts(data: Any, context: Context) -> list[Record]:
         raise DataError(
             f"The built-in text holds no prompts. Give prompts, or leave {spell('data')} out for the built-in ones."
         )
-    task, options = for_prompts(context.original.task), context.options
+    layout, options = PromptLayout(), context.options
     if data is None:
         log.warning(
             f"No {spell('data')} was given, so the server answers the prompts that come with entrenar (model-written)."
         )
         return [_as_prompt(Record("", "text", text)) for text in openings(True, options.seed)[: options.max_records]]
-    reader = RecordReader(data, options, task)
+    reader = RecordReader(data, options, layout)
     records = [*islice(chain.from_iterable(map(_by_line, reader)), options.max_records)]
     if any(source["format"] == "text" for source in reader.sources):
         log.info(f"Each line of {reader.name} is a prompt.")
@@ -117,7 +116,7 @@ class _Rows(RecordReader):
     name = "what the server wrote"
 
     def __init__(self, rows: Sequence[Any], context: Context) -> None:
-        super().__init__(rows, DataOptions(), context.original.task)
+        super().__init__(rows)
 
 
 def _with_rows(context: Context, steps: Sequence[Step], rows: Sequence[Sequence[Any]]) -> Context:

@@ -62,10 +62,10 @@ def _prompts(data: Any, context: Context) -> tuple[Any, Any]:
     head, data = _peeked(data)
     if head is not data:
         with collect_warnings(echo=False):
-            if not read_prompts(head, context.options, context.original.task):
+            if not read_prompts(head, context.options):
                 return None, data
         data = list(data)
-    return read_prompts(data, context.options, context.original.task), data
+    return read_prompts(data, context.options), data
 
 
 def _earlier(context: Context) -> dict[str, Any] | None:

@@ -14,12 +14,12 @@ from itertools import groupby
 from operator import itemgetter
 from os.path import commonprefix
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from ..console import collect_warnings, log
 from ..data.decoding import TextFile
 from ..data.display import html_table, shorten
-from ..data.prompts import for_prompts, read_prompts
+from ..data.prompts import PromptLayout, read_prompts
 from ..data.questions import Questions
 from ..data.records import DataLayout, Record, RecordReader
 from ..data.sources import DataSource
@@ -28,9 +28,6 @@ from ..errors import spell
 from ..options.data import DataOptions
 from ..options.schema import takes
 from ..report.contents import printable
-
-if TYPE_CHECKING:
-    from entrenar.tasks.base import Task
 
 # %% ../../nbs/api/recipes/describe.ipynb #bfec2263
 @dataclass(repr=False)
@@ -116,26 +113,10 @@ def _characters(record: Record) -> int:
 class _AnyLayout(Questions, TaggedWords):
     "With no model to ask, data has questions or tags only if it can have nothing else."
 
-    def columns(
-        self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions, task: "Task"
-    ) -> dict[str, Any]:
+    def columns(self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions) -> dict[str, Any]:
         is_marked = source.format == "conll" or rows[0].keys() >= {"context", "answers"}
         is_marked |= "tokens" in rows[0] and bool(rows[0].keys() & {"tags", "ner_tags"})
-        return (
-            super().columns(source, rows, options, task)
-            if is_marked
-            else DataLayout().columns(source, rows, options, task)
-        )
-
-
-class _NoModel:
-    "What reading asks of a task, when there is no model to have one. A real task would import torch, which takes seconds."
-
-    name, reads_labels, reads_completions, whole_texts = "", False, False, False
-    reads_scores, pair_columns, layout = False, (), _AnyLayout()
-
-    def id_columns(self, labels: list[int] | None, targets: list[int] | None) -> tuple[list[int] | None, ...]:
-        return labels, targets
+        return super().columns(source, rows, options) if is_marked else DataLayout().columns(source, rows, options)
 
 
 class _Tally(RecordReader):
@@ -162,18 +143,16 @@ def _describe_images(corpus: Any, classes: list[str]) -> dict[str, Any]:
 
 
 def _as_prompts(source: Any, options: DataOptions) -> dict[str, Any] | None:
-    task = cast("Task", _NoModel())
-    if isinstance(source, Iterator) or not read_prompts(source, options, task):
+    if isinstance(source, Iterator) or not read_prompts(source, options):
         return None
     log.warning("These are prompts with no answers. In a run, the original writes the answers.")
     with collect_warnings(echo=False):  # they have been given
-        deque(reader := _Tally(source, options, for_prompts(task)), 0)
+        deque(reader := _Tally(source, options, PromptLayout()), 0)
     return reader.summary | reader.found
 
 
 def _read_for(model: str | Path, source: Any, options: DataOptions) -> dict[str, Any]:
-    from entrenar.artifact import Artifact, unwrapped
-    from entrenar.data.corpus import load_corpus  # these import torch
+    from entrenar.artifact import Artifact, unwrapped  # these import torch
     from entrenar.models.loading import load_config, load_tokenizer
     from entrenar.tasks.base import task_for
 
@@ -185,12 +164,14 @@ def _read_for(model: str | Path, source: Any, options: DataOptions) -> dict[str,
     task = task_for(getattr(model, "config", None) or load_config(name))
     tokenizer = task.tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
     if not task.reads_text:
-        return _describe_images(task.read_corpus(source, options), task.label_names or []) | {"model": str(model)}
+        return _describe_images(task.reader.read(source, tokenizer, options), task.label_names or []) | {
+            "model": str(model)
+        }
     if task.continues_text and (found := _as_prompts(source, options)):
         return found
-    corpus, views = load_corpus(reader := _Tally(source, options, task), tokenizer), []
+    corpus, views = task.reader.read(reader := _Tally(source, options, task.reader.layout), tokenizer), []
     for span in corpus.spans[:3]:
-        example = task.example(corpus.fitter, span, 256 if corpus.fitter.can_cut(span[0]) else 4096)
+        example = corpus.fitter.example(span, 256 if corpus.fitter.can_cut(span[0]) else 4096)
         learnt = [task.continues_text and i > 0 and target for i, target in enumerate(example.is_target)]
         tokens = [*zip(example.input_ids, learnt, strict=True), *((token, True) for token in example.target_ids or [])]
         ids, before, view = list[int](), "", []
@@ -214,6 +195,6 @@ def describe_data(
     with collect_warnings() as notes:
         found = _as_prompts(source, chosen) if model is None else _read_for(model, source, chosen)
         if found is None:
-            deque(reader := _Tally(source, chosen, cast("Task", _NoModel())), 0)
+            deque(reader := _Tally(source, chosen, _AnyLayout()), 0)
             found = reader.summary | reader.found
     return DataDescription({"verb": "data", **found, "notes": notes})

@@ -50,7 +50,7 @@ def with_translator(context: Context) -> Context:
     sources = {
         one.fitter: one.source for one in (splits.whole, splits.held_out) if one.source
     }  # a part shares its fitter
-    chats = [RecordReader(*source, student.task) for source in sources.values()]
+    chats = [RecordReader(*source) for source in sources.values()]
     with collect_warnings(echo=False):  # the first reading gave these
         translator = Translator(student.tokenizer, teacher.tokenizer, chats, context.window)
     if not any(translator(example)[1] for example in context.evaluation or ()):

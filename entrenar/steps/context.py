@@ -22,7 +22,7 @@ from transformers import PreTrainedTokenizerBase
 from ..artifact import Artifact
 from ..calibration.walk import FinishedBlocks
 from ..console import log
-from ..data.corpus import Corpus, load_corpus
+from ..data.corpus import Corpus
 from ..data.examples import Dataset
 from ..data.shared_template import check_templates, template_owner, with_template
 from ..data.sources import is_builtin
@@ -79,7 +79,7 @@ def read_corpus(reader: Artifact, data: Any, options: DataOptions | None = None,
         log.warning(
             f"No {spell('data')} was given, so the text is the Python language reference that ships with Python."
         )
-    return load_corpus(data, reader.tokenizer, options, reader.task, reader.task.label_names, by_position)
+    return reader.task.reader.read(data, reader.tokenizer, options, by_position)
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,7 @@ class Splits:
     new_template: bool = False  # whether the student reads its chats in a template that it did not come with
     given: tuple[Any, Any] = (None, None)  # the sources of `whole` and, if it has its own, of `held_out`
     is_stand_in: bool = False  # whether it only has the form of data that the original has yet to write
+    measured_tokens: int = 32_768  # of `held_out`, unless `max_windows` says otherwise
     stored_verb: str | None = None  # that of the run which is resumed, if it was split by position
 
     @classmethod
@@ -127,7 +128,14 @@ class Splits:
             train, held_out = train.split(0.1, reader.task.held_out_tokens, options.seed, options.seq_len or 0)
         is_default = data is None or is_builtin(data)
         return cls(
-            reader.tokenizer, whole, train, held_out, is_builtin=is_default, given=given, stored_verb=stored_verb
+            reader.tokenizer,
+            whole,
+            train,
+            held_out,
+            is_builtin=is_default,
+            given=given,
+            measured_tokens=4 * reader.task.held_out_tokens,
+            stored_verb=stored_verb,
         )
 
     @property
@@ -138,11 +146,11 @@ class Splits:
         if (rest := reduce(Corpus.without, filter(None, (self.train, self.valid)), self.held_out)).tokens:
             return rest
         log.warning(f"This run has learnt from all of {self.held_out.name}, so it is measured on the built-in text.")
-        return load_corpus(None, self.tokenizer, task=self.whole.fitter.model_task)
+        return self.whole.reader.read(None, self.tokenizer)
 
     def evaluation_set(self, seq_len: int, max_windows: int | None = None, seed: int = 0) -> Dataset:
         "A seeded sample of `max_windows` held-out examples; by default, as many as hold 32,768 tokens, or more for some tasks."
-        dataset, most = self.unseen.examples(seq_len, seed=seed), 4 * self.whole.fitter.model_task.held_out_tokens
+        dataset, most = self.unseen.examples(seq_len, seed=seed), self.measured_tokens
         count = max_windows or max(1, int(np.searchsorted(np.cumsum(dataset.lengths), most, side="right")))
         if count < len(dataset):
             log.info(f"Measuring on a random {count:,} of the {len(dataset):,} examples of {dataset.name}.")

@@ -53,7 +53,7 @@ def _posed(corpus: Corpus, context: Context, most: int, seed: int | None, prefix
     lengths, unanswered = store.index["length"], {"unanswered": np.flatnonzero(plain).tolist()}
     return replace(
         corpus,
-        fitter=Fitter(store, context.data.tokenizer, fitter.model_task, unanswered),
+        fitter=corpus.reader.fitter(store, context.data.tokenizer, fitter.schema, unanswered),
         spans=np.stack([np.arange(len(store)), 0 * lengths, lengths], axis=1),
         reading=corpus.reading | {"inputs_without_target": len(alone), "targets_written": count},
     )
@@ -90,7 +90,7 @@ def _answered(corpus: Corpus, model: Any, tokenizer: Any, new_tokens: int) -> Fi
         written.update(zip(inputs, write_targets(model, [*inputs.values()], new_tokens, len(tokenizer)), strict=True))
     old = (_stored(corpus, np.array([index, 0, length])) for index, length in enumerate(lengths))
     documents = (replace(one, second=written.get(index, one.second)) for index, one in enumerate(old))
-    return Fitter(TokenStore(documents), tokenizer, corpus.fitter.model_task)
+    return corpus.reader.fitter(TokenStore(documents), tokenizer, corpus.fitter.schema)
 
 
 def with_references(context: Context, steps: Sequence[Step]) -> Context:

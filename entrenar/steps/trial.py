@@ -123,7 +123,7 @@ def _one_step(
     task, device, vocab_size = fidelity.task, _device(context), fidelity.vocab_size
     held.enter_context(forked_rng(device))
     rows = [shortened(one, length, task) for one, length in zip(fidelity.train, (6, 4), strict=False)]
-    rows = [replace(one, class_label=0) for one in rows] if task.reads_labels else rows
+    rows = [replace(one, class_label=0) for one in rows] if task.reader.layout.reads_labels else rows
     batch = pack_examples(Dataset("", rows), 10) if step.packs(context) else rows
     item = task.prepare(DistillationCollator(pad_id(task))(batch)).to(device)
     sampling = OnPolicy(max_new_tokens=2)

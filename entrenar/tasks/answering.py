@@ -12,6 +12,7 @@ import string
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import mean
 from typing import Any
 
@@ -22,6 +23,7 @@ from torch import Tensor
 from transformers import PretrainedConfig
 
 from ..console import log
+from ..data.corpus import Reader
 from ..data.documents import DocumentEncoder
 from ..data.examples import IGNORE, Example
 from ..data.fitting import Fitter
@@ -52,9 +54,7 @@ def _match(pairs: list[tuple[str, list[str]]]) -> tuple[float, float]:
 
 # %% ../../nbs/api/tasks/answering.ipynb #90b67be9
 class _QuestionEncoder(DocumentEncoder):
-    grouped = True
-
-    def _document(self, record: Record, ids: list[int] | None, lone: bool) -> Document | None:
+    def document(self, record: Record, ids: list[int] | None, is_only: bool) -> Document | None:
         if record.pair is None:
             raise DataError("a question and its context must be given as text.")
         ids, offsets, _ = encode_with_offsets(self.tokenizer, context := str(record.text))
@@ -72,7 +72,7 @@ class _QuestionEncoder(DocumentEncoder):
         extra = np.concatenate([offsets.ravel(), np.frombuffer(context.encode("utf-32-le"), "<i4")])
         return Document([ids], encode(self.tokenizer, [record.pair])[0], notes=notes, extra=extra, content=content)
 
-    def _review(self) -> None:
+    def review(self) -> None:
         name, made_up = self.reader.name, self.reader.kinds["made-up question"]
         if made_up:
             log.warning(
@@ -81,7 +81,7 @@ class _QuestionEncoder(DocumentEncoder):
                 f"Give {spell('data')} with a `question` and a `context` in each record."
             )
         else:
-            super()._review()
+            super().review()
         if count := self.counts["not_found"]:
             log.warning(f"{name}: {count:,} answer(s) are not in their context. They are scored, but cannot be learnt.")
         self.findings = {key: self.counts[key] for key in ("labelled", "unanswerable")}
@@ -98,6 +98,39 @@ class _Window(Example):
     offsets: tuple[list[int], ...] = ()  # where each of those tokens is in `context`
     right: tuple[str, ...] | None = None  # the right answers: none if it is unanswerable, and None if unknown
     may_abstain: bool = False  # whether the data has unanswerable questions
+
+
+class _WindowFitter(Fitter):
+    def windows(self, spans: np.ndarray, seq_len: int) -> np.ndarray:
+        if (free := seq_len - self.frames.pair.size) < 2:
+            raise ConfigError(f"seq_len is {seq_len}, which leaves no room for a question and its context. Raise it.")
+        cut = []
+        for document, start, stop in spans.tolist():
+            room = free - min(int(self.store.index["second_length"][document]), free // 2)
+            overlap = min(128, room // 2)
+            cut += [
+                (document, at, min(at + room, stop))
+                for at in range(start, max(stop - overlap, start + 1), room - overlap)
+            ]
+        return np.array(cut)
+
+    def example(self, span: np.ndarray, seq_len: int) -> Example:
+        (document, start, stop), frame = span.tolist(), self.frames.pair
+        (context, question, _), (notes, extra) = self.read(span), self.store.read_notes(document)
+        length = int(self.store.index["length"][document])
+        offsets = extra[2 * start : 2 * stop].reshape(-1, 2)
+        text = extra[2 * length :][offsets.min() : offsets.max()].tobytes().decode("utf-32-le")
+        question = (question or [])[: max(seq_len - frame.size - len(context), (seq_len - frame.size) // 2)]
+        ids, types = frame.around(question, context, seq_len)
+        first, labels = len(frame.prefix + question + frame.middle), None
+        if answer := notes["answer"]:
+            is_inside = start <= answer[0] and answer[1] <= stop
+            labels = [int(is_inside and answer[0] <= start + at - first < answer[1]) for at in range(len(ids))]
+        return _Window(
+            ids, labels, token_type_ids=types, question=document, is_last=stop == length,
+            context=text, first=first, offsets=tuple((offsets - offsets.min()).tolist()),
+            right=None if notes["right"] is None else tuple(notes["right"]), may_abstain=bool(self.findings["unanswerable"]),
+        )  # fmt: skip
 
 
 def _best_span(window: _Window, logits: Tensor, longest: int = 30) -> tuple[float, str, float]:
@@ -130,8 +163,7 @@ class QuestionAnswering(Task):
     "Predicts where in a context the answer starts, and where it ends."
 
     name, auto_class, pipeline_tag = "question-answering", "AutoModelForQuestionAnswering", "question-answering"
-    layout, encoder = QuestionsOrText(), _QuestionEncoder
-    unit, whole_texts, keeps_answers, probe_tokens, held_out_tokens = "starts and ends", True, True, 4096, 24_576
+    unit, keeps_answers, probe_tokens, held_out_tokens = "starts and ends", True, 4096, 24_576
     metrics = {"answer_f1": "answer F1", "exact_match": "exact match"}
     distances = Task.distances | {"same_answer": "same answer", "f1_with_original": "answer F1 with original"}
     shares = (*metrics, "top1_agreement", "same_answer", "f1_with_original")
@@ -145,6 +177,10 @@ class QuestionAnswering(Task):
     @classmethod
     def matches(cls, config: PretrainedConfig, architecture: str) -> bool:
         return architecture.endswith("ForQuestionAnswering")
+
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(self.name, QuestionsOrText(whole_texts=True, grouped=True), _QuestionEncoder, _WindowFitter)
 
     @property
     def usual_length(self) -> int:
@@ -161,37 +197,6 @@ class QuestionAnswering(Task):
 
     def prose_records(self, question: str, sentences: list[str], in_pairs: bool) -> list[dict[str, Any]]:
         return [{"question": question, "context": " ".join(sentences)}]
-
-    def windows(self, fitter: Fitter, spans: np.ndarray, seq_len: int) -> np.ndarray:
-        if (free := seq_len - fitter.frames.pair.size) < 2:
-            raise ConfigError(f"seq_len is {seq_len}, which leaves no room for a question and its context. Raise it.")
-        cut = []
-        for document, start, stop in spans.tolist():
-            room = free - min(int(fitter.store.index["second_length"][document]), free // 2)
-            overlap = min(128, room // 2)
-            cut += [
-                (document, at, min(at + room, stop))
-                for at in range(start, max(stop - overlap, start + 1), room - overlap)
-            ]
-        return np.array(cut)
-
-    def example(self, fitter: Fitter, span: np.ndarray, seq_len: int) -> Example:
-        (document, start, stop), frame = span.tolist(), fitter.frames.pair
-        (context, question, _), (notes, extra) = fitter.read(span), fitter.store.read_notes(document)
-        length = int(fitter.store.index["length"][document])
-        offsets = extra[2 * start : 2 * stop].reshape(-1, 2)
-        text = extra[2 * length :][offsets.min() : offsets.max()].tobytes().decode("utf-32-le")
-        question = (question or [])[: max(seq_len - frame.size - len(context), (seq_len - frame.size) // 2)]
-        ids, types = frame.around(question, context, seq_len)
-        first, labels = len(frame.prefix + question + frame.middle), None
-        if answer := notes["answer"]:
-            is_inside = start <= answer[0] and answer[1] <= stop
-            labels = [int(is_inside and answer[0] <= start + at - first < answer[1]) for at in range(len(ids))]
-        return _Window(
-            ids, labels, token_type_ids=types, question=document, is_last=stop == length,
-            context=text, first=first, offsets=tuple((offsets - offsets.min()).tolist()),
-            right=None if notes["right"] is None else tuple(notes["right"]), may_abstain=bool(fitter.findings["unanswerable"]),
-        )  # fmt: skip
 
     def prepare(self, raw: Any, seed: int = 0) -> Item:
         "A batch of your own may have `start_positions` and `end_positions`."

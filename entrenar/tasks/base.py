@@ -15,22 +15,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 
-from ..data.batching import plan_batches
-from ..data.collator import Batch, DistillationCollator
-from ..data.corpus import Corpus
+from ..data.collator import Batch
+from ..data.corpus import Corpus, Reader
 from ..data.examples import IGNORE, Dataset, Example
 from ..errors import DataError, ModelError, spell, with_article
 from ..losses.divergences import Distribution, distribution, divergence_terms
 from ..losses.logits import DistillationLoss
 from ..models.loading import base_of, context_length, pad_id, task_of
-from ..options.data import DataOptions
 from ..registry import TASKS
-from .reading import DocumentRules, ExampleRules
 
 # %% ../../nbs/api/tasks/base.ipynb #671201fe
 @dataclass
@@ -134,6 +130,7 @@ class _Measures:
     # For a report's verdict: how far each distance may go for "close to the original", and where "damaged" begins.
     limits: ClassVar[dict[str, tuple[float, float]]] = {"kl": (0.15, 0.7)}
     keeps_answers: ClassVar[bool] = False
+    held_out_tokens: ClassVar[int] = 8192  # the most that a run sets aside for its report
 
     def record_of(self, index: int, example: Example) -> Hashable:
         "A key that is the same for examples that are scored together, so that an interval resamples them together."
@@ -216,7 +213,7 @@ class _Files:
 
 # %% ../../nbs/api/tasks/base.ipynb #2924c391
 @dataclass
-class Task(DocumentRules, ExampleRules, _Measures, _Objectives, _Files):
+class Task(_Measures, _Objectives, _Files):
     "One kind of model. A subclass that has a `name` of its own is registered as it is defined."
 
     config: Any = None  # the model's
@@ -225,9 +222,8 @@ class Task(DocumentRules, ExampleRules, _Measures, _Objectives, _Files):
     name: ClassVar[str]
     auto_class: ClassVar[str] = "AutoModel"  # the class of transformers that loads it
     pipeline_tag: ClassVar[str | None] = None  # for its model card
-    reads_text: ClassVar[bool] = (
-        True  # if not, it reads images: see `read_corpus`, and its tokenizer is their processor
-    )
+    unit: ClassVar[str] = "tokens"  # what one prediction is for, such as "texts"
+    reads_text: ClassVar[bool] = True  # if not, it reads images, and its tokenizer is their processor
     predicts_tokens: ClassVar[bool] = False  # its outputs range over the vocabulary: a head to fuse, a cache to store
     generates: ClassVar[bool] = False
     continues_text: ClassVar[bool] = False  # it can be packed, be trained on-policy, and write samples and data
@@ -247,9 +243,20 @@ class Task(DocumentRules, ExampleRules, _Measures, _Objectives, _Files):
         "Whether a model is of this kind. `architecture` is the name of its class, or empty if the config has none."
         return False
 
-    def read_corpus(self, source: Any, options: DataOptions) -> Corpus:
-        "The data of a task that reads no text."
-        raise NotImplementedError
+    @cached_property
+    def reader(self) -> Reader:
+        "How its data is read."
+        return Reader(self.name)
+
+    @property
+    def reads_labels(self) -> bool:
+        "Whether its texts may have classes."
+        return self.reader.layout.reads_labels
+
+    @property
+    def whole_texts(self) -> bool:
+        "Whether each text is one example."
+        return self.reader.layout.whole_texts
 
     def prepare(self, raw: Any, seed: int = 0) -> Item:
         "The item for a batch. `seed` is for any random choice."
@@ -287,7 +294,7 @@ class Task(DocumentRules, ExampleRules, _Measures, _Objectives, _Files):
     @property
     def reads_segments(self) -> bool:
         "Whether its data must keep `token_type_ids`."
-        return self.whole_texts and "token_type_ids" in self.tokenizer.model_input_names
+        return self.reader.layout.whole_texts and "token_type_ids" in self.tokenizer.model_input_names
 
     @property
     def vocab_size(self) -> int | None:
@@ -315,7 +322,7 @@ class Task(DocumentRules, ExampleRules, _Measures, _Objectives, _Files):
 
     def prose_records(self, question: str, sentences: list[str], in_pairs: bool) -> list[dict[str, Any]]:
         "Records for this task, from one passage of the built-in prose. `in_pairs` says that the user's texts come so."
-        if not self.whole_texts:
+        if not self.reader.layout.whole_texts:
             return [{"text": " ".join(sentences)}]
         if not in_pairs:
             return [{"text": sentence} for sentence in sentences]
@@ -323,21 +330,8 @@ class Task(DocumentRules, ExampleRules, _Measures, _Objectives, _Files):
         return [{"text": text, "text_pair": b} for a, b in pairs for text in (a, f"{a} {b}")]
 
     def calibration_batches(self, corpus: Corpus, samples: int, length: int, seed: int, spread: bool) -> list[Batch]:
-        "About `samples * length` tokens: whole records or chats; or of running text, the first windows or a `spread` of all."
-        length = min(length, context_length(self.config) or length)
-        # Windows would cut chats from their template's opening. Long ones are cut so all the same, to reach their answers.
-        longest, wanted = int(np.diff(corpus.spans[:, 1:]).max()), samples * length
-        is_short = longest <= min(max(length, 512), context_length(self.config) or longest)
-        if whole_chats := bool(corpus.chats) and is_short and corpus.tokens >= wanted:
-            length = max(length, longest)
-        collate = DistillationCollator(pad_id(self), length)
-        if not (self.whole_texts or self.reads_completions or whole_chats):
-            windows = corpus.windows(samples, length, seed if spread else None)
-            return collate.batch_dataset(windows, max(1, 512 // length))
-        examples = corpus.examples(length).shuffle(seed)
-        examples = examples.take(int(np.searchsorted(np.cumsum(examples.lengths), wanted)) + 1)
-        rows = max(1, 512 * len(examples) // sum(examples.lengths))
-        return [collate(examples[index] for index in batch) for batch in plan_batches(examples.lengths, rows, seed)]
+        "About `samples * length` tokens of `corpus`, padded and cut for this model."
+        return corpus.calibration_batches(samples, length, seed, spread, pad_id(self), context_length(self.config))
 
 # %% ../../nbs/api/tasks/base.ipynb #ae9b8b66
 def task_for(model: nn.Module | PretrainedConfig, tokenizer: Any = None) -> Task:

@@ -6,23 +6,120 @@
 __all__ = ['CausalLM']
 
 # %% ../../nbs/api/tasks/causal.ipynb #55a15179
+from collections import deque
 from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
 from transformers import PretrainedConfig
 
-from ..data.chat import ChatEncoder, answers
+from ..console import log
+from ..data.columns import Schema
+from ..data.corpus import Reader
+from ..data.decoding import TextFile
+from ..data.documents import DocumentEncoder
 from ..data.examples import IGNORE, Dataset, Example
 from ..data.fitting import NO_FRAME, Fitter, Frames
 from ..data.records import Record
+from ..data.splitting import cut_spans
 from ..data.store import Document, TokenStore
 from ..data.tokenizing import Frame
 from .base import Item, Task, unpack
 
 # %% ../../nbs/api/tasks/causal.ipynb #e88b3823
+def _delimited(stretches: Iterable[list[int]], opening: list[int], closing: list[int]) -> Iterator[list[int]]:
+    last: list[int] = []
+    for stretch in filter(None, stretches):
+        yield stretch if last or stretch[: len(opening)] == opening else opening + stretch
+        last = stretch
+    if last[-1:] != closing:
+        yield closing
+
+
+class _CausalEncoder(DocumentEncoder):
+    @cached_property
+    def _opening(self) -> list[int]:
+        return Frame.of(self.tokenizer).prefix
+
+    def from_ids(self, example: Example) -> Document:
+        labels = None if example.labels == example.input_ids else example.labels  # plain text can be cut into windows
+        return Document([example.input_ids], labels, bare=False)
+
+    def from_messages(self, record: Record) -> Document | None:
+        if record.kind != "segments" and len(self.chats) < 32:
+            fields = frozenset((message["role"], str(key)) for message in record.messages for key in message)
+            self.chats.setdefault((fields, *record.keywords, min(len(record.messages), 4)), record)
+        return self.chat.document(record)
+
+    def from_text(self, record: Record, stretches: Iterable[list[int]], is_only: bool) -> Document:
+        "Opened and closed, unless its text does so itself. A lone text file keeps its own ids, as perplexity protocols expect."
+        if is_only:
+            return Document(stretches)
+        tail = "".join(deque(record.text.blocks(), 2) if isinstance(record.text, TextFile) else [record.text])[-200:]
+        is_closed = self.tokenizer.eos_token_id is None or self.chat.ending(tail)
+        return Document(_delimited(stretches, self._opening, [] if is_closed else [self.tokenizer.eos_token_id]))
+
+    def review(self) -> None:
+        super().review()
+        if self.reader.kinds["chat"] and not self.chat.templated:
+            log.warning(
+                f"{self.reader.name}: with no chat template, turns are laid out as 'User: ...' and 'Assistant: ...'."
+            )
+
+
+class _CausalFitter(Fitter):
+    packs = True
+
+    def __init__(
+        self, store: TokenStore, tokenizer: Any, schema: Schema, findings: dict[str, Any] | None = None
+    ) -> None:
+        super().__init__(store, tokenizer, schema, findings)
+        self.frames, self.opening = Frames(NO_FRAME, NO_FRAME, NO_FRAME), Frame.of(tokenizer).prefix
+
+    def can_cut(self, documents: Any) -> Any:
+        return self.store.index["second_length"][documents] < 0
+
+    def _opens(self, documents: np.ndarray, places: np.ndarray | int) -> np.ndarray:
+        firsts = self.store.ids[self.store.index["start"][documents] + places]
+        return firsts == self.opening[0] if self.opening else np.zeros(len(documents), dtype=bool)
+
+    def _wants_opening(self, documents: np.ndarray) -> np.ndarray:
+        "Ids that came without it are left as they came."
+        return self.can_cut(documents) & ((self.store.index["bare"][documents] == 1) | self._opens(documents, 0))
+
+    def _lacks_opening(self, spans: np.ndarray) -> np.ndarray:
+        return self._wants_opening(spans[:, 0]) & ~self._opens(spans[:, 0], spans[:, 1])
+
+    def windows(self, spans: np.ndarray, seq_len: int) -> np.ndarray:
+        taken = len(self.opening) * self._wants_opening(spans[:, 0])  # every window gets it back
+        spans = spans + np.outer(taken * self._opens(spans[:, 0], spans[:, 1]), [0, 1, 0])
+        return cut_spans(spans, np.where(self.can_cut(spans[:, 0]), seq_len - taken, spans[:, 2] - spans[:, 1]))
+
+    def useful(self, name: str, spans: np.ndarray, seq_len: int) -> np.ndarray:
+        "Plain text always counts, so that its windows add up to the whole."
+        found, rows = np.ones(len(spans), dtype=bool), self.store.index[spans[:, 0]]
+        for i in np.flatnonzero(rows["second_length"] >= 0):
+            start, length = rows["second_start"][i], min(rows["second_length"][i], seq_len)
+            found[i] = (self.store.seconds[start + 1 : start + length] != IGNORE).any()
+        return found
+
+    def lengths(self, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return spans[:, 2] - spans[:, 1] + len(self.opening) * self._lacks_opening(spans), np.zeros_like(spans[:, 0])
+
+    def example(self, span: np.ndarray, seq_len: int) -> Example:
+        store, (document, start, stop) = self.store, span
+        opening = self.opening if self._lacks_opening(span[None])[0] else []
+        ids = opening + store.read(document, start, min(stop, start + seq_len - len(opening)))
+        # In a batch with labels, a row without them would teach nothing.
+        return Example(ids, store.read_second(document, seq_len) or (ids if len(store.seconds) else None))
+
+    def fit(self, name: str, spans: np.ndarray, seq_len: int, seed: int | None = None) -> Dataset:
+        (dataset := super().fit(name, spans, seq_len, seed)).require_targets()
+        return dataset
+
+# %% ../../nbs/api/tasks/causal.ipynb #e563ae42
 class CausalLM(Task):
     "Predicts each next token."
 
@@ -34,59 +131,9 @@ class CausalLM(Task):
         named = architecture.endswith(("ForCausalLM", "LMHeadModel")) or not architecture
         return named and not getattr(config, "is_encoder_decoder", False)
 
-    def from_ids(self, example: Example) -> Document:
-        labels = None if example.labels == example.input_ids else example.labels  # plain text can be cut into windows
-        return Document([example.input_ids], labels, bare=False)
-
-    def from_messages(self, record: Record, chat: ChatEncoder) -> Document | None:
-        if not (turns := answers(record.messages, record.first_answer)):
-            return None
-        if record.kind == "segments":
-            texts = [message["content"] for message in record.messages]
-            edges = [0, *accumulate(map(len, texts))]
-            ids, labels = chat.labelled("".join(texts), [(edges[turn], edges[turn + 1]) for turn in turns])
-        else:
-            ids, labels = chat(record.messages, record.first_answer, record.kind == "prompt", record.keywords)
-        return Document([ids], labels, bare=False) if any(label != IGNORE for label in labels) else None
-
-    def delimit(self, stretches: Iterable[list[int]], opening: list[int], closing: list[int]) -> Iterator[list[int]]:
-        "Open and close a document, unless its text does so itself."
-        last: list[int] = []
-        for stretch in filter(None, stretches):
-            yield stretch if last or stretch[: len(opening)] == opening else opening + stretch
-            last = stretch
-        if last[-1:] != closing:
-            yield closing
-
-    def frames(self, store: TokenStore, tokenizer: Any) -> Frames:
-        return Frames(NO_FRAME, NO_FRAME, NO_FRAME)
-
-    def opening(self, tokenizer: Any) -> list[int]:
-        return Frame.of(tokenizer).prefix
-
-    def can_cut(self, rows: np.ndarray) -> np.ndarray:
-        return rows["second_length"] < 0
-
-    def useful(self, fitter: Fitter, name: str, spans: np.ndarray, seq_len: int) -> np.ndarray:
-        "Plain text always counts, so that its windows add up to the whole."
-        found, rows = np.ones(len(spans), dtype=bool), fitter.store.index[spans[:, 0]]
-        for i in np.flatnonzero(rows["second_length"] >= 0):
-            start, length = rows["second_start"][i], min(rows["second_length"][i], seq_len)
-            found[i] = (fitter.store.seconds[start + 1 : start + length] != IGNORE).any()
-        return found
-
-    def lengths(self, fitter: Fitter, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return spans[:, 2] - spans[:, 1] + len(fitter.opening) * fitter.lacks_opening(spans), np.zeros_like(spans[:, 0])
-
-    def example(self, fitter: Fitter, span: np.ndarray, seq_len: int) -> Example:
-        store, (document, start, stop) = fitter.store, span
-        opening = fitter.opening if fitter.lacks_opening(span[None])[0] else []
-        ids = opening + store.read(document, start, min(stop, start + seq_len - len(opening)))
-        # In a batch with labels, a row without them would teach nothing.
-        return Example(ids, store.read_second(document, seq_len) or (ids if len(store.seconds) else None))
-
-    def check_examples(self, dataset: Dataset) -> None:
-        dataset.require_targets()
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(self.name, encoder=_CausalEncoder, fitter=_CausalFitter)
 
     def prepare(self, raw: Any, seed: int = 0) -> Item:
         batch, inputs, real = unpack(raw)

@@ -15,7 +15,9 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig
 
+from ..data.corpus import Reader
 from ..data.examples import IGNORE
+from ..data.records import DataLayout
 from ..errors import ModelError
 from ..models.sentence_modules import SentenceModules
 from .base import Item, Prediction, Task, unpack
@@ -25,13 +27,17 @@ class Classification(Task):
     "Predicts one class for each text."
 
     name, auto_class, pipeline_tag = "classification", "AutoModelForSequenceClassification", "text-classification"
-    unit, reads_labels, probe_tokens = "texts", True, 4096
+    unit, probe_tokens = "texts", 4096
     metrics = {"accuracy": "accuracy"}
     limits = {"top1_agreement": (0.97, 0.85)}
 
     @classmethod
     def matches(cls, config: PretrainedConfig, architecture: str) -> bool:
         return architecture.endswith("ForSequenceClassification")
+
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(self.name, DataLayout(whole_texts=True, reads_labels=True, label_names=self.label_names))
 
     @property
     def label_names(self) -> list[str] | None:

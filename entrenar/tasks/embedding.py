@@ -20,7 +20,7 @@ from transformers import PretrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
 
 from ..console import log
-from ..data.corpus import Corpus
+from ..data.corpus import Corpus, Reader
 from ..data.examples import IGNORE, Example
 from ..errors import ModelError, OptionError
 from ..losses.logits import DistillationLoss
@@ -28,7 +28,7 @@ from ..models.loading import load_tokenizer
 from ..models.sentence_modules import SentenceModules
 from ..models.tokenizer_files import save_tokenizer
 from .base import Answers, Item, Prediction, Task, unpack
-from .embedding_texts import SeparateTexts
+from .embedding_texts import embedder_reader
 
 # %% ../../nbs/api/tasks/embedding.ipynb #82842b90
 def _distance(ours: Tensor, original: Tensor) -> Tensor:
@@ -111,10 +111,10 @@ def _no_labels() -> OptionError:
     )
 
 # %% ../../nbs/api/tasks/embedding.ipynb #87ebd839
-class Embedding(SeparateTexts, _VectorMeasures):
+class Embedding(_VectorMeasures):
     "Gives one vector for each text."
 
-    name, pipeline_tag, probe_tokens = "embedding", "sentence-similarity", 2048
+    name, pipeline_tag, unit, probe_tokens = "embedding", "sentence-similarity", "texts", 2048
     library = ("sentence-transformers", "SentenceTransformer")
     defaults, spare_modules = {"batch_size": 32, "lr": 3e-4}, ("pooler",)
 
@@ -129,9 +129,9 @@ class Embedding(SeparateTexts, _VectorMeasures):
         "What follows the encoder."
         return SentenceModules.of(getattr(self.config, "name_or_path", ""))
 
-    @property
-    def settings(self) -> Mapping[str, Any]:
-        return self.modules.settings
+    @cached_property
+    def reader(self) -> Reader:
+        return embedder_reader(self.name, self.modules.settings)
 
     @property
     def side_files(self) -> Mapping[str, Path]:
@@ -139,7 +139,7 @@ class Embedding(SeparateTexts, _VectorMeasures):
 
     @property
     def usual_length(self) -> int | None:
-        return self.settings.get("max_seq_length") or getattr(self.tokenizer, "model_max_length", None)
+        return self.modules.settings.get("max_seq_length") or getattr(self.tokenizer, "model_max_length", None)
 
     def prepare(self, raw: Any, seed: int = 0) -> Item:
         batch, inputs, real = unpack(raw)
@@ -149,7 +149,7 @@ class Embedding(SeparateTexts, _VectorMeasures):
     @cached_property
     def _unpooled(self) -> list[list[int]]:
         "The ids of each prompt that pooling leaves out, with the special tokens before it."
-        prompts = list(filter(None, (self.settings.get("prompts") or {}).values()))
+        prompts = list(filter(None, (self.modules.settings.get("prompts") or {}).values()))
         if not prompts or self.modules.layers[0].include_prompt:
             return []
         tokenizer = self.tokenizer or load_tokenizer(self.config.name_or_path)

@@ -8,24 +8,29 @@ __all__ = []
 # %% ../../nbs/api/tasks/embedding_texts.ipynb #af732dee
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, cast
+from functools import partial
+from typing import Any
 
 import numpy as np
 
+from ..data.corpus import Reader
 from ..data.documents import DocumentEncoder
 from ..data.examples import Example
 from ..data.fitting import Fitter
 from ..data.questions import Questions
-from ..data.records import DataLayout, Record
+from ..data.records import DataLayout, Record, RecordReader
 from ..data.sources import DataSource
-from .base import Task
 
 # %% ../../nbs/api/tasks/embedding_texts.ipynb #35ade64d
-class _PromptingEncoder(DocumentEncoder):
-    def _checked(self, record: Record) -> Record:
-        return cast(SeparateTexts, self.reader.model_task).prompted(super()._checked(record))
+_PAIRS = (
+    ("query", "passage"),
+    ("query", "document"),
+    ("question", "context"),
+    ("question", "answer"),
+    ("anchor", "positive"),
+)
 
 
 class _Unnested(DataLayout):
@@ -35,19 +40,13 @@ class _Unnested(DataLayout):
         return Questions().reshape(source)
 
 
-class SeparateTexts(Task):
-    "Reads each text of a record as an example of its own."
+class _PromptingEncoder(DocumentEncoder):
+    def __init__(self, reader: RecordReader, tokenizer: Any, settings: Mapping[str, Any]) -> None:
+        super().__init__(reader, tokenizer)
+        self.settings = settings
 
-    unit, reads_scores, encoder = "texts", True, _PromptingEncoder
-    layout = _Unnested()
-    pair_columns = (
-        ("query", "passage"), ("query", "document"), ("question", "context"), ("question", "answer"), ("anchor", "positive"),
-    )  # fmt: skip
-
-    @property
-    def settings(self) -> Mapping[str, Any]:
-        "The model's, as sentence-transformers stores them."
-        return {}
+    def records(self) -> Iterator[Record]:
+        return map(self.prompted, self.reader)
 
     def prompted(self, record: Record) -> Record:
         "The record as the model is to read it."
@@ -64,19 +63,27 @@ class SeparateTexts(Task):
         case = str.lower if self.settings.get("do_lower_case") else str
         return replace(record, text=case(first + record.text), pair=record.pair and case(second + record.pair))
 
-    def read_scores(self, record: Record) -> list[float]:
-        return super().read_scores(record) if record.pair else [math.nan]
+    def scores(self, record: Record) -> list[float]:
+        return super().scores(record) if record.pair else [math.nan]
 
-    def windows(self, fitter: Fitter, spans: np.ndarray, seq_len: int) -> np.ndarray:
+
+class _SeparateTexts(Fitter):
+    def windows(self, spans: np.ndarray, seq_len: int) -> np.ndarray:
         "A pair's second text is a span that starts where its first text stops."
-        second = fitter.store.index["second_length"][spans[:, 0]]
+        second = self.store.index["second_length"][spans[:, 0]]
         both = np.stack([spans, np.stack([spans[:, 0], spans[:, 2], spans[:, 2] + second], 1)], 1).reshape(-1, 3)
         return both[both[:, 2] > both[:, 1]]
 
-    def lengths(self, fitter: Fitter, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return fitter.framed_lengths(spans), np.zeros_like(spans[:, 0])
+    def lengths(self, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.framed_lengths(spans), np.zeros_like(spans[:, 0])
 
-    def example(self, fitter: Fitter, span: np.ndarray, seq_len: int) -> Example:
-        first, second, frames = fitter.read(np.array([span[0], 0, span[1] or span[2]]))
+    def example(self, span: np.ndarray, seq_len: int) -> Example:
+        first, second, frames = self.read(np.array([span[0], 0, span[1] or span[2]]))
         ids, _ = frames.text.around(second if second and span[1] else first, [], seq_len)
-        return Example(ids, scores=fitter.store.scores[span[0]].tolist() if span[1] else None)
+        return Example(ids, scores=self.store.scores[span[0]].tolist() if span[1] else None)
+
+
+def embedder_reader(name: str, settings: Mapping[str, Any]) -> Reader:
+    "Reads each text of a record as an example of its own. `settings` are the model's, as sentence-transformers stores them."
+    layout = _Unnested(whole_texts=True, reads_scores=True, pair_columns=_PAIRS)
+    return Reader(name, layout, partial(_PromptingEncoder, settings=settings), _SeparateTexts)

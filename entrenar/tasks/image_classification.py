@@ -6,6 +6,7 @@
 __all__ = ['ImageClassification']
 
 # %% ../../nbs/api/tasks/image_classification.ipynb #b9c972a6
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,13 +14,12 @@ from PIL import Image
 from torch import Tensor
 from transformers import PretrainedConfig
 
-from ..data.collator import Batch, DistillationCollator
-from ..data.corpus import Corpus
+from ..data.collator import Batch
 from ..data.examples import IGNORE
-from ..data.images import read_images
+from ..data.images import ImageReader
+from ..data.records import DataLayout
 from ..errors import DataError, ModelError
 from ..models.loading import context_length
-from ..options.data import DataOptions
 from .base import Item, Task
 from .classification import Classification
 from .module import PlainModule
@@ -35,9 +35,16 @@ class ImageClassification(Classification):
     def matches(cls, config: PretrainedConfig, architecture: str) -> bool:
         return "ForImageClassification" in architecture
 
-    def read_corpus(self, source: Any, options: DataOptions) -> Corpus:
-        # A convolutional network has no patches, and counts as a usual transformer.
-        return read_images(source, self, min(context_length(self.config) or 197, 512), options)
+    @cached_property
+    def reader(self) -> ImageReader:
+        patches = min(context_length(self.config) or 197, 512)  # a convolutional network counts as a usual transformer
+        mode = "L" if getattr(self.config, "num_channels", 3) == 1 else "RGB"
+        return ImageReader(
+            self.name,
+            DataLayout(reads_labels=True, label_names=self.label_names),
+            patches=patches,
+            mode=mode,
+        )
 
     def prepare(self, raw: Any, seed: int = 0) -> Item:
         if not isinstance(raw, Batch):  # from a DataLoader of your own
@@ -55,10 +62,6 @@ class ImageClassification(Classification):
             return {"pixel_values": self.tokenizer.pixels(picture)[None].to(tokens.device)}
         shape = (1, channels, *((side, side) if isinstance(side, int) else side))
         return {"pixel_values": torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(tokens.device)}
-
-    def calibration_batches(self, corpus: Corpus, samples: int, length: int, seed: int, spread: bool) -> list[Batch]:
-        "`samples` images."
-        return DistillationCollator().batch_dataset(corpus.examples(512).shuffle(seed).take(samples), 4)
 
     def check(self, name: str) -> None:
         if self.config.num_labels < 2 or self.config.problem_type not in (None, "single_label_classification"):

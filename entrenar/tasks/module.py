@@ -7,14 +7,14 @@ __all__ = ['PlainModule']
 
 # %% ../../nbs/api/tasks/module.ipynb #17792164
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..data.corpus import Reader
 from ..data.examples import IGNORE
-from ..data.fitting import Frames
-from ..data.store import TokenStore
 from ..errors import ConfigError, DataError
 from .base import Item, Task
 
@@ -44,5 +44,6 @@ class PlainModule(Task):
     def unwanted_inputs(self, model: nn.Module) -> tuple[str, ...]:
         return ()
 
-    def frames(self, store: TokenStore, tokenizer: Any) -> Frames:
+    @cached_property
+    def reader(self) -> Reader:
         raise ConfigError("task cannot be 'module': a plain module reads no corpus. Give the trainer a DataLoader.")

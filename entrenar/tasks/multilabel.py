@@ -10,6 +10,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from transformers import PretrainedConfig
 
 from ..data.cells import as_score
 from ..data.columns import is_number
+from ..data.corpus import Reader
 from ..data.display import quoted
 from ..data.documents import class_index
 from ..data.examples import IGNORE
@@ -27,8 +29,8 @@ from ..data.records import Record
 from ..data.sources import DataSource
 from ..errors import DataError
 from ..options.data import DataOptions
-from .base import Answers, Prediction, Task
-from .regression import OutputColumns, SeparateOutputs, outputs_and_labels
+from .base import Answers, Prediction
+from .regression import OutputColumns, OutputScores, SeparateOutputs, outputs_and_labels
 
 # %% ../../nbs/api/tasks/multilabel.ipynb #c8b63450
 def _items(label: Any, names: Sequence[str]) -> list[Any]:
@@ -49,10 +51,8 @@ class _LabelLists(OutputColumns):
             (source.class_names,) = source.list_names.values()
         return source
 
-    def columns(
-        self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions, task: Task
-    ) -> dict[str, Any]:
-        names = task.label_names or []
+    def columns(self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions) -> dict[str, Any]:
+        names = self.label_names or []
         known = {name.casefold() for name in names}
 
         def holds_names(key: Any) -> bool:
@@ -64,20 +64,39 @@ class _LabelLists(OutputColumns):
         keys = list(dict.fromkeys(key for row in rows for key in row))
         if not options.label_column and len(keys) > 1 and len(named := list(filter(holds_names, keys))) == 1:
             options = replace(options, label_column=str(named[0]))
-        found = super().columns(source, rows, options, task)
+        found = super().columns(source, rows, options)
         lists = [_items(row[found["label"]], names) for row in rows if row.get(found.get("label")) not in (None, "")]
         if len(names) == 2 and any(len(items) == 1 and is_number(items[0]) for items in lists):
-            source.class_names = source.class_names or names  # so `[0, 1]` is both labels, and not a value for each
+            source.class_names = source.class_names or list(
+                names
+            )  # so `[0, 1]` is both labels, and not a value for each
         return found
 
-    def records(self, where: str, row: Mapping[Any, Any], columns: Mapping[str, Any], task: Task) -> list[Record]:
+    def records(self, where: str, row: Mapping[Any, Any], columns: Mapping[str, Any]) -> list[Record]:
         "In a column for each label, a blank means that it does not apply."
-        records = super().records(where, row, columns, task)
+        records = super().records(where, row, columns)
         for record in records:
             if isinstance(record.label, Mapping):
                 words = {name: str(cell).strip().casefold() for name, cell in record.label.items()}
                 record.label = {name: _TICKS.get(word, word) for name, word in words.items()}
         return records
+
+
+class _LabelScores(OutputScores):
+    def scores(self, record: Record) -> list[float]:
+        names, label = self.layout.label_names or [], record.label
+        if label is None or isinstance(label, Mapping):
+            values = super().scores(record)
+        elif len(items := _items(label, names)) == len(names) and all(
+            is_number(one) and as_score(one) <= 1 and not (len(names) == 2 and record.class_names) for one in items
+        ):
+            values = list(map(as_score, items))
+        else:
+            chosen = {class_index(item, names, record.class_names) for item in items}
+            values = [math.nan if IGNORE in chosen else float(index in chosen) for index in range(len(names))]
+        if any(value > 1 or (value < 0 and value != -1) for value in values):
+            raise DataError(f"each label must be from 0 to 1, or -1 if it is unknown, unlike {quoted(label)}.")
+        return [math.nan if value == -1 else value for value in values]
 
 # %% ../../nbs/api/tasks/multilabel.ipynb #ad124388
 def _f1(predicted: np.ndarray, truth: np.ndarray) -> dict[str, float]:
@@ -95,7 +114,7 @@ def _f1(predicted: np.ndarray, truth: np.ndarray) -> dict[str, float]:
 class MultiLabel(SeparateOutputs):
     "Predicts any number of labels for each text."
 
-    name, layout = "multi-label", _LabelLists()
+    name = "multi-label"
     metrics = {"micro_f1": "micro F1", "macro_f1": "macro F1"}
     distances = {
         "kl": "KL from original",
@@ -114,20 +133,11 @@ class MultiLabel(SeparateOutputs):
     def matches(cls, config: PretrainedConfig, architecture: str) -> bool:
         return super().matches(config, architecture) and config.problem_type == "multi_label_classification"
 
-    def read_scores(self, record: Record) -> list[float]:
-        names, label = self.label_names or [], record.label
-        if label is None or isinstance(label, Mapping):
-            values = super().read_scores(record)
-        elif len(items := _items(label, names)) == len(names) and all(
-            is_number(one) and as_score(one) <= 1 and not (len(names) == 2 and record.class_names) for one in items
-        ):
-            values = list(map(as_score, items))
-        else:
-            chosen = {class_index(item, names, record.class_names) for item in items}
-            values = [math.nan if IGNORE in chosen else float(index in chosen) for index in range(len(names))]
-        if any(value > 1 or (value < 0 and value != -1) for value in values):
-            raise DataError(f"each label must be from 0 to 1, or -1 if it is unknown, unlike {quoted(label)}.")
-        return [math.nan if value == -1 else value for value in values]
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(
+            self.name, _LabelLists(whole_texts=True, reads_scores=True, label_names=self.label_names), _LabelScores
+        )
 
     def each(self, logits: Tensor) -> Tensor:
         return F.pad(logits.reshape(-1, 1), (1, 0))

@@ -6,9 +6,10 @@
 __all__ = ['Reranking']
 
 # %% ../../nbs/api/tasks/reranking.ipynb #24eab74f
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,11 +19,11 @@ from torch import Tensor
 from transformers import PretrainedConfig
 
 from ..console import log
+from ..data.corpus import Reader
 from ..data.examples import Dataset, Example
 from ..data.fitting import Fitter
 from ..data.pairs import PairEncoder
 from ..data.queries import QueryLayout
-from ..data.records import Record
 from ..errors import DataError, ModelError, spell
 from .base import Answers, Task
 from .classification import Classification
@@ -34,9 +35,12 @@ class _Pair(Example):
     query: int | None = None
 
 
-def _query(fitter: Fitter, span: np.ndarray) -> int:
-    "A number that is the same for queries of the same tokens."
-    return hash(tuple(fitter.store.read(*span)))
+class _PairFitter(Fitter):
+    def example(self, span: np.ndarray, seq_len: int) -> Example:
+        is_pair = self.store.index["second_length"][span[0]] >= 0
+        return _Pair(
+            **vars(super().example(span, seq_len)), query=hash(tuple(self.store.read(*span))) if is_pair else None
+        )
 
 
 def _lists(examples: Dataset) -> list[list[int]]:
@@ -75,19 +79,12 @@ def _means(rows: list[dict[str, float]]) -> dict[str, float]:
     return {key: float(np.mean([row[key] for row in rows])) for key in (rows[0] if rows else ())}
 
 # %% ../../nbs/api/tasks/reranking.ipynb #d51c97c7
-class _PromptingEncoder(PairEncoder):
-    def records(self) -> Iterator[Record]:
-        prompt = cast(Reranking, self.reader.model_task).prompt
-        for record in super().records():
-            yield replace(record, text=prompt + record.text) if isinstance(record.text, str) else record
-
-
 class Reranking(Regression):
     "Scores a passage for a query."
 
     name, pipeline_tag = "reranking", "text-ranking"
     library = ("sentence-transformers", "CrossEncoder")
-    layout, encoder, held_out_tokens = QueryLayout(), _PromptingEncoder, 32_768
+    held_out_tokens = 32_768
     metrics = {"ndcg": "nDCG@10", "mrr": "MRR@10", "spearman": "Spearman", "pearson": "Pearson"}
     distances = {"kendall_to_original": "Kendall's tau with original", "same_best": "same best passage"}
     distances |= Regression.distances
@@ -103,6 +100,13 @@ class Reranking(Regression):
     def matches(cls, config: PretrainedConfig, architecture: str) -> bool:
         is_unmarked = config.problem_type in (None, "single_label_classification")
         return Classification.matches(config, architecture) and config.num_labels == 1 and is_unmarked
+
+    @cached_property
+    def reader(self) -> Reader:
+        layout = QueryLayout(whole_texts=True, reads_scores=True, grouped=True, label_names=self.label_names)
+        return Reader(
+            self.name, layout, partial(PairEncoder, needs_pairs=self.needs_pairs, prompt=self.prompt), _PairFitter
+        )
 
     @property
     def activation(self) -> str | None:
@@ -148,10 +152,6 @@ class Reranking(Regression):
                 f"CrossEncoder puts the scores of {names[0]} through {ours}, and those of {names[1]} through {theirs}. "
                 "For one scale, load both with the same activation_fn."
             )
-
-    def example(self, fitter: Fitter, span: np.ndarray, seq_len: int) -> Example:
-        is_pair = fitter.store.index["second_length"][span[0]] >= 0
-        return _Pair(**vars(super().example(fitter, span, seq_len)), query=_query(fitter, span) if is_pair else None)
 
     def label_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         if ((labels < 0) | (labels > 1)).any():

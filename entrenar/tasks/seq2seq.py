@@ -8,6 +8,7 @@ __all__ = ['Seq2Seq']
 # %% ../../nbs/api/tasks/seq2seq.ipynb #24072266
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,12 @@ from torch import Tensor
 from transformers import PretrainedConfig
 
 from ..console import log
-from ..data.chat import ChatEncoder, answers
-from ..data.columns import NAMES, named_columns
-from ..data.documents import joined
+from ..data.chat import answers
+from ..data.columns import NAMES, Schema, named_columns
+from ..data.corpus import Reader
+from ..data.documents import DocumentEncoder, joined
 from ..data.examples import IGNORE, Example
-from ..data.fitting import Fitter, Frames
+from ..data.fitting import Fitter
 from ..data.records import DataLayout, Record
 from ..data.sources import DataSource
 from ..data.store import Document, TokenStore
@@ -42,23 +44,63 @@ class _Inputs(DataLayout):
             source, rows=[(source.name, "\n".join(" ".join(part) for part in paragraphs if len(part) >= 12))]
         )
 
-    def columns(
-        self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions, task: Task
-    ) -> dict[str, Any]:
+    def columns(self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions) -> dict[str, Any]:
         found = named_columns(source.name, rows, options, NAMES)
         prompt, context = found.pop("prompt", None), found.pop("context", None)
         alone = not (found.keys() - {"label", "system"}) or (options.prompt_column and "completion" not in found)
         if not (alone and any(isinstance(row.get(prompt), str) for row in rows)):
-            return super().columns(source, rows, options, task)
+            return super().columns(source, rows, options)
         return {"text": prompt} | ({"pair": context} if context not in (None, prompt) else {})
+
+# %% ../../nbs/api/tasks/seq2seq.ipynb #e2a050d4
+class _TargetEncoder(DocumentEncoder):
+    def from_ids(self, example: Example) -> Document:
+        if not example.target_ids:
+            raise DataError("a sequence-to-sequence model needs `target_ids` (or `labels`) beside the `input_ids`.")
+        return Document([example.input_ids], example.target_ids, bare=False)
+
+    def from_messages(self, record: Record) -> Document | None:
+        if not answers(messages := record.messages):
+            return super().from_messages(record)
+        self.note_unused(record)
+        last = max(answers(messages))
+        source, target = encode(self.tokenizer, [joined(messages[:last]), messages[last]["content"]])
+        return Document([source], target) if last else None
+
+
+class _TargetFitter(Fitter):
+    def __init__(
+        self, store: TokenStore, tokenizer: Any, schema: Schema, findings: dict[str, Any] | None = None
+    ) -> None:
+        super().__init__(store, tokenizer, schema, findings)
+        self.frames = self.frames._replace(target=Frame.of(tokenizer, target=True))
+
+    def useful(self, name: str, spans: np.ndarray, seq_len: int) -> np.ndarray:
+        if (plain := self.can_cut(spans[:, 0])).any():
+            log.warning(
+                f"{name} has inputs with no target. In a run the original writes one; here the decoder is set to continue the text."
+            )
+        return (spans[:, 2] - spans[:, 1] > 1) | ~plain  # a last window of one token cannot be halved
+
+    def lengths(self, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        rows, lengths = self.store.index[spans[:, 0]], spans[:, 2] - spans[:, 1]
+        second, (text, _, target) = rows["second_length"], (rows["bare"] * frame.size for frame in self.frames)
+        inputs = np.where(second < 0, lengths // 2, lengths)
+        return inputs + text, np.where(second < 0, lengths - inputs, second) + target
+
+    def example(self, span: np.ndarray, seq_len: int) -> Example:
+        ids, second, (text, _, target) = self.read(span)
+        if second is None:  # plain text: the decoder continues it
+            ids, second = ids[: len(ids) // 2], ids[len(ids) // 2 :]
+        return Example(text.around(ids, [], seq_len)[0], target_ids=target.around(second, [], seq_len)[0])
 
 # %% ../../nbs/api/tasks/seq2seq.ipynb #ea876335
 class Seq2Seq(Task):
     "Predicts each token of a target, from an input and the target so far."
 
     name, auto_class, peft_task_type, feature_prefix = "seq2seq", "AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM", "decoder_"
-    predicts_tokens = generates = reads_completions = answers_inputs = True
-    layout, probe_tokens = _Inputs(), 1024  # of inputs, whose targets may be short
+    predicts_tokens = generates = answers_inputs = True
+    probe_tokens = 1024  # of inputs, whose targets may be short
     metrics = Task.metrics | {"exact_match": "exact match", "rouge_l": "ROUGE-L"}
     distances = Task.distances | {"same_output": "same output as original"}
     shares = (*Task.shares, "exact_match", "rouge_l", "same_output")
@@ -78,44 +120,9 @@ class Seq2Seq(Task):
         prefixes = [settings["prefix"] for settings in known if settings.get("prefix")] or [""]
         return [{"prompt": prefixes[len(question) % len(prefixes)] + " ".join(sentences[:2]), "completion": question}]
 
-    def id_columns(self, labels: list[int] | None, targets: list[int] | None) -> tuple[None, list[int]]:
-        "Here transformers calls the decoder's target `labels`."
-        return None, [token for token in targets or labels or [] if token != IGNORE]
-
-    def from_ids(self, example: Example) -> Document:
-        if not example.target_ids:
-            raise DataError("a sequence-to-sequence model needs `target_ids` (or `labels`) beside the `input_ids`.")
-        return Document([example.input_ids], example.target_ids, bare=False)
-
-    def from_messages(self, record: Record, chat: ChatEncoder) -> Document | None:
-        messages = record.messages
-        if not answers(messages):
-            return Document(encode(chat.tokenizer, [joined(messages)]))
-        last = max(answers(messages))
-        source, target = encode(chat.tokenizer, [joined(messages[:last]), messages[last]["content"]])
-        return Document([source], target) if last else None
-
-    def frames(self, store: TokenStore, tokenizer: Any) -> Frames:
-        return super().frames(store, tokenizer)._replace(target=Frame.of(tokenizer, target=True))
-
-    def useful(self, fitter: Fitter, name: str, spans: np.ndarray, seq_len: int) -> np.ndarray:
-        if (plain := fitter.can_cut(spans[:, 0])).any():
-            log.warning(
-                f"{name} has inputs with no target. In a run the original writes one; here the decoder is set to continue the text."
-            )
-        return (spans[:, 2] - spans[:, 1] > 1) | ~plain  # a last window of one token cannot be halved
-
-    def lengths(self, fitter: Fitter, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        rows, lengths = fitter.store.index[spans[:, 0]], spans[:, 2] - spans[:, 1]
-        second, (text, _, target) = rows["second_length"], (rows["bare"] * frame.size for frame in fitter.frames)
-        inputs = np.where(second < 0, lengths // 2, lengths)
-        return inputs + text, np.where(second < 0, lengths - inputs, second) + target
-
-    def example(self, fitter: Fitter, span: np.ndarray, seq_len: int) -> Example:
-        ids, second, (text, _, target) = fitter.read(span)
-        if second is None:  # plain text: the decoder continues it
-            ids, second = ids[: len(ids) // 2], ids[len(ids) // 2 :]
-        return Example(text.around(ids, [], seq_len)[0], target_ids=target.around(second, [], seq_len)[0])
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(self.name, _Inputs(reads_completions=True), _TargetEncoder, _TargetFitter)
 
     def prepare(self, raw: Any, seed: int = 0) -> Item:
         batch, inputs, _ = unpack(raw)

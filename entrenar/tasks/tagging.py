@@ -8,6 +8,7 @@ __all__ = ['check_reads_text', 'Tagging']
 # %% ../../nbs/api/tasks/tagging.ipynb #03cb5eba
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig
 
+from ..data.corpus import Reader
 from ..data.examples import IGNORE, Example
 from ..data.fitting import NO_FRAME, Fitter
 from ..data.words import TaggedWords
@@ -56,13 +58,37 @@ def check_reads_text(task: Task, name: str) -> None:
         )
 
 # %% ../../nbs/api/tasks/tagging.ipynb #d78594cf
+class _WordFitter(Fitter):
+    def windows(self, spans: np.ndarray, seq_len: int) -> np.ndarray:
+        room, cut = seq_len - self.frames.text.size, []
+        for document, start, stop in spans.tolist():
+            codes = self.store.read_second(document) or [] if stop - start > room else []
+            while stop - start > room:
+                end = next((at for at in range(start + room, start, -1) if codes[at] != IGNORE), start + room)
+                cut.append((document, start, start := end))
+            cut.append((document, start, stop))
+        return np.array(cut)
+
+    def lengths(self, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.framed_lengths(spans), np.zeros_like(spans[:, 0])
+
+    def example(self, span: np.ndarray, seq_len: int) -> Example:
+        frame = self.frames.text if self.store.index["bare"][span[0]] else NO_FRAME
+        ids, _ = frame.around(self.store.read(*span), [], seq_len)
+        own = self.store.read_second(span[0], len(ids) - frame.size, span[1]) or []
+        codes = np.pad(own, (len(frame.prefix), len(frame.suffix)), constant_values=IGNORE)
+        words, types = np.flatnonzero(codes != IGNORE).tolist(), self.findings["scored_types"]
+        return _Sentence(
+            ids, np.where(codes < 0, IGNORE, codes).tolist(), words=tuple(words), scored_types=tuple(types)
+        )
+
+# %% ../../nbs/api/tasks/tagging.ipynb #f0c9d523
 class Tagging(Classification):
     "Predicts a class for each token."
 
     name, auto_class, pipeline_tag = "tagging", "AutoModelForTokenClassification", "token-classification"
-    layout, encoder = TaggedWords(), TagEncoder
     defaults = {"batch_size": 16}  # sentences are short
-    unit, whole_texts, reads_labels, keeps_answers, held_out_tokens = "tokens", True, False, True, 24_576
+    unit, keeps_answers, held_out_tokens = "tokens", True, 24_576
     metrics = {
         "entity_f1": "entity F1",
         "precision": "entity precision",
@@ -82,33 +108,14 @@ class Tagging(Classification):
     def matches(cls, config: PretrainedConfig, architecture: str) -> bool:
         return architecture.endswith("ForTokenClassification")
 
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(self.name, TaggedWords(whole_texts=True, label_names=self.label_names), TagEncoder, _WordFitter)
+
     def check(self, name: str) -> None:
         check_reads_text(self, name)
         if self.config.num_labels < 2:
             raise ModelError(f"{name} gives each token a score. A tagger must have two classes or more.")
-
-    def windows(self, fitter: Fitter, spans: np.ndarray, seq_len: int) -> np.ndarray:
-        room, cut = seq_len - fitter.frames.text.size, []
-        for document, start, stop in spans.tolist():
-            codes = fitter.store.read_second(document) or [] if stop - start > room else []
-            while stop - start > room:
-                end = next((at for at in range(start + room, start, -1) if codes[at] != IGNORE), start + room)
-                cut.append((document, start, start := end))
-            cut.append((document, start, stop))
-        return np.array(cut)
-
-    def lengths(self, fitter: Fitter, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return fitter.framed_lengths(spans), np.zeros_like(spans[:, 0])
-
-    def example(self, fitter: Fitter, span: np.ndarray, seq_len: int) -> Example:
-        frame = fitter.frames.text if fitter.store.index["bare"][span[0]] else NO_FRAME
-        ids, _ = frame.around(fitter.store.read(*span), [], seq_len)
-        own = fitter.store.read_second(span[0], len(ids) - frame.size, span[1]) or []
-        codes = np.pad(own, (len(frame.prefix), len(frame.suffix)), constant_values=IGNORE)
-        words, types = np.flatnonzero(codes != IGNORE).tolist(), fitter.findings["scored_types"]
-        return _Sentence(
-            ids, np.where(codes < 0, IGNORE, codes).tolist(), words=tuple(words), scored_types=tuple(types)
-        )
 
     def prepare(self, raw: Any, seed: int = 0) -> Item:
         "In a batch of your own that has labels, only the labelled tokens count."

@@ -132,16 +132,16 @@ class _Matching:
 class TagEncoder(DocumentEncoder):
     "Stores beside each token the label of the word that it starts, `UNTAGGED`, or `IGNORE` if it starts none."
 
-    def __init__(self, reader: RecordReader, tokenizer: Any, label_names: Sequence[str] | None = None) -> None:
-        super().__init__(reader, tokenizer, label_names)
-        self.matching = _Matching(self.label_names or [], reader.options.tag_map)
+    def __init__(self, reader: RecordReader, tokenizer: Any) -> None:
+        super().__init__(reader, tokenizer)
+        self.matching = _Matching(self.layout.label_names or [], reader.options.tag_map)
 
-    def _document(self, record: Record, ids: list[int] | None, lone: bool) -> Document | None:
+    def document(self, record: Record, ids: list[int] | None, is_only: bool) -> Document | None:
         if record.example is not None:
-            document = super()._document(record, ids, lone)
+            document = super().document(record, ids, is_only)
             assert document is not None
             tags, codes = [str(label) for label in record.example.labels or []], record.example.labels
-            self.matching.labels([self.matching.tag(tag, self.label_names) for tag in tags])
+            self.matching.labels([self.matching.tag(tag, self.layout.label_names) for tag in tags])
             document.second = codes or [UNTAGGED] * len(record.example)
         else:
             document = self._tagged(record)
@@ -163,6 +163,6 @@ class TagEncoder(DocumentEncoder):
         labels = dict(zip(tags, self.matching.labels(list(tags.values())), strict=True))
         return Document([ids], [labels.get(place, IGNORE) for place in range(len(ids))])
 
-    def _review(self) -> None:
-        super()._review()
+    def review(self) -> None:
+        super().review()
         self.findings = {"labelled": self.counts["usable"]} | self.matching.review(self.reader.name)
