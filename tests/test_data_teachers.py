@@ -1,10 +1,10 @@
-"""A teacher and a student whose chat templates differ."""
+"""A teacher and a student whose chat templates differ, and a cache of such a teacher."""
 
 import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
 import entrenar
-from entrenar.errors import ModelError
+from entrenar.errors import ModelError, StorageError
 from entrenar.testing import save_tiny, tiny_tokenizer
 
 CHATS = [{"prompt": f"Is it {n}?", "completion": "Yes"} for n in range(20)]
@@ -38,3 +38,14 @@ def test_the_result_has_the_template_that_it_learnt_and_stops_at_its_marker(own,
     run = entrenar.distill(teacher, student=student, data=CHATS, steps=1, chat_template=chosen, out=out)
     assert AutoTokenizer.from_pretrained(out).chat_template == kept and "not its own way" in str(run.report["notes"])
     assert GenerationConfig.from_pretrained(out).eos_token_id == stops
+
+
+def test_a_cache_is_tied_to_every_file_of_its_teacher(tmp_path):
+    teacher, student = saved(tmp_path / "teacher", OURS), saved(tmp_path / "student", OURS)
+    options = {"student": student, "data": CHATS, "steps": 1, "max_windows": 1, "cache": tmp_path / "cache"}
+    entrenar.distill(teacher, **options)
+    (tmp_path / "teacher" / "README.md").write_text("A card changes no output.")
+    entrenar.distill(teacher, **options)
+    GenerationConfig(eos_token_id=3).save_pretrained(teacher)
+    with pytest.raises(StorageError, match="teacher_files was"):
+        entrenar.distill(teacher, **options)

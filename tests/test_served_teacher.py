@@ -150,6 +150,20 @@ def test_another_teacher_of_the_same_name_is_asked(command, tmp_path):
     assert not any("127.0.0.1" in path.read_text() for path in (tmp_path / "run/answers").rglob("*.json"))
 
 
+def test_answers_with_no_address_are_known_by_their_probabilities(command, tmp_path):
+    with MockServer(shout) as mock:
+        assert command(mock.url, "--steps", 0)[0] == 0
+    (tmp_path / "run/answers/cache.json").write_text(
+        '{"format_version":1,"identity":{"kind":"answers","model":"mock"}}'
+    )
+    for reply, asked in (
+        (shout, 0),
+        (lambda request: completion(request["messages"][-1]["content"][::-1]), len(PROMPTS)),
+    ):
+        with MockServer(reply) as mock:
+            assert command(mock.url, "--steps", 0, "--overwrite")[0] == 0 and len(whole_answers(mock)) == asked
+
+
 @pytest.mark.parametrize("status", [400, 413, 500])
 def test_a_refused_prompt_is_left_out_and_counted(command, tmp_path, status):
     def picky(request):

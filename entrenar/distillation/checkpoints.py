@@ -241,7 +241,7 @@ def _data(loader: StepLoader) -> str:
 
 def _teacher(teacher: SingleTeacher) -> Any:
     if isinstance(teacher, CachedTeacher):
-        return teacher.identity
+        return {key: value for key, value in teacher.identity.items() if key != "teacher_files"}  # as it was stored
     model = teacher.model if isinstance(teacher, ModuleTeacher) else teacher
     return f"{_name(model)} {weights_checksum(model):08x}" if isinstance(model, nn.Module) else _name(model)
 

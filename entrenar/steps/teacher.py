@@ -71,6 +71,7 @@ def open_cache(options: TrainerOptions, context: Context, fidelity: Fidelity) ->
     "The cache that `options` names, or an error if it was made for another run."
     identity = {
         "teacher": context.original.fingerprint,
+        "teacher_files": context.original.key,  # its tokenizer's and its code's too; older caches have not recorded it
         "teacher_precision": options.teacher_precision,
         "tokenizer": hashlib.sha256(repr(sorted(context.data.tokenizer.get_vocab().items())).encode()).hexdigest()[:32],
         "data": context.data.whole.fingerprint,
