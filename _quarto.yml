@@ -80,7 +80,7 @@ website:
               - api/quantization/blocks.ipynb
               - api/calibration/sensitivity.ipynb
               - api/quantization/allocation.ipynb
-              - api/quantization/scales.ipynb
+              - api/quantization/training.ipynb
               - api/quantization/dynamic.ipynb
           - section: Shipping
             contents:

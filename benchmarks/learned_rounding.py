@@ -26,7 +26,7 @@ from entrenar.models.loading import load_model
 from entrenar.options.quantization import FormatOptions
 from entrenar.quantization.blocks import BLOCK_TYPES, BlockGrid, fit_grid
 from entrenar.quantization.rounding import round_model
-from entrenar.quantization.scales import trainable_scales
+from entrenar.quantization.training import trainable_scales
 
 KIND = BLOCK_TYPES["q4_0"]
 

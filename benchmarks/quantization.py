@@ -17,7 +17,7 @@ import torch
 from harness import CALIBRATION_WINDOWS, TEST_WINDOWS, divergence, hardware, perplexity, print_table, text_windows
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from entrenar.formats.packed import save_packed
+from entrenar.formats.packed import packed_types, save_packed
 from entrenar.models.loading import load_model
 from entrenar.options.quantization import QuantizationOptions
 from entrenar.quantization.solvers import quantize_model
@@ -60,7 +60,9 @@ def main() -> None:
             QuantizationOptions(bits=int(bits), method=method, group_size=args.group),
         )
         dtype, start = model.dtype, clock()
-        result = quantize_model(model.float(), calibration, options, args.device)
+        result = quantize_model(
+            model.float(), packed_types(model, options), calibration if method == "gptq" else None, device=args.device
+        )
         seconds = clock() - start
         with tempfile.TemporaryDirectory() as folder:
             save_packed(model.to(dtype), result.grids, folder)

@@ -141,7 +141,7 @@ def test_an_export_is_read_back_and_has_the_predicted_size(case, file):
     run = export(artifact, out=file, type="q8_0")
     torch.testing.assert_close(run.model.state_dict(), model.state_dict(), atol=0.01, rtol=0)
     stored = gguf.GGUFReader(file).tensors
-    assert GGUF().size(artifact, "q8_0") == sum(tensor.n_bytes for tensor in stored)
+    assert GGUF().size(artifact, "q8_0") - file.stat().st_size in (0, 32)
     assert all(tensor.tensor_type.name == "F32" for tensor in stored if "ffn_gate_inp" in tensor.name)
 
 

@@ -11,8 +11,8 @@ from test_llama_cpp import (
     opinionated,
 )
 
-from entrenar.formats.gguf_file import file_shapes, padded_size, read_gguf, usual_types, write_gguf
-from entrenar.options.quantization import GGUF_TYPES
+from entrenar.formats.gguf_file import read_gguf, write_gguf
+from entrenar.formats.gguf_types import FILE_TYPES, file_shapes, padded, tensor_size, usual_types
 from entrenar.quantization.blocks import BLOCK_TYPES
 from entrenar.testing import tiny_model, tiny_tokenizer
 
@@ -33,9 +33,11 @@ def test_no_type_is_larger_than_llama_quantizes(case, tmp_path):
     family, overrides = MODELS[case]
     write_gguf(model := tiny_model(family, **overrides), tiny_tokenizer(), tmp_path / "f16.gguf", "f16")
     header, shapes = gguf.GGUFReader(tmp_path / "f16.gguf").data_offset, file_shapes(model)
-    for file_type in sorted({*GGUF_TYPES} - {"f16", "q8_0", "q4_0"}):
+    for file_type in sorted({*FILE_TYPES} - {"f16", "q8_0", "q4_0"}):
         run("llama-quantize", tmp_path / "f16.gguf", theirs := tmp_path / "theirs.gguf", file_type, 1)
-        ours = header + sum(padded_size(shapes[name], kind) for name, kind in usual_types(model, file_type).items())
+        ours = header + sum(
+            padded(tensor_size(shapes[name], kind)) for name, kind in usual_types(model, file_type).items()
+        )
         assert 0.9 * theirs.stat().st_size < ours <= theirs.stat().st_size, file_type
 
 

@@ -11,7 +11,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
 from entrenar.distillation.engine import _leave_group
-from entrenar.options.quantization import QuantizationOptions
+from entrenar.models.anatomy import LinearView
+from entrenar.quantization.grid import IntegerType
 from entrenar.quantization.solvers import quantize_model
 from entrenar.quantization.training import QuantizationAware
 
@@ -36,7 +37,7 @@ def one_rank(rank, meeting_place):
     torch.manual_seed(0)
     whole, x = nn.Sequential(nn.Linear(32, 5)), torch.randn(16, 32)  # five rows do not split evenly
     whole[0].weight.data[:, ::4] = 0
-    quantization = quantize_model(whole, None, QuantizationOptions(method="rtn", group_size=16))
+    quantization = quantize_model(whole, {LinearView("0", whole[0]): IntegerType(4, 16)})
     start, sharded = whole[0].weight.clone(), fully_shard(copy.deepcopy(whole), mesh=init_device_mesh("cpu", (2,)))
 
     train(whole, started(whole, quantization), x, 10)

@@ -6,22 +6,35 @@
 __all__ = []
 
 # %% ../../nbs/api/formats/folder.ipynb #3df2deab
+import math
 import os
 import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ..artifact import Artifact
-from ..errors import ModelError
+from ..console import log
+from ..errors import ModelError, require, spell
 from ..evaluation.cost import weight_bytes
 from .base import Format
-from .packed import save_packed
+from .packed import packed_types, save_packed, storage_format, without_experts
 from ..models.adapters import load_prefix
-from ..models.experts import expert_matrices
+from ..models.anatomy import linear_layers
+from ..models.experts import ExpertView, Matrix
+from ..models.loading import load_config
 from ..models.memory import empty_model
+from ..options.quantization import QuantizationOptions
+from ..options.schema import Options
+from ..quantization.allocation import Slot
+from ..quantization.grid import GridType, IntegerType
+from ..quantization.solvers import quantize_model
 
 # %% ../../nbs/api/formats/folder.ipynb #7baf6111
 def _link(source: str, target: str) -> None:
@@ -32,41 +45,114 @@ def _link(source: str, target: str) -> None:
         shutil.copyfile(source, target)
 
 # %% ../../nbs/api/formats/folder.ipynb #70010efd
+def _entry_size(name: str, tensor: Tensor, itemsize: int) -> int:
+    "The bytes of a tensor, and at most those of its line in the header."
+    return len(name) + 88 + tensor.numel() * (itemsize if tensor.is_floating_point() else tensor.itemsize)
+
+
+def _packed_size(matrix: Matrix, kind: IntegerType, itemsize: int) -> int:
+    (rows, columns), in_a_word = matrix.weight.shape, 32 // kind.bits
+    groups, has_zero_points = columns // (kind.group_size or columns), kind.bits < 8 and not kind.symmetric
+    size = 4 * rows * math.ceil(columns / in_a_word) + itemsize * rows * groups + 16
+    return (
+        size
+        + 4 * math.ceil(rows / in_a_word) * groups * has_zero_points
+        + (3 + has_zero_points) * (len(matrix.name) + 104)
+    )
+
+
 class TransformersFolder(Format):
     "Safetensors and a config, packed as compressed-tensors where the model is quantized."
 
-    name = "transformers"
+    name, types, quantized_types = "transformers", ("auto", "bfloat16", "w8a16", "w4a16"), ("w4a16", "w8a16")
+    trainable = "weights"
+
+    def __init__(self, **given: Any) -> None:
+        self.given = given  # some fields of `QuantizationOptions`
+        if given.get("group_size", 0) >= 128:  # vLLM's fastest kernels want 128, and a later GGUF file 256
+            self.block_sizes = (256, 128)
+
+    def configured(self, options: Options) -> "TransformersFolder":
+        given = {field.name: getattr(options, field.name, None) for field in fields(QuantizationOptions)}
+        return TransformersFolder(**{name: value for name, value in given.items() if value is not None})
+
+    def _options(self, type: str) -> QuantizationOptions:
+        return QuantizationOptions.from_mapping(
+            self.given | ({"bits": int(type[1])} if type in self.quantized_types else {})
+        )
+
+    def _dtype(self, artifact: Artifact, type: str) -> torch.dtype:
+        asked = getattr(torch, artifact.dtype.removeprefix("torch."), None)
+        stored, is_free = asked or artifact.config.dtype or torch.float32, artifact.history[-1].dtype == "auto"
+        return torch.bfloat16 if type != "auto" and is_free and stored == torch.float32 else stored
+
+    def check(self, artifact: Artifact, type: str) -> None:
+        super().check(artifact, type)
+        if type not in self.quantized_types and not self.given.get("bits"):
+            return
+        require("compressed_tensors", "quantize")
+        model, options = artifact.read(), self._options(type)
+        kinds, wanted = packed_types(model, options), options.group_size
+        if (size := next(iter(kinds.values())).group_size) != wanted and (
+            not size or wanted != QuantizationOptions.group_size
+        ):
+            widths = ", ".join(map(str, sorted({matrix.weight.shape[1] for matrix in kinds})))
+            instead = f"groups of {size} are used" if size else "each row gets one scale, which is less exact"
+            log.warning(
+                f"Groups of {wanted} do not divide the widths {widths}, so {instead}. {spell('exclude')} leaves a layer out."
+            )
+        taken = {matrix.name for matrix in kinds if not isinstance(matrix, ExpertView)}
+        storage_format(model, taken, options.bits)
+        asked = linear_layers(model, options.include, without_experts(model, options).exclude).keys()
+        for verb, names in {"quantized too": taken - asked, "left out too": asked - taken}.items():
+            if roles := ", ".join(sorted({name.rpartition(".")[2] for name in names})):
+                log.warning(
+                    f"Runtimes such as vLLM fuse layers that share an input, so {len(names)} are {verb}: {roles}."
+                )
+
+    def goal_types(self, artifact: Artifact, for_speed: bool) -> list[str]:
+        if bits := self.given.get("bits"):
+            return [f"w{bits}a16"]
+        plain = ["bfloat16"] * (self._dtype(artifact, "bfloat16") != self._dtype(artifact, "auto")) + ["auto"]
+        with suppress(ModelError):  # it cannot be packed
+            return [*self.quantized_types, *plain] if not for_speed and self.slots(artifact.read(), "w4a16") else plain
+        return plain
+
+    def slots(self, model: PreTrainedModel, type: str) -> dict[str, Slot]:
+        kinds, itemsize = packed_types(model, self._options(type)), model.dtype.itemsize
+        return {m.name: Slot([m], {kind: _packed_size(m, kind, itemsize)}, kind) for m, kind in kinds.items()}
+
+    def describe(self, kinds: Mapping[str, GridType]) -> dict[str, Any]:
+        kind = cast(IntegerType, next(iter(kinds.values())))
+        return {"bits": kind.bits, "group_size": kind.group_size}
 
     def size(self, artifact: Artifact, type: str) -> int:
-        model, itemsize = (
-            empty_model(artifact.config, artifact.trust),
-            (artifact.config.dtype or torch.float32).itemsize,
-        )
-        size, experts = model.num_parameters() * itemsize, expert_matrices(model)
-        for name, grid in artifact.quantization.grids.items() if artifact.quantization else ():
-            size -= (experts.get(name) or model.get_submodule(name)).weight.numel() * (itemsize - grid.bits / 8)
-            size += grid.scale.numel() * (itemsize + grid.bits / 8 * bool(grid.zero_point.any()))
-        return int(size)
+        model, itemsize = empty_model(artifact.config, artifact.trust), self._dtype(artifact, type).itemsize
+        tensors = {id(tensor): (name, tensor) for name, tensor in model.state_dict(keep_vars=True).items()}  # tied once
+        size = 64 + sum(_entry_size(name, tensor, itemsize) for name, tensor in tensors.values())
+        for matrix, kind in packed_types(model, self._options(type)).items() if type in self.quantized_types else ():
+            size += _packed_size(matrix, kind, itemsize) - itemsize * matrix.weight.numel()
+        return size
 
     def write(self, artifact: Artifact, place: Path, type: str) -> dict[str, Any]:
+        dtype = self._dtype(artifact, type)
+        is_cast = dtype != self._dtype(artifact, "auto")
         if artifact.quantization:
-            save_packed(artifact.read(), artifact.quantization.grids, place)
-        elif artifact.location not in (None, artifact.history[-1].location):
+            save_packed(
+                artifact.take(dtype, paged=True) if is_cast else artifact.read(), artifact.quantization.grids, place
+            )
+        elif type in self.quantized_types:
+            model = artifact.take(dtype, paged=True)
+            save_packed(model, quantize_model(model, dict(packed_types(model, self._options(type)))).grids, place)
+        elif not is_cast and artifact.location not in (None, artifact.history[-1].location):
             shutil.copytree(artifact.folder, place, copy_function=_link, dirs_exist_ok=True)
         else:
-            artifact.read().save_pretrained(place)
+            (artifact.take(dtype, paged=True) if is_cast else artifact.read()).save_pretrained(place)
         return {}
 
     def load(self, artifact: Artifact, dtype: torch.dtype | str = "auto") -> nn.Module:
-        return load_prefix(artifact.read(dtype), artifact.folder / "adapter")
-
-    def verify(self, meant: Artifact, written: nn.Module, difference: float | None) -> None:
-        limit = 5e-3 if next(written.parameters()).itemsize > 2 else 0.1  # rounding alone stays well under these
-        if difference is not None and not difference <= limit:
-            raise ModelError(
-                f"The model that was written is not the one that was made: loaded again, its logits differ by {difference:.1%}. "
-                "Its config and its files do not describe it, so it is not kept."
-            )
+        stored = load_config(artifact.folder, artifact.trust).dtype if dtype == "auto" else dtype
+        return load_prefix(artifact.read(stored or dtype), artifact.folder / "adapter")
 
     def usage(self, artifact: Artifact) -> dict[str, str]:
         library, loader = artifact.task.library or ("transformers", artifact.task.auto_class)
@@ -77,6 +163,15 @@ class TransformersFolder(Format):
             lines = ["from peft import PeftModel", *lines]
             lines.append('model = PeftModel.from_pretrained(model, "path/to/this/folder/adapter")')
         return {"python": "\n".join(lines)}
+
+    def verify(self, meant: Artifact, written: nn.Module, difference: float | None) -> None:
+        limit = 5e-3 if next(written.parameters()).itemsize > 2 else 0.1  # rounding alone stays well under these
+        is_rounded_since = hasattr(written.config, "quantization_config") and not meant.quantization
+        if difference is not None and not is_rounded_since and not difference <= limit:
+            raise ModelError(
+                f"The model that was written is not the one that was made: loaded again, its logits differ by {difference:.1%}. "
+                "Its config and its files do not describe it, so it is not kept."
+            )
 
     def stored_size(self, artifact: Artifact) -> int:
         return weight_bytes(artifact.folder) + bool(artifact.prefix_length) * weight_bytes(artifact.folder / "adapter")

@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/api/formats/onnx_file.ipynb #f785164b
 import shutil
-from collections.abc import Collection
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -21,12 +20,10 @@ from ..data.examples import Dataset
 from ..errors import ModelError, require
 from ..evaluation.intervals import derived
 from ..files import writing
-from .onnx_graph import traceable, write_graph
-from .onnx_int8 import large_tables, write_int8
+from .onnx_graph import LONGEST_CHECK, large_tables, traceable, write_graph, write_int8
 from .onnx_runtime import OnnxModel, RunsInOnnxRuntime, batch_inputs, seconds_for, serving_groups
 from ..models.loading import context_length
-from ..models.memory import empty_model
-from ..options.quantization import ONNX_TYPES
+from ..models.memory import ModelShape, empty_model
 from ..quantization.dynamic import worth_rounding
 from ..scratch import Scratch
 
@@ -61,7 +58,8 @@ _PAIRS = ("text-ranking", "question-answering")
 class ONNX(RunsInOnnxRuntime):
     "One graph with its weights, for onnxruntime."
 
-    name, file_name, types = "onnx", "onnx/model.onnx", ONNX_TYPES
+    name, file_name, types = "onnx", "onnx/model.onnx", ("int8", "f32")
+    quantized_types, rounds_activations = ("int8",), True
     library = "onnx"
 
     def usage(self, artifact: Artifact) -> dict[str, str]:
@@ -85,13 +83,20 @@ class ONNX(RunsInOnnxRuntime):
             )
         for module in ("onnx", "onnxruntime", "onnxscript"):
             require(module, "onnx")
-        if artifact.prefix_length:
-            raise ModelError(f"{artifact.name} has a trained prefix, which an ONNX file does not hold.")
         if (size := self.size(artifact, type) * artifact.kept_share) >= 2**31:
             fix = "Use --type int8." if type == "f32" else "Prune it first."
             raise ModelError(
                 f"In {type}, {artifact.name} takes {format_bytes(size)}, and an ONNX file holds 2 GB. {fix}"
             )
+
+    def rehearse(self, original: Artifact) -> None:
+        original_graph(original, LONGEST_CHECK)
+
+    def goal_types(self, artifact: Artifact, for_speed: bool) -> list[str]:
+        return ["int8"] if for_speed else ["int8", "f32"]
+
+    def writing_flops(self, shape: ModelShape) -> float:
+        return 1e11 * (4 + shape.layers)
 
     def size(self, artifact: Artifact, type: str) -> int:
         model = empty_model(artifact.config, artifact.trust)
@@ -106,7 +111,8 @@ class ONNX(RunsInOnnxRuntime):
         in_float = [weight for weight in model.parameters() if not any(weight is other for other in rounded)]
         return sum(weight.numel() + 4 * len(weight) for weight in rounded) + 4 * sum(map(torch.numel, in_float))
 
-    def write(self, artifact: Artifact, place: Path, type: str, float_layers: Collection[str] = ()) -> dict[str, Any]:
+    def write(self, artifact: Artifact, place: Path, type: str) -> dict[str, Any]:
+        float_layers = artifact.quantization.details.get("float_layers", ()) if artifact.quantization else ()
         with writing(place):
             place.parent.mkdir(exist_ok=True)
             if type == "f32":

@@ -26,7 +26,7 @@ from .loss import relative_loss
 from .schedule import Schedule, StopAt
 from .stages import Stage, stages_of
 from ..pipeline.results import Result, result_of, workspaces
-from ..steps import Context, Export, ExportONNX, Step
+from ..steps import Context, Export, Step
 from ..steps.export import publishing
 from ..steps.scores import own_score
 
@@ -109,14 +109,11 @@ class Workshop:
         for number, stage in enumerate(stages):
             size = partial(self.schedule.size, stages[number:], inputs[number:], context, end - time.monotonic())
             self._run(step := stage.make(self.journal.once(f"{name}, stage {number}", size)), attempt, end)
-        if (
-            not self._is_enough(attempt)
-            and isinstance(step, ExportONNX)
-            and attempt.results[-1].findings["export"].get("float_layers")
-        ):
-            attempt.measured["all_int8"] = True
-            del attempt.steps[-1], attempt.results[-1]
-            self._run(replace(step, tolerance=1e9), attempt, end)
+        if not self._is_enough(attempt) and attempt.results[-1].findings.get("export", {}).get("float_layers"):
+            attempt.measured["all_int8"], quantize = True, attempt.steps[-2]
+            del attempt.steps[-2:], attempt.results[-2:]
+            self._run(replace(quantize, tolerance=1e9), attempt, end)  # type: ignore[type-var]
+            self._run(step, attempt, end)
             self._is_enough(attempt)
         return attempt
 

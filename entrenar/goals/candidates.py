@@ -15,8 +15,7 @@ import numpy as np
 from ..artifact import Artifact
 from ..console import format_bytes
 from ..errors import GoalError, command, spell
-from ..formats.gguf_file import header_size
-from .encodings import Encoding, encodings_for, folder_bytes, gguf_bytes, stored_dtype
+from .encodings import Encoding, encodings_for, stored_dtype
 from .shapes import Shapes
 from .timing import Speeds, StandIns
 from ..options.common import bytes_of
@@ -70,16 +69,21 @@ class Forecaster:
         self.speeds = Speeds(
             self.stand_ins, context.data.train.examples(context.window).shuffle().take(512), context.device
         )
-        self.header = cache(lambda depth: header_size(self.shapes.empty(Plan(depth)), artifact.tokenizer, "model.gguf"))
+        self.target = self.stand_ins.format.configured(settings)
+        self.header = cache(lambda depth: self.target.fixed_size(self.cut(Plan(depth))))
+
+    def cut(self, plan: Plan) -> Artifact:
+        "The artifact with the shape of `plan`, for its size."
+        config = self.shapes.empty(plan).config
+        config.dtype = self.artifact.config.dtype
+        return self.artifact.planned(config=config)
 
     def weights(self, plan: Plan, encoding: Encoding) -> int:
         "The bytes of the file, apart from any graph."
-        model = self.shapes.empty(plan)
-        if self.settings.format == "transformers":
-            return folder_bytes(model, encoding, self.settings.group_size)
-        if self.settings.format == "gguf":
-            return self.header(plan.depth) + gguf_bytes(model, encoding)
-        return self.stand_ins.format.size(replace(self.artifact, config=model.config), encoding.type)
+        if encoding.type == "mixed" and (sizes := self.target.size_range(self.cut(plan))):
+            wanted = self.header(plan.depth) + round(encoding.bits / 8 * self.shapes.empty(plan).num_parameters())
+            return min(max(wanted, sizes[0]), sizes[1])
+        return self.target.size(self.cut(plan), encoding.type_in(self.settings.format))
 
     def _graph(self, depth: int, encoding: Encoding) -> int:
         "The rest of an ONNX file, which grows evenly with its depth. It takes two files to know, so only `size` asks."

@@ -6,23 +6,16 @@
 __all__ = []
 
 # %% ../../nbs/api/goals/encodings.ipynb #7ef54252
-import math
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from transformers import PreTrainedModel
 
 from ..artifact import Artifact
 from ..errors import ModelError, require
-from ..formats.gguf_file import file_shapes, padded_size, usual_types
-from ..formats.gguf_plan import type_sizes
+from ..formats.packed import packed_types
 from ..options.quantization import QuantizationOptions
 from ..options.verbs import CompressOptions
-from ..quantization.grid import fitting_group_size
-from ..quantization.solvers import check_quantizable, chosen_matrices
 
 # %% ../../nbs/api/goals/encodings.ipynb #0570f540
 @dataclass(frozen=True)
@@ -32,6 +25,12 @@ class Encoding:
     type: str  # as the format knows it; a dtype for transformers; or "mixed"
     bits: float  # for a weight of the blocks; if mixed, the mean of all
     packed: bool = False  # as compressed-tensors, with all else in `type`
+
+    def type_in(self, format: str) -> str:
+        "The format's own name for it."
+        if format != "transformers":
+            return self.type
+        return f"w{self.bits:g}a16" if self.packed else self.type if self.type == "bfloat16" else "auto"
 
     def __str__(self) -> str:
         if self.type == "mixed":
@@ -52,7 +51,7 @@ def _of_folder(artifact: Artifact, settings: CompressOptions) -> list[Encoding]:
         return [Encoding(plain[0].type, settings.bits, packed=True)]
     if (settings.size or settings.max_loss) and settings.finetune == "full":
         with suppress(ModelError):
-            check_quantizable(artifact.read(), QuantizationOptions())
+            packed_types(artifact.read(), QuantizationOptions())
             widths = [4, 8]
         if widths:  # without them the search would prune, and lose far more
             require("compressed_tensors", "quantize")
@@ -73,30 +72,3 @@ def encodings_for(artifact: Artifact, settings: CompressOptions, is_typed: bool 
     else:
         return [Encoding("mixed", bits) for bits in (3, 3.5, 4, 4.25, 4.5, 5, 5.5, 6.5, 8.5)]
     return [Encoding(name, _BITS.get(name) or _BITS.get(name[:2], 4.5)) for name in types]
-
-# %% ../../nbs/api/goals/encodings.ipynb #6449745b
-def folder_bytes(model: PreTrainedModel, encoding: Encoding, group_size: int = 128) -> int:
-    "The weight files of a transformers folder."
-    itemsize, seen = getattr(torch, encoding.type).itemsize, dict[int, tuple[str, Any]]()
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        seen.setdefault(id(tensor), (name, tensor))  # a tied weight is saved once
-    size = 64 + sum(len(name) + 88 for name, _ in seen.values())
-    size += sum(one.numel() * (itemsize if one.is_floating_point() else one.itemsize) for _, one in seen.values())
-    matrices = chosen_matrices(model, QuantizationOptions()) if encoding.packed else {}
-    group = fitting_group_size([one.weight.shape[1] for one in matrices.values()], group_size) if matrices else 0
-    for name, matrix in matrices.items():
-        (rows, columns), each = matrix.weight.shape, 32 // int(encoding.bits)  # weights in an int32
-        groups, has_zeros = columns // (group or columns), encoding.bits < 8
-        size += 4 * rows * math.ceil(columns / each) - itemsize * rows * columns + itemsize * rows * groups + 16
-        size += 4 * math.ceil(rows / each) * groups * has_zeros + (2 + has_zeros) * (len(name) + 104)
-    return size
-
-
-def gguf_bytes(model: PreTrainedModel, encoding: Encoding) -> int:
-    "The tensors of a GGUF file. A mixed one has its mean of bits, or the nearest to that which its shapes allow."
-    shapes = file_shapes(model)
-    if encoding.type != "mixed":
-        return sum(padded_size(shapes[name], kind) for name, kind in usual_types(model, encoding.type).items())
-    sizes: list[Mapping[str, int]] = list(type_sizes(model).values())
-    least, most = (sum(end(own.values()) for own in sizes) for end in (min, max))
-    return min(max(round(encoding.bits / 8 * model.num_parameters()), least), most)

@@ -14,13 +14,14 @@ from typing import Any
 import torch
 
 from ..artifact import Artifact
+from ..formats.base import FORMATS
 from .candidates import Candidate
 from .encodings import stored_dtype
 from ..options.verbs import CompressOptions
 from ..pruning.metrics import PruningResult
 from ..pruning.plans import Plan
 from ..pruning.structured import prune_structured
-from ..steps import Context, Distill, Export, ExportGGUF, ExportONNX, FitBlocks, Prune, Quantize, Step
+from ..steps import Context, Distill, Export, FitBlocks, Prune, Quantize, Step, TuneScales
 from ..steps.context import usual_length
 
 # %% ../../nbs/api/goals/stages.ipynb #2538e6c4
@@ -93,19 +94,22 @@ def _recovery(settings: CompressOptions, context: Context) -> tuple[list[Stage],
     return [fit] * bool(fit.usual), [train] * bool(steps)
 
 
-def _gguf(candidate: Candidate, settings: CompressOptions, samples: int, trains: bool) -> Stage:
-    "It calibrates on more windows up to its usual number, and then trains its scales."
-    kind = candidate.encoding.type
-    own: dict[str, Any] = {"size": str(candidate.bytes)} if kind == "mixed" else {"type": kind}
-    own |= {"calibration_seq_len": settings.calibration_seq_len, "lr": (not trains and settings.lr) or ExportGGUF.lr}
-    steps = (settings.steps or 0) // (4 if trains else 1)
-
-    def make(count: int) -> Step:
-        return ExportGGUF(**own, calibration_samples=min(count, samples), steps=steps or max(count - samples, 0))
-
-    if kind == "f16":
-        return Stage(lambda _: ExportGGUF(type="f16"))
-    return Stage(make, samples, min(samples, 12), samples + 400 * (settings.steps is None and not trains), 3)
+def _file(candidate: Candidate, settings: CompressOptions, samples: int, trains: bool) -> list[Stage]:
+    "Quantize, tune the scales where the format allows it, and export."
+    target, kind = FORMATS[settings.format], None if candidate.encoding.type == "mixed" else candidate.encoding.type
+    export = Stage(lambda _: Export(format=settings.format, type=kind))
+    if kind and kind not in target.quantized_types:
+        return [export]
+    quantize = partial(Quantize.of, settings, type=kind, size=None if kind else str(candidate.bytes), bits=4)
+    steps = (settings.steps or 0) // (4 if trains else 1) * (target.trainable == "scales")
+    tune = Stage(lambda count: TuneScales(steps=count, lr=(not trains and settings.lr) or TuneScales.lr), steps)
+    if is_timed := target.trainable == "scales" and settings.time and settings.steps is None and not trains:
+        tune = Stage(tune.make, 0, 0, 400, 1)
+    return [
+        _calibrating(quantize, min(samples, 32) if target.rounds_activations else samples),
+        *[tune] * bool(steps or is_timed),
+        export,
+    ]
 
 
 def stages_of(candidate: Candidate, settings: CompressOptions, artifact: Artifact, context: Context) -> list[Stage]:
@@ -119,8 +123,9 @@ def stages_of(candidate: Candidate, settings: CompressOptions, artifact: Artifac
     if settings.format == "transformers" and getattr(torch, encoding.type) != stored_dtype(artifact):
         stages.append(Stage(lambda _: Cast(encoding.type)))
     if encoding.packed:
-        stages.append(_calibrating(partial(Quantize.of, settings, bits=int(encoding.bits)), samples))
-    if settings.format == "gguf":
-        return [*stages, *train, _gguf(candidate, settings, samples, bool(train))]
-    onnx = ExportONNX(type=encoding.type, calibration_samples=min(32, samples)) if settings.format == "onnx" else None
-    return [*stages, *train, Stage(lambda _: onnx or Export())]
+        stages.append(
+            _calibrating(partial(Quantize.of, settings, bits=int(encoding.bits), size=None, type=None), samples)
+        )
+    if settings.format == "transformers":
+        return [*stages, *train, Stage(lambda _: Export())]
+    return [*stages, *train, *_file(candidate, settings, samples, bool(train))]

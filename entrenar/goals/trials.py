@@ -6,67 +6,30 @@
 __all__ = []
 
 # %% ../../nbs/api/goals/trials.ipynb #50e7e8bc
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
 
 import torch
 from transformers import PreTrainedModel
 
-from ..calibration.inputs import model_calls
 from ..console import log
 from ..data.collator import Batch
 from ..errors import ModelError
-from ..formats.gguf_file import usual_types
-from ..formats.gguf_plan import sensitivities_of, type_damages, type_sizes
+from ..formats.base import rounding_damage
 from .candidates import Candidate, Forecaster
-from .encodings import Encoding
-from ..options.quantization import QuantizationOptions
 from ..pruning.structured import survey
-from ..quantization.allocation import allocate
-from ..quantization.dynamic import Int8Trial, worth_rounding
-from ..quantization.solvers import quantize_model
 
 # %% ../../nbs/api/goals/trials.ipynb #404cf04e
-def _gguf_damage(predict: Forecaster, model: PreTrainedModel, batches: Sequence[Batch]) -> Callable[[Candidate], float]:
-    calls = model_calls(model, batches)
-    damages, tokens = type_damages(model, sensitivities_of(model, calls)), sum(call.tokens for call in calls)
+def _rounding(predict: Forecaster, model: PreTrainedModel, batches: Sequence[Batch]) -> Callable[[Candidate], float]:
+    estimate = rounding_damage(predict.target, predict.artifact, model, batches)
 
     def damage(candidate: Candidate) -> float:
-        shape = predict.shapes.empty(candidate.plan)
         kept = [index for index in range(predict.shapes.whole.depth) if index not in candidate.dropped]
-        choices = {}
-        for name, sizes in type_sizes(shape).items():
-            own = damages.get(re.sub(r"^blk\.(\d+)", lambda found: f"blk.{kept[int(found[1])]}", name), {})
-            choices[name] = {kind: (size, own.get(kind, 0)) for kind, size in sizes.items() if kind in own or not own}
-            choices[name] = choices[name] or {kind: (size, 0) for kind, size in sizes.items()}
         if candidate.encoding.type == "mixed":
-            types = allocate(choices, candidate.bytes - predict.header(candidate.plan.depth))
-        else:
-            types = usual_types(shape, candidate.encoding.type)
-        return sum(choices[name].get(kind, (0, 0))[1] for name, kind in types.items()) / (2 * tokens)
+            return estimate(predict.cut(candidate.plan), kept, None, candidate.bytes)
+        return estimate(predict.cut(candidate.plan), kept, candidate.encoding.type_in(predict.settings.format), None)
 
     return damage
-
-# %% ../../nbs/api/goals/trials.ipynb #8fc14b06
-def _plain_damage(
-    predict: Forecaster, model: PreTrainedModel, batches: Sequence[Batch]
-) -> Callable[[Candidate], float]:
-    task, source = predict.artifact.task, predict.artifact
-    trial = Int8Trial(model, task, [task.prepare(batch) for batch in batches])
-
-    @cache
-    def damage(encoding: Encoding) -> float:
-        if predict.settings.format == "onnx":
-            return trial.harms(worth_rounding(model), blame=False)[0] if encoding.type == "int8" else 0
-        trial.model = source.load(encoding.type).float().to(model.device)
-        if encoding.packed:
-            how = QuantizationOptions(bits=int(encoding.bits), method="rtn", group_size=predict.settings.group_size)
-            quantize_model(trial.model, None, how)
-        return trial.harms([], blame=False)[0] / (2 if encoding.packed else 1)
-
-    return lambda candidate: damage(candidate.encoding)
 
 # %% ../../nbs/api/goals/trials.ipynb #ff002c9f
 def _first(batches: Sequence[Batch], tokens: int) -> Sequence[Batch]:
@@ -106,8 +69,7 @@ def with_damages(
 ) -> list[Candidate]:
     "`candidates` with measured damage, and the blocks that each should drop."
     shapes, model = predict.shapes, predict.artifact.load(torch.float32).requires_grad_(False)
-    rounding = _gguf_damage if predict.settings.format == "gguf" else _plain_damage
-    damage, pruning, found = rounding(predict, model.to(device), _first(batches, 2048)), {shapes.whole: 0.0}, []
+    damage, pruning, found = _rounding(predict, model.to(device), _first(batches, 2048)), {shapes.whole: 0.0}, []
     if not (predict.settings.max_loss or _is_enough(predict, batches)):  # a loss is measured on each real model
         candidates = _safest(candidates)
     candidates = _hopeful(predict, candidates, damage)

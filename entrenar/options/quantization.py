@@ -10,10 +10,9 @@ from typing import Any
 
 from pydantic import field_validator
 
-from ..errors import OptionError, command, did_you_mean, spell
 from .common import bytes_of
 from .pruning import LayerChoice
-from .schema import Options, one_of, option
+from .schema import Options, option
 
 # %% ../../nbs/api/options/quantization.ipynb #2281892e
 class QuantizationOptions(LayerChoice):
@@ -32,9 +31,9 @@ class QuantizationOptions(LayerChoice):
     )
 
 # %% ../../nbs/api/options/quantization.ipynb #7f2e3ae0
-MIXES = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m")
-GGUF_TYPES = ("q8_0", "f16", "q4_0", "q5_0", "iq4_nl", "iq4_xs", "q6_k", *MIXES)
-ONNX_TYPES = ("int8", "f32")
+_TYPES = (
+    "q8_0 f16 q4_0 q5_0 iq4_nl iq4_xs q6_k q2_k q3_k_s q3_k_m q3_k_l q4_k_s q4_k_m q5_k_s q5_k_m int8 f32"  # for --help
+)
 
 
 class FileOptions(Options):
@@ -44,7 +43,7 @@ class FileOptions(Options):
         None,
         "The quantization type: for GGUF, llama.cpp's name for it; for ONNX, int8 or f32. By default q8_0 or int8, "
         "or what a goal chooses.",
-        examples=GGUF_TYPES + ONNX_TYPES,
+        examples=tuple(_TYPES.split()),
     )
     size: str | None = option(
         None, "The size limit of the weight files, such as 85MB. For GGUF, each tensor's type is chosen to fit it."
@@ -60,21 +59,6 @@ class FileOptions(Options):
         super().__post_init__()
         if self.size is not None:
             bytes_of(self.size)
-            if self.type not in (None, *ONNX_TYPES):
-                raise one_of("type", "size")
-
-    def _fit_format(self, format: str, has_goal: bool = False) -> None:
-        if self.type is None:
-            self.type = None if has_goal or self.size else {"gguf": GGUF_TYPES[0], "onnx": ONNX_TYPES[0]}.get(format)
-            return
-        if self.type not in GGUF_TYPES + ONNX_TYPES:
-            raise OptionError("type", f"cannot be {self.type!r}. {did_you_mean(self.type, GGUF_TYPES + ONNX_TYPES)}")
-        if format == "onnx" and self.type not in ONNX_TYPES:
-            raise OptionError("type", f"cannot be {self.type!r} for onnx. Choose from: {', '.join(ONNX_TYPES)}.")
-        if format != "onnx" and self.type in ONNX_TYPES:
-            raise OptionError("type", f"{self.type} is for an ONNX file. Pass {spell('format', 'onnx')} too.")
-        if format != "gguf" and self.type not in ONNX_TYPES:
-            raise OptionError("type", f"is for a GGUF file. Pass {spell('format', 'gguf')} too.")
 
 # %% ../../nbs/api/options/quantization.ipynb #9195d82b
 class FormatOptions(FileOptions):
@@ -83,30 +67,15 @@ class FormatOptions(FileOptions):
     format: str = option(
         "gguf",
         "What to write: gguf for llama.cpp, or onnx for an encoder in onnxruntime.",
-        choices=("gguf", "onnx"),
+        examples=("gguf", "onnx"),
     )
     method: str | None = option(
         None,
         "rtn rounds to the nearest value; gptq calibrates, and compensates for the errors. "
-        "By default gptq with --data, --size or --steps.",
+        "By default gptq, but for 8 bits with no --data.",
         choices=("rtn", "gptq"),
     )
     steps: int = option(
         0, "After rounding, train the scales and norms on the original for this many steps.", at_least=0
     )
     lr: float = option(2.5e-4, "Peak learning rate of that training, as a share of each scale.", above=0)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._fit_format(self.format)
-        if self.format == "onnx" and self.size:
-            raise OptionError(
-                "size", f"is for a GGUF file here. For ONNX, run {command('compress', format='onnx', size='N')}."
-            )
-        if self.format == "onnx" and (self.method or self.steps):
-            raise OptionError("method" if self.method else "steps", "is for a GGUF file, not for ONNX. Leave it out.")
-        if self.steps and (self.method == "rtn" or self.type == "f16"):
-            other = spell("method", "rtn") if self.method == "rtn" else spell("type", "f16")
-            raise OptionError(
-                "steps", f"trains the scales of a calibrated file, which {other} does not make. Drop one."
-            )

@@ -109,7 +109,7 @@ class CompressOptions(RunOptions, CalibrationOptions, VocabularyOptions, BudgetO
     format: str = option(
         "transformers",
         "What to write: a transformers folder, model.gguf for llama.cpp, or onnx/model.onnx for onnxruntime.",
-        choices=("transformers", "gguf", "onnx"),
+        examples=("transformers", "gguf", "onnx"),
     )
 
     def __post_init__(self) -> None:
@@ -118,16 +118,6 @@ class CompressOptions(RunOptions, CalibrationOptions, VocabularyOptions, BudgetO
             self.keep = self.keep or BudgetOptions.keep
         if not (self.has_goal or self.time):
             self.default_steps(200)
-        self._fit_format(self.format, self.has_goal)
-        if self.format == "onnx" and self.bits:
-            raise OptionError(
-                "bits", f"is not for an ONNX file, which is int8 unless {spell('type')} says f32. Leave it out."
-            )
-        if self.format == "gguf" and self.bits:
-            raise OptionError(
-                "bits",
-                f"is not for a GGUF file, which has its own types. Give {spell('type')} or {spell('size')} instead.",
-            )
         if self.trim_vocabulary and self.keep == 1 and not self.vocabulary_size:
             raise OptionError(
                 "trim_vocabulary", f"would keep every token with {spell('keep', 1)}. Give {spell('vocabulary_size')}."

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from ..models.memory import ModelShape
-from ..steps import Context, Distill, Evaluate, Export, ExportGGUF, Merge, Prune, Quantize, Step
+from ..steps import Context, Distill, Evaluate, Export, Merge, Prune, Quantize, Step
 from ..steps.base import shape_of
 from ..steps.calibrated import Calibrated
 
@@ -69,7 +69,7 @@ class Needs:
         )
         masks = result.linear_weights * sum(isinstance(one, Prune | Quantize) and not one.is_kept for one in steps)
         peaks = [_held(steps, [first, result], compares)]
-        if any(isinstance(step, ExportGGUF) and step.learns for step in steps):
+        if any(isinstance(step, Quantize) and step.target.mixes and step.learns for step in steps):
             peaks.append(_in_backward_pass(result, max(512, context.window)))
         return cls(
             max(peaks, key=lambda parts: sum(parts.values())),

@@ -48,6 +48,11 @@ from ..steps.references import with_references
 from ..store import Store, as_json, key_of
 
 # %% ../../nbs/api/pipeline/runner.ipynb #6427eadb
+def _flat(steps: Any) -> list[Step]:
+    "A list of steps, such as `ExportGGUF` gives, may stand in the place of one."
+    return [step for part in steps for step in _flat(part)] if isinstance(steps, list | tuple) else [steps]
+
+
 def _completed(steps: list[Step]) -> list[Step]:
     "`steps` with an export and an evaluation, or an error if they cannot run in this order."
     for step in steps:
@@ -62,7 +67,7 @@ def _completed(steps: list[Step]) -> list[Step]:
         raise ConfigError("A pipeline has one Export. For a second format, call export on its result.")
     working = [step for step in steps if not isinstance(step, Evaluate)]
     for step, following in pairwise(working):
-        if step.is_final and not isinstance(following, Export):
+        if step.is_final and (not following.is_final or type(following) is type(step) or isinstance(step, Export)):
             raise ConfigError(
                 f"{step!r} must come after every step that changes the model, and {following!r} follows it."
             )
@@ -253,7 +258,7 @@ class Pipeline:
         verb: str = "pipeline",  # a verb gives its name and its options, and they are what the run records
         options: Options | None = None,
     ) -> None:
-        self.steps = _completed([steps] if isinstance(steps, Step) else list(steps))
+        self.steps = _completed(_flat(steps))
         self.verb, self.options = verb, options
 
     def run(

@@ -6,16 +6,18 @@
 __all__ = []
 
 # %% ../../nbs/api/quantization/blocks.ipynb #7cc6b62a
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from .grid import Grid, GridType
+
 # %% ../../nbs/api/quantization/blocks.ipynb #e074c437
 @dataclass(frozen=True)
-class BlockType:
+class BlockType(GridType):
     "One of llama.cpp's ways to store weights."
 
     name: str
@@ -24,6 +26,16 @@ class BlockType:
     block: int = 32  # weights that share a unit
     group: int = 32  # weights that share a scale
     multiples: tuple[int, int] = (1, 1)  # the least and the most units in a scale
+
+    @property
+    def bits(self) -> float:  # type: ignore[override]
+        return 8 * self.size / self.block
+
+    def fit(self, weight: Tensor, costs: Tensor | None = None) -> "BlockGrid":
+        return fit_grid(weight.float(), self, costs)
+
+    def restore(self, state: Mapping[str, Tensor]) -> "BlockGrid":
+        return BlockGrid(self, *(Scales(part[..., :1], part[..., 1:]) for part in state["grid"]))
 
     @property
     def has_offsets(self) -> bool:
@@ -87,8 +99,8 @@ class Scales:
 
 
 @dataclass(frozen=True)
-class BlockGrid:
-    "The allowed values of a weight matrix (out, in)."
+class BlockGrid(Grid):
+    "A block type with the scales and offsets of one matrix."
 
     kind: BlockType
     scales: Scales
@@ -96,15 +108,13 @@ class BlockGrid:
 
     def levels(self, weight: Tensor) -> Tensor:
         "The level of the allowed value that is nearest to each weight: (out, groups, group)."
-        groups = weight.unflatten(1, (-1, self.kind.group))
+        groups = weight.float().unflatten(1, (-1, self.kind.group))
         return self.kind.nearest((groups + self.offsets.values).mul_(inverse(self.scales.values)))
 
     def snap(self, weight: Tensor) -> Tensor:
-        "The nearest allowed value to each weight."
         return self.levels(weight).mul_(self.scales.values).sub_(self.offsets.values).flatten(1)
 
     def by_column(self, columns: int) -> Callable[[int, Tensor], Tensor]:
-        "`snap` for one column at a time: (its index, its weights) -> their values."
         scales, offsets = (part.values[..., 0].T.contiguous() for part in (self.scales, self.offsets))
         inverses, size = inverse(scales), columns // len(scales)
 
@@ -164,14 +174,14 @@ def _stored(numbers: Tensor, kind: BlockType) -> Scales:
 
 def _nudged(grid: BlockGrid, part: str, weight: Tensor, cost: Tensor) -> BlockGrid:
     "`grid`, with each of its `scales` or `offsets` moved by a unit where that is better."
-    own: Scales = getattr(grid, part)
-    multiples = torch.stack([(own.multiple + step).clamp(*grid.kind.multiples) for step in (0, -1, 1)])
+    scales: Scales = getattr(grid, part)
+    multiples = torch.stack([(scales.multiple + step).clamp(*grid.kind.multiples) for step in (0, -1, 1)])
 
     def having(multiple: Tensor) -> BlockGrid:
-        return replace(grid, **{part: Scales(own.unit, multiple)})  # type: ignore[arg-type]
+        return replace(grid, **{part: Scales(scales.unit, multiple)})  # type: ignore[arg-type]
 
     errors = [
-        (having(one).snap(weight) - weight).square_().mul_(cost).view(*one.shape, -1).sum(-1) for one in multiples
+        (having(trial).snap(weight) - weight).square_().mul_(cost).view(*trial.shape, -1).sum(-1) for trial in multiples
     ]
     return having(multiples.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0])
 

@@ -10,16 +10,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigError, GoalError, spell
+from ..errors import ConfigError, GoalError, OptionError, spell
+from ..formats.base import FORMATS
 from ..goals.forecast import forecast
 from ..goals.pursue import Pursue
-from ..options.schema import takes
+from ..options.schema import one_of, takes
 from ..options.verbs import CompressOptions
 from ..pipeline.resume import recorded_options
 from ..pipeline.run import Run, become
 from ..pipeline.runner import Pipeline
 from .defaults import settings_for, task_of
-from ..steps import Distill, ExportGGUF, ExportONNX, FitBlocks, Prune, Quantize, Step, TrimVocabulary
+from ..steps import Distill, FitBlocks, Prune, Quantize, Step, TrimVocabulary, TuneScales
+from ..steps.export_steps import export_steps
 
 # %% ../../nbs/api/recipes/compress.ipynb #7ebe841e
 @takes(CompressOptions)
@@ -57,35 +59,44 @@ def compress(
 
 # %% ../../nbs/api/recipes/compress.ipynb #771c5660
 def _recipe(model: Any, out: str | Path | None, settings: CompressOptions, options: dict[str, Any]) -> list[Step]:
-    prunes = settings.keep != 1 or settings.format == "transformers"
-    if settings.format == "onnx" and not prunes and (options.get("steps") or settings.epochs):
+    target = FORMATS[settings.format]
+    trains = settings.keep != 1 or target.trainable == "weights"
+    if not trains and target.trainable is None and (options.get("steps") or settings.epochs):
         raise ConfigError(
-            "With nothing pruned, an ONNX file has nothing to train. "
-            f"Give {spell('keep')}, or leave out {spell('steps')}."
+            f"With nothing pruned, there is nothing to train. Give {spell('keep')}, or leave out {spell('steps')}."
         )
-    if not prunes and settings.epochs:
+    if not trains and settings.epochs:
         raise ConfigError(
             f"With nothing pruned, only the file's scales are trained, and not by epochs. Give {spell('steps')}."
         )
-    if not prunes and options.get("steps") is None:
+    if not trains and options.get("steps") is None:
         settings.steps = 0
     steps: list[Step] = [Prune.of(settings)] if settings.keep != 1 else []
     if settings.keep != 1 and (tokens := _tokens_to_fit(model, out, settings)):
         steps.append(FitBlocks.of(settings, tokens=tokens))
     if settings.bits:
         steps.append(Quantize.of(settings))
-    if prunes and settings.steps != 0:
-        steps.append(Distill.of(settings))
-    if settings.format == "gguf":
-        steps.append(_export(settings, prunes))
-    if settings.format == "onnx":
-        steps.append(ExportONNX(type=settings.type, calibration_samples=min(32, settings.calibration_samples)))
-    return steps
+    training = [Distill.of(settings)] if trains and settings.steps != 0 else []
+    own: dict[str, Any] = {
+        name: getattr(settings, name) for name in ("type", "calibration_samples", "calibration_seq_len", "group_size")
+    }
+    if target.trainable == "scales" and (not trains or settings.type in target.quantized_types):
+        own |= {
+            "steps": (settings.steps or 0) // (4 if trains else 1),
+            "lr": (not trains and settings.lr) or TuneScales.lr,
+        }
+    return steps + export_steps(settings.format, training=training, **own)
 
 # %% ../../nbs/api/recipes/compress.ipynb #eacc3ee2
 def _settings(model: Any, data: Any, options: dict[str, Any]) -> CompressOptions:
     settings = settings_for(CompressOptions, model, options)
-    task = task_of(model, settings.trust_remote_code)
+    task, target = task_of(model, settings.trust_remote_code), FORMATS[settings.format]
+    if settings.type and settings.size and target.mixes:
+        raise one_of("type", "size")
+    if settings.bits and target.trainable != "weights":
+        raise OptionError("bits", f"is not for {target.name}, which has its own types. Give {spell('type')} instead.")
+    if settings.type or (target.file_name and not settings.has_goal):
+        settings.type = target.type_of(settings.type)
     given = {name.replace("-", "_") for name, value in options.items() if value is not None}
     lacks_data = data is None and task is not None and not task.generates
     if settings.has_goal:
@@ -95,7 +106,7 @@ def _settings(model: Any, data: Any, options: dict[str, Any]) -> CompressOptions
     elif not given & {"keep", "shrink"}:
         if lacks_data and settings.format == "transformers":
             settings.bits = settings.bits or 8
-        if settings.bits or settings.format != "transformers":
+        if settings.bits or settings.type:
             settings.keep = 1
     if lacks_data and not given & {"steps", "epochs"}:
         settings.steps = 0
@@ -123,10 +134,3 @@ def _tokens_to_fit(model: Any, out: str | Path | None, settings: CompressOptions
             return min(2 * read, FitBlocks.tokens)
         settings.fit_tokens = 0
     return settings.fit_tokens or 0
-
-# %% ../../nbs/api/recipes/compress.ipynb #017f2f3a
-def _export(settings: CompressOptions, prunes: bool) -> ExportGGUF:
-    own = {name: getattr(settings, name) for name in ("type", "calibration_samples", "calibration_seq_len")}
-    if prunes:
-        return ExportGGUF(**own, steps=0 if settings.type == "f16" else (settings.steps or 0) // 4)
-    return ExportGGUF(**own, steps=settings.steps or 0, lr=settings.lr or ExportGGUF.lr)

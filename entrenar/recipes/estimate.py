@@ -84,7 +84,7 @@ def _without_weights(model: Any, trust: bool) -> Artifact:
 def _steps(settings: EstimateOptions) -> list[Step]:
     trains = settings.steps != 0 if settings.command in ("compress", "distill") else settings.steps or settings.epochs
     if settings.command == "export":
-        return [ExportGGUF(method="gptq" if settings.samples else "rtn"), Evaluate(brief=True)]
+        return [*ExportGGUF(method="gptq" if settings.samples else "rtn"), Evaluate(brief=True)]
     if settings.command in ("merge", "evaluate"):
         return [Merge(), Export(), Evaluate(brief=True)] if settings.command == "merge" else [Evaluate()]
     first = {"compress": Prune(keep=settings.keep), "prune": Prune(), "quantize": Quantize()}.get(settings.command)

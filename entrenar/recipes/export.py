@@ -6,35 +6,41 @@
 __all__ = ['Exported', 'export']
 
 # %% ../../nbs/api/recipes/export.ipynb #0fb4c22d
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..artifact import unwrapped
-from ..console import log
-from ..errors import ConfigError, ModelError
-from ..formats.gguf_file import read_gguf
+import torch.distributed as dist
+
+from ..artifact import Artifact, unwrapped
+from ..distillation.engine import make_accelerator
+from ..errors import ConfigError, ModelError, spell
+from ..files import remove, writing
+from ..formats.base import FORMATS
+from ..models.memory import empty_model
 from ..options.schema import takes
 from ..options.verbs import ExportOptions
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
-from .defaults import warn_of_unbound_type
-from ..steps import Artifact, Evaluate, ExportGGUF, ExportONNX
+from ..steps import Evaluate
+from ..steps.export_steps import export_steps
 
 # %% ../../nbs/api/recipes/export.ipynb #b53cd2f4
 class Exported(Run):
     "What `export` did: its `report`, its `file`, and the `model` that the file holds."
 
-    def __init__(
-        self, report: dict[str, Any], file: Path, config: Any, tokenizer: Any, folder: Path | None = None
-    ) -> None:
+    def __init__(self, report: dict[str, Any], written: Artifact, folder: Path | None = None) -> None:
         super().__init__(report, folder)
-        self.file, self._config, self.tokenizer = file, config, tokenizer
+        self.file, self.tokenizer, self._written = Path(str(written.location)), written.tokenizer, written
 
     @cached_property
     def model(self) -> Any:
         "The weights of the file, in an fp32 transformers model; or for ONNX, a module that runs the file."
-        return super().model if self.folder else read_gguf(self.file, self._config)
+        return super().model if self.folder else FORMATS[self._written.format].load(self._written)
 
 # %% ../../nbs/api/recipes/export.ipynb #12812fd2
 @takes(ExportOptions)
@@ -49,40 +55,63 @@ def export(
 ) -> Exported:
     "Write `model`, its tokenizer and its chat template as one file that llama.cpp runs; or an encoder, as ONNX."
     settings = ExportOptions.from_mapping(options)
-    warn_of_unbound_type(options)
-    if settings.format == "onnx":
-        return _export_onnx(Artifact.of(model, tokenizer, settings.trust_remote_code), data, out, eval_data, settings)
-    if out is None:
-        raise ConfigError("export needs a file to write. Give one, such as --out model.gguf.")
+    target = FORMATS[settings.format]
+    settings.type = settings.type if settings.size else target.type_of(settings.type)
+    if out is None and target.is_self_contained:
+        raise ConfigError(f"export needs a file to write. Give one, such as {spell('out', target.file_name)}.")
+    if out is None or (not target.is_self_contained and Path(out).suffix == (Path(target.file_name).suffix or None)):
+        raise ConfigError(
+            f"For {target.name}, export needs a folder, in which it writes {target.file_name or 'the model'}. "
+            f"Give one for {spell('out')}."
+        )
     model, tokenizer = unwrapped(model, tokenizer)
-    # Once a quantized model has run, it cannot be saved as it was.
-    if getattr(getattr(model, "config", None), "quantization_config", None):
+    if getattr(
+        getattr(model, "config", None), "quantization_config", None
+    ):  # once it has run, it cannot be saved as it was
         raise ModelError("A quantized model is exported from its files. Give its folder, not the loaded model.")
-    artifact = Artifact.of(model, tokenizer, settings.trust_remote_code)
-    is_packed = getattr(artifact.config, "quantization_config", None)
-    if is_packed and settings.steps and not settings.method:
-        raise ModelError(
-            f"{artifact.name} is quantized already, so there is no original to train towards. Export that."
-        )
-    method = settings.method or (
-        "rtn" if is_packed or not (data is not None or settings.size or settings.steps) else None
+    artifact, path = Artifact.of(model, tokenizer, settings.trust_remote_code), Path(out).expanduser()
+    steps = export_steps(
+        target.name,
+        **{name: getattr(settings, name) for name in ("type", "size", "steps", "lr")},
+        method=settings.method or ("rtn" if _only_rounds(artifact, settings, data is not None) else None),
+        file=out if target.is_self_contained else None,
+        calibration_samples=settings.samples,
+        calibration_seq_len=None,
     )
-    shared = {name: getattr(settings, name) for name in ("type", "size", "steps", "lr")}
-    step = ExportGGUF(**shared, method=method, file=out, calibration_samples=settings.samples)
-    report = Pipeline([step, Evaluate(brief=True)], "export", settings).run(artifact, data, eval_data=eval_data).report
-    if method != settings.method and not is_packed and settings.type != "f16":
-        log.info(
-            "Each weight was rounded alone. For a better file of the same size, calibrate: give --method gptq, or --data."
-        )
-    return Exported(report, Path(out).expanduser(), artifact.config, artifact.tokenizer)
+    pipeline = Pipeline([*steps, Evaluate(brief=True)], "export", settings)
+    if not target.is_self_contained:
+        report = pipeline.run(artifact, data, out, eval_data=eval_data).report
+        return Exported(report, artifact.stored(path / target.file_name, target.name), path)
+    with _shared_folder(path, settings.device) as folder:
+        report = pipeline.run(artifact, data, folder, eval_data=eval_data).report
+    return Exported(report, artifact.stored(path, target.name))
 
-# %% ../../nbs/api/recipes/export.ipynb #8cf3ec94
-def _export_onnx(
-    artifact: Artifact, data: Any, out: str | Path | None, eval_data: Any, settings: ExportOptions
-) -> Exported:
-    if out is None or Path(out).suffix == ".onnx":
-        raise ConfigError("For ONNX, export needs a folder, in which it writes onnx/model.onnx. Give one for --out.")
-    step = ExportONNX(type=settings.type, calibration_samples=settings.samples)
-    run = Pipeline([step, Evaluate(brief=True)], "export", settings).run(artifact, data, out, eval_data=eval_data)
-    folder = Path(out).expanduser()
-    return Exported(run.report, folder / step.target.file_name, artifact.config, artifact.tokenizer, folder)
+# %% ../../nbs/api/recipes/export.ipynb #a15cbd0b
+def _only_rounds(artifact: Artifact, settings: ExportOptions, has_data: bool) -> bool:
+    target = FORMATS[settings.format]
+    if target.rounds_activations or settings.size or settings.steps:
+        return False
+    if getattr(artifact.config, "quantization_config", None):
+        return True
+    slots = target.slots(empty_model(artifact.config, artifact.trust), target.type_of(settings.type)).values()
+    return not has_data and all(slot.usual.bits >= 8 for slot in slots)
+
+
+@contextmanager
+def _shared_folder(file: Path, device: str) -> Iterator[Path | None]:
+    "Under a launcher, the processes share their work through a temporary folder beside the file."
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield None
+        return
+    is_main, names = make_accelerator(device).is_main_process, [""]
+    if is_main:
+        with writing(file):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            names = [tempfile.mkdtemp(prefix=f".{file.name}.", dir=file.parent)]
+    dist.broadcast_object_list(names)
+    try:
+        yield Path(names[0])
+        dist.barrier()
+    finally:
+        if is_main:
+            remove(Path(names[0]))

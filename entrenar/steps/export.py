@@ -14,13 +14,13 @@ from pathlib import Path
 from typing import Any
 
 from ..artifact import Artifact
-from ..errors import StorageError
+from ..errors import ConfigError, StorageError
 from ..files import atomic, remove
 from ..formats.base import FORMATS, Format
 from ..manifest import drop_paths, file_sizes, replacing_result
 from ..models.provenance import hub_name
 from ..models.tokenizer_files import save_tokenizer
-from .base import Step
+from .base import Cost, Step, shape_of
 from .context import Context
 from .verification import probe_logits, probe_tokens, verify
 
@@ -53,6 +53,7 @@ class Export(Step):
     file: str | Path | None = None
 
     def __post_init__(self) -> None:
+        self.target.type_of(self.type)
         if not self.target.file_name and self.file:
             raise StorageError(f"A model in the format {self.format} is a folder. Give out in place of file.")
 
@@ -69,13 +70,28 @@ class Export(Step):
         return context.for_blocks_of(*self.target.block_sizes)
 
     def check(self, artifact: Artifact, context: Context) -> None:
-        self.target.check(artifact, self.type or self.target.types[0])
+        self.target.check(artifact, kind := self.target.type_of(self.type))
+        made = artifact.quantization
+        if (
+            made
+            and FORMATS[made.format].file_name
+            and (made.format != self.format or (self.type and kind != made.details["type"]))
+        ):
+            raise ConfigError(
+                f"The model is quantized for {made.format}, as {made.details['type']}. Export it as that."
+            )
+        if any(earlier.made_by and not earlier.made_by.is_final for earlier in artifact.history):
+            self.target.rehearse(context.models[0])
+
+    def cost(self, artifact: Artifact, context: Context) -> Cost:
+        shape, copies = shape_of(artifact), 2 if self.target.file_name else 1  # a file is read back beside the model
+        return Cost({"weights": 4 * copies * shape.parameters}, solving=self.target.writing_flops(shape))
 
     def _write(self, artifact: Artifact, place: Path, context: Context) -> tuple[Artifact, dict[str, Any]]:
         if artifact.parent is None and not self.target.file_name:  # no step has taken its answers
             answers = probe_logits(model := artifact.read(), artifact.task, probe_tokens(artifact, context))
             artifact = replace(artifact.changed(model), answers=answers)
-        found = self.target.write(artifact, place, self.type or self.target.types[0])
+        found = self.target.write(artifact, place, self.target.type_of(self.type))
         verify(artifact, written := artifact.planned().stored(place, self.format), context)
         return written, found
 
@@ -104,6 +120,8 @@ class Export(Step):
                     drop_paths(staging)
                 findings["files"] = file_sizes(staging)
         if name:
+            made = artifact.quantization
+            found = made.details | found if made and made.format == self.format else found
             findings["export"] = {"file": str(self.file or place), "format": self.format, **found}
         if artifact is not context.original:
             artifact.release()
