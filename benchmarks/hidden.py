@@ -15,7 +15,7 @@ from harness import hardware, print_table, text_windows
 
 from entrenar.models.anatomy import block_parameters
 from entrenar.models.loading import load_model, load_tokenizer
-from entrenar.models.stream import find_stream, narrow_stream, norm_gain
+from entrenar.models.residual import find_stream, narrow_stream, norm_gain
 from entrenar.options.pruning import PruningOptions
 from entrenar.pruning.structured import prune_structured
 

@@ -1,7 +1,7 @@
 """A GPU that is really the CPU: storages are tagged with a card, and torch's rules about devices are enforced.
 
-It shows where tensors are and where the work is done. It says nothing of speed, kernels or rounding, and it does not see
-inside a backward pass.
+It shows where tensors are and where the work is done, and counts what makes a real card slow: bytes that cross, waits for
+a value, calls, matrix work by its type, and memory. It says nothing of kernels, and it does not see inside a backward pass.
 """
 
 import weakref
@@ -14,7 +14,21 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 CPU = torch.device("cpu")
-PRODUCTS = {"linear": 0, "matmul": 0, "__matmul__": 0, "mm": 0, "bmm": 0, "addmm": 1, "addmm_": 1}  # the left factor
+PRODUCTS = dict.fromkeys(("linear", "matmul", "__matmul__", "mm", "bmm"), 0)  # the place of the left factor
+PRODUCTS |= dict.fromkeys(("addmm", "addmm_", "baddbmm", "baddbmm_"), 1)
+WAITING = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "equal", "allclose"}
+WAITING |= {"nonzero", "unique", "bincount", "masked_select"}  # the shape of the result depends on the values
+NO_KERNEL = {
+    "__len__",
+    "dim",
+    "size",
+    "numel",
+    "is_floating_point",
+    "data_ptr",
+    "untyped_storage",
+    "__hash__",
+    "__set__",
+}
 MAY_MIX = {"copy_", "__set__", "_has_compatible_shallow_copy_type", "_parse_to", "expand_as", "view_as", "__deepcopy__"}
 INDEXING = {"__getitem__", "__setitem__"}
 
@@ -35,6 +49,46 @@ class SimulatedGPU(TorchFunctionMode):
         super().__init__()
         self.kind, self.memory, self.card = kind, memory, torch.device(kind, 0)
         self.held, self.peak, self.work, self.float64 = Counter(), Counter(), Counter(), Counter()
+        self.sent, self.fetched = 0, 0  # bytes to the card, and back
+        self.waits, self.calls = 0, 0  # of the host for a value; of torch on the card, where a graph's replay is one
+        self.work_by_type = Counter()  # on the card: "bf16", "fp16", "tf32" or "fp32"
+        self.captured = None  # the calls of the graph that is being captured
+
+    def wait(self):
+        if self.captured is not None:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        self.waits += 1
+
+    def crossing(self, tensor, source, target):
+        "Count a copy of `tensor`. One from the host's ordinary memory cannot be captured either."
+        if source.type == self.kind != target.type:
+            self.wait()
+            self.fetched += tensor.nbytes
+        elif target.type == self.kind != source.type:
+            if self.captured is not None:
+                self.wait()
+            self.sent += tensor.nbytes
+
+    def product_type(self, left):
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else left.dtype
+        single = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "fp32"
+        return {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype, single)
+
+    def compute(self, func, args, kwargs):
+        "A CPU has no `out_dtype`."
+        if kwargs.get("out_dtype") and func.__name__ in PRODUCTS:
+            rest = {key: value for key, value in kwargs.items() if key != "out_dtype"}
+            return func(*(tensor.to(kwargs["out_dtype"]) for tensor in args), **rest)
+        return func(*args, **kwargs)
+
+    def replay(self, captured):
+        "Run the calls again on the very same tensors, as a CUDA graph does."
+        self.calls += 1
+        with torch._C.DisableTorchFunction():
+            for func, args, kwargs, results in captured:
+                for old, new in zip(results, tensors_in(self.compute(func, args, kwargs)), strict=True):
+                    if old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
 
     def named(self, device):
         device = torch.device(self.kind, device) if isinstance(device, int) else torch.device(device)
@@ -66,7 +120,11 @@ class SimulatedGPU(TorchFunctionMode):
             elif one is not None and not isinstance(one, bool):
                 target = self.named(one)
         real = CPU if target.type == self.kind else target
-        return self.put(tensor.to(real, dtype, copy=target != source or kwargs.get("copy", False)), target)
+        result = tensor.to(real, dtype, copy=target != source or kwargs.get("copy", False))
+        self.crossing(result, source, target)
+        if self.captured is not None and result is not tensor:
+            self.captured.append((torch.Tensor.to, (tensor, dtype), {}, [result]))
+        return self.put(result, target)
 
     def read(self, attribute, tensor):
         place = place_of(tensor)
@@ -98,9 +156,18 @@ class SimulatedGPU(TorchFunctionMode):
             kwargs["device"] = CPU if target.type == self.kind else target
             if name in ("as_tensor", "asarray") and isinstance(args[0], torch.Tensor):
                 return self.moved(args[0], target, kwargs.get("dtype"))
-        result = func(*args, **kwargs)
+        is_masked = name in INDEXING and any(part.dtype == torch.bool for part in tensors_in(args[1]))
+        if cards and (name in WAITING or (is_masked and name == "__getitem__")):
+            self.wait()
+        if name == "copy_":
+            self.crossing(args[0], place_of(args[1]), target)
+        result = self.compute(func, args, kwargs)
+        self.calls += target.type == self.kind and name not in NO_KERNEL
+        if self.captured is not None and name not in NO_KERNEL:
+            self.captured.append((func, args, kwargs, tensors_in(result)))
         if name in PRODUCTS:
-            self.work[target.type] += 2 * result.numel() * given[PRODUCTS[name]].shape[-1]
+            self.work[target.type] += (flops := 2 * result.numel() * (left := given[PRODUCTS[name]]).shape[-1])
+            self.work_by_type[self.product_type(left)] += flops * (target.type == self.kind)
         old = {id(one.untyped_storage()) for one in given}
         for one in tensors_in(result):
             if id(one.untyped_storage()) not in old:
@@ -120,7 +187,21 @@ def simulated_gpu(kind="cuda", memory=10**10, has_bf16=True):
         def __new__(cls, device=None):
             return super().__new__(cls)
 
+    class Graph(list):
+        def replay(self):
+            gpu.replay(self)
+
+    @contextmanager
+    def capturing(graph):
+        gpu.captured = graph
+        try:
+            yield
+        finally:
+            gpu.captured = None
+
     stand_ins = {
+        "cuda.CUDAGraph": Graph,
+        "cuda.graph": capturing,
         "cuda.is_available": lambda: kind == "cuda",
         "backends.mps.is_available": lambda: kind == "mps",
         "cuda.device_count": lambda: int(kind == "cuda"),

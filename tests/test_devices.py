@@ -54,7 +54,6 @@ CASES = [(kind, job) for kind in ("mps", "cuda") for job in JOBS]
 )
 def test_the_work_lands_on_the_card(kind, job, model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("entrenar.formats.gguf_file.GGUF.measure", lambda *_: {})
     verb, options = JOBS[job]
     with simulated_gpu(kind, has_bf16=job != "cache") as gpu:
         report = verb(model, TEXT, **options, **SHORT).report

@@ -14,8 +14,7 @@ from entrenar.formats.gguf_file import read_gguf
 from entrenar.models.anatomy import block_parameters
 from entrenar.options.pruning import BudgetOptions, PruningOptions
 from entrenar.pruning.axes.hidden import Hidden
-from entrenar.pruning.checks import check_prunable
-from entrenar.pruning.structured import prune_structured
+from entrenar.pruning.structured import check_prunable, prune_structured
 from entrenar.steps import Distill
 from entrenar.testing import sample_text, save_tiny, tiny_model
 

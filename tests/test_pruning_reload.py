@@ -13,8 +13,7 @@ from entrenar.models.anatomy import block_parameters, find_blocks
 from entrenar.models.surgery import can_keep, keep_blocks, reconfigure, skeleton
 from entrenar.options.pruning import AXIS_NAMES, BudgetOptions
 from entrenar.pruning.axes.base import AXES, Axis, Fit
-from entrenar.pruning.checks import check_prunable
-from entrenar.pruning.structured import prune_structured
+from entrenar.pruning.structured import check_prunable, prune_structured
 from entrenar.testing import tiny_model
 
 RELOAD = """

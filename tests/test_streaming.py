@@ -47,7 +47,6 @@ def assert_same(first, second):
 )
 def test_streamed_and_resumed_equals_held(job, family, tmp_path, monkeypatch):
     (verb, options), model, text = JOBS[job], saved(tmp_path / "model", family), TEXT
-    monkeypatch.setattr("entrenar.formats.gguf_file.GGUF.measure", lambda *_: {})  # a streamed run leaves llama.cpp out
     held, save, finished = verb(model, text, tmp_path / "held", **options, **SHORT), FinishedBlocks.save, []
 
     def cut_off_after_two(self, index, block):

@@ -89,10 +89,10 @@ _FIELDS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "tar
 def _fields(batch: Any) -> dict[str, Tensor]:
     if isinstance(batch, Tensor):
         batch = {"input_ids": batch}
-    found = {key: batch.get(key) if isinstance(batch, Mapping) else getattr(batch, key, None) for key in _FIELDS}
-    if found["input_ids"] is None:
+    given = {key: batch.get(key) if isinstance(batch, Mapping) else getattr(batch, key, None) for key in _FIELDS}
+    if given["input_ids"] is None:
         raise DataError(f"A calibration batch needs input_ids, and this {type(batch).__name__} has none.")
-    return {key: torch.atleast_2d(torch.as_tensor(value)) for key, value in found.items() if value is not None}
+    return {key: torch.atleast_2d(torch.as_tensor(value)) for key, value in given.items() if value is not None}
 
 
 def _text_calls(batch: Any, two_stacks: bool) -> Iterator[Call]:

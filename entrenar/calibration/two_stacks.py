@@ -32,7 +32,7 @@ _MEMORY = object()  # stands for the encoder's output among a block's arguments
 
 def _swapped(arguments: tuple[tuple, dict[str, Any]], old: Any, new: Any) -> tuple[tuple, dict[str, Any]]:
     args, kwargs = arguments
-    return tuple(new if one is old else one for one in args), {k: new if v is old else v for k, v in kwargs.items()}
+    return tuple(new if arg is old else arg for arg in args), {k: new if v is old else v for k, v in kwargs.items()}
 
 
 @dataclass
@@ -92,7 +92,7 @@ class TwoStackRecording(Recording):
                 call = replace(call, real=call.kwargs["attention_mask"])
             else:
                 memory = self.norm.to(source.device)(source.float()).to(source.dtype)
-                arguments = [_swapped(one, _MEMORY, memory) for one in arguments]
+                arguments = [_swapped(given, _MEMORY, memory) for given in arguments]
             calls.append(call)
             stack.hidden.append(source if index < self.border else target)
             stack.arguments.append(arguments[span])

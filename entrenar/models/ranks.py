@@ -49,7 +49,7 @@ class Ranks:
         yield from (self._sent(done.pop(number, None), number % self.count) for number in range(len(jobs)))
 
     def _sent(self, tensors: dict[str, Tensor] | None, sender: int) -> dict[str, Tensor]:
-        data = bytearray(save({name: one.contiguous() for name, one in (tensors or {}).items()}))
+        data = bytearray(save({name: tensor.contiguous() for name, tensor in (tensors or {}).items()}))
         dist.broadcast(size := torch.tensor(len(data), device=self.device), sender)
         data = data if sender == self.index else bytearray(int(size))
         home = torch.frombuffer(data, dtype=torch.uint8)

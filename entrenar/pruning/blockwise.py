@@ -45,7 +45,7 @@ def _examples(
         return inputs.new_zeros(*inputs.shape[:-1], len(layer.weight))
 
     layers = [LinearView(name, block.get_submodule(name)) for name in (*layout.readers, layout.writer)]
-    with forwarding({one.module: partial(silent, one) for one in layers}), point.watch(block, seen, stop=True):
+    with forwarding({layer.module: partial(silent, layer) for layer in layers}), point.watch(block, seen, stop=True):
         for number, call in enumerate(recording.calls):
             seen.clear()
             with suppress(StopForward):

@@ -37,7 +37,7 @@ class Coordinates:
         (stats := LayerStats(len(centre), gram=True, name="an MLP")).add(inputs - centre)
         energy, directions = torch.linalg.eigh(stats.total(ranks).gram().cpu().double())
         gain = (energy.clamp(min=0) / energy.mean().clamp(min=1e-30) + 0.01) ** -0.25
-        return cls(centre, *((directions * own @ directions.T).to(inputs) for own in (gain, 1 / gain)))
+        return cls(centre, *((directions * gains @ directions.T).to(inputs) for gains in (gain, 1 / gain)))
 
     def enter(self, layer: Affine) -> Affine:
         "The same function, of the new coordinates."
@@ -57,7 +57,7 @@ def _adam(layers: tuple[Affine, Affine], share: float) -> torch.optim.Adam:
     groups = []
     for layer in layers:
         rate = share * float(layer.weight.square().mean().sqrt())
-        groups.append({"params": [one.requires_grad_() for one in layer if one is not None], "lr": rate})
+        groups.append({"params": [part.requires_grad_() for part in layer if part is not None], "lr": rate})
     return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-15, fused=True)
 
 
@@ -81,7 +81,7 @@ def descend(
     layers = coordinates.enter(first), copy.deepcopy(second)
 
     def error(rows: Tensor) -> Tensor:
-        given, wanted, scale = (one[rows].to(device) for one in (inputs, targets, scales))
+        given, wanted, scale = (part[rows].to(device) for part in (inputs, targets, scales))
         neurons = activate(F.linear((given - coordinates.centre) @ coordinates.matrix, *layers[0]))
         return ((F.linear(neurons, *layers[1]) - wanted) * scale).square().mean()
 

@@ -8,7 +8,7 @@ __all__ = ['Plan', 'Shape', 'shape_of', 'as_budget', 'list_plans']
 # %% ../../nbs/api/pruning/plans.ipynb #0a3b1f18
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from transformers import PreTrainedModel
@@ -16,11 +16,9 @@ from transformers import PreTrainedModel
 from ..errors import ConfigError, ModelError
 from ..models.anatomy import block_parameters, block_stacks, expert_modules, find_blocks
 from ..models.surgery import is_encoder_decoder
-from ..models.units import Units
 from ..options.pruning import BudgetOptions, PruningOptions
 from .axes.base import AXES, Axis
 from .axes.experts import RoutedExperts
-from .axes.standard import Blocks, Heads, Neurons
 from .stack_axes import axis_of
 
 # %% ../../nbs/api/pruning/plans.ipynb #a8c94c25
@@ -51,25 +49,7 @@ class Shape:
 
     depth: int
     block_sizes: list[int]  # parameters in each block
-    neurons: Units | None = None  # this and the next three spell out two of `axes`; None where the model lacks one
-    heads: Units | None = None
-    per_neuron: int = 0
-    per_head: tuple[int, int] = (0, 0)  # parameters in a query head, and in a KV head
-    axes: dict[str, Axis] = field(default_factory=dict, compare=False)  # by name, in their order
-
-    def __post_init__(self) -> None:
-        if not self.axes:
-            neurons = [Neurons(self.neurons, self.per_neuron)] if self.neurons else []
-            heads = [Heads(self.heads, *self.per_head)] if self.heads else []
-            self.axes = {axis.name: axis for axis in (Blocks(self.depth), *heads, *neurons)}
-        if isinstance(axis := self.axes.get("neurons"), Neurons):
-            self.neurons, self.per_neuron = axis.units, axis.per_unit
-        if isinstance(axis := self.axes.get("heads"), Heads):
-            self.heads, self.per_head = axis.units, (axis.per_unit, axis.per_group)
-
-    def removed(self, plan: Plan) -> int:
-        "The parameters that each kept block loses."
-        return self.size(Plan(1)) - self.size(plan.at("blocks", 1))
+    axes: dict[str, Axis]  # by name, in their order
 
     def size(self, plan: Plan) -> int:
         "The parameters in all blocks under `plan`."
@@ -133,7 +113,7 @@ def _few(plans: list[Plan]) -> list[Plan]:
     by_width: dict[int, list[Plan]] = {}
     for plan in plans:
         by_width.setdefault(plan.sizes.get("hidden", 0), []).append(plan)
-    whole, narrow = by_width.pop(0, []), [own[0] for own in by_width.values()]
+    whole, narrow = by_width.pop(0, []), [alike[0] for alike in by_width.values()]
     return list(dict.fromkeys([*whole[:2], *narrow[(len(narrow) - 1) // 2 :][:1], *narrow[-1:]]))
 
 

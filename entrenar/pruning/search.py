@@ -42,7 +42,7 @@ def split_calls(
 def can_judge_blocks(task: Task, calls: Sequence[Call]) -> bool:
     "Whether a probe, which is a quarter of `calls`, can show what a lost block costs. A label is one prediction a text."
     has_texts = not task.reader.layout.reads_labels or sum(len(call.ids) for call in calls) >= 512
-    return has_texts and sum(call.tokens for call in calls) >= 3 * task.probe_tokens
+    return has_texts and sum(call.ids.numel() for call in calls) >= 3 * task.probe_tokens
 
 
 class Probe:

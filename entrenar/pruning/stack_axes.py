@@ -39,15 +39,17 @@ class StackBlocks(Blocks):
     @classmethod
     def of(cls, model: PreTrainedModel) -> Self:
         stacks = block_stacks(model).values()
-        tables = [sum(one[0].get_parameter(f"{name}.weight").numel() for name in shared_tables(one)) for one in stacks]
+        tables = [
+            sum(stack[0].get_parameter(f"{name}.weight").numel() for name in shared_tables(stack)) for stack in stacks
+        ]
         return cls(sum(depths := stack_depths(model)), depths, tables)
 
     def _kept(self, counts: Sequence[int], size: int) -> list[list[int]]:
         border = self.depths[0]
         kept = [set(range(border)), set(range(border, self.count))]
         for index in [*self.ranking, *sorted(range(self.count), key=counts.__getitem__)]:
-            if len(kept[0]) + len(kept[1]) > size and len(own := kept[index >= border]) > 1:
-                own.discard(index)
+            if len(kept[0]) + len(kept[1]) > size and len(stack := kept[index >= border]) > 1:
+                stack.discard(index)
         return by_stack(self.depths, sorted(kept[0] | kept[1]))
 
     def remaining(self, counts: list[int], size: int) -> list[int]:
@@ -72,11 +74,14 @@ class _StackUnits(Axis):
     blocks: list[list[nn.Module]]
 
     @classmethod
-    def weighed(cls, model: PreTrainedModel, kind: type[UnitAxis], found: list[list[Units]]) -> Self:
+    def weighed(cls, model: PreTrainedModel, kind: type[UnitAxis], units_by_stack: list[list[Units]]) -> Self:
         stacks = [list(stack) for stack in block_stacks(model).values()]
         layers = [
-            [kind(one, sum(stack[0].get_parameter(name).numel() for name in one.axes) // one.count) for one in own]
-            for stack, own in zip(stacks, found, strict=True)
+            [
+                kind(units, sum(stack[0].get_parameter(name).numel() for name in units.axes) // units.count)
+                for units in stack_units
+            ]
+            for stack, stack_units in zip(stacks, units_by_stack, strict=True)
         ]
         return cls(layers, stacks)
 
@@ -104,12 +109,12 @@ class _StackUnits(Axis):
         fitters = [first.measure(stack, place, targets), *(axis.measure(stack, place, None) for axis in others)]
 
         def fit(size: tuple[int, int] | None) -> Fit:
-            found = Fit((side, []))
+            result = Fit((side, []))
             for part in (fit_at(size and size[side]) for fit_at in fitters):
-                found.kept[1].append(part.kept)
-                found.changes |= part.changes
-                found.outliers |= part.outliers
-            return found
+                result.kept[1].append(part.kept)
+                result.changes |= part.changes
+                result.outliers |= part.outliers
+            return result
 
         return fit
 
@@ -136,7 +141,7 @@ class StackNeurons(_StackUnits):
         keep_stack_neurons(model, [[range(n)] * depth for n, depth in zip(size, stack_depths(model), strict=True)])
 
     def cut(self, model: PreTrainedModel, kept: list[Any]) -> None:
-        keep_stack_neurons(model, [[rows[0] for side, rows in kept if side == own] for own in (0, 1)])
+        keep_stack_neurons(model, [[rows[0] for side, rows in kept if side == stack] for stack in (0, 1)])
 
 # %% ../../nbs/api/pruning/stack_axes.ipynb #296f6c21
 class StackHeads(_StackUnits):
@@ -169,7 +174,7 @@ class StackHeads(_StackUnits):
             axis.order_kept = cost.argsort(descending=True) if bias_tables(blocks[0], axis.units) else None
 
     def cut(self, model: PreTrainedModel, kept: list[Any]) -> None:
-        keep_stack_heads(model, [[rows for side, rows in kept if side == own] for own in (0, 1)])
+        keep_stack_heads(model, [[rows for side, rows in kept if side == stack] for stack in (0, 1)])
 
 
 _OWN: dict[str, type[Axis]] = {"blocks": StackBlocks, "neurons": StackNeurons, "heads": StackHeads}

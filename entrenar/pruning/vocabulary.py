@@ -9,18 +9,9 @@ __all__ = []
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from collections.abc import Iterable
 
-from torch import Tensor
-from transformers import PreTrainedModel
-
-from ..calibration.recording import Recording
 from ..models.pieces import Pieces
-from ..models.vocabulary import embedding_rows, keep_tokens, required_ids
-from ..options.pruning import BudgetOptions
-from .axes.base import Axis, Fit
 
 # %% ../../nbs/api/pruning/vocabulary.ipynb #dbd70dab
 def _trigrams(text: str) -> list[str]:
@@ -58,30 +49,3 @@ def choose_tokens(pieces: Pieces, used: Iterable[int], size: int, required: Iter
         if len(kept) + len(more := pieces.missing([index], kept)) <= size:
             kept |= more
     return sorted(kept)
-
-# %% ../../nbs/api/pruning/vocabulary.ipynb #65ae2c1e
-@dataclass
-class Vocabulary(Axis):
-    "The tokens that a model has an embedding for. A size is how many stay."
-
-    count: int
-
-    @classmethod
-    def of(cls, model: PreTrainedModel) -> Self:
-        return cls(embedding_rows(model.config))
-
-    def sizes(self, model: PreTrainedModel, budget: BudgetOptions) -> range:
-        return range(self.count - 1, len(required_ids(model)) - 1, -1)
-
-    def remaining(self, counts: list[int], size: int) -> list[int]:
-        return counts
-
-    def describe(self, size: int) -> str:
-        return f"{size:,} of {self.count:,} tokens"
-
-    def measure(self, recording: Recording, index: int, targets: Sequence[Tensor] | None) -> Callable[[Any], Fit]:
-        return lambda size: Fit(None)  # a block is the same at any size
-
-    def cut(self, model: PreTrainedModel, kept: list[int]) -> None:
-        "`kept` are the ids that stay, in rising order."
-        keep_tokens(model, kept)

@@ -19,11 +19,10 @@ from ..models.surgery import check_keep_blocks, is_encoder_decoder, keep_blocks,
 from ..options.pruning import BudgetOptions, PruningOptions
 from ..options.schema import option
 from ..options.verbs import StudentOptions
-from ..pruning.checks import check_prunable
 from ..pruning.metrics import PruningMetrics, PruningResult, PruningStage
 from ..pruning.plans import as_budget
 from ..pruning.sparse import prune_sparse, sparse_layers
-from ..pruning.structured import prune_structured
+from ..pruning.structured import check_prunable, prune_structured
 from .base import Step, require_data
 from .calibrated import Calibrated
 from .context import Context
@@ -149,10 +148,10 @@ class TakeBlocks(Step, StudentOptions):
             )
         kept, words = list[int](), []
         for stack, depth in enumerate(depths):
-            own = np.linspace(0, depth - 1, min(count or max(1, depth // 2), depth)).round().astype(int).tolist()
-            kept += [sum(depths[:stack]) + index for index in own]
+            chosen = np.linspace(0, depth - 1, min(count or max(1, depth // 2), depth)).round().astype(int).tolist()
+            kept += [sum(depths[:stack]) + index for index in chosen]
             side = ("encoder ", "decoder ")[stack] if len(depths) == 2 else ""
-            words.append(f"{side}blocks {', '.join(map(str, own))} of the teacher's {depth}")
+            words.append(f"{side}blocks {', '.join(map(str, chosen))} of the teacher's {depth}")
         return kept, ", and ".join(words)
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:

@@ -20,10 +20,10 @@ from ..data.corpus import Corpus
 from ..errors import ConfigError, DataError, ModelError
 from ..models.memory import empty_model
 from ..models.pieces import Pieces, trim_tokenizer
-from ..models.vocabulary import required_ids
+from ..models.vocabulary import embedding_rows, required_ids
 from ..options.pruning import BudgetOptions
 from ..options.schema import Options, option
-from ..pruning.vocabulary import Vocabulary, choose_tokens
+from ..pruning.vocabulary import choose_tokens
 from .base import Step, require_data
 from .context import Context
 from .untrimmed import retokenized
@@ -79,7 +79,7 @@ class TrimVocabulary(Step, Options):
         start, splits = context.models[0], context.data
         if context.untrimmed:
             raise ConfigError("A pipeline trims its vocabulary once. Use one TrimVocabulary.")
-        Vocabulary.of(empty_model(start.config, start.trust))
+        embedding_rows(start.config)  # which refuses a model that has no vocabulary
         require_data(context, "Trimming the vocabulary")
         if any("ids" in corpus.reading["kind"].split(", ") for corpus in (splits.whole, splits.held_out)):
             raise DataError(

@@ -68,7 +68,7 @@ class RoutedExperts(Axis):
         return next(filter(None, self.mixtures)).count
 
     def sizes(self, model: PreTrainedModel, budget: BudgetOptions) -> range:
-        kinds = list({type(one.router): one for one in reversed(self.mixtures) if one}.values())
+        kinds = list({type(mixture.router): mixture for mixture in reversed(self.mixtures) if mixture}.values())
         try:
             with measuring(model):
                 fewest = max(_fewest(model, mixture) for mixture in kinds)
@@ -79,7 +79,7 @@ class RoutedExperts(Axis):
         return range(self.count - kinds[0].groups, fewest - 1, -kinds[0].groups)
 
     def _saved(self, size: int) -> list[int]:
-        return [one.each * (one.count - size) if one else 0 for one in self.mixtures]
+        return [mixture.each * (mixture.count - size) if mixture else 0 for mixture in self.mixtures]
 
     def remaining(self, counts: list[int], size: int) -> list[int]:
         "`counts` are the largest blocks', in order. A dense block may be among the largest only afterwards."
@@ -122,7 +122,11 @@ class RoutedExperts(Axis):
     def resize(self, model: PreTrainedModel, size: int) -> None:
         mixtures = filter(None, find_mixtures(model))
         self.cut(
-            model, [torch.arange(one.count).view(one.groups, -1)[:, : size // one.groups].flatten() for one in mixtures]
+            model,
+            [
+                torch.arange(mixture.count).view(mixture.groups, -1)[:, : size // mixture.groups].flatten()
+                for mixture in mixtures
+            ],
         )
 
     def cut(self, model: PreTrainedModel, kept: list[Tensor | None]) -> None:

@@ -25,7 +25,7 @@ from ...errors import ModelError, spell
 from ...models.anatomy import find_blocks
 from ...models.placement import working_on
 from ...models.ranks import ALONE, Ranks
-from entrenar.models.stream import (
+from entrenar.models.residual import (
     check_stream,
     entry_map,
     find_stream,
@@ -159,21 +159,21 @@ class Hidden(Axis):
         names = self._names(block := recording.blocks[index])
 
         def fit(size: int) -> Fit:
-            found, basis = Fit([]), self.basis[:, :size]
+            result, basis = Fit([]), self.basis[:, :size]
             for number, name in enumerate(names):
                 wanted = targets[number :: len(names)] if targets else None
                 if wanted and self.point and self.point.module == name:
-                    with applied(found):
+                    with applied(result):
                         refit = Refit(recording, index, self.point, wanted)
                     refit.shrink(refit.units.count, refit.units.groups)
-                    found.changes |= {(p, "data"): p.data.clone() for p in refit.projection.module.parameters()}
+                    result.changes |= {(p, "data"): p.data.clone() for p in refit.projection.module.parameters()}
                     refit.restore()
-                with applied(found):
+                with applied(result):
                     pairs = _inputs(recording, index, name, wanted)
                     reading = fit_reading(block.get_submodule(name), basis, pairs, recording.ranks)
-                found.changes |= _standing_in(block, name, basis, reading)
-                found.kept.append(reading)
-            return found
+                result.changes |= _standing_in(block, name, basis, reading)
+                result.kept.append(reading)
+            return result
 
         return fit
 
@@ -197,4 +197,6 @@ class Hidden(Axis):
 
     def cut(self, model: PreTrainedModel, kept: list[list[Tensor]]) -> None:
         size = kept[0][0].shape[1]
-        narrow_stream(model, self.basis[:, :size], [*(one for block in kept for one in block), self._last(size)])
+        narrow_stream(
+            model, self.basis[:, :size], [*(reading for block in kept for reading in block), self._last(size)]
+        )

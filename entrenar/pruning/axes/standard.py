@@ -101,14 +101,14 @@ class UnitAxis(Axis):
             refit.elimination = by_groups.setdefault(self.layout(size)[1], copy.copy(start))
             if self.order_kept is not None:
                 refit.elimination.keep(self.order_kept[: self.layout(size)[0]], self.units.size)
-            found = Fit(
+            result = Fit(
                 refit.shrink(*self.layout(size)),
                 outliers={refit.name: outlier_ratio(refit.stats)},
                 advance=refit.advance,
             )
-            found.changes = {(p, "data"): p.data.clone() for p in refit.projection.module.parameters()}
+            result.changes = {(p, "data"): p.data.clone() for p in refit.projection.module.parameters()}
             refit.restore()
-            return found
+            return result
 
         return fit
 
