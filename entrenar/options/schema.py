@@ -131,22 +131,23 @@ class Options:
     def __init_subclass__(cls, kw_only: bool = True) -> None:
         super().__init_subclass__()
         pydantic.dataclasses.dataclass(cls, config=_CONFIG, kw_only=kw_only, repr=False)
-        cls.__signature__ = inspect.Signature(_parameters(cls))  # type: ignore[attr-defined]
-        validate = cls.__init__
+        validate, signature = cls.__init__, inspect.Signature(_parameters(cls))
 
-        @functools.wraps(validate)
         def __init__(self: Options, *args: Any, **values: Any) -> None:
             if not hasattr(self, "given"):
-                named = dict(zip(cls.defaults(), args, strict=False)) | values
+                named = dict(zip(signature.parameters, args, strict=False)) | values
                 self.given = frozenset(name for name, value in named.items() if value is not None)
             try:
                 validate(self, *args, **values)
             except pydantic.ValidationError as error:
                 raise _explained(cls, error.errors()[0]) from None
-            finally:  # pydantic builds its validator on first use, and then puts its own __init__ back
-                cls.__init__ = __init__  # type: ignore[method-assign, assignment]
+            finally:  # pydantic builds its validator on first use, to keep --help quick, and then replaces these two
+                install()
 
-        cls.__init__ = __init__  # type: ignore[method-assign, assignment]
+        def install() -> None:
+            cls.__init__, cls.__signature__ = __init__, signature  # type: ignore[method-assign, assignment, attr-defined]
+
+        install()
 
     @pydantic.field_validator("*", mode="wrap")
     @classmethod
