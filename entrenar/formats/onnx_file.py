@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from ..artifact import Artifact
 from ..console import format_bytes, log
 from ..data.examples import Dataset
-from ..errors import ModelError, require
+from ..errors import ModelError, require, spell
 from ..evaluation.intervals import derived
 from ..files import writing
 from .onnx_graph import LONGEST_CHECK, large_tables, traceable, write_graph, write_int8
@@ -79,12 +79,13 @@ class ONNX(RunsInOnnxRuntime):
         if artifact.task.generates:
             raise ModelError(
                 f"{artifact.name} is a {artifact.task.name} {artifact.config.model_type} model, which generates, and ONNX is "
-                "written only for models that answer in one pass. Use --format gguf for a causal model, or keep its folder."
+                "written only for models that answer in one pass. "
+                f"Use {spell('format', 'gguf')} for a causal model, or keep its folder."
             )
         for module in ("onnx", "onnxruntime", "onnxscript"):
             require(module, "onnx")
         if (size := self.size(artifact, type) * artifact.kept_share) >= 2**31:
-            fix = "Use --type int8." if type == "f32" else "Prune it first."
+            fix = f"Use {spell('type', 'int8')}." if type == "f32" else "Prune it first."
             raise ModelError(
                 f"In {type}, {artifact.name} takes {format_bytes(size)}, and an ONNX file holds 2 GB. {fix}"
             )

@@ -16,7 +16,7 @@ from typing import Any
 
 from ..artifact import Artifact
 from ..console import collect_warnings, format_duration, log
-from ..errors import ConfigError, GoalError
+from ..errors import ConfigError, GoalError, spell
 from ..evaluation.quality import measure_quality
 from .attempt import Attempt, Journal, Workshop
 from .candidates import Candidate, Forecaster, list_candidates
@@ -68,7 +68,9 @@ class _Planning(Export):
 
     def adjust(self, context: Context) -> Context:
         if context.processes > 1:
-            raise ConfigError("A goal is pursued in one process. Start it without a launcher, or give --keep alone.")
+            raise ConfigError(
+                f"A goal is pursued in one process. Start it without a launcher, or give {spell('keep')} alone."
+            )
         splits, options = context.data, context.options
         if self.settings.max_loss and not splits.valid:  # a small loss shows only on much data
             train, valid = splits.train.split(0.1, 2 * context.original.task.held_out_tokens, options.seed + 1)

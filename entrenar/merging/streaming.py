@@ -218,7 +218,7 @@ class Merger:
         merged = _combine(self._each(name), base, self.weights, self.options, seed).to(self.dtype).contiguous()
         if not _is_finite(merged):
             raise NumericalError(
-                f"The merged {name} is not finite in {self.dtype}. Check the base, --scale and --dtype."
+                f"The merged {name} is not finite in {self.dtype}. Check the base, {spell('scale')} and {spell('dtype')}."
             )
         return merged
 

@@ -26,7 +26,7 @@ from transformers import AutoConfig, AutoTokenizer, PretrainedConfig, PreTrained
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from ..console import log
-from ..errors import ConfigError, EntrenarError, ModelError, require
+from ..errors import ConfigError, EntrenarError, ModelError, require, spell
 from .image_processor import ImageTokenizer
 from .kinds import other_kind
 from .paging import mapped_tensors, paging_new_weights
@@ -57,7 +57,7 @@ def quiet_transformers() -> Iterator[None]:
 def _cause(name: str, error: Exception) -> str:
     text = str(error)
     if "trust_remote_code" in text:
-        return "it brings its own Python code. If you trust that code, pass --trust-remote-code."
+        return f"it brings its own Python code. If you trust that code, pass {spell('trust_remote_code', True)}."
     if found := re.match(r"Unrecognized configuration class .*\.(\w+)Config'> for this kind of AutoModel: (\w+)", text):
         return f"it is a {found[1]} model, which {found[2]} does not load."
     if "requires the timm library" in text:
@@ -211,12 +211,16 @@ def resolve_device(name: str | torch.device = "auto") -> torch.device:
         raise ConfigError(f"device cannot be {name!r}. Choose from: auto, cpu, cuda, cuda:N, mps.")
     if device.type == "mps":
         if not (torch.backends.mps.is_available() and is_alone):
-            raise ConfigError("device is 'mps', which needs a Mac's GPU and a single process. Use --device cpu.")
+            raise ConfigError(
+                f"device is 'mps', which needs a Mac's GPU and a single process. Use {spell('device', 'cpu')}."
+            )
         return torch.device("mps", 0)
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index)
         if device.index >= torch.cuda.device_count():
-            raise ConfigError(f"device is {name!r}, but torch sees {torch.cuda.device_count()} GPUs. Use --device cpu.")
+            raise ConfigError(
+                f"device is {name!r}, but torch sees {torch.cuda.device_count()} GPUs. Use {spell('device', 'cpu')}."
+            )
     return device
 
 # %% ../../nbs/api/models/loading.ipynb #7c6a51a1
