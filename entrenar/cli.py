@@ -326,7 +326,7 @@ def _show(result: Any, as_json: bool) -> None:
 
 
 def _complain(message: str, first_rank: bool) -> None:
-    from entrenar.report.contents import printable
+    from entrenar.console import printable
 
     if not first_rank:
         # Ranks usually fail alike, and the launcher stops the rest once the first has spoken. One that is still

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import pytest
 from mock_hub import TOKEN, mock_hub, uploaded
+from pydantic import TypeAdapter
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import entrenar
+from entrenar.report.schema import Report
 from entrenar.steps import Step
 from entrenar.testing import MockServer, completion, save_images, save_tiny, tiny_model, tiny_wordpiece
 
@@ -126,6 +128,8 @@ def test_a_marker_in_every_input_reaches_no_upload_card_or_model_file(verb):
     assert MARK in (out / "report.json").read_text(), "the user's own report still names the inputs"
     assert {"README.md", "report.html", "report.json", "config.json"} <= files.keys()
     assert leaks(files) == leaks({name: (out / name).read_bytes() for name in files.keys() - {"report.json"}}) == []
+    TypeAdapter(Report).validate_python(run.report, strict=True)
+    assert run.report.keys() - {"inspection"} <= Report.__annotations__.keys()
     public = json.loads(files["report.json"])
     assert public["after"] == run.report["after"] and public.get("verdict") == run.report.get("verdict")
 

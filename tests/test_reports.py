@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 import entrenar
-from entrenar.report.page import report_html
-from entrenar.report.table import summary_html
+from entrenar.report.page import report_html, summary_html
 from entrenar.report.verdict import judge
 from entrenar.testing import sample_text, save_tiny, tiny_model, tiny_tokenizer, tiny_wordpiece
 

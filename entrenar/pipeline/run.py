@@ -20,8 +20,8 @@ from ..formats.base import FORMATS
 from ..formats.onnx_runtime import OnnxModel
 from ..models.loading import base_of, load_tokenizer
 from .hub import upload
-from ..report.page import figures_html
-from ..report.table import summary_html, summary_text
+from ..report.page import figures_html, summary_html
+from ..report.table import summary_text
 from ..scratch import keep_folder
 
 # %% ../../nbs/api/pipeline/run.ipynb #fbbfc302

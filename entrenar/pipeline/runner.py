@@ -276,6 +276,10 @@ class Pipeline:
         **options: Any,  # those of `PipelineOptions`: seq_len, batch_size, seed, device, resume, overwrite and so on
     ) -> Run:
         "Check every step, run those whose result is not saved already, and report."
+        if inplace and any(step.options.get("finetune") == "prefix" for step in self.steps):
+            raise ConfigError(
+                "A loaded model cannot gain a prefix in place. Leave out inplace, and use the result's model."
+            )
         with self.open(model, data, out, student, eval_data, tokenizer, metric, callbacks, **options) as job:
             run = job.finish([] if job.finished else job.run_plan())
         return become(model if student is None else student, run) if inplace else run

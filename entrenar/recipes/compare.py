@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..console import log
+from ..console import log, printable
 from ..data.display import html_table
 from ..errors import ConfigError, StorageError, spell
 from ..files import atomic, read_json
-from ..report.contents import Report, is_number, printable, quantities
+from ..report.contents import Cell, Report, is_number, quantities
 from ..report.figures import plot_runs
 from ..report.page import figure_png, figures_html
+from ..report.table import text_table
 
 # %% ../../nbs/api/recipes/compare.ipynb #a336ecba
 def _protocol(report: Report) -> dict[str, Any]:
@@ -85,10 +86,8 @@ class Comparison:
         return plot_runs(self.report["runs"], ax)
 
     def __repr__(self) -> str:
-        rows = self._table()
-        first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        lines = ["   ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
-        return "\n".join([*lines, *(f"\nNote: {printable(note)}" for note in self.report["notes"])])
+        table = text_table([list(map(Cell, row)) for row in self._table()])
+        return "\n\n".join([table, *(f"Note: {printable(note)}" for note in self.report["notes"])])
 
     def _repr_html_(self) -> str:
         header, *rows = self._table()

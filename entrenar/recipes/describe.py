@@ -16,7 +16,7 @@ from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
-from ..console import collect_warnings, log
+from ..console import collect_warnings, log, printable
 from ..data.decoding import TextFile
 from ..data.display import html_table, shorten
 from ..data.prompts import PromptLayout, read_prompts
@@ -27,7 +27,6 @@ from ..data.words import TaggedWords
 from ..errors import spell
 from ..options.data import DataOptions
 from ..options.schema import takes
-from ..report.contents import printable
 
 # %% ../../nbs/api/recipes/describe.ipynb #bfec2263
 @dataclass(repr=False)

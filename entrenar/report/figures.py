@@ -16,8 +16,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogFormatter, MaxNLocator, PercentFormatter
 
+from ..console import printable
 from ..errors import ConfigError, did_you_mean
-from .contents import Report, is_number, printable, quantities, ratios, task_in, within_noise
+from .contents import Report, is_number, quantities, ratios, task_in, within_noise
 
 # %% ../../nbs/api/report/figures.ipynb #6ba39bd1
 class NothingToPlot(ConfigError):

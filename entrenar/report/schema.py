@@ -10,7 +10,9 @@ __all__ = ['Public', 'Private', 'Section', 'Figures', 'WITHHELD', 'DataSummary',
 import re
 from collections.abc import Collection, Mapping
 from functools import cache
-from typing import Annotated, Any, Literal, TypedDict, TypeVar, get_args, get_origin, get_type_hints, is_typeddict
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+from typing_extensions import TypedDict, is_typeddict
 
 from ..evaluation.prose import prompts
 
@@ -67,21 +69,23 @@ class Protocol(TypedDict, total=False):
 class Choices(TypedDict, total=False):
     "The options and settings that are words. Most others are numbers."
 
-    method: Public[str]
-    format: Public[str]
-    type: Public[str]
-    pattern: Public[str]
-    schedule: Public[str]
+    method: Public[str | None]
+    format: Public[str | None]
+    type: Public[str | None]
+    pattern: Public[str | None]
+    schedule: Public[str | None]
     shrink: Public[list[str]]
-    size: Public[str]
-    time: Public[str]
-    dtype: Public[str]
-    device: Public[str]
-    divergence: Public[str]
-    finetune: Public[str]
-    cache_kind: Public[str]
-    mixed_precision: Public[str]
-    teacher_precision: Public[str]
+    size: Public[str | None]
+    time: Public[str | None]
+    dtype: Public[str | None]
+    device: Public[str | None]
+    divergence: Public[str | None]
+    finetune: Public[str | None]
+    cache_kind: Public[str | None]
+    mixed_precision: Public[str | None]
+    teacher_precision: Public[str | None]
+    architecture: Public[str | None]
+    types: Public[dict[str, str]]  # of each tensor
     float_layers: Public[list[str]]
 
 
@@ -151,6 +155,10 @@ def public_report(report: Mapping[str, Any]) -> dict[str, Any]:
     provenance = dict(report.get("provenance") or {})
     names = [name for name in provenance.pop("base_model", ()) if re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)]
     public = _public(report, Report, names) | {"provenance": provenance | ({"base_model": names} if names else {})}
+    for key in public.keys() & {"source", "student", "against"}:
+        given = public[key] if isinstance(public[key], list) else [public[key]]
+        named = ["a local model" if name == WITHHELD else name for name in given]
+        public[key] = named if isinstance(public[key], list) else named[0]
     if any("student" in step["findings"] for step in report.get("steps", ())):  # which blocks it took, and no name
         public["student"] = report["student"]
     if public.get("protocol", {}).get("prompt") == prompts("sample")[0]:
