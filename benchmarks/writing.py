@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from entrenar.data.corpus import load_corpus
-from entrenar.distillation.authors import Author, ChatAuthor
+from entrenar.generation.authors import Author, ChatAuthor
 from entrenar.options.verbs import PipelineOptions
 from entrenar.pipeline.opening import with_models
 from entrenar.steps.writing import write_records

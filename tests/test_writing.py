@@ -17,9 +17,9 @@ import entrenar
 from entrenar import Run
 from entrenar.cli import main
 from entrenar.data.corpus import load_corpus
-from entrenar.data.openings import more_openings, openings
-from entrenar.distillation.lockstep import Lockstep
 from entrenar.errors import ConfigError, DataError, ModelError, StorageError
+from entrenar.generation.authors import more_openings, openings
+from entrenar.generation.batched import BatchedGenerator
 from entrenar.tasks.base import task_for
 from entrenar.testing import save_tiny, tiny_chat_model
 
@@ -28,7 +28,7 @@ PROMPTS = [{"prompt": f"What is {n} + {n}?"} for n in range(12)]
 
 
 def no_writing():
-    return patch.object(Lockstep, "__call__", side_effect=AssertionError("the model wrote"))
+    return patch.object(BatchedGenerator, "__call__", side_effect=AssertionError("the model wrote"))
 
 
 def lines(path):
@@ -53,7 +53,7 @@ def in_own_folder(tmp_path, monkeypatch):
 
 
 def test_a_run_killed_as_it_writes_resumes_exactly_and_keeps_its_data(model):
-    sizes, write, calls = SIZES | {"write_tokens": 6000, "steps": 1}, Lockstep.__call__, []
+    sizes, write, calls = SIZES | {"write_tokens": 6000, "steps": 1}, BatchedGenerator.__call__, []
 
     def counted(self, scripts, *others):
         calls.append(len(scripts))
@@ -61,7 +61,7 @@ def test_a_run_killed_as_it_writes_resumes_exactly_and_keeps_its_data(model):
             raise KeyboardInterrupt
         return write(self, scripts, *others)
 
-    with patch.object(Lockstep, "__call__", counted):
+    with patch.object(BatchedGenerator, "__call__", counted):
         stop_at = None
         entrenar.prune(model, out="run", **sizes)
         whole, text, result, stop_at = calls[:], lines("run/written.jsonl"), weights("run"), len(calls) + 2

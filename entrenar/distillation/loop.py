@@ -18,7 +18,7 @@ from transformers import PreTrainedTokenizerBase
 from .config import TrainerConfig
 from .engine import Engine, Worker
 from .loader import StepLoader, mixed_seed
-from .sampling import OnPolicy
+from .on_policy import OnPolicy
 from .state import TrainingState
 from .teachers import Teacher
 from ..errors import ConfigError

@@ -16,7 +16,7 @@ from transformers import PreTrainedTokenizerBase
 
 from .config import FineTuneConfig, TrainerConfig
 from .loop import TrainingLoop
-from .sampling import OnPolicy
+from .on_policy import OnPolicy
 from .setup import start_run
 from .state import TrainingState
 from .teachers import TeacherLike, as_teacher, teaches_itself

@@ -14,13 +14,12 @@ from functools import partial
 import numpy as np
 
 from ..data.examples import IGNORE, Dataset, Example
-from ..data.loops import loops
 from ..data.tokenizing import Frame, encode
 from .comparison import Comparison, Findings, Runnable, compare_outputs
 from .cost import milliseconds, stopwatch, take_turns
-from .generation import generate, write_targets
 from .intervals import derived, mean_of
 from .prose import chat_ids, prompts
+from ..generation.sampling import complete, generate, loops
 
 # %% ../../nbs/api/evaluation/answers.ipynb #b2fb7cd4
 @dataclass
@@ -54,7 +53,7 @@ def _write(runnable: Runnable, inputs: Sequence[list[int]], limit: int) -> list[
     ends = np.ravel(runnable.model.generation_config.eos_token_id).tolist()
     return [
         Answer(ids, runnable.tokenizer.decode(ids, skip_special_tokens=True), ids[-1] in ends)
-        for ids in write_targets(runnable.model, inputs, limit, len(runnable.tokenizer))
+        for ids in complete(runnable.model, inputs, limit, len(runnable.tokenizer))
     ]
 
 

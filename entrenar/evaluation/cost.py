@@ -20,7 +20,8 @@ from transformers.generation import BaseStreamer
 
 from .intervals import bootstrap, derived, interval
 from .outputs import device_of, probe_inputs
-from ..models.loading import base_of, quiet_transformers
+from ..generation.sampling import generate
+from ..models.loading import base_of
 
 # %% ../../nbs/api/evaluation/cost.ipynb #17b5765e
 def weight_bytes(folder: str | Path) -> int:
@@ -116,9 +117,13 @@ def measure_token_latency(models: Sequence[Any], seconds: float = 2.0) -> list[f
     "Milliseconds for each new token of each causal model."
 
     def once(model: Any) -> float:
-        plain = {"do_sample": False, "num_beams": 1, "use_cache": True, "eos_token_id": None, "pad_token_id": 0}
-        with quiet_transformers():
-            model.generate(**probe_inputs(model, range(5, 13)), max_new_tokens=4, streamer=(clock := _Clock()), **plain)
+        generate(
+            model,
+            probe_inputs(model, range(5, 13))["input_ids"].tolist(),
+            4,
+            streamer=(clock := _Clock()),
+            eos_token_id=None,
+        )
         _, first, *later = clock.times  # the prompt is handed over too
         return (later[-1] - first) / len(later)
 

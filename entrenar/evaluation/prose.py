@@ -20,7 +20,7 @@ from ..data.corpus import load_corpus
 from ..data.examples import Dataset
 from ..data.templates import Template, marker_pattern
 from ..data.tokenizing import encode
-from .generation import write_targets
+from ..generation.sampling import complete
 from ..tasks.base import Task
 
 # %% ../../nbs/api/evaluation/prose.ipynb #156e5233
@@ -49,7 +49,7 @@ def prose_examples(
         examples = list(load_corpus(records, tokenizer, task=task).examples(window))
     if task.answers_inputs and original is not None:
         inputs = [example.input_ids for example in examples]
-        targets = write_targets(original, inputs, min(16, window - 1), len(tokenizer))
+        targets = complete(original, inputs, min(16, window - 1), len(tokenizer))
         examples = [replace(example, target_ids=ids) for example, ids in zip(examples, targets, strict=True)]
     return Dataset("the built-in prose", examples)
 

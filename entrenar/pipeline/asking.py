@@ -16,14 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from ..console import collect_warnings, log
-from ..data.loops import loops
-from ..data.openings import openings
 from ..data.prompts import PromptLayout
 from ..data.records import Record, RecordReader
 from ..data.sources import is_builtin
 from ..distillation.served import ServedTeacher, end_tokens
 from ..errors import ConfigError, DataError, ModelError, spell, with_article
 from ..generation.answers import AnswerCache, open_answers, request_key
+from ..generation.authors import openings
+from ..generation.sampling import loops
 from ..generation.server import Answer, Server
 from .opening import with_data
 from .resume import earlier_report

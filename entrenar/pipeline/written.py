@@ -18,9 +18,9 @@ from typing import Any
 
 from ..console import collect_warnings, log
 from ..data.prompts import read_prompts
-from ..distillation.authors import Answerer, Author, ChatAuthor
 from ..errors import DataError, ModelError, spell
 from ..files import remove
+from ..generation.authors import Answerer, Author, ChatAuthor
 from ..models.loading import context_length
 from .guard import check_file
 from .opening import with_data

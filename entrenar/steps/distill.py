@@ -23,7 +23,7 @@ from ..distillation.cache import CachedTeacher
 from ..distillation.callbacks import KeepUntrained, KeepUntrainedBySample
 from ..distillation.checkpoints import claim_checkpoints
 from ..distillation.config import FineTuneConfig, TrainerConfig
-from ..distillation.sampling import OnPolicy
+from ..distillation.on_policy import OnPolicy
 from ..distillation.teachers import Ensemble
 from ..distillation.trainer import DistillationTrainer
 from ..errors import ConfigError

@@ -20,7 +20,7 @@ from ..data.splitting import cut_spans
 from ..data.store import Document, TokenStore
 from ..data.tokenizing import encode
 from ..errors import spell
-from ..evaluation.generation import write_targets
+from ..generation.sampling import complete
 from ..options.training import TransferOptions
 from .base import Step
 from .context import Context
@@ -87,7 +87,7 @@ def _answered(corpus: Corpus, model: Any, tokenizer: Any, new_tokens: int) -> Fi
     waiting = sorted(corpus.fitter.findings["unanswered"], key=lengths.__getitem__)
     for start in progress(range(0, len(waiting), 128), "the original writes"):
         inputs = {index: store.read(index, 0, lengths[index]) for index in waiting[start : start + 128]}
-        written.update(zip(inputs, write_targets(model, [*inputs.values()], new_tokens, len(tokenizer)), strict=True))
+        written.update(zip(inputs, complete(model, [*inputs.values()], new_tokens, len(tokenizer)), strict=True))
     old = (_stored(corpus, np.array([index, 0, length])) for index, length in enumerate(lengths))
     documents = (replace(one, second=written.get(index, one.second)) for index, one in enumerate(old))
     return corpus.reader.fitter(TokenStore(documents), tokenizer, corpus.fitter.schema)

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from ..artifact import Artifact
 from ..data.examples import Dataset, Example
 from ..distillation.cache import CachedTeacher
-from ..distillation.sampling import OnPolicy, write_dataset
+from ..distillation.on_policy import OnPolicy, write_dataset
 from ..errors import spell
 from ..files import read_json, write_json
 from ..models.modes import forked_rng

@@ -26,10 +26,11 @@ from ..distillation.cache import CachedTeacher
 from ..distillation.config import TrainerConfig
 from ..distillation.engine import precision_for
 from ..distillation.learner import Learner
-from ..distillation.sampling import OnPolicy, continue_prompts, write_dataset
+from ..distillation.on_policy import OnPolicy, write_dataset
 from ..distillation.setup import check_packing, enter_modes
 from ..distillation.teachers import Ensemble, Teacher
 from ..errors import ConfigError, EntrenarError, ModelError, require, spell, with_article
+from ..generation.sampling import generate
 from ..models.adapters import LoRA, attach, lora_targets
 from ..models.experts import checkpoint_names
 from ..models.loading import pad_id
@@ -155,7 +156,7 @@ def _one_step(
     if step.on_policy:
         item = sampling.rewrite(item, student, context.window, vocab_size).to(device)
     if step.finetune == "prefix" and task.continues_text:  # for the report's sample
-        continue_prompts(student, [rows[0].input_ids[:2]], 2)
+        generate(student, [rows[0].input_ids[:2]], 2)
 
     for parameter in (one for one in learner.parameters() if one.requires_grad):
         held.enter_context(parameter.register_post_accumulate_grad_hook(lambda own: setattr(own, "grad", None)))

@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 from ..artifact import Artifact
 from ..data.examples import Dataset
-from ..distillation.sampling import continue_prompts
 from ..errors import MissingExtraError, ModelError, NumericalError, advice, spell, with_article
 from ..evaluation.outputs import device_of
 from ..formats.base import FORMATS
+from ..generation.sampling import generate
 from ..models.anatomy import block_stacks
 from ..models.loading import base_of
 from ..models.placement import in_float32
@@ -114,7 +114,7 @@ def most_extreme(model: nn.Module, task: Task, examples: Dataset) -> Tensor:
 # %% ../../nbs/api/steps/verification.ipynb #e4815788
 def _generate(model: nn.Module, task: Task, tokens: Tensor) -> None:
     if task.continues_text:
-        continue_prompts(model, tokens[:, :-2].tolist() if tokens.shape[1] > 2 else tokens[:, :1].tolist(), 2, 0)
+        generate(model, tokens[:, :-2].tolist() if tokens.shape[1] > 2 else tokens[:, :1].tolist(), 2)
 
 
 def try_model(artifact: Artifact, context: Context) -> None:

@@ -7,47 +7,26 @@ __all__ = ['save_records', 'write_records']
 
 # %% ../../nbs/api/steps/writing.ipynb #19787820
 import json
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..console import Progress, log
-from ..distillation.authors import Answerer, Author
-from ..distillation.lockstep import Lockstep
+from ..console import log
 from ..errors import ModelError, spell
+from ..evaluation.prose import prompts
 from ..files import read_json, write_json, write_text, writing
+from ..generation.authors import Answerer, Author, gather
+from ..generation.batched import BatchedGenerator
 from ..models.memory import available_memory
 from .base import Step, shape_of, works_in_bf16
 from .context import Context
 from .teacher import load_teacher
 
 # %% ../../nbs/api/steps/writing.ipynb #93a41d5a
-def _gather(
-    author: Author, tokens: int, most: int, batch: Callable[[range], list[Any]]
-) -> tuple[list[dict[str, Any]], int, int]:
-    "The records that are kept, their tokens, and how many were tried."
-    records, seen, size, tried = list[dict[str, Any]](), set[str](), 0, 0
-    bar = Progress("the original writes", tokens)
-    try:
-        while size < tokens and tried < author.count:
-            rows = min(author.count - tried, 1.05 * (tokens - size) / (size / tried if size else 0.9 * author.length))
-            count = min(author.count - tried, max(8, math.ceil(rows / math.ceil(rows / most))))
-            kept = list(author.new(filter(None, batch(range(tried, tried + count))), seen))
-            records, added = records + [record for record, _ in kept], sum(own for _, own in kept)
-            bar.advance(min(added, tokens - size))
-            size, tried = size + added, tried + count
-            if 8 * len(kept) <= count:
-                break
-    finally:
-        bar.close()
-    return records, size, tried
-
-
-def _writer(author: Author, steps: Sequence[Step], context: Context) -> Lockstep:
+def _writer(author: Author, steps: Sequence[Step], context: Context) -> BatchedGenerator:
     precision = next((step.teacher_precision for step in steps if hasattr(step, "teacher_precision")), "auto")
     device, original = context.device, context.original
     if device.type != "cpu" and precision[:3] != "int" and 3 * shape_of(original).parameters > available_memory(device):
@@ -89,7 +68,7 @@ def write_records(
             work.mkdir(parents=True, exist_ok=True)
     else:
         context.wait()  # and then read what the first process wrote
-    records, size, tried = _gather(author, tokens, most, batch)
+    records, size, tried = gather(author, tokens, most, batch, avoid=prompts("chat"))  # the report will ask those
     is_asked = isinstance(author, Answerer)
     if (is_usable := bool(records) if is_asked else size >= min(tokens, 2048)) and context.is_main:
         save_records(records, file)
