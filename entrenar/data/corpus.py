@@ -235,6 +235,9 @@ def load_corpus(
     tokenizer: Any,
     options: DataOptions | None = None,
     task: str | _HasReader = "causal",  # a task, or the name of one
+    label_names: Sequence[str] | None = None,  # a classifier's, in the order of its outputs; by default, the task's
 ) -> Corpus:
     "Read and tokenise `source`, in bounded memory. None is the Python language reference."
-    return (TASKS[task]() if isinstance(task, str) else task).reader.read(source, tokenizer, options)
+    reader = (TASKS[task]() if isinstance(task, str) else task).reader
+    layout = replace(reader.layout, label_names=label_names or reader.layout.label_names)
+    return replace(reader, layout=layout).read(source, tokenizer, options)

@@ -9,8 +9,11 @@ __all__ = ['MAX_NESTING', 'unwrap', 'json_rows']
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice, takewhile
+from pathlib import Path
 from typing import Any
+
+import ijson
 
 from .decoding import BLOCK, MAX_RECORD, TextFile, too_large
 from ..errors import DataError
@@ -24,83 +27,48 @@ def _too_deep(value: Any, levels: int = MAX_NESTING) -> bool:
     children = value.values() if isinstance(value, dict) else value
     return isinstance(value, list | dict) and (not levels or any(_too_deep(child, levels - 1) for child in children))
 
-# %% ../../nbs/api/data/json_rows.ipynb #b610851f
-_MARK = re.compile(r"[^ \t\n\ufeff]")  # joining files with `cat` leaves byte-order marks between them
+# %% ../../nbs/api/data/json_rows.ipynb #e1924f0f
+_GAP = re.compile(r"[ \t\n\ufeff]*")  # joining files with `cat` leaves byte-order marks between them
 _DECODER = json.JSONDecoder()
 
 
-class _Cursor:
-    def __init__(self, file: TextFile) -> None:
-        self.path, self.blocks, self.text, self.at, self.line = file.path, file.blocks(), "", 0, 1
+def _decoded(where: str, line: int, text: str, start: int) -> tuple[Any, int]:
+    "The value that starts at a place on `line`, and the place where it ends."
+    try:
+        value, end = _DECODER.raw_decode(text, start)
+    except json.JSONDecodeError as error:
+        found, later = text[error.pos : error.pos + 20].partition("\n")[0], text.count("\n", start, error.pos)
+        cause = f"{error.msg.removesuffix(' at')} at {found!r}" + f" on line {line + later}" * bool(later)
+        raise DataError(f"{where}: this record is not valid JSON ({cause}). Mend or remove it.") from None
+    except RecursionError:
+        raise DataError(f"{where}: {_DEEP}") from None
+    except ValueError:
+        raise DataError(f"{where}: this record holds a number of thousands of digits. Quote it.") from None
+    if text.count("[", start, end) + text.count("{", start, end) > MAX_NESTING and _too_deep(value):
+        raise DataError(f"{where}: {_DEEP}")
+    return value, end
 
-    @property
-    def where(self) -> str:
-        return f"{self.path}, line {self.line}"
 
-    @property
-    def ahead(self) -> int:
-        return len(self.text) - self.at
-
-    def _read_more(self) -> bool:
-        "Double what lies ahead, up to the limit, so that a long value is decoded only a few times."
-        if more := "".join(islice(self.blocks, 1 + min(self.ahead, abs(MAX_RECORD - self.ahead)) // BLOCK)):
-            self.text, self.at = self.text[self.at :] + more, 0
-        return bool(more)
-
-    def _advance(self, to: int) -> None:
-        self.line, self.at = self.line + self.text.count("\n", self.at, to), to
-
-    def peek(self) -> str:
-        "The next character that is not white space, or nothing at the end of the file."
-        while not (mark := _MARK.search(self.text, self.at)):
-            self._advance(len(self.text))
-            if not self._read_more():
-                return ""
-        self._advance(mark.start())
-        return mark[0]
-
-    def take(self, mark: str) -> bool:
-        "Pass `mark`, if it comes next."
-        found = self.peek() == mark
-        self.at += found
-        return found
-
-    def value(self) -> tuple[str, Any]:
-        "The next value, after the place where it starts."
-        self.peek()
-        where = self.where
-        while True:
-            try:
-                value, end = _DECODER.raw_decode(self.text, self.at)
-            except json.JSONDecodeError as error:
-                unfinished = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
-                if unfinished and self.ahead > MAX_RECORD:
-                    raise too_large(where) from None
-                if not (unfinished and self._read_more()):
-                    line = self.line + self.text.count("\n", self.at, error.pos)
-                    found = self.text[error.pos : error.pos + 20].partition("\n")[0]
-                    cause = f"{error.msg.removesuffix(' at')} at {found!r}" + f" on line {line}" * (line > self.line)
-                    raise DataError(f"{where}: this record is not valid JSON ({cause}). Mend or remove it.") from None
-            except RecursionError:
-                raise DataError(f"{where}: {_DEEP}") from None
-            except ValueError:
-                raise DataError(f"{where}: this record holds a number of thousands of digits. Quote it.") from None
-            else:
-                if end + 2 < len(self.text) or not self._read_more():  # a number may go on in the next block
-                    break
-        if end - self.at > MAX_RECORD:
-            raise too_large(where)
-        if self.text.count("[", self.at, end) + self.text.count("{", self.at, end) > MAX_NESTING and _too_deep(value):
-            raise DataError(f"{where}: {_DEEP}")
-        self._advance(end)
-        return where, value
-
-    def values(self, closing: str) -> Iterator[tuple[str, Any]]:
-        "The items of the array, or the keys of the object, whose opening bracket was just passed."
-        while not self.take(closing):
-            yield self.value()
-            if not self.take(",") and self.peek() != closing:
-                raise DataError(f"{self.where}: expected a comma or the closing {closing}. Is the file cut short?")
+def _values(path: Path, text: str, line: int = 1, is_array: bool = False) -> Iterator[tuple[str, Any]]:
+    "The values of `text`, or the items of its array, each after the line on which it starts."
+    at, counted, expects_comma = text.index("[") + 1 if is_array else 0, 0, False
+    while True:
+        at = _GAP.match(text, at).end()  # type: ignore[union-attr]
+        line, counted, mark = line + text.count("\n", counted, at), at, text[at : at + 1]
+        where = f"{path}, line {line}"
+        if is_array and mark == "]":
+            for after, _ in _values(path, text[at + 1 :], line):
+                raise DataError(f"{after}: something follows the closing ] of the array. Remove it.")
+            return
+        if expects_comma and mark != ",":
+            raise DataError(f"{where}: expected a comma or the closing ]. Is the file cut short?")
+        if expects_comma:
+            at, expects_comma = at + 1, False
+        elif mark or is_array:
+            (value, at), expects_comma = _decoded(where, line, text, at), is_array
+            yield where, value
+        else:
+            return
 
 # %% ../../nbs/api/data/json_rows.ipynb #afaa86a2
 def numbered(name: str, rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
@@ -124,43 +92,55 @@ def unwrap(whole: Mapping[str, Any]) -> list[Any]:
         return [dict(zip(whole, row, strict=True)) for row in zip(*columns, strict=True)]
     return [whole]
 
+# %% ../../nbs/api/data/json_rows.ipynb #07e8801c
+class _Limited:
+    def __init__(self, file: TextFile) -> None:
+        self.where, self.blocks, self.pending = f"{file.path}, line 1", file.blocks(), 0
 
-def _stream_wrapper(cursor: _Cursor) -> Iterator[Any]:
-    where, found = cursor.where, False
-    for _, key in islice(cursor.values("}"), 1000):
-        if not cursor.take(":"):
-            raise DataError(f"{cursor.where}: expected a colon after a key. Mend it.")
-        if (found or key in _WRAPPERS) and cursor.take("["):
-            yield from (row for _, row in cursor.values("]") if not found)  # later arrays are only passed over
-            found = True
-        else:
-            cursor.value()
-    if not found or cursor.peek():  # it was one record after all
-        raise too_large(where)
+    def read(self, size: int) -> bytes:
+        block = next(self.blocks, "") if size else ""
+        self.pending += len(block)
+        if self.pending > MAX_RECORD + 2 * BLOCK:
+            raise too_large(self.where)
+        return block.encode()
+
+
+def _streamed(file: TextFile, is_array: bool) -> Iterator[tuple[str, Any]]:
+    "The items of an array, or of a wrapper's first array, or else the values of the file."
+    stream = _Limited(file)
+    try:
+        opening = () if is_array else takewhile(lambda event: event[:2] != ("", "end_map"), ijson.parse(stream))
+        wrapped = (f"{key}.item" for key, event, _ in opening if event == "start_array" and key in _WRAPPERS)
+        prefix = "item" if is_array else next(wrapped, "")
+        events = ijson.parse(stream := _Limited(file), use_float=True, multiple_values=not prefix)
+        end = prefix.removesuffix(".item"), "end_array"  # what follows a wrapper's records is not read
+        for number, item in enumerate(ijson.items(takewhile(lambda event: event[:2] != end, events), prefix), 1):
+            if _too_deep(item):
+                raise DataError(f"{file.path}, record {number}: {_DEEP}")
+            yield f"{file.path}, record {number}", item
+            stream.where, stream.pending = f"{file.path}, record {number + 1}", 0
+    except (ijson.JSONError, UnicodeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise DataError(
+            f"{stream.where}: this is not valid JSON ({cause}). Mend it, or save it as JSON Lines."
+        ) from None
 
 # %% ../../nbs/api/data/json_rows.ipynb #1e610128
-def _has_array_per_line(file: TextFile) -> bool:
-    head = "".join(islice(file.blocks(), 64))
-    first, _, rest = head.lstrip().partition("\n")
-    return first.rstrip().endswith("]") and rest.lstrip().startswith("[")
-
-
 def json_rows(file: TextFile) -> Iterator[tuple[str, Any]]:
     "Each record of a JSON or JSON Lines file, after the place where it starts."
-    cursor = _Cursor(file)
-    if cursor.peek() == "[" and not _has_array_per_line(file) and cursor.take("["):
-        yield from cursor.values("]")
-        if cursor.peek():
-            raise DataError(f"{cursor.where}: something follows the closing ] of the array. Remove it.")
-    elif cursor.peek():
-        try:
-            where, first = cursor.value()
-        except DataError:
-            if cursor.ahead <= MAX_RECORD or not cursor.take("{"):
-                raise
-            yield from numbered(str(file.path), _stream_wrapper(cursor))
-            return
-        rows = unwrap(first) if isinstance(first, dict) and not cursor.peek() else [first]
-        yield from [(where, first)] if rows == [first] else numbered(str(file.path), rows)
-    while cursor.peek():
-        yield cursor.value()
+    head = "".join(islice(file.blocks(), MAX_RECORD // BLOCK + 2))
+    first, _, rest = (part.strip() for part in head.lstrip().partition("\n"))
+    is_array = first.startswith("[") and not (first.endswith("]") and rest.startswith("["))
+    if len(head) <= MAX_RECORD:
+        values = _values(file.path, head, is_array=is_array)
+        opening = list(islice(values, 2))
+        is_one_object = not is_array and len(opening) == 1 and isinstance(opening[0][1], dict)
+        rows = unwrap(opening[0][1]) if is_one_object else None
+        yield from chain(opening, values) if rows is None or rows == [opening[0][1]] else numbered(str(file.path), rows)
+    elif not is_array and rest and first.endswith(("}", "]", '"')):
+        for number, line in enumerate(file.lines(), 1):
+            yield from _values(file.path, line, number)
+    elif re.match(rf"[\[\s]{{{MAX_NESTING + 1}}}", first):  # ijson would keep a path for each level
+        raise DataError(f"{file.path}, line 1: {_DEEP}")
+    else:
+        yield from _streamed(file, is_array)

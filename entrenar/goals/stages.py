@@ -90,7 +90,7 @@ def _recovery(settings: CompressOptions, context: Context) -> tuple[list[Stage],
 
     train = Stage(training, steps)
     if settings.steps is None:
-        train = Stage(train.make, steps, 4, 20_000, 3 if fit.usual else 1 if task.reads_labels else 12)
+        train = Stage(train.make, steps, 4, 20_000, 3 if fit.usual else 1 if task.reader.layout.reads_labels else 12)
     return [fit] * bool(fit.usual), [train] * bool(steps)
 
 

@@ -52,7 +52,9 @@ def _is_enough(predict: Forecaster, batches: Sequence[Batch]) -> bool:
     task = predict.artifact.task
     items = [task.prepare(batch) for batch in batches]
     tokens = sum(197 * item.count if item.real is None else int(item.real.sum()) for item in items)
-    return tokens >= 3 * task.probe_tokens and (not task.reads_labels or sum(item.count for item in items) >= 512)
+    return tokens >= 3 * task.probe_tokens and (
+        not task.reader.layout.reads_labels or sum(item.count for item in items) >= 512
+    )
 
 
 def _safest(candidates: Sequence[Candidate]) -> list[Candidate]:
@@ -87,6 +89,10 @@ def with_damages(
             predict(one.plan, one.encoding), dropped=tuple(shapes.dropped(one.plan))
         )  # blocks may differ in size
         recovered = 1 if predict.settings.steps == 0 else 0.7
-        unseen = 0.1 * (1 - one.keep) ** 2 * bool(predict.settings.max_loss and predict.artifact.task.reads_labels)
+        unseen = (
+            0.1
+            * (1 - one.keep) ** 2
+            * bool(predict.settings.max_loss and predict.artifact.task.reader.layout.reads_labels)
+        )
         found.append(replace(one, damage=recovered * max(pruning[one.plan], 0) + unseen + damage(one)))
     return found

@@ -101,7 +101,12 @@ def _settings(model: Any, data: Any, options: dict[str, Any]) -> CompressOptions
     lacks_data = data is None and task is not None and not task.generates
     if settings.has_goal:
         settings.keep = settings.keep if "keep" in given else None
-        if task and task.whole_texts and not task.generates and "batch_size" not in given | task.defaults.keys():
+        if (
+            task
+            and task.reader.layout.whole_texts
+            and not task.generates
+            and "batch_size" not in given | task.defaults.keys()
+        ):
             settings.batch_size = 32
     elif not given & {"keep", "shrink"}:
         if lacks_data and settings.format == "transformers":
