@@ -27,8 +27,7 @@ from .errors import ConfigError, EntrenarError, OptionError, called_as, did_you_
 from .options import verbs
 from .options.data import DataOptions
 from .options.flags import FlagParser, add_flag, describe
-from .options.schema import Options
-from .options.wording import keywords_of, speaking_of
+from .options.schema import Options, keywords_of
 
 # %% ../nbs/api/cli.ipynb #6cc3685f
 class Argument(NamedTuple):
@@ -348,12 +347,10 @@ def main(words: Sequence[str] | None = None) -> int:
         return 0
     first_rank, verbose = os.environ.get("RANK", "0") == "0", "--verbose" in words
     try:
-        with called_as({}, uses_flags=True):
+        with called_as(keywords_of(arguments=VERBS[words[0]].keywords if words[0] in VERBS else []), uses_flags=True):
             command = parse(words)
-        verb = VERBS[words[0]]
-        flags = keywords_of(verb.options, arguments=[argument.name for argument in verb.arguments])
-        with _only_results_on_stdout(), _quiet_libraries(verbose), speaking_of(flags, in_python=False):
-            result = getattr(entrenar, command.function)(command.subject, **command.keywords)
+            with _only_results_on_stdout(), _quiet_libraries(verbose):
+                result = getattr(entrenar, command.function)(command.subject, **command.keywords)
         if first_rank:
             _show(result, command.json)
     except EntrenarError as error:

@@ -51,14 +51,12 @@ _logger.propagate = False
 _collectors: list[tuple[list[str], bool]] = []  # the messages and the `echo` of each open block, outermost first
 
 # %% ../nbs/api/console.ipynb #2cbbc449
-wording: ContextVar[Callable[[str], str]] = ContextVar("wording", default=str)  # the entry point may reword messages
 # Given the seconds that a progress bar has left, a run says how long it has left in all.
 outlook: ContextVar[Callable[[float], str]] = ContextVar("outlook", default=lambda seconds: "")
 
 # %% ../nbs/api/console.ipynb #b79aa02c
 class _Log(logging.LoggerAdapter):
     def log(self, level: int, msg: Any, *args: Any, **kwargs: Any) -> None:
-        msg = wording.get()(str(msg))
         for messages, echo in reversed(_collectors):
             if level >= logging.WARNING:
                 messages.append(str(msg) % args if args else str(msg))

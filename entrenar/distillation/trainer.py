@@ -20,10 +20,10 @@ from .on_policy import OnPolicy
 from .setup import start_run
 from .state import TrainingState
 from .teachers import TeacherLike, as_teacher, teaches_itself
-from ..errors import ConfigError, NumericalError
+from ..errors import ConfigError, NumericalError, called_as
 from ..models.adapters import Full
 from ..models.memory import ModelShape
-from ..options.wording import keywords_of, speaking_of
+from ..options.schema import keywords_of
 
 # %% ../../nbs/api/distillation/trainer.ipynb #9a96c350
 class DistillationTrainer(TrainingLoop):
@@ -53,7 +53,7 @@ class DistillationTrainer(TrainingLoop):
     def fit(self, train: Iterable, valid: Iterable | None = None, resume: bool = False) -> TrainingState:
         "Train on a `Dataset` or a `DataLoader`. With `valid`, the student ends with its best weights, even its first."
         keywords = keywords_of(TrainerConfig, FineTuneConfig, arguments=["resume", "alpha"])
-        with speaking_of(keywords), ExitStack() as self.cleanup, torch.inference_mode(False), torch.enable_grad():
+        with called_as(keywords), ExitStack() as self.cleanup, torch.inference_mode(False), torch.enable_grad():
             checkpoints = start_run(self, train, valid, resume)
             self.emit("on_fit_start")
             if checkpoints and resume:

@@ -20,15 +20,14 @@ import torch.distributed as dist
 from ..artifact import Artifact
 from ..console import collect_warnings
 from ..distillation.engine import make_accelerator
-from ..errors import ConfigError
+from ..errors import ConfigError, called_as
 from ..files import jsonable, remove
 from ..manifest import add_licences, forget_result
 from ..models.loading import quiet_transformers
 from ..models.provenance import provenance
 from ..options.config import write_config
-from ..options.schema import Options
+from ..options.schema import Options, keywords_of
 from ..options.verbs import PipelineOptions
-from ..options.wording import keywords_of, speaking_of
 from .asking import with_answers
 from .countdown import countdown, counting_down
 from .guard import CONFIG_FILE, check_outputs, may_replace_file, run_file, run_folder
@@ -304,7 +303,7 @@ class Pipeline:
         has_folder = out is not None or len(files) < len(exports)
         keywords = keywords_of(PipelineOptions, *map(type, steps), arguments=["data", "out", "eval_data"])
         with (
-            speaking_of(keywords),
+            called_as(keywords),
             collect_warnings() as notes,
             quiet_transformers(),
             torch.inference_mode(False),

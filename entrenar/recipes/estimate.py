@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..artifact import location_of, unwrapped
-from ..console import collect_warnings, format_bytes, wording
+from ..console import collect_warnings, format_bytes
 from ..data.display import html_table
 from ..errors import ConfigError
 from ..models.loading import load_config
@@ -115,7 +115,7 @@ def _figures(steps: list[Step], small: Artifact, context: Context) -> dict[str, 
         disk += (step.keep_checkpoints + 1) * (parts["gradients"] + parts["optimizer"])
     fits = sum(parts.values()) <= free
     found = {"parts": parts, "total_bytes": sum(parts.values()), "device": device, "available_bytes": free}
-    found |= {"fits": fits, "advice": None if fits else wording.get()(remedy), "streams": streams}
+    found |= {"fits": fits, "advice": None if fits else remedy, "streams": streams}
     return found | {"peak_bytes": LIBRARIES + host, "card_bytes": card, "disk_bytes": disk}
 
 # %% ../../nbs/api/recipes/estimate.ipynb #e6f9eb16
