@@ -13,9 +13,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from entrenar.console import collect_warnings
-from entrenar.data.batching import pack_examples, plan_batches
 from entrenar.data.chat import ChatEncoder
-from entrenar.data.collator import DistillationCollator
+from entrenar.data.collator import DistillationCollator, pack_examples, plan_batches
 from entrenar.data.corpus import load_corpus
 from entrenar.data.examples import IGNORE, Dataset, Example
 from entrenar.data.records import RecordReader

@@ -140,7 +140,7 @@ def test_records_in_a_text_file_and_a_row_of_totals():
 @pytest.mark.parametrize("task", ["question-answering", "tagging"])
 def test_the_work_on_a_long_text_grows_with_its_length(task, monkeypatch):
     "Counted as what is decoded from the store, since a clock would make the test flaky."
-    from entrenar.data.store import TokenStore
+    from entrenar.data.tokenizing import TokenStore
 
     sizes = []
     for name in ("read", "read_second", "read_notes"):

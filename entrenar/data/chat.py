@@ -6,17 +6,22 @@
 __all__ = ['ChatEncoder']
 
 # %% ../../nbs/api/data/chat.ipynb #b481baae
+import json
 import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from itertools import accumulate
 from operator import itemgetter
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
-from .examples import IGNORE
+import numpy as np
+from transformers import GenerationConfig
+
+from ..console import log
+from .examples import IGNORE, quoted
 from .records import Record
-from .store import Document
 from entrenar.data.templates import (
     ANSWER,
     MARKED,
@@ -30,6 +35,9 @@ from entrenar.data.templates import (
     unused_fields,
     with_arguments,
 )
+from .tokenizing import Document, encode
+from ..errors import DataError, ModelError, spell
+from ..options.data import DataOptions
 
 # %% ../../nbs/api/data/chat.ipynb #a1e52bb0
 def _swapped(messages: Sequence[Message], turn: int, **fields: Any) -> list[Message]:
@@ -184,3 +192,78 @@ class ChatEncoder:
             return len(self._encode(text[:start]).input_ids), len(self._encode(text[:end]).input_ids)
         offsets = encoded.offset_mapping
         return bisect_right(offsets, start, key=itemgetter(1)), bisect_left(offsets, end, key=itemgetter(0))
+
+# %% ../../nbs/api/data/chat.ipynb #495b7fda
+class Named(Protocol):
+    "A model, as far as it matters here."
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def tokenizer(self) -> Any: ...
+
+
+_Model = TypeVar("_Model", bound=Named)
+
+
+def template_owner(student: _Model | None, teachers: Sequence[_Model], options: DataOptions) -> _Model:
+    "The model whose template all will read."
+    models = [*teachers] if student is None or options.chat_template == "teacher" else [student, *teachers]
+    return next((one for one in models if one.tokenizer.chat_template and not options.chat_template), models[0])
+
+
+def with_template(tokenizer: Any, owner: Any) -> Any:
+    "`tokenizer`, or a copy of it that lays chats out as the tokenizer `owner` does."
+    ours, theirs, source = tokenizer.special_tokens_map, owner.special_tokens_map, owner.chat_template
+    names = [name for name in ("bos_token", "eos_token") if ours.get(name) != theirs.get(name) and name in str(source)]
+    if source == tokenizer.chat_template and not names:
+        return tokenizer
+    own = "".join(f"{{% set {name} = {json.dumps(theirs.get(name, ''), ensure_ascii=False)} %}}" for name in names)
+    copy = deepcopy(tokenizer)
+    copy.chat_template = (
+        {k: own + one for k, one in source.items()} if isinstance(source, dict) else source and own + source
+    )
+    return copy
+
+# %% ../../nbs/api/data/chat.ipynb #b7001540
+def _laid_out(encoder: ChatEncoder, record: Record) -> str:
+    try:
+        return encoder.render(record.messages, record.kind == "prompt", record.keywords)
+    except DataError as error:
+        return str(error)
+
+# %% ../../nbs/api/data/chat.ipynb #e8985099
+def check_templates(chats: Sequence[Record], owner: Named, models: Sequence[Named], options: DataOptions) -> bool:
+    "Refuse, or warn of, each model that must read `chats` in `owner`'s template and not its own. Is there one?"
+    if not chats:
+        return False
+    others = [one for one in models if one is not owner and options.use_chat_template]
+    texts = [_laid_out(encoder, record) for encoder in [ChatEncoder(owner.tokenizer)] for record in chats]
+    found = False
+    for other in others:
+        if encode(other.tokenizer, texts) != encode(owner.tokenizer, texts):
+            raise ModelError(f"{other.name} lacks tokens that the chat template of {owner.name} writes. Use another.")
+        encoder = ChatEncoder(other.tokenizer)
+        for record, ours in zip(chats, texts, strict=True):
+            if (theirs := _laid_out(encoder, record)) == ours:
+                continue
+            if other.tokenizer.chat_template and not options.chat_template:
+                start = max(shared(ours, theirs) - 15, 0)
+                raise ModelError(
+                    f"{owner.name} and {other.name} have different chat templates: {record.where} gives "
+                    f"{quoted(ours[start:])} and {quoted(theirs[start:])}. Both must read the same tokens, "
+                    f"so choose with {spell('chat_template', 'teacher')} or {spell('chat_template', 'student')}."
+                )
+            log.warning(f"{other.name} reads the chats as {owner.name} lays them out, which is not its own way.")
+            found = True
+            break
+    return found
+
+# %% ../../nbs/api/data/chat.ipynb #76c9b1d7
+def add_stop_token(config: GenerationConfig, tokenizer: Any) -> None:
+    "Have generation stop at the token with which the tokenizer's template ends an answer."
+    marker = marker_pattern(tokenizer)
+    ends = [found.strip() for found in marker.findall(Template(tokenizer, marker, {}).end)[-1:]]
+    known = [] if config.eos_token_id is None else np.ravel(config.eos_token_id).tolist()
+    if new := [ids[0] for ids in encode(tokenizer, ends) if len(ids) == 1 and ids[0] not in known]:
+        config.eos_token_id = known + new

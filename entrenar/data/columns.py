@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..console import log
-from .display import quoted
+from .examples import quoted
 from ..errors import DataError, did_you_mean, spell
 from ..options.data import DataOptions
 

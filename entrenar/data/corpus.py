@@ -15,16 +15,14 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from ..console import log
-from .batching import pack_examples, plan_batches
-from .collator import Batch, DistillationCollator, whole_number
-from .display import html_table
+from .collator import Batch, DistillationCollator, pack_examples, plan_batches, whole_number
 from .documents import DocumentEncoder
-from .examples import Dataset, Example, LazyExamples
+from .examples import Dataset, Example, LazyExamples, html_table
 from .fitting import Fitter
 from .records import DataLayout, Record, RecordReader
 from .sources import measuring_splits
 from .splitting import Part, draw, draw_by_position, without
-from .store import TokenStore
+from .tokenizing import TokenStore
 from ..errors import ConfigError, DataError, command, spell
 from ..options.data import DataOptions
 from ..registry import TASKS

@@ -13,16 +13,13 @@ from itertools import chain, islice, takewhile
 from typing import Any
 
 from ..console import log
-from .cells import DecimalMarks, as_score
+from .cells import DecimalMarks, as_score, is_bookkeeping
 from .chat import ChatEncoder
 from .columns import is_number
 from .decoding import BLOCK, TextFile, too_large
-from .display import quoted
-from .examples import IGNORE, Example
+from .examples import IGNORE, Example, quoted
 from .records import Record, RecordReader
-from .shapes import is_bookkeeping
-from .store import Document, text_key
-from .tokenizing import MAX_UNCUT, encode, encode_stream
+from .tokenizing import MAX_UNCUT, Document, encode, encode_stream, text_key
 from ..errors import DataError, spell
 
 # %% ../../nbs/api/data/documents.ipynb #7e00eaef

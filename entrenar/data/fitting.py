@@ -15,8 +15,7 @@ from ..console import log
 from .columns import Schema
 from .examples import IGNORE, Dataset, Example, LazyExamples
 from .splitting import cut_spans
-from .store import TokenStore
-from .tokenizing import Frame
+from .tokenizing import Frame, TokenStore
 from ..errors import ConfigError, DataError, advice, spell
 
 # %% ../../nbs/api/data/fitting.ipynb #3c8121e9

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..console import collect_warnings, log
 from .columns import NAMES, find_columns, named_columns, plain
-from .display import quoted
+from .examples import quoted
 from .records import DataLayout, Record, RecordReader, to_records
 from .sources import DataSource
 from ..errors import DataError, spell

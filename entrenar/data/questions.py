@@ -17,7 +17,7 @@ from typing import Any
 from .cells import as_list, as_text
 from .columns import is_number, named_columns
 from .decoding import TextFile
-from .display import quoted
+from .examples import quoted
 from .records import DataLayout, Record
 from .sources import DataSource
 from ..errors import DataError, spell

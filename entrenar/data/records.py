@@ -15,12 +15,19 @@ from pathlib import Path
 from typing import Any
 
 from ..console import collect_warnings, log
-from .cells import as_example, as_text
+from entrenar.data.cells import (
+    as_chat,
+    as_example,
+    as_row,
+    as_text,
+    check_no_media,
+    is_telling,
+    is_undesirable,
+    unpadded,
+)
 from .columns import Schema, find_columns, later_columns, plain
 from .decoding import MAX_RECORD, TextFile, too_large
-from .display import quoted
-from .examples import IGNORE, Example
-from .shapes import as_chat, as_row, check_no_media, is_telling, is_undesirable, unpadded
+from .examples import IGNORE, Example, quoted
 from .sources import DataSource, open_file, open_sources
 from ..errors import DataError
 from ..options.data import DataOptions

@@ -18,10 +18,8 @@ from pydoc_data.topics import topics
 from typing import Any
 
 from ..console import log
-from .decoding import TextFile
-from .display import quoted
-from .examples import Dataset
-from .json_rows import json_rows, numbered, unwrap
+from .decoding import TextFile, json_rows, numbered, unwrap
+from .examples import Dataset, quoted
 from .tables import Table
 from ..errors import DataError, require, spell
 from ..options.data import DataOptions

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .store import TokenStore
+from .tokenizing import TokenStore
 
 # %% ../../nbs/api/data/splitting.ipynb #6c45c68b
 class Part(NamedTuple):

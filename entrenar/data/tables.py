@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from ..console import log
 from .columns import is_number, known_names, plain
 from .decoding import MAX_RECORD, TextFile, too_large
-from .display import quoted
+from .examples import quoted
 from ..errors import DataError, spell
 from ..options.data import DataOptions
 

@@ -17,7 +17,7 @@ from os.path import commonprefix
 from typing import Any
 from uuid import uuid4
 
-from .display import quoted
+from .examples import quoted
 from ..errors import DataError
 
 # %% ../../nbs/api/data/templates.ipynb #c8c51ca0

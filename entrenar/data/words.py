@@ -18,7 +18,7 @@ from typing import Any
 from .cells import as_list, as_text
 from .columns import named_columns, plain
 from .decoding import TextFile
-from .display import quoted
+from .examples import quoted
 from .records import DataLayout, Record
 from .sources import DataSource, format_of
 from ..errors import DataError, require

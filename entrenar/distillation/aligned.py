@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..data.alignment import Translator
 from ..data.examples import IGNORE, Example
-from ..data.translation import Translator
 from .teachers import ModuleTeacher
 from ..errors import ConfigError
 from ..evaluation.bits import predictions

@@ -17,8 +17,7 @@ import numpy as np
 import torch
 
 from ..console import log
-from ..data.batching import plan_batches
-from ..data.collator import DistillationCollator
+from ..data.collator import DistillationCollator, plan_batches
 from ..data.examples import IGNORE, Dataset, Example
 from .config import TrainerConfig
 from ..errors import DataError

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Any
 
-from ..data.display import html_table
+from ..data.examples import html_table
 from ..errors import ConfigError
 
 # %% ../../nbs/api/distillation/state.ipynb #90b598f8

@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 from ..console import progress
+from ..data.alignment import Translator
 from ..data.collator import DistillationCollator
 from ..data.examples import IGNORE, Dataset, Example
-from ..data.translation import Translator
 from .outputs import OutputReader, Outputs, device_of
 from ..models.loading import base_of, context_length
 

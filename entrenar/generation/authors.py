@@ -22,10 +22,9 @@ import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..console import Progress, log
-from ..data.chat import ChatEncoder
+from ..data.chat import ChatEncoder, add_stop_token
 from ..data.examples import IGNORE
 from ..data.records import Record
-from ..data.shared_template import add_stop_token
 from ..data.sources import builtin_text
 from ..data.tokenizing import Frame, encode
 from ..errors import DataError, spell

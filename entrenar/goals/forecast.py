@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..console import collect_warnings, format_bytes, format_duration, log
-from ..data.display import html_table
+from ..data.examples import html_table
 from ..errors import ModelError
 from .outlook import Outlook
 from .pursue import WRITING, Pursue

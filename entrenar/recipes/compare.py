@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..console import log, printable
-from ..data.display import html_table
+from ..data.examples import html_table
 from ..errors import ConfigError, StorageError, spell
 from ..files import atomic, read_json
 from ..report.contents import Cell, Report, is_number, quantities

@@ -18,7 +18,7 @@ from typing import Any
 
 from ..console import collect_warnings, log, printable
 from ..data.decoding import TextFile
-from ..data.display import html_table, shorten
+from ..data.examples import html_table, shorten
 from ..data.prompts import PromptLayout, read_prompts
 from ..data.questions import Questions
 from ..data.records import DataLayout, Record, RecordReader

@@ -14,7 +14,7 @@ import torch
 
 from ..artifact import location_of, unwrapped
 from ..console import collect_warnings, format_bytes
-from ..data.display import html_table
+from ..data.examples import html_table
 from ..errors import ConfigError
 from ..models.loading import load_config
 from ..models.weight_files import check_weights

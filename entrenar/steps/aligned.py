@@ -16,9 +16,9 @@ import numpy as np
 from torch import nn
 
 from ..console import collect_warnings, log
+from ..data.alignment import Translator
 from ..data.examples import Dataset
 from ..data.records import RecordReader
-from ..data.translation import Translator
 from ..distillation.aligned import AlignedTeacher
 from ..errors import ConfigError, DataError, spell
 from ..evaluation.bits import chunk_costs

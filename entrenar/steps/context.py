@@ -22,11 +22,11 @@ from transformers import PreTrainedTokenizerBase
 from ..artifact import Artifact
 from ..calibration.walk import FinishedBlocks
 from ..console import log
+from ..data.alignment import Translator
+from ..data.chat import check_templates, template_owner, with_template
 from ..data.corpus import Corpus
 from ..data.examples import Dataset
-from ..data.shared_template import check_templates, template_owner, with_template
 from ..data.sources import is_builtin
-from ..data.translation import Translator
 from ..distillation.served import ServedTeacher
 from ..errors import ConfigError, DataError, spell
 from ..models.adapters import Full
@@ -281,7 +281,7 @@ def with_splits(
     owner = template_owner(student, context.originals, options)
     reader = replace(reader, tokenizer=with_template(reader.tokenizer, owner.tokenizer))
     splits = Splits.read(reader, data, eval_data, options, learns, stored_verb)
-    chats = replace(splits.whole, chats=[*splits.whole.chats, *splits.held_out.chats])
+    chats = [*splits.whole.chats, *splits.held_out.chats]
     if check_templates(chats, owner, context.models, options) and student and student is not owner:
         student = replace(student, tokenizer=with_template(student.tokenizer, owner.tokenizer))
     return replace(context, student=student, splits=replace(splits, new_template=student is not context.student))

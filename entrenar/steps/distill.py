@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from ..artifact import Artifact
 from ..console import collect_warnings, format_bytes, log
+from ..data.chat import add_stop_token
 from ..data.examples import Dataset
-from ..data.shared_template import add_stop_token
 from ..distillation.cache import CachedTeacher
 from ..distillation.callbacks import KeepUntrained, KeepUntrainedBySample
 from ..distillation.checkpoints import claim_checkpoints

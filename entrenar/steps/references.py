@@ -17,8 +17,7 @@ from ..console import collect_warnings, log, progress
 from ..data.corpus import Corpus
 from ..data.fitting import Fitter
 from ..data.splitting import cut_spans
-from ..data.store import Document, TokenStore
-from ..data.tokenizing import encode
+from ..data.tokenizing import Document, TokenStore, encode
 from ..errors import spell
 from ..generation.sampling import complete
 from ..options.training import TransferOptions

@@ -19,8 +19,7 @@ from torch import nn
 
 from ..artifact import Artifact
 from ..console import collect_warnings
-from ..data.batching import pack_examples
-from ..data.collator import DistillationCollator
+from ..data.collator import DistillationCollator, pack_examples
 from ..data.examples import Dataset
 from ..distillation.cache import CachedTeacher
 from ..distillation.config import TrainerConfig

@@ -12,10 +12,10 @@ import numpy as np
 
 from ..artifact import Artifact
 from ..console import collect_warnings
+from ..data.chat import with_template
 from ..data.collator import DistillationCollator
 from ..data.corpus import Corpus
 from ..data.examples import Dataset
-from ..data.shared_template import with_template
 from ..data.splitting import cut_spans
 from ..errors import DataError
 from ..evaluation.comparison import Comparison, Findings, merged, on_data

@@ -29,8 +29,7 @@ from ..data.examples import IGNORE, Example
 from ..data.fitting import Fitter
 from ..data.questions import QuestionsOrText
 from ..data.records import Record
-from ..data.store import Document
-from ..data.tokenizing import encode, encode_with_offsets
+from ..data.tokenizing import Document, encode, encode_with_offsets
 from ..errors import ConfigError, DataError, ModelError, spell
 from .base import Answers, Item, Prediction, Task, unpack
 from .tagging import check_reads_text

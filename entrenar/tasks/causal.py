@@ -24,8 +24,7 @@ from ..data.examples import IGNORE, Dataset, Example
 from ..data.fitting import NO_FRAME, Fitter, Frames
 from ..data.records import Record
 from ..data.splitting import cut_spans
-from ..data.store import Document, TokenStore
-from ..data.tokenizing import Frame
+from ..data.tokenizing import Document, Frame, TokenStore
 from .base import Item, Task, unpack
 
 # %% ../../nbs/api/tasks/causal.ipynb #e88b3823

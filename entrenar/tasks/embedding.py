@@ -7,11 +7,14 @@ __all__ = ['Embedding']
 
 # %% ../../nbs/api/tasks/embedding.ipynb #06bdad4b
 import math
-from collections.abc import Hashable, Mapping
-from functools import cached_property
+import zlib
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.stats import spearmanr
@@ -21,14 +24,83 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from ..console import log
 from ..data.corpus import Corpus, Reader
+from ..data.documents import DocumentEncoder
 from ..data.examples import IGNORE, Example
+from ..data.fitting import Fitter
+from ..data.questions import Questions
+from ..data.records import DataLayout, Record, RecordReader
+from ..data.sources import DataSource
 from ..errors import ModelError, OptionError
 from ..losses.logits import DistillationLoss
 from ..models.loading import load_tokenizer
 from ..models.sentence_modules import SentenceModules
 from ..models.tokenizer_files import save_tokenizer
 from .base import Answers, Item, Prediction, Task, unpack
-from .embedding_texts import embedder_reader
+
+# %% ../../nbs/api/tasks/embedding.ipynb #f616c88c
+_PAIRS = (
+    ("query", "passage"),
+    ("query", "document"),
+    ("question", "context"),
+    ("question", "answer"),
+    ("anchor", "positive"),
+)
+
+
+class _Unnested(DataLayout):
+    "A SQuAD file gives each question with its context."
+
+    def reshape(self, source: DataSource) -> DataSource:
+        return Questions().reshape(source)
+
+
+class _PromptingEncoder(DocumentEncoder):
+    def __init__(self, reader: RecordReader, tokenizer: Any, settings: Mapping[str, Any]) -> None:
+        super().__init__(reader, tokenizer)
+        self.settings = settings
+
+    def records(self) -> Iterator[Record]:
+        return map(self.prompted, self.reader)
+
+    def prompted(self, record: Record) -> Record:
+        "The record as the model is to read it."
+        if record.kind != "text" or not isinstance(record.text, str):
+            return record
+        prompts = self.settings.get("prompts") or {}
+        first = second = default = prompts.get(self.settings.get("default_prompt_name")) or ""
+        if record.pair is None:
+            choices = sorted({default, *filter(None, prompts.values())})
+            first = choices[zlib.crc32(record.text.encode(errors="replace")) % len(choices)]
+        elif record.label is None or str(record.label).strip().lower() in ("", "nan"):
+            first = prompts.get("query", default)
+            second = next((prompts[name] for name in ("document", "passage", "corpus") if name in prompts), default)
+        case = str.lower if self.settings.get("do_lower_case") else str
+        return replace(record, text=case(first + record.text), pair=record.pair and case(second + record.pair))
+
+    def scores(self, record: Record) -> list[float]:
+        return super().scores(record) if record.pair else [math.nan]
+
+
+class _SeparateTexts(Fitter):
+    def windows(self, spans: np.ndarray, seq_len: int) -> np.ndarray:
+        "A pair's second text is a span that starts where its first text stops."
+        second = self.store.index["second_length"][spans[:, 0]]
+        both = np.stack([spans, np.stack([spans[:, 0], spans[:, 2], spans[:, 2] + second], 1)], 1).reshape(-1, 3)
+        return both[both[:, 2] > both[:, 1]]
+
+    def lengths(self, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.framed_lengths(spans), np.zeros_like(spans[:, 0])
+
+    def example(self, span: np.ndarray, seq_len: int) -> Example:
+        first, second, frames = self.read(np.array([span[0], 0, span[1] or span[2]]))
+        ids, _ = frames.text.around(second if second and span[1] else first, [], seq_len)
+        return Example(ids, scores=self.store.scores[span[0]].tolist() if span[1] else None)
+
+
+def embedder_reader(name: str, settings: Mapping[str, Any]) -> Reader:
+    "Reads each text of a record as an example of its own. `settings` are the model's, as sentence-transformers stores them."
+    layout = _Unnested(whole_texts=True, reads_scores=True, pair_columns=_PAIRS)
+    return Reader(name, layout, partial(_PromptingEncoder, settings=settings), _SeparateTexts)
 
 # %% ../../nbs/api/tasks/embedding.ipynb #82842b90
 def _distance(ours: Tensor, original: Tensor) -> Tensor:

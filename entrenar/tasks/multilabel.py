@@ -22,9 +22,8 @@ from transformers import PretrainedConfig
 from ..data.cells import as_score
 from ..data.columns import is_number
 from ..data.corpus import Reader
-from ..data.display import quoted
 from ..data.documents import class_index
-from ..data.examples import IGNORE
+from ..data.examples import IGNORE, quoted
 from ..data.records import Record
 from ..data.sources import DataSource
 from ..errors import DataError

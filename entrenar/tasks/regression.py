@@ -23,8 +23,8 @@ from ..console import log
 from ..data.cells import as_list
 from ..data.columns import known_names, plain
 from ..data.corpus import Reader
-from ..data.display import quoted
 from ..data.documents import DocumentEncoder
+from ..data.examples import quoted
 from ..data.records import DataLayout, Record
 from ..data.sources import DataSource
 from ..errors import DataError

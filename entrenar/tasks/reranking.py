@@ -22,8 +22,7 @@ from ..console import log
 from ..data.corpus import Reader
 from ..data.examples import Dataset, Example
 from ..data.fitting import Fitter
-from ..data.pairs import PairEncoder
-from ..data.queries import QueryLayout
+from ..data.pairs import PairEncoder, QueryLayout
 from ..errors import DataError, ModelError, spell
 from .base import Answers, Task
 from .classification import Classification

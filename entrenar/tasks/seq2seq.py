@@ -25,8 +25,7 @@ from ..data.examples import IGNORE, Example
 from ..data.fitting import Fitter
 from ..data.records import DataLayout, Record
 from ..data.sources import DataSource
-from ..data.store import Document, TokenStore
-from ..data.tokenizing import Frame, encode
+from ..data.tokenizing import Document, Frame, TokenStore, encode
 from ..errors import DataError
 from ..options.data import DataOptions
 from .base import Item, Task, unpack
