@@ -22,21 +22,20 @@ from ..manifest import MANIFEST, MODEL_FILES, add_to_result, result_files
 from ..models.tokenizer_files import TOKENIZER_FILES
 from ..steps.base import Step
 from ..steps.context import Context
-from ..steps.distill import Distill
 
 # %% ../../nbs/api/pipeline/guard.ipynb #ec9ae2fe
 def data_files(data: Any) -> list[Path]:
     "The files that `data` names. Texts and objects name none."
-    given, found = list(data) if isinstance(data, list | tuple) else [data], list[Path]()
+    given, paths = list(data) if isinstance(data, list | tuple) else [data], list[Path]()
     for name in map(location_of, given) if isinstance(data, str) or are_paths(given) else ():
         places = [place for place in (name, name.rpartition("@")[0]) if os.path.exists(place)]  # noqa: PTH110
-        found += map(Path, places[:1] or glob.glob(name, recursive=True))  # noqa: PTH207
-    return [file for path in found for file in (files_under(path) if path.is_dir() else [path]) if file.is_file()]
+        paths += map(Path, places[:1] or glob.glob(name, recursive=True))  # noqa: PTH207
+    return [file for path in paths for file in (files_under(path) if path.is_dir() else [path]) if file.is_file()]
 
 # %% ../../nbs/api/pipeline/guard.ipynb #146ccf63
 def _read_files(source: Path) -> list[Path]:
-    own = [file for file in source.glob("*") if file.is_file() and file.suffix != ".gguf"]
-    return [*own, *source.glob("adapter/*")] if source.is_dir() else [source]
+    files = [file for file in source.glob("*") if file.is_file() and file.suffix != ".gguf"]
+    return [*files, *source.glob("adapter/*")] if source.is_dir() else [source]
 
 
 def _entry(path: Path) -> Path:
@@ -151,8 +150,12 @@ def may_replace_file(context: Context) -> bool:
 def check_outputs(context: Context, steps: Sequence[Step], files: Sequence[Path], data: Sequence[Any]) -> list[Path]:
     "Refuse a run whose folder, or one of whose `files`, would cost an input, and return the inputs. `data` may name more."
     out, options, named = context.folder, context.options, [path for step in steps for path in step.inputs()]
-    inputs = [*(one.folder for one in context.models), *named, *(file for one in data for file in data_files(one))]
-    for cache in (Path(step.cache).expanduser() for step in steps if isinstance(step, Distill) and step.cache):
+    inputs = [
+        *(model.folder for model in context.models),
+        *named,
+        *(file for source in data for file in data_files(source)),
+    ]
+    for cache in (Path(name).expanduser() for step in steps if (name := getattr(step, "cache", None))):
         if any(ours.resolve().is_relative_to(cache.resolve()) for ours in (out / "checkpoints", out / "adapter")):
             raise StorageError(
                 f"The cache {cache} and the run in {out} would share a folder. Give {spell('cache')} another."

@@ -78,7 +78,7 @@ def opening(verb: str, options: Mapping[str, Any], context: Context, resumable: 
     protocol: dict[str, Any] = {"seed": context.options.seed, "versions": versions()}
     protocol["split"] = "position" if splits and splits.stored_verb else "content"
     if resumable or len(context.originals) == 1:
-        protocol["model_hash"] = "+".join(dict.fromkeys(one.fingerprint for one in context.models))
+        protocol["model_hash"] = "+".join(dict.fromkeys(model.fingerprint for model in context.models))
     if splits and context.evaluation:
         protocol |= {"data": splits.train.summary} if splits.train is not splits.held_out else {}
         protocol |= {"eval_data": splits.held_out.summary | {"used": context.evaluation.summary}}

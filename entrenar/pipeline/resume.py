@@ -53,14 +53,17 @@ def changed_inputs(earlier: Mapping[str, Any], inputs: Mapping[str, str], contex
 
 
 def _changes(earlier: Mapping[str, Any], head: Mapping[str, Any], context: Context) -> dict[str, str]:
-    inputs = changed_inputs(earlier, head["protocol"].get("inputs", {}), context)
-    changes = differences(run_identity(earlier), run_identity(head))
-    return changes | {
-        name: f"{name} cannot be shown to be the same"
-        if "unknown" in head["protocol"]["inputs"].get(name, "")
-        else f"{name} changed"
-        for name in inputs
-    }
+    "Each option and input that differs, with the change in words."
+    changes, inputs = differences(run_identity(earlier), run_identity(head)), head["protocol"].get("inputs", {})
+    for name in changed_inputs(earlier, inputs, context):
+        is_unknown = inputs.get(name, "").startswith("unknown")
+        changes[name] = f"{name} cannot be shown to be the same" if is_unknown else f"{name} changed"
+    return changes
+
+
+def _progress(folder: Path) -> dict[str, Any]:
+    path = folder / "checkpoints" / "progress.json"
+    return read_json(path, newest=2) if path.exists() else {}
 
 
 def complete_report(folder: Path) -> dict[str, Any] | None:
@@ -69,12 +72,14 @@ def complete_report(folder: Path) -> dict[str, Any] | None:
     return report if report.get("status") == "complete" else None
 
 
+def stored_report(folder: Path) -> dict[str, Any] | None:
+    "The opening part of the report of the unfinished run in `folder`, or else the report of the finished one."
+    return _progress(folder).get("report") or complete_report(folder)
+
+
 def earlier_report(context: Context) -> dict[str, Any] | None:
     "The report of the run that is resumed, or its opening part. None if that run had not got so far."
-    if not context.options.resume:
-        return None
-    path = context.folder / "checkpoints" / "progress.json"
-    return read_json(path, newest=2)["report"] if path.exists() else complete_report(context.folder)
+    return stored_report(context.folder) if context.options.resume else None
 
 
 def keys_for(inputs: Mapping[str, str], context: Context) -> dict[str, str | None]:
@@ -87,9 +92,7 @@ def keys_for(inputs: Mapping[str, str], context: Context) -> dict[str, str | Non
 
 def recorded_options(folder: Path) -> dict[str, Any] | None:
     "Those of the run in `folder`, finished or not. None if there is none."
-    path = folder / "checkpoints" / "progress.json"
-    report = read_json(path, newest=2)["report"] if path.exists() else complete_report(folder)
-    return report and report["options"]
+    return (stored_report(folder) or {}).get("options")
 
 
 def holds_other_model(folder: Path) -> bool:
@@ -122,7 +125,7 @@ def is_finished(head: Mapping[str, Any], config: Mapping[str, Any], context: Con
         log.warning(f"The run in {folder} had finished, but has lost {', '.join(lost)}. It is made again.")
     else:
         log.info(f"The run in {folder} is finished already.")
-        if context.is_main and "steps" in report and (folder / "checkpoints" / "progress.json").exists():
+        if context.is_main and "steps" in report and _progress(folder):
             write_config(folder / CONFIG_FILE, config)  # a variation was begun since, and wrote its own
     return not lost
 
@@ -140,35 +143,24 @@ def begin(
 
 
 def _compare(head: Mapping[str, Any], steps: Sequence[Step], contexts: Sequence[Context]) -> None:
-    folder, resume = contexts[0].folder, contexts[0].options.resume
-    path, finished = folder / "checkpoints" / "progress.json", complete_report(folder) if resume else None
-    progress = read_json(path, newest=2) if resume and path.exists() else {}
-    if earlier := progress.get("report", finished):
-        changes, is_version_1 = _changes(earlier, head, contexts[0]), "done" in progress
-        if changes.keys() & {"verb", *hashes(head)} or (is_version_1 and not finished):
-            problem = f"The run in {folder} had other settings"
-            check_same(
-                run_identity(earlier),
-                run_identity(head),
-                problem,
-                f"Restore them to resume it, or pass {spell('overwrite', True)}",
-            )
-        if CALLBACKS in changes and head["protocol"]["keys"][CALLBACKS] == earlier["protocol"].get("keys", {}).get(
-            CALLBACKS
-        ):
-            log.info(f"Training goes on from its checkpoint, though {changes.pop(CALLBACKS)}.")
-        if changes:
-            log.warning(
-                f"Resuming with changes, so the steps that they affect are redone: {'; '.join(changes.values())}."
-            )
-        if is_version_1 and changes:  # its checkpoints belong to no step of this run
-            write_json(path.with_name("training.json"), {"workspace": "training-" + "0" * 16})
-        elif is_version_1:
-            _migrate(earlier, steps, contexts)
-    elif resume and holds_other_model(folder):
-        raise StorageError(
-            f"{folder} holds a model but no run to resume. Pass {spell('overwrite', True)} to replace it."
-        )
+    context, folder, overwrite = contexts[0], contexts[0].folder, spell("overwrite", True)
+    if not (earlier := earlier_report(context)):
+        if context.options.resume and holds_other_model(folder):
+            raise StorageError(f"{folder} holds a model but no run to resume. Pass {overwrite} to replace it.")
+        return
+    changes, is_version_1 = _changes(earlier, head, context), "done" in _progress(folder)
+    if changes.keys() & {"verb", *hashes(head)} or (is_version_1 and not complete_report(folder)):
+        problem, fix = f"The run in {folder} had other settings", f"Restore them to resume it, or pass {overwrite}"
+        check_same(run_identity(earlier), run_identity(head), problem, fix)
+    was, now = (report["protocol"].get("keys", {}).get(CALLBACKS) for report in (earlier, head))
+    if CALLBACKS in changes and was == now:
+        log.info(f"Training goes on from its checkpoint, though the {changes.pop(CALLBACKS)}.")
+    if changes:
+        log.warning(f"Resuming with changes, so the steps that they affect are redone: {'; '.join(changes.values())}.")
+    if is_version_1 and changes:  # its checkpoints belong to no step of this run
+        write_json(folder / "checkpoints" / "training.json", {"workspace": "training-" + "0" * 16})
+    elif is_version_1:
+        _migrate(earlier, steps, contexts)
 
 # %% ../../nbs/api/pipeline/resume.ipynb #4d62c48e
 _FINDINGS = {"pruning": "pruning", "taking blocks": "student", "quantizing": "quantization"}
@@ -178,15 +170,15 @@ def _migrate(report: Mapping[str, Any], steps: Sequence[Step], contexts: Sequenc
     shared, artifact = contexts[0].folder / "checkpoints", contexts[0].models[0]
     for step, context in zip(steps, contexts, strict=True):
         if (old := shared / step.name).is_dir() and step.name in report["stage_seconds"]:
-            tensors, found = load_file(old / "tensors.safetensors"), report[_FINDINGS[step.name]]
+            tensors, findings = load_file(old / "tensors.safetensors"), report[_FINDINGS[step.name]]
             if step.name == "quantizing":
-                known: dict[str, Any] = {"quantization": Quantization.from_state_dict(tensors, found)}
+                known: dict[str, Any] = {"quantization": Quantization.from_state_dict(tensors, findings)}
             elif step.name == "pruning":
-                known = {"masks": tensors, "kept_blocks": found["kept_blocks"]}
+                known = {"masks": tensors, "kept_blocks": findings["kept_blocks"]}
             else:  # "blocks 0, 3 of the teacher's 4"
-                known = {"kept_blocks": list(map(int, found.removeprefix("blocks ").split(" of ")[0].split(",")))}
+                known = {"kept_blocks": list(map(int, findings.removeprefix("blocks ").split(" of ")[0].split(",")))}
             model = load_model(old / "model", trust_remote_code=artifact.trust)
-            result = Result(artifact.changed(model, **known), {_FINDINGS[step.name]: found}, notes=report["notes"])
+            result = Result(artifact.changed(model, **known), {_FINDINGS[step.name]: findings}, notes=report["notes"])
             artifact = save_result(replace(result, seconds=report["stage_seconds"][step.name]), context).artifact
         elif step.name == "training" and (shared / "generated.json").exists():
             write_json(context.workspace / "generated.json", read_json(shared / "generated.json"))

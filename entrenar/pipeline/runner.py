@@ -21,7 +21,7 @@ from ..artifact import Artifact
 from ..console import collect_warnings
 from ..distillation.engine import make_accelerator
 from ..errors import ConfigError, called_as
-from ..files import jsonable, remove
+from ..files import jsonable
 from ..manifest import add_licences, forget_result
 from ..models.loading import quiet_transformers
 from ..models.provenance import provenance
@@ -180,8 +180,6 @@ class Job:
             artifact = results[-1].artifact
         else:  # its model is a single file, or it made none
             forget_result(folder, keep=[Path(report.get("export", {}).get("file", ""))])
-        if not any("training" in result.findings for result in self.done):
-            remove(folder / "metrics.jsonl")
         write_report(folder, report, artifact)
         if not options.keep_intermediate:
             clear_work(folder, [r.context.workspace for r in results if r.step.is_kept])

@@ -8,7 +8,7 @@ __all__ = ['Exported', 'export']
 # %% ../../nbs/api/recipes/export.ipynb #0fb4c22d
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -33,7 +33,7 @@ from ..steps.export_steps import export_steps
 class Exported(Run):
     "What `export` did: its `report`, its `file`, and the `model` that the file holds."
 
-    def __init__(self, report: dict[str, Any], written: Artifact, folder: Path | None = None) -> None:
+    def __init__(self, report: Mapping[str, Any], written: Artifact, folder: Path | None = None) -> None:
         super().__init__(report, folder)
         self.file, self.tokenizer, self._written = Path(str(written.location)), written.tokenizer, written
 
