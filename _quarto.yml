@@ -51,6 +51,7 @@ website:
               - api/calibration/walk.ipynb
               - api/calibration/layers.ipynb
               - api/calibration/sweep.ipynb
+              - api/calibration/graphs.ipynb
           - section: Pruning
             contents:
               - api/pruning/patterns.ipynb

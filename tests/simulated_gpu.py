@@ -13,6 +13,8 @@ import bitsandbytes  # noqa: F401  # it looks for a card as it is imported, and 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from entrenar.processor import adds_in_float32
+
 CPU = torch.device("cpu")
 PRODUCTS = dict.fromkeys(("linear", "matmul", "__matmul__", "mm", "bmm"), 0)  # the place of the left factor
 PRODUCTS |= dict.fromkeys(("addmm", "addmm_", "baddbmm", "baddbmm_"), 1)
@@ -179,6 +181,7 @@ class SimulatedGPU(TorchFunctionMode):
 def simulated_gpu(kind="cuda", memory=10**10, has_bf16=True):
     "Yield the simulation, with a card of this kind and these bytes."
     gpu = SimulatedGPU(kind, memory)
+    adds_in_float32.cache_clear()  # it is a new card
 
     def on_cpu(function):
         return lambda device_type="cpu", *args, **kwargs: function("cpu", *args, **kwargs)

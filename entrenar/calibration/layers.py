@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from .inputs import Call, measuring, model_calls, real_rows
 from .recording import Recording, StopForward, first_input, record
-from .routing import expert_stats, routing_of
+from .routing import Problem, expert_problems, routing_of
 from .statistics import LayerStats
 from .walk import FinishedBlocks, Visit, walk_blocks
 from ..console import log
@@ -95,12 +95,10 @@ def _finished_parts(block: nn.Module, group: Group, waiting: set[nn.Module]) -> 
 # %% ../../nbs/api/calibration/layers.ipynb #5a0d3e33
 def _rounds(
     visit: Visit, groups: list[Group], mixtures: list[Experts], borrowers: list[str]
-) -> Iterator[list[tuple[Matrix, LayerStats]]]:
-    "Yield the matrices of a block that can be solved side by side, each with its statistics."
+) -> Iterator[list[list[Problem]]]:
+    "Yield what can be solved side by side in a block, as stacks of problems that have one shape."
     for number, batch in enumerate([[group] for group in groups] if visit.original else [groups] * bool(groups), 1):
-        yield [
-            (layer, stats) for group, stats in zip(batch, _measure(visit, batch), strict=True) for layer in group.layers
-        ]
+        yield [[(group.layers, stats)] for group, stats in zip(batch, _measure(visit, batch), strict=True)]
         if visit.original and not mixtures and number < len(groups) and all(group.runs_once for group in groups):
             waiting = {layer.module for group in groups[number:] for layer in group.layers}
             for side in (visit, visit.original):
@@ -108,9 +106,7 @@ def _rounds(
     for experts in mixtures:
         with visit.recording.running():
             routing = routing_of(experts, visit.recording.calls, visit.run)
-        for matrices, stats, borrowed in expert_stats(experts, routing, visit.recording.ranks):
-            borrowers += [matrices[0].name.rpartition(".")[0]] * borrowed
-            yield [(matrix, stats) for matrix in matrices]
+        yield from ([stack] for stack in expert_problems(experts, routing, borrowers, visit.recording.ranks))
 
 # %% ../../nbs/api/calibration/layers.ipynb #38a9743b
 class _WholeModel(Recording):
@@ -132,7 +128,15 @@ class _WholeModel(Recording):
         return in_float32(self.model, self.device)
 
 # %% ../../nbs/api/calibration/layers.ipynb #1d5144c8
-Solver = Callable[[Matrix, LayerStats], dict[str, Tensor]]
+Solver = Callable[[Sequence[Problem]], Iterable[dict[str, Tensor]]]  # a stack -> a result for each of its matrices
+
+
+def _solved(solve: Solver, stacks: list[list[Problem]], ranks: Ranks) -> Iterator[tuple[Matrix, dict[str, Tensor]]]:
+    pairs = [(matrix, stats) for stack in stacks for matrices, stats in stack for matrix in matrices]
+    results: Iterable[dict[str, Tensor]] = (result for stack in stacks for result in solve(stack))
+    if ranks.count > 1:
+        results = ranks.take_turns([partial(lambda m, s: next(iter(solve([([m], s)]))), *pair) for pair in pairs])
+    return zip([matrix for matrix, _ in pairs], results, strict=True)
 
 
 def solve_layers(
@@ -166,12 +170,11 @@ def solve_layers(
         for visit in (visit for walk in walks for visit in walk):
             parts = set(visit.block.modules())
             here = [group for group in (group.within(parts) for group in groups) if group.layers]
-            for pairs in _rounds(visit, here, [experts for experts in mixtures if experts.module in parts], borrowers):
-                results = ranks.take_turns([partial(solve, matrix, stats) for matrix, stats in pairs])
-                for matrix, result in zip([matrix for matrix, _ in pairs], results, strict=True):
+            for stacks in _rounds(visit, here, [experts for experts in mixtures if experts.module in parts], borrowers):
+                for matrix, result in _solved(solve, stacks, ranks):
                     matrix.weight.copy_(result.pop("weight").to(stored[matrix.parameter]))
                     finished.note(matrix.name, result)
-                del pairs, results  # before the next are measured
+                del stacks  # before the next are measured
     _warn_of_rare_experts(borrowers)
     return finished.layers
 

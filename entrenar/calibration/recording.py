@@ -82,7 +82,7 @@ class Recording:
             return replace(self, calls=calls, ranks=ranks).afresh()
         room = available_memory(self.device) // (4 * self.hidden[0].shape[2:].numel())  # in tokens of float32 states
         stays = 8 * sum(call.ids.numel() for call in calls) < room
-        return replace(self, calls=joined(calls, min(room // 128, 16384)), ranks=ranks, stays=stays).afresh()
+        return replace(self, calls=joined(calls, min(room // 128, 8192)), ranks=ranks, stays=stays).afresh()
 
     def afresh(self) -> Self:
         "Another recording of the same calls, at the first block."

@@ -16,7 +16,9 @@ from torch import Tensor
 from .inputs import Call, real_rows
 from .recording import first_input
 from .statistics import LayerStats
-from ..models.experts import Experts, ExpertView
+from ..models.experts import Experts, Matrix
+from ..models.memory import available_memory
+from ..models.modes import tensor_cores
 from ..models.ranks import ALONE, Ranks
 
 # %% ../../nbs/api/calibration/routing.ipynb #f4daef53
@@ -41,24 +43,39 @@ def routing_of(experts: Experts, calls: Sequence[Call], run: Callable[[int], obj
     return Routing(*map(torch.cat, zip(*seen, strict=True)))
 
 # %% ../../nbs/api/calibration/routing.ipynb #df8d2aac
-def expert_stats(
-    experts: Experts, routing: Routing, ranks: Ranks = ALONE
-) -> Iterator[tuple[list[ExpertView], LayerStats, bool]]:
-    "Yield each expert's gate and up, and then its down, with the statistics of their input and whether it borrowed."
-    usual = routing.weights.float().square().mean()
+Problem = tuple[Sequence[Matrix], LayerStats]  # matrices that share an input, and its statistics
+
+
+def expert_problems(
+    experts: Experts, routing: Routing, borrowers: list[str], ranks: Ranks = ALONE
+) -> Iterator[list[Problem]]:
+    "Yield the gate and up of as many experts as fit, and then their downs. Those that borrow join `borrowers`."
+    usual, device = routing.weights.float().square().mean(), routing.tokens.device
     ranks.add_up(counts := routing.chosen.flatten().bincount(minlength=len(experts.matrices)).cpu())
+    wanted = max(experts.matrices[0][0].weight.shape)
 
-    def stats_of(rows: Tensor, name: str) -> LayerStats:
-        (stats := LayerStats(rows.shape[1], gram=True, name=name)).add(rows)
-        return stats.total(ranks)
+    def inputs_of(expert: int) -> tuple[Tensor, Tensor]:
+        (rows, weights), lack = routing.of(expert), wanted - int(counts[expert])
+        if lack <= 0:
+            return rows, weights
+        borrowers.append(f"{experts.name}.{expert}")
+        others = torch.arange(0, len(routing.tokens), max(len(routing.tokens) // (4 * wanted), 1), device=device)
+        share = (usual * lack / ranks.count / len(others)).sqrt().expand(len(others), 1)
+        return torch.cat([rows, others]), torch.cat([weights, share])
 
-    for expert, ((gate, up, down), count) in enumerate(zip(experts.matrices, counts.tolist(), strict=True)):
-        (rows, weights), wanted = routing.of(expert), max(gate.weight.shape)
-        if borrowed := count < wanted:
-            others = torch.arange(0, len(routing.tokens), max(len(routing.tokens) // (4 * wanted), 1)).to(rows)
-            share = (usual * (wanted - count) / ranks.count / len(others)).sqrt().expand(len(others), 1)
-            rows, weights = torch.cat([rows, others]), torch.cat([weights, share])
-        tokens = routing.tokens[rows].float()
-        yield [gate, up], stats_of(tokens * weights, gate.name), borrowed
-        inner = experts.activate(tokens @ gate.weight.T.float(), tokens @ up.weight.T.float())
-        yield [down], stats_of(inner * weights, down.name), borrowed
+    def problem(matrices: Sequence[Matrix], rows: Tensor) -> Problem:
+        (stats := LayerStats(rows.shape[1], gram=True, name=matrices[0].name)).add(rows)
+        return matrices, stats.total(ranks)
+
+    def inner(gate: Matrix, up: Matrix, rows: Tensor) -> Tensor:
+        with tensor_cores(device):
+            tokens = routing.tokens[rows].float()
+            return experts.activate(tokens @ gate.weight.T.float(), tokens @ up.weight.T.float())
+
+    # All processes must take the same experts at once, and they solve them one by one anyway.
+    room = 500_000_000 if device.type == "cpu" else available_memory(device) // 8
+    at_once = max(room // (64 * wanted**2), 1) if ranks.count == 1 else 1
+    for start in range(0, len(counts), at_once):
+        some = [(three, *inputs_of(three[0].expert)) for three in experts.matrices[start : start + at_once]]
+        yield [problem(three[:2], routing.tokens[rows] * weights) for three, rows, weights in some]
+        yield [problem([down], inner(gate, up, rows) * weights) for (gate, up, down), rows, weights in some]

@@ -15,6 +15,7 @@ from ..errors import ConfigError, NumericalError
 from ..models.modes import tensor_cores
 from ..models.paging import spilled
 from ..models.ranks import ALONE, Ranks
+from ..processor import add_product, adds_in_float32
 
 # %% ../../nbs/api/calibration/statistics.ipynb #a061ef0c
 _STRIP = 256
@@ -38,7 +39,7 @@ class LayerStats:
 
     def _sum(self, name: str, like: Tensor, dimensions: int) -> Tensor:
         if name not in self._sums:
-            self._sums[name] = spilled(like.new_zeros([self.input_dim] * dimensions))
+            self._sums[name] = spilled(like.new_zeros([self.input_dim] * dimensions, dtype=torch.float32))
         return self._sums[name]
 
     def add(
@@ -47,16 +48,17 @@ class LayerStats:
         original: Tensor | None = None,  # (n, input_dim): what the original model fed the layer
     ) -> None:
         "Count `rows`."
-        rows, self.count = rows.float(), self.count + len(rows)
+        self.count += len(rows)
         if not self.keeps_gram:
-            self._sum("squares", rows, 1).add_(rows.square().sum(0))
+            self._sum("squares", rows, 1).add_(rows.float().square().sum(0))
             return
+        rows, upper = rows if adds_in_float32(rows.device, rows.dtype) else rows.float(), self._sum("upper", rows, 2)
+        strip = _STRIP if rows.is_cpu else _STRIP * max(self.input_dim // 2048, 1)  # a card wants large pieces
         with tensor_cores(rows.device):
-            upper = self._sum("upper", rows, 2)
-            for start in range(0, self.input_dim, _STRIP):
-                upper[start : start + _STRIP, start:].addmm_(rows[:, start : start + _STRIP].T, rows[:, start:])
+            for start in range(0, self.input_dim, strip):
+                add_product(upper[start : start + strip, start:], rows[:, start : start + strip].T, rows[:, start:])
             if original is not None:
-                self._sum("drift", rows, 2).addmm_((original - rows).T, rows)
+                add_product(self._sum("drift", rows, 2), (original.to(rows) - rows).T, rows)
 
     def total(self, ranks: Ranks = ALONE) -> Self:
         "Add in the rows that the other processes have seen, and refuse sums that are not finite."

@@ -6,19 +6,19 @@
 __all__ = ['sparse_layers', 'outlier_ratio', 'prune_sparse']
 
 # %% ../../nbs/api/pruning/sparse.ipynb #5001ec57
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..calibration.layers import solve_layers
+from ..calibration.routing import Problem
 from ..calibration.statistics import LayerStats
 from ..calibration.sweep import output_error
 from ..calibration.walk import FinishedBlocks
 from ..errors import ConfigError, DataError
 from ..models.anatomy import LinearView, linear_layers
-from ..models.experts import Matrix
 from ..models.paging import paged
 from ..models.placement import Device
 from ..models.ranks import ALONE, Ranks
@@ -66,12 +66,15 @@ def prune_sparse(
     layers, pattern = sparse_layers(model, options), pattern or Pattern.parse(options.pattern, options.sparsity)
     masks, figures, watch = {}, {}, Stopwatch()
 
-    def solve(layer: Matrix, stats: LayerStats) -> dict[str, Tensor]:
-        watch.charge(PruningStage.CALIBRATING)
-        weight, mask = _pruned(dense := layer.weight.float(), gram := stats.gram(), options.method, pattern, layer.name)
-        measured = torch.tensor([output_error(dense, weight, gram), outlier_ratio(stats)])
-        watch.charge(PruningStage.COMPUTING_IMPORTANCE)
-        return {"weight": weight, "mask": layer.stored(mask), "figures": measured}
+    def solve(stack: Sequence[Problem]) -> Iterator[dict[str, Tensor]]:
+        ((group, stats),) = stack
+        gram = stats.gram()
+        for layer in group:
+            watch.charge(PruningStage.CALIBRATING)
+            weight, mask = _pruned(dense := layer.weight.float(), gram, options.method, pattern, layer.name)
+            measured = torch.tensor([output_error(dense, weight, gram), outlier_ratio(stats)])
+            watch.charge(PruningStage.COMPUTING_IMPORTANCE)
+            yield {"weight": weight, "mask": layer.stored(mask), "figures": measured}
 
     if batches is not None:
         solved = solve_layers(model, batches, layers.values(), solve, device=device, finished=finished, ranks=ranks)

@@ -6,14 +6,14 @@
 __all__ = []
 
 # %% ../../nbs/api/quantization/blocks.ipynb #7cc6b62a
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache
 
 import torch
 from torch import Tensor
 
-from .grid import Grid, GridType
+from .grid import ColumnRule, Grid, GridType, nearest_even
 
 # %% ../../nbs/api/quantization/blocks.ipynb #e074c437
 @dataclass(frozen=True)
@@ -47,19 +47,29 @@ class BlockType(GridType):
         "Whether zero is a value of every group."
         return 0 in self.levels and not self.has_offsets
 
-    @cached_property
-    def _table(self) -> Tensor:
-        "The nearest level for each half step from the lowest, since the borders between levels fall on half steps."
-        levels, middles = torch.tensor(self.levels).float(), torch.arange(self.levels[0] + 0.25, self.levels[-1], 0.5)
-        return levels[(middles[:, None] - levels).abs().argmin(1)]
+    @property
+    def is_even(self) -> bool:
+        "Whether its levels are whole numbers in a row."
+        return self.levels[-1] - self.levels[0] < len(self.levels)
 
     def nearest(self, steps: Tensor) -> Tensor:
         "The level that is nearest to each number."
-        low, high = self.levels[0], self.levels[-1]
-        if high - low < len(self.levels):
-            return steps.round().clamp_(low, high)
-        places = steps.sub(low).mul_(2).clamp_(0, len(self._table) - 1).int()
-        return self._table.to(steps.device).index_select(0, places.flatten()).view(steps.shape)
+        if self.is_even:
+            return steps.round().clamp_(self.levels[0], self.levels[-1])
+        table = _nearest_levels(self.levels, steps.device)
+        places = steps.sub(self.levels[0]).mul_(2).clamp_(0, len(table) - 1).int()
+        return table.index_select(0, places.flatten()).view(steps.shape)
+
+    def nearest_value(self, weights: Tensor, inverse: Tensor, scale: Tensor) -> Tensor:
+        "The nearest level times its `scale`, for a type with no offsets."
+        return self.nearest(weights * inverse).mul_(scale)
+
+
+@cache
+def _nearest_levels(levels: tuple[int, ...], device: torch.device) -> Tensor:
+    "The nearest level for each half step from the lowest, since the borders between levels fall on half steps."
+    values, middles = torch.tensor(levels).float(), torch.arange(levels[0] + 0.25, levels[-1], 0.5)
+    return values[(middles[:, None] - values).abs().argmin(1)].to(device)
 
 
 _UNEVEN = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -114,16 +124,12 @@ class BlockGrid(Grid):
     def snap(self, weight: Tensor) -> Tensor:
         return self.levels(weight).mul_(self.scales.values).sub_(self.offsets.values).flatten(1)
 
-    def by_column(self, columns: int) -> Callable[[int, Tensor], Tensor]:
-        scales, offsets = (part.values[..., 0].T.contiguous() for part in (self.scales, self.offsets))
-        inverses, size = inverse(scales), columns // len(scales)
-
-        def nearest(column: int, weights: Tensor) -> Tensor:
-            group = column // size
-            steps = (weights + offsets[group]).mul_(inverses[group])
-            return self.kind.nearest(steps).mul_(scales[group]).sub_(offsets[group])
-
-        return nearest
+    def by_column(self) -> ColumnRule:
+        (scales, offsets), levels = (part.values[..., 0].T for part in (self.scales, self.offsets)), self.kind.levels
+        if not self.kind.is_even:
+            return ColumnRule(self.kind.nearest_value, torch.stack([inverse(scales), scales], 1))
+        limits = (torch.full_like(scales, level) for level in (levels[0], levels[-1]))
+        return ColumnRule(nearest_even, torch.stack([inverse(scales), scales, offsets, *limits], 1))
 
     def state_dict(self) -> dict[str, Tensor]:
         "One tensor that holds its scales and its offsets, each as a unit followed by multiples."
@@ -194,7 +200,8 @@ def fit_grid(
     "The grid of this type that holds `weight` with the least cost that the search finds."
     cost = torch.ones_like(weight[0]) if cost is None else cost
     shares = cost.view(-1, kind.group) / cost.view(-1, kind.group).sum(1, keepdim=True)
-    pieces = weight.unflatten(1, (-1, kind.group)).split(max(2**17 // weight.shape[1], 1))  # which stay in the cache
+    rows = max(2**17 // weight.shape[1], 1) if weight.is_cpu else len(weight)  # a CPU's pieces stay in its cache
+    pieces = weight.unflatten(1, (-1, kind.group)).split(rows)
     scales, offsets = torch.cat([_best_fit(piece.contiguous(), shares, kind) for piece in pieces], dim=1)
     grid = BlockGrid(kind, _stored(scales, kind), _stored(offsets, kind))
     for part in ["scales"] * (kind.block > kind.group) + ["offsets"] * kind.has_offsets:

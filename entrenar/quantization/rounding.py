@@ -6,71 +6,127 @@
 __all__ = ['FitGrid', 'gptq', 'round_model']
 
 # %% ../../nbs/api/quantization/rounding.ipynb #af86edc0
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..calibration.graphs import Graphs
 from ..calibration.inputs import measuring, model_calls
 from ..calibration.layers import solve_layers
 from ..calibration.recording import record
-from ..calibration.statistics import LayerStats
-from ..calibration.sweep import damped_cholesky, output_error, sweep
+from ..calibration.routing import Problem
+from ..calibration.sweep import Factor, damped_cholesky, output_error, settle_columns, sweep_spans, with_diagonal
 from ..calibration.walk import FinishedBlocks
 from ..models.anatomy import LinearView
 from ..models.experts import Experts, Matrix
+from ..models.modes import tensor_cores
 from ..models.placement import Device
 from ..models.ranks import ALONE, Ranks
-from .blocks import BlockGrid
-from .grid import Grid
+from .grid import ColumnRule, Grid
 
 # %% ../../nbs/api/quantization/rounding.ipynb #7543cb7b
-def _damped(gram: Tensor, share: float = 0.05) -> Tensor:
-    energy = gram.diagonal()
-    return gram + torch.diag(share * (float(energy.median()) or float(energy.mean()) or 1.0) + 1e-4 * energy)
+def _damped(gram: Tensor, share: float) -> AbstractContextManager[None]:
+    "A context in which `gram` (..., in, in) is damped."
+    energy = gram.diagonal(dim1=-2, dim2=-1)
+    median, mean = energy.median(-1, keepdim=True).values, energy.mean(-1, keepdim=True)
+    return with_diagonal(gram, energy + (share * median.where(median > 0, mean.where(mean > 0, 1.0)) + 1e-4 * energy))
+
+
+def _loudest_first(gram: Tensor, name: str) -> Factor:
+    order = gram.diagonal(dim1=-2, dim2=-1).argsort(dim=-1, descending=True, stable=True)
+    with _damped(gram, 0.05):
+        return Factor.of(gram, order, 0, name)
 
 # %% ../../nbs/api/quantization/rounding.ipynb #42906a80
+def _round_span(
+    present: Tensor, reply: Tensor, alive: Tensor, parameters: Tensor, nearest: Callable[..., Tensor]
+) -> None:
+    masks, by_step = alive.unbind(-2), list(zip(*(part.unbind(-2) for part in parameters.unbind(-2)), strict=True))
+    settle_columns(present, reply, lambda step, column: nearest(column * masks[step], *by_step[step]))
+
+
+def _swept(weight: Tensor, factor: Factor, rule: ColumnRule, graphs: Graphs) -> Tensor:
+    "For a stack: `weight` is (layers, out, in), and the rule's parameters are (layers, groups, how many, out)."
+    alive, layers = (weight != 0).mT.contiguous(), torch.arange(len(weight), device=weight.device)[:, None]
+    groups = factor.order // (weight.shape[-1] // rule.parameters.shape[1])
+
+    def settle_span(here: slice, present: Tensor, reply: Tensor) -> None:
+        given = alive[layers, factor.order[:, here]].float(), rule.parameters[layers, groups[:, here]]
+        graphs.run(_round_span, present, reply, *given, nearest=rule.nearest)
+
+    return sweep_spans(weight, factor, settle_span)
+
+
 def gptq(
     weight: Tensor,  # (out, in)
     gram: Tensor,  # (in, in)
-    grid: Grid | BlockGrid,
+    grid: Grid,
     name: str = "a layer",  # for messages
 ) -> Tensor:
     "Values on `grid` that keep the layer's output close to that of `weight`. A zero stays as near zero as it can."
-    nearest, alive = grid.by_column(weight.shape[1]), (weight != 0).T.contiguous()
+    return _swept(weight[None], _loudest_first(gram[None], name), _stacked([[grid.by_column()]]), Graphs())[0]
 
-    def settle(column: int, ahead: Tensor, _: Tensor) -> Tensor:
-        return nearest(column, ahead[:, 0] * alive[column])
-
-    order = gram.diagonal().argsort(descending=True, stable=True)
-    return sweep(weight, _damped(gram), settle, order=order, damping=0, name=name)
+# %% ../../nbs/api/quantization/rounding.ipynb #33a2e792
+def _stacked(rules: Sequence[Sequence[ColumnRule]]) -> ColumnRule:
+    "One rule for the matrices of each layer, one under the other. They share their function."
+    groups = math.lcm(*(len(rule.parameters) for rule in rules[0]))
+    layers = [[rule.parameters.repeat_interleave(groups // len(rule.parameters), 0) for rule in row] for row in rules]
+    return ColumnRule(rules[0][0].nearest, torch.stack([torch.cat(row, -1) for row in layers]))
 
 # %% ../../nbs/api/quantization/rounding.ipynb #442b0bba
 def column_costs(gram: Tensor, name: str = "a layer") -> Tensor:
     "What a squared error costs in each column, once the quieter columns have made up for it."
-    backwards = gram.diagonal().argsort(descending=True, stable=True).flip(0)
-    factor = damped_cholesky(_damped(gram)[backwards][:, backwards], 0, name)
-    return factor.diagonal().square()[backwards.argsort()]
+    return _loudest_first(gram, name).stiffness()
 
 # %% ../../nbs/api/quantization/rounding.ipynb #1b8b1631
-def _refitted(weight: Tensor, gram: Tensor, drift: Tensor, name: str) -> Tensor:
-    step = torch.cholesky_solve((weight @ drift).T, damped_cholesky(_damped(gram, 0.5), 0, name)).T
-    return (weight + step / 2) * (weight != 0)
+def _refitted(weight: Tensor, gram: Tensor, pull: Tensor, name: str) -> Tensor:
+    "`pull` is the weight times the drift."
+    with _damped(gram, 0.5):
+        step = torch.cholesky_solve(pull.mT, damped_cholesky(gram, 0, name)).mT
+    return step.div_(2).add_(weight).mul_(weight != 0)
 
 # %% ../../nbs/api/quantization/rounding.ipynb #dbc0812c
 # (a matrix, its weight, its columns' costs) -> its grid, or None to leave it as it is
-FitGrid = Callable[[Matrix, Tensor, Tensor], Grid | BlockGrid | None]
+FitGrid = Callable[[Matrix, Tensor, Tensor], Grid | None]
 
 
-def _rounded(matrix: Matrix, gram: Tensor, drift: Tensor | None, fit: FitGrid) -> dict[str, Tensor]:
-    weight = matrix.weight.to(gram)
-    weight = weight if drift is None else _refitted(weight, gram, drift, matrix.name)
-    if (grid := fit(matrix, weight, column_costs(gram, matrix.name))) is None:
-        return {"weight": matrix.weight}
-    values = gptq(weight, gram, grid, matrix.name)
-    return {"weight": values, "error": torch.tensor(output_error(weight, values, gram)), **grid.state_dict()}
+def _rounded(
+    layers: Sequence[Sequence[Matrix]],  # the matrices of each, with the same shapes in all
+    weight: Tensor,  # (layers, their rows, in)
+    gram: Tensor,  # (layers, in, in)
+    fit: FitGrid,
+    graphs: Graphs,
+) -> list[dict[str, Tensor]]:
+    factor, sizes = _loudest_first(gram, layers[0][0].name), [len(matrix.weight) for matrix in layers[0]]
+    parts = [list(zip(row, rows.split(sizes), strict=True)) for row, rows in zip(layers, weight, strict=True)]
+    grids = [[fit(*part, costs) for part in row] for row, costs in zip(parts, factor.stiffness(), strict=True)]
+    rules = [[grid and grid.by_column() for grid in row] for row in grids]
+    results: list[list[dict[str, Tensor]]] = [[{"weight": matrix.weight} for matrix in row] for row in layers]
+    for nearest in dict.fromkeys(rule.nearest for rule in rules[0] if rule):  # usually one serves them all
+        places = [place for place, rule in enumerate(rules[0]) if rule and rule.nearest == nearest]
+        rows = weight if len(places) == len(sizes) else torch.cat([weight.split(sizes, 1)[p] for p in places], 1)
+        values = _swept(rows, factor, _stacked([[row[p] for p in places] for row in rules]), graphs)  # type: ignore[misc]
+        for layer, stacked in enumerate(values):
+            for place, new in zip(places, stacked.split([sizes[p] for p in places]), strict=True):
+                error = torch.tensor(output_error(parts[layer][place][1], new, gram[layer]))
+                results[layer][place] = {"weight": new, "error": error, **grids[layer][place].state_dict()}  # type: ignore[union-attr]
+    return [result for row in results for result in row]
+
+
+def _round_stack(stack: Sequence[Problem], fit: FitGrid, graphs: Graphs) -> list[dict[str, Tensor]]:
+    layers, name = [matrices for matrices, _ in stack], stack[0][0][0].name
+    weight = torch.stack([torch.cat([matrix.weight for matrix in matrices]) for matrices in layers]).float()
+    with tensor_cores(weight.device):
+        pull = None if (drift := stack[0][1].drift()) is None else weight @ drift  # only a lone layer has one
+    del drift
+    gram = stack[0][1].gram()[None] if len(stack) == 1 else torch.stack([stats.gram() for _, stats in stack])
+    weight, pull = weight if pull is None else _refitted(weight, gram, pull, name), None
+    return _rounded(layers, weight, gram, fit, graphs)
 
 
 def round_model(
@@ -86,15 +142,17 @@ def round_model(
     ranks: Ranks = ALONE,  # the processes that make this call together
 ) -> dict[str, dict[str, Tensor]]:
     "Round every matrix. By its name: its grid's `state_dict`, and the relative `error` of its output."
-    calls, ends, rounded = model_calls(model, batches), ends or {}, {}
+    calls, rounded, graphs = model_calls(model, batches), {}, Graphs()
     reference = record(model, calls, device, ranks) if drift else None
+
+    def round_end(end: LinearView, gram: Tensor) -> dict[str, Tensor]:
+        gram = gram.to(device or gram.device)
+        return _rounded([[end]], end.weight.to(gram)[None], gram[None], fit, Graphs())[0]
+
     with measuring(model):
-        jobs = [partial(_rounded, end, gram.to(device or gram.device), None, fit) for end, gram in ends.items()]
-        for end, result in zip(ends, ranks.take_turns(jobs), strict=True):
-            end.weight.copy_(result.pop("weight"))
+        jobs = [partial(round_end, *pair) for pair in (ends or {}).items()]
+        for end, result in zip(ends or {}, ranks.take_turns(jobs), strict=True):
+            end.weight.copy_(result.pop("weight").to(end.weight.dtype))
             rounded[end.name] = {key: tensor.cpu() for key, tensor in result.items()}
-
-    def solve(matrix: Matrix, stats: LayerStats) -> dict[str, Tensor]:
-        return _rounded(matrix, stats.gram(), stats.drift(), fit)
-
+    solve = partial(_round_stack, fit=fit, graphs=graphs)
     return rounded | solve_layers(model, calls, layers, solve, mixtures, reference, device, finished, ranks)
