@@ -128,11 +128,11 @@ def test_estimate_refuses_what_distill_does():
 
 
 def test_of_two_exports_to_one_file_the_second_is_told(monkeypatch):
-    def while_another_tries(*args):
+    def while_another_tries(*args, **options):
         words = [sys.executable, "-m", "entrenar", "export", "home/model", "--out", "one.gguf", "--overwrite"]
         second = subprocess.run(words, capture_output=True, text=True, timeout=600)
         assert second.returncode == 2 and "Another run is using" in second.stderr, second.stderr
-        return write_gguf(*args)
+        return write_gguf(*args, **options)
 
     monkeypatch.setattr("entrenar.formats.gguf_file.write_gguf", while_another_tries)
     assert entrenar.export("home/model", out="one.gguf").model.num_parameters() == tiny_model().num_parameters()
