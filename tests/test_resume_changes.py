@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import shutil
 import sys
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from threading import Lock
 
 import pytest
 import torch
+from launching import in_two_processes
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
@@ -117,6 +119,19 @@ def test_a_metric_that_reads_a_file_or_was_never_recorded_is_measured_again():
     assert run(PRUNE, metric=constant(4.0)).report["after"]["metric"] == 4
 
 
+def test_an_lm_eval_task_is_scored_again_when_its_data_changes_and_reaches_the_card():
+    settings = {"task": "mine", "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "rows.jsonl"}}}
+    settings |= {"test_split": "test", "output_type": "multiple_choice", "doc_to_text": "q", "doc_to_target": "a"}
+    Path("mine.yaml").write_text(
+        json.dumps(settings | {"doc_to_choice": ["x", "y"], "metric_list": [{"metric": "acc"}]})
+    )
+    scores = []
+    for answer in (0, 1):
+        Path("rows.jsonl").write_text((json.dumps({"q": "Which?", "a": answer}) + "\n") * (2 + answer))
+        scores.append(run(PRUNE, tasks=["mine.yaml"]).report["after"]["mine: acc"])
+    assert sorted(scores) == [0, 1] and "mine: acc" in Path("out/README.md").read_text(encoding="utf-8")
+
+
 def test_a_goal_searches_again_with_another_metric():
     def by_size(model, tokenizer):
         return float(sum(parameter.numel() for parameter in model.parameters()))
@@ -211,6 +226,17 @@ def test_interrupted_training_goes_on_from_its_checkpoint_without_the_callback_t
     assert "Resuming from step" in capsys.readouterr().err and run(*steps).report == finished
 
 
+def train_with_objects_of_this_process():
+    callback = Scale(1.0)
+    callback.rank = os.environ["RANK"]
+    run(Fill(float, Lock()), Distill(steps=1, lr=1e-3), callbacks=[callback], device="cpu")
+
+
+def test_processes_agree_on_the_keys_though_their_objects_differ():
+    in_two_processes(__file__)
+    assert entrenar.Run.open("out").report["training"]["steps"] == 1
+
+
 def test_compare_knows_one_original_under_every_verb():
     student = save_tiny("student", num_hidden_layers=1)
     runs = [
@@ -224,3 +250,7 @@ def test_compare_knows_one_original_under_every_verb():
     assert repr(comparison).splitlines()[0].count("original") == 1
     other = entrenar.prune(student, TEXT, method="magnitude", **QUICK)
     assert "differ in their original" in entrenar.compare(runs[0], other).report["notes"][0]
+
+
+if __name__ == "__main__":
+    train_with_objects_of_this_process()

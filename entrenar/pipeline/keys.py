@@ -10,6 +10,7 @@ import copyreg
 import hashlib
 import logging
 import os
+import re
 import secrets
 import sys
 import sysconfig
@@ -165,6 +166,9 @@ def code_inputs(steps: Sequence[Step], context: Context) -> dict[str, str]:
     "A hash of each piece of the user's code that the run calls."
     inputs = {METRIC: code_key(context.metric)} if context.metric else {}
     inputs |= {CALLBACKS: code_key(context.callbacks, may_read=True)} if context.callbacks else {}
+    for file in filter(Path.is_file, (Path(name).expanduser() for name in context.options.tasks)):
+        words = re.findall(r"""[^\s"',\[\]]+""", file.read_text("utf-8", "replace"))  # some are the paths of its data
+        inputs[f"{METRIC} file {file.name}"] = code_key(words)
     if kinds := list(filter(_is_users, [type(context.original.task), *AXES.members.values()])):
         inputs["the code of the task or the axes"] = code_key(kinds)
     for number, step in enumerate(steps, 1):

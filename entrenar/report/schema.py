@@ -21,7 +21,7 @@ _T = TypeVar("_T")
 Public = Annotated[_T, "public"]
 Private = Annotated[_T, "private"]  # its keys and numbers are withheld too
 Section = dict[str, Any]
-Figures = dict[str, Any]  # of one model: a number under each quantity's key, and the text `sample`
+Figures = dict[Public[str], Any]  # of one model: a number under each quantity's key, and the text `sample`
 
 
 class DataSummary(TypedDict, total=False):
@@ -137,7 +137,7 @@ class Report(TypedDict, total=False):
     before: Figures
     before_training: Figures
     after: Figures
-    intervals: dict[str, dict[str, list[float]]]
+    intervals: dict[str, Figures]
     answers: Public[Section]
     verdict: Public[Section]
     notes: list[str]
@@ -155,8 +155,10 @@ def _public(value: Any, kind: Any, names: Collection[str]) -> Any:
     if get_origin(kind) is Annotated:
         return value if "public" in kind.__metadata__ else WITHHELD
     if isinstance(value, Mapping):
-        keys = _fields(kind) if kind is DataSummary else filter(re.compile(r"[\w.@+-]{1,80}").fullmatch, value)
-        return {key: _public(value[key], _fields(kind).get(key), names) for key in keys if key in value}
+        key_kind, item_kind = get_args(kind) or (str, None)
+        keys = [key for key in value if key_kind == Public[str] or re.fullmatch(r"[\w.@+-]{1,80}", key)]
+        keys = [key for key in keys if kind is not DataSummary or key in _fields(kind)]  # the rest describes columns
+        return {key: _public(value[key], _fields(kind).get(key, item_kind), names) for key in keys}
     if isinstance(value, list | tuple):
         return [_public(item, next(iter(get_args(kind)), None), names) for item in value]
     return WITHHELD if isinstance(value, str) and value and value not in names else value
