@@ -2,6 +2,7 @@
 
 import json
 import random
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -223,13 +224,32 @@ def test_the_window_holds_the_longest_chat():
     assert context_of(model, rows, seq_len=1024).window == 1024
 
 
-def test_a_run_that_was_split_by_position_is_measured_on_what_it_has_not_seen():
-    rows = [{"text": mark} for mark in MARKS] + [{"text": mark} for mark in MARKS[:30]]
+def begun_by_position():
     begun = {"verb": "pipeline", "options": {}, "protocol": {}}
     Path("o/checkpoints").mkdir(parents=True)
     Path("o/checkpoints/progress.json").write_text(json.dumps({"format_version": 2, "report": begun}))
     Path("o/run_config.yaml").write_text("verb: pipeline\n")
-    context = context_of(always_zero(), rows, out="o", resume=True)
+    return "o"
+
+
+def test_a_run_that_was_split_by_position_is_measured_on_what_it_has_not_seen():
+    rows = [{"text": mark} for mark in MARKS] + [{"text": mark} for mark in MARKS[:30]]
+    context = context_of(always_zero(), rows, out=begun_by_position(), resume=True)
     learnt = [one.input_ids for part in (context.data.train, context.data.valid) for one in part.examples(64)]
     assert any(one.input_ids in learnt for one in context.data.held_out.examples(64))
     assert len(context.evaluation) and not any(one.input_ids in learnt for one in context.evaluation)
+
+
+@pytest.mark.parametrize(
+    ("task", "settings", "row", "checksum"),
+    [
+        ("question-answering", {}, lambda mark, n: {"question": f"who {n}?", "context": LONG[mark]}, 1164750461),
+        ("reranking", {"num_labels": 1}, lambda mark, n: {"query": mark, "passages": [f"a {n}", f"b {n}"]}, 616015815),
+        ("tagging", {}, lambda mark, n: {"tokens": mark.split(), "tags": [n, 0]}, 1162994297),
+    ],
+)
+def test_a_run_that_was_split_by_position_gets_the_examples_that_its_checkpoints_name(task, settings, row, checksum):
+    "The checksums are of what release 0.1.0 trained on."
+    model, rows = tiny_model("bert", task, **settings), [row(mark, n) for n in range(2) for mark in MARKS]
+    context = context_of(model, rows, tiny_wordpiece(), out=begun_by_position(), resume=True, seq_len=32)
+    assert zlib.crc32(repr([vars(example) for example in context.data.train.examples(32)]).encode()) == checksum

@@ -14,7 +14,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from .chat import ChatEncoder, add_stop_token
@@ -27,7 +27,7 @@ from ..errors import DataError
 END = b"\xff"
 
 
-def token_bytes(tokenizer: Any) -> list[bytes]:
+def token_bytes(tokenizer: PreTrainedTokenizerBase) -> list[bytes]:
     "What each id adds to a text that has begun."
     is_byte_level = tokenizer.convert_tokens_to_string(["a", "Ġ", "Ã", "©"]) == "a é"
     alphabet = {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
@@ -38,7 +38,11 @@ def token_bytes(tokenizer: Any) -> list[bytes]:
         if index in special or (index in added and added[index].special):
             return b""
         if is_byte_level:
-            return token.encode() if index in added else b"".join(alphabet.get(one) or one.encode() for one in token)
+            return (
+                token.encode()
+                if index in added
+                else b"".join(alphabet.get(letter) or letter.encode() for letter in token)
+            )
         if re.fullmatch(r"<0x[0-9A-F]{2}>", token):  # SentencePiece's byte fallback
             return bytes.fromhex(token[3:5])
         return tokenizer.convert_tokens_to_string(["a", token])[before:].encode()
@@ -105,11 +109,13 @@ def _spelt(example: Example, spellings: list[bytes], answers_only: bool = False)
     return [spellings[index] if is_target or not answers_only else b"" for index, is_target in tokens]
 
 
-def _adds_space(tokenizer: Any, spellings: list[bytes]) -> bool:
+def _adds_space(tokenizer: PreTrainedTokenizerBase, spellings: list[bytes]) -> bool:
     return spellings[encode(tokenizer, ["a"])[0][0]].startswith(b" ")
 
 
-def _first_tokens(tokenizer: Any, spellings: list[bytes], others: list[bytes]) -> dict[bytes, bytes]:
+def _first_tokens(
+    tokenizer: PreTrainedTokenizerBase, spellings: list[bytes], others: list[bytes]
+) -> dict[bytes, bytes]:
     "How `tokenizer` begins each of the `others` that it lacks."
     lacking, space = sorted(set(others) - set(spellings)), b" " * _adds_space(tokenizer, spellings)
     cut = encode(tokenizer, [token.removeprefix(space).decode(errors="ignore") for token in lacking] or [""])
@@ -143,10 +149,10 @@ class Translator:
         return shared_groups(ours, theirs, _first_tokens(first, ours, theirs) | _first_tokens(second, theirs, ours))
 
     def _laid_out(self, reader: RecordReader, window: int | None) -> Iterator[Document]:
-        ours, theirs = (ChatEncoder(one, reader.options.use_chat_template) for one in self.tokenizers)
+        ours, theirs = (ChatEncoder(tokenizer, reader.options.use_chat_template) for tokenizer in self.tokenizers)
         for record in reader:
-            own = ours.document(record) if record.messages else None
-            if own is None or (key := hash(tuple(next(iter(own.stretches))[:window]))) in self._places:
+            our_chat = ours.document(record) if record.messages else None
+            if our_chat is None or (key := hash(tuple(next(iter(our_chat.stretches))[:window]))) in self._places:
                 continue
             try:
                 chat = theirs.document(record)
@@ -173,4 +179,6 @@ class Translator:
             ids = self._chats.read(place, 0, self._chats.index["length"][place])
             theirs = Example(ids, self._chats.read_second(place))
         chunks, is_target = align(ours, _spelt(theirs, self.spellings[1], answers_only=True)), example.is_target
-        return theirs, [one for one in chunks if one.ours[0] and one.theirs[0] and all(is_target[i] for i in one.ours)]
+        return theirs, [
+            chunk for chunk in chunks if chunk.ours[0] and chunk.theirs[0] and all(is_target[i] for i in chunk.ours)
+        ]

@@ -67,11 +67,11 @@ class DecimalMarks:
 
     def read(self, where: str, value: Any) -> float:
         "One score, as `as_score` reads it."
-        if isinstance(value, str) and (found := re.fullmatch(r"[-+]?(\d*)([.,])(\d+)", value.strip())):
-            if re.fullmatch(r"[1-9]\d{0,2}", found[1]) and len(found[3]) == 3:
-                self.in_doubt.setdefault(found[2], (where, found[0]))
+        if isinstance(value, str) and (number := re.fullmatch(r"[-+]?(\d*)([.,])(\d+)", value.strip())):
+            if re.fullmatch(r"[1-9]\d{0,2}", number[1]) and len(number[3]) == 3:
+                self.in_doubt.setdefault(number[2], (where, number[0]))
             else:
-                self.has_decimal_comma |= found[2] == ","
+                self.has_decimal_comma |= number[2] == ","
         return as_score(value)
 
     def check(self) -> None:
@@ -87,16 +87,16 @@ class DecimalMarks:
 def as_objects(value: Any, name: Any) -> list[dict[str, Any]]:
     "Objects such as tools or calls: one or a list of them, as they are or in JSON."
 
-    def parsed(one: Any) -> Any:
+    def parsed(item: Any) -> Any:
         try:
-            return json.loads(one.strip() or "[]") if isinstance(one, str) else one
+            return json.loads(item.strip() or "[]") if isinstance(item, str) else item
         except (ValueError, RecursionError):
-            raise DataError(f"{name!r} must hold objects in JSON, not {quoted(one)}.") from None
+            raise DataError(f"{name!r} must hold objects in JSON, not {quoted(item)}.") from None
 
-    found = [value] if isinstance(value := parsed(value), Mapping) else list(map(parsed, as_list(value, name)))
-    if not all(isinstance(one, Mapping) for one in found):
+    objects = [value] if isinstance(value := parsed(value), Mapping) else list(map(parsed, as_list(value, name)))
+    if not all(isinstance(item, Mapping) for item in objects):
         raise DataError(f"{name!r} must hold objects, not {quoted(value)}.")
-    return list(map(dict, found))
+    return list(map(dict, objects))
 
 # %% ../../nbs/api/data/cells.ipynb #59b2c77e
 _ALIASES = {
@@ -191,10 +191,10 @@ def as_example(cell: Mapping[str, Any], labels_are_targets: bool = False) -> Exa
 
     def mask(role: str) -> list[int]:
         name = BESIDE_IDS[role][0]
-        found = as_ids([int(on) if isinstance(on, bool) else on for on in lists[role]], name)
-        if len(found) != len(ids):
-            raise DataError(f"{name} has {len(found)} entries for {len(ids)} input_ids.")
-        return found
+        values = as_ids([int(on) if isinstance(on, bool) else on for on in lists[role]], name)
+        if len(values) != len(ids):
+            raise DataError(f"{name} has {len(values)} entries for {len(ids)} input_ids.")
+        return values
 
     for role in lists.keys() & {"completion_mask", "assistant_mask"}:
         example.labels = [label if on else IGNORE for label, on in zip(example.labels or ids, mask(role), strict=True)]
@@ -269,7 +269,7 @@ def _keywords(cell: Mapping[str, Any], columns: Mapping[str, Any]) -> dict[str, 
         tools, bare = [], tools + bare
     tools += [tool if "function" in tool else {"type": "function", "function": tool} for tool in bare]
     given = as_objects(cell.get("keywords"), "chat_template_kwargs")
-    return ({"tools": tools} if tools else {}) | {key: value for one in given for key, value in one.items()}
+    return ({"tools": tools} if tools else {}) | {key: value for variables in given for key, value in variables.items()}
 
 # %% ../../nbs/api/data/cells.ipynb #b1f96fa3
 class Chat(NamedTuple):
@@ -295,8 +295,10 @@ def as_chat(cell: Mapping[str, Any], columns: Mapping[str, Any]) -> Chat:
     prompt, answer = _prompt_and_answer(cell, columns)
     system, history = as_messages(cell.get("system"), "system", "system"), _history(cell.get("history"))
     unused = [f"{m['role']}.weight" for m in prompt + answer if m["role"] != "assistant" and "weight" in m]
-    if system and (own := (prompt + answer)[:1]) and own[0]["role"] == "system":  # the chat's own outranks the column
-        system, unused = [], unused + [str(columns["system"])] * (own != system)
+    if (
+        system and (first := (prompt + answer)[:1]) and first[0]["role"] == "system"
+    ):  # the chat's own outranks the column
+        system, unused = [], unused + [str(columns["system"])] * (first != system)
     if "messages" in cell and cell.get("chosen") and not prompt and cell["chosen"] != cell["messages"]:
         unused.append(str(columns["chosen"]))
     messages = (*system, *history, *prompt, *answer) if answer else ()

@@ -17,7 +17,7 @@ from operator import itemgetter
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..console import log
 from .examples import IGNORE, quoted
@@ -55,8 +55,8 @@ def _start(template: Template, text: str, messages: Sequence[Message], turn: int
         return start  # an old turn may lack the end of the generation prompt, such as `<think>`
     if turn:
         swapped = _swapped(messages, turn - 1, content=PLACEHOLDER)
-        _, found, header = template.prompt(swapped[:turn]).rpartition(PLACEHOLDER)
-        if found and (rest := template.after(swapped)):
+        _, placeholder, header = template.prompt(swapped[:turn]).rpartition(PLACEHOLDER)
+        if placeholder and (rest := template.after(swapped)):
             return _before(text, rest[agreed(rest, header) :])
     return None
 
@@ -111,7 +111,7 @@ def answers(messages: Sequence[Message], first_answer: int = 0) -> list[int]:
 class ChatEncoder:
     "Turns messages into token ids, with labels on what the assistant writes. `unused` counts the fields left out."
 
-    def __init__(self, tokenizer: Any, use_template: bool = True) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, use_template: bool = True) -> None:
         self.tokenizer, self.templated = tokenizer, bool(use_template and tokenizer.chat_template)
         self.unused = Counter[str]()
         adds_bos = tokenizer("a").input_ids[:1] == [tokenizer.bos_token_id]
@@ -209,19 +209,21 @@ _Model = TypeVar("_Model", bound=Named)
 def template_owner(student: _Model | None, teachers: Sequence[_Model], options: DataOptions) -> _Model:
     "The model whose template all will read."
     models = [*teachers] if student is None or options.chat_template == "teacher" else [student, *teachers]
-    return next((one for one in models if one.tokenizer.chat_template and not options.chat_template), models[0])
+    return next((model for model in models if model.tokenizer.chat_template and not options.chat_template), models[0])
 
 
-def with_template(tokenizer: Any, owner: Any) -> Any:
+def with_template(tokenizer: PreTrainedTokenizerBase, owner: Any) -> Any:
     "`tokenizer`, or a copy of it that lays chats out as the tokenizer `owner` does."
     ours, theirs, source = tokenizer.special_tokens_map, owner.special_tokens_map, owner.chat_template
     names = [name for name in ("bos_token", "eos_token") if ours.get(name) != theirs.get(name) and name in str(source)]
     if source == tokenizer.chat_template and not names:
         return tokenizer
-    own = "".join(f"{{% set {name} = {json.dumps(theirs.get(name, ''), ensure_ascii=False)} %}}" for name in names)
+    preamble = "".join(f"{{% set {name} = {json.dumps(theirs.get(name, ''), ensure_ascii=False)} %}}" for name in names)
     copy = deepcopy(tokenizer)
     copy.chat_template = (
-        {k: own + one for k, one in source.items()} if isinstance(source, dict) else source and own + source
+        {k: preamble + template for k, template in source.items()}
+        if isinstance(source, dict)
+        else source and preamble + source
     )
     return copy
 
@@ -237,9 +239,9 @@ def check_templates(chats: Sequence[Record], owner: Named, models: Sequence[Name
     "Refuse, or warn of, each model that must read `chats` in `owner`'s template and not its own. Is there one?"
     if not chats:
         return False
-    others = [one for one in models if one is not owner and options.use_chat_template]
+    others = [model for model in models if model is not owner and options.use_chat_template]
     texts = [_laid_out(encoder, record) for encoder in [ChatEncoder(owner.tokenizer)] for record in chats]
-    found = False
+    differs = False
     for other in others:
         if encode(other.tokenizer, texts) != encode(owner.tokenizer, texts):
             raise ModelError(f"{other.name} lacks tokens that the chat template of {owner.name} writes. Use another.")
@@ -255,15 +257,15 @@ def check_templates(chats: Sequence[Record], owner: Named, models: Sequence[Name
                     f"so choose with {spell('chat_template', 'teacher')} or {spell('chat_template', 'student')}."
                 )
             log.warning(f"{other.name} reads the chats as {owner.name} lays them out, which is not its own way.")
-            found = True
+            differs = True
             break
-    return found
+    return differs
 
 # %% ../../nbs/api/data/chat.ipynb #76c9b1d7
-def add_stop_token(config: GenerationConfig, tokenizer: Any) -> None:
+def add_stop_token(config: GenerationConfig, tokenizer: PreTrainedTokenizerBase) -> None:
     "Have generation stop at the token with which the tokenizer's template ends an answer."
     marker = marker_pattern(tokenizer)
-    ends = [found.strip() for found in marker.findall(Template(tokenizer, marker, {}).end)[-1:]]
+    ends = [end.strip() for end in marker.findall(Template(tokenizer, marker, {}).end)[-1:]]
     known = [] if config.eos_token_id is None else np.ravel(config.eos_token_id).tolist()
     if new := [ids[0] for ids in encode(tokenizer, ends) if len(ids) == 1 and ids[0] not in known]:
         config.eos_token_id = known + new

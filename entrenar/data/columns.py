@@ -274,10 +274,10 @@ def find_columns(
     if sample.named("role") and sample.named("content") and not sample.roles:
         raise DataError(f'{name} holds the messages of one chat. Make each chat a record: {{"messages": [...]}}.')
     free = not sample.roles.keys() - {"label"}
-    found = bool({"ids", "messages"} & sample.roles.keys()) or (free and _find_lists(sample))
-    if not (found or {"text", "pair"} & sample.roles.keys() or (free and schema.whole_texts)):
-        found = _find_prompts(sample, schema) or _find_unprompted(sample)
-    if not found:
+    is_settled = bool({"ids", "messages"} & sample.roles.keys()) or (free and _find_lists(sample))
+    if not (is_settled or {"text", "pair"} & sample.roles.keys() or (free and schema.whole_texts)):
+        is_settled = _find_prompts(sample, schema) or _find_unprompted(sample)
+    if not is_settled:
         _find_text(sample, schema)
     _find_companions(sample, schema)
     return sample.roles
@@ -297,5 +297,5 @@ def named_columns(
 ) -> dict[str, Any]:
     "For each role that these rows fill, the column that its flag names, or else the first of its `names`."
     sample = _Sample(name, rows, options)
-    found = {role: [key for one in usual for key in sample.named(one)] for role, usual in names.items()}
-    return {role: keys[0] for role, keys in found.items() if keys} | sample.roles
+    candidates = {role: [key for spelling in usual for key in sample.named(spelling)] for role, usual in names.items()}
+    return {role: keys[0] for role, keys in candidates.items() if keys} | sample.roles

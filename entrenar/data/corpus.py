@@ -13,6 +13,7 @@ from functools import cached_property, partial
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from ..console import log
 from .collator import Batch, DistillationCollator, pack_examples, plan_batches, whole_number
@@ -198,7 +199,11 @@ class Reader:
     fitter: type[Fitter] = Fitter
 
     def read(
-        self, source: Any, tokenizer: Any, options: DataOptions | None = None, by_position: bool = False
+        self,
+        source: Any,
+        tokenizer: PreTrainedTokenizerBase,
+        options: DataOptions | None = None,
+        by_position: bool = False,
     ) -> Corpus:
         "Read and tokenise `source`, in bounded memory. `by_position` chooses records by their places, as a stored run did."
         records = (
@@ -230,7 +235,7 @@ class _HasReader(Protocol):
 
 def load_corpus(
     source: Any,  # a path, folder, pattern or Hub name; a list of paths, texts, dicts or ids; a data set; or None
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     options: DataOptions | None = None,
     task: str | _HasReader = "causal",  # a task, or the name of one
     label_names: Sequence[str] | None = None,  # a classifier's, in the order of its outputs; by default, the task's

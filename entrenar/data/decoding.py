@@ -125,8 +125,8 @@ def _decoded(where: str, line: int, text: str, start: int) -> tuple[Any, int]:
     try:
         value, end = _DECODER.raw_decode(text, start)
     except json.JSONDecodeError as error:
-        found, later = text[error.pos : error.pos + 20].partition("\n")[0], text.count("\n", start, error.pos)
-        cause = f"{error.msg.removesuffix(' at')} at {found!r}" + f" on line {line + later}" * bool(later)
+        excerpt, later = text[error.pos : error.pos + 20].partition("\n")[0], text.count("\n", start, error.pos)
+        cause = f"{error.msg.removesuffix(' at')} at {excerpt!r}" + f" on line {line + later}" * bool(later)
         raise DataError(f"{where}: this record is not valid JSON ({cause}). Mend or remove it.") from None
     except RecursionError:
         raise DataError(f"{where}: {_DEEP}") from None

@@ -12,6 +12,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, takewhile
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from ..console import log
 from .cells import DecimalMarks, as_score, is_bookkeeping
 from .chat import ChatEncoder
@@ -69,7 +71,7 @@ def _is_short(record: Record) -> bool:
     return record.kind == "text" and isinstance(record.text, str) and len(record.text) <= BLOCK
 
 
-def _stream(tokenizer: Any, record: Record) -> Iterator[list[int]]:
+def _stream(tokenizer: PreTrainedTokenizerBase, record: Record) -> Iterator[list[int]]:
     text = record.text
     blocks = text.blocks() if isinstance(text, TextFile) else (text[i : i + BLOCK] for i in range(0, len(text), BLOCK))
     try:
@@ -95,7 +97,7 @@ def joined(messages: Sequence[dict[str, Any]]) -> str:
 class DocumentEncoder:
     "The records of a `RecordReader` as documents for the store. `counts` says what was left out."
 
-    def __init__(self, reader: RecordReader, tokenizer: Any) -> None:
+    def __init__(self, reader: RecordReader, tokenizer: PreTrainedTokenizerBase) -> None:
         self.reader, self.layout, self.tokenizer = reader, reader.layout, tokenizer
         self.chat, self.vocabulary = ChatEncoder(tokenizer, reader.options.use_chat_template), len(tokenizer)
         self.counts, self.labels, self.marks = Counter[str](), Counter[str](), DecimalMarks()

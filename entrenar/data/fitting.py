@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from ..console import log
 from .columns import Schema
@@ -54,7 +55,11 @@ class Fitter:
     packs = False  # whether several examples may share a window
 
     def __init__(
-        self, store: TokenStore, tokenizer: Any, schema: Schema, findings: dict[str, Any] | None = None
+        self,
+        store: TokenStore,
+        tokenizer: PreTrainedTokenizerBase,
+        schema: Schema,
+        findings: dict[str, Any] | None = None,
     ) -> None:
         self.store, self.schema, self.findings = store, schema, findings or {}  # those of the encoder that filled it
         text = Frame.of(tokenizer) if store.index["bare"].any() else NO_FRAME

@@ -63,9 +63,9 @@ def _files(name: str) -> list[tuple[Path, str]]:
         places = {file: file.relative_to(path).parts for file in files_under(path)}
         return [(file, parts[0] if len(parts) > 1 else "") for file, parts in places.items()]
     named = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if not (found := [(file, "") for file in named if file.is_file()]):
+    if not (files := [(file, "") for file in named if file.is_file()]):
         raise DataError(f"There is no {quoted(name)}. A model of images needs a folder of images for its data.")
-    return found
+    return files
 
 
 def find_images(source: Any) -> tuple[list[tuple[Path, str]], int]:
@@ -73,7 +73,7 @@ def find_images(source: Any) -> tuple[list[tuple[Path, str]], int]:
     names = list(source) if isinstance(source, list | tuple) else [source]
     if not names or not all(isinstance(name, str | os.PathLike) for name in names):
         raise DataError(f"A model of images needs a folder of images. Give one as {spell('data')}.")
-    files = [found for name in names for found in _files(os.fspath(name))]
+    files = [file for name in names for file in _files(os.fspath(name))]
     images = [(path, folder) for path, folder in files if path.suffix.lower() in _SUFFIXES.split()]
     others = Counter(
         path.suffix.lower() or path.name for path, _ in files if path.suffix.lower() not in _SUFFIXES.split()
@@ -100,7 +100,7 @@ def _meanings(folder: str, classes: Sequence[str]) -> list[int]:
 def folder_classes(folders: Iterable[str], classes: Sequence[str]) -> dict[str, int]:
     "The class of each subfolder, or `IGNORE` for all if none is named after one."
     meanings = {folder: _meanings(folder, classes) for folder in sorted(set(folders) - {""})}
-    unknown = [folder for folder, found in meanings.items() if not found]
+    unknown = [folder for folder, indices in meanings.items() if not indices]
     problem = (
         f"{len(unknown):,} of {len(meanings):,} subfolders are not named after a class of the model: "
         f"{', '.join(map(quoted, unknown[:5]))}. Its classes begin {', '.join(map(quoted, classes[:3]))}."
@@ -109,11 +109,11 @@ def folder_classes(folders: Iterable[str], classes: Sequence[str]) -> dict[str, 
         raise DataError(f"{problem} Rename them; or, to use no labels, give a pattern such as 'FOLDER/**/*'.")
     if unknown:
         log.warning(f"{problem} So the images have no labels, and the original is the only reference.")
-    for folder, found in meanings.items():
-        if len(found) > 1:
-            choices = " or ".join(f"{index} ({quoted(classes[index])})" for index in found[:5])
+    for folder, indices in meanings.items():
+        if len(indices) > 1:
+            choices = " or ".join(f"{index} ({quoted(classes[index])})" for index in indices[:5])
             raise DataError(f"The subfolder {quoted(folder)} may be the class {choices}. Name it by its number.")
-    return {"": IGNORE} | {folder: found[0] if found else IGNORE for folder, found in meanings.items()}
+    return {"": IGNORE} | {folder: indices[0] if indices else IGNORE for folder, indices in meanings.items()}
 
 # %% ../../nbs/api/data/images.ipynb #560996da
 @dataclass(eq=False, repr=False)

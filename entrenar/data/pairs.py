@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
+from transformers import PreTrainedTokenizerBase
 
 from ..console import log
 from .cells import as_list, as_score, as_text
@@ -70,13 +71,13 @@ def _items(value: Any, name: Any) -> list[Any]:
 
 
 def _texts(value: Any, name: Any) -> list[str]:
-    texts = (one.get("text", one) if isinstance(one, Mapping) else one for one in _items(value, name))
+    texts = (item.get("text", item) if isinstance(item, Mapping) else item for item in _items(value, name))
     return [as_text(text, name).strip() for text in texts]
 
 
 def _passages(row: Mapping[Any, Any], roles: Mapping[str, Any]) -> list[tuple[str, Any]]:
     "Each passage of a row, with its label."
-    found: list[tuple[str, Any]] = []
+    passages: list[tuple[str, Any]] = []
     for role, key in roles.items():
         if role == "passage":
             texts, given = _texts(row[key], key), row.get(roles.get("label"))
@@ -85,10 +86,10 @@ def _passages(row: Mapping[Any, Any], roles: Mapping[str, Any]) -> list[tuple[st
                 raise DataError(
                     f"{key!r} has {len(texts)} passage(s), and the labels are {quoted(given)}. Give one each."
                 )
-            found += zip(texts, labels, strict=True)
+            passages += zip(texts, labels, strict=True)
         elif role not in ("query", "label"):
-            found += [(text, int(role == "positive")) for text in _texts(row[key], key)]
-    return [(text, label) for text, label in found if text]
+            passages += [(text, int(role == "positive")) for text in _texts(row[key], key)]
+    return [(text, label) for text, label in passages if text]
 
 # %% ../../nbs/api/data/pairs.ipynb #96b89f02
 class QueryLayout(DataLayout):
@@ -125,8 +126,8 @@ def _counts(texts: Sequence[str], terms: dict[str, int], grow: bool) -> sparse.c
     "(texts, terms): how often each term occurs. A new one is added to `terms` if `grow`, and otherwise passed over."
     rows = []
     for text in texts:
-        found = (term for term in TERM.findall(text.casefold()) if grow or term in terms)
-        rows.append(np.fromiter((terms.setdefault(term, len(terms)) for term in found), np.int32))
+        words = (term for term in TERM.findall(text.casefold()) if grow or term in terms)
+        rows.append(np.fromiter((terms.setdefault(term, len(terms)) for term in words), np.int32))
     columns, starts = np.concatenate(rows), np.cumsum([0, *map(len, rows)])
     counts = sparse.csr_array((np.ones(len(columns), np.float32), columns, starts), (len(texts), len(terms) + 1))
     counts.sum_duplicates()
@@ -153,8 +154,8 @@ def best_passages(
     for start in range(0, len(queries), 256):
         scores = _counts(queries[start : start + 256], terms, grow=False) @ weights
         ends = scores.indptr[1:-1]
-        for found, values in zip(np.split(scores.indices, ends), np.split(scores.data, ends), strict=True):
-            yield found[np.lexsort((found, -values))[:count]].tolist()
+        for indices, values in zip(np.split(scores.indices, ends), np.split(scores.data, ends), strict=True):
+            yield indices[np.lexsort((indices, -values))[:count]].tolist()
 
 # %% ../../nbs/api/data/pairs.ipynb #34c0d4d8
 LIST, RANDOM = 8, 2
@@ -163,11 +164,11 @@ LIST, RANDOM = 8, 2
 def more_passages(queries: Sequence[str], given: Sequence[set[str]], passages: Sequence[str]) -> Iterator[list[str]]:
     "For each query, the passages to add to those that it was `given`: hard ones, and then random ones."
     rng, most = random.Random(0), LIST + max(map(len, given))
-    for own, found in zip(given, best_passages(queries, passages, most), strict=True):
-        wanted = max(LIST - len(own), LIST // 2)
-        hard = [passages[index] for index in found if passages[index] not in own][: wanted - RANDOM]
-        others = rng.sample(passages, min(len(passages), len(own) + wanted))
-        yield [one for one in dict.fromkeys(hard + others) if one not in own][:wanted]
+    for listed, best in zip(given, best_passages(queries, passages, most), strict=True):
+        wanted = max(LIST - len(listed), LIST // 2)
+        hard = [passages[index] for index in best if passages[index] not in listed][: wanted - RANDOM]
+        others = rng.sample(passages, min(len(passages), len(listed) + wanted))
+        yield [passage for passage in dict.fromkeys(hard + others) if passage not in listed][:wanted]
 
 # %% ../../nbs/api/data/pairs.ipynb #b13d79e0
 def _made_up_queries(passages: Sequence[str]) -> Iterator[str]:
@@ -261,7 +262,9 @@ def _filled(name: str, lists: dict[str, list[Record]], passages: list[str]) -> I
 class PairEncoder(DocumentEncoder):
     "Makes the pairs that the data lacks, and notes how many. `prompt` goes before each query."
 
-    def __init__(self, reader: RecordReader, tokenizer: Any, needs_pairs: bool = False, prompt: str = "") -> None:
+    def __init__(
+        self, reader: RecordReader, tokenizer: PreTrainedTokenizerBase, needs_pairs: bool = False, prompt: str = ""
+    ) -> None:
         super().__init__(reader, tokenizer)
         self.needs_pairs, self.prompt = needs_pairs, prompt
 

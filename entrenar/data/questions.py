@@ -68,12 +68,16 @@ def _answers(cell: Any, start: Any = None) -> list[tuple[str, Any]]:
     if not isinstance(cell, list | tuple):
         return [(as_text(cell, "answer"), start)]
     starts = iter([start] if is_number(start) else as_list(start, "answer_start"))
-    return [found for one in cell for found in ([(one, next(starts, None))] if isinstance(one, str) else _answers(one))]
+    return [
+        answer
+        for item in cell
+        for answer in ([(item, next(starts, None))] if isinstance(item, str) else _answers(item))
+    ]
 
 
 def _mark(context: str, answer: str, start: Any) -> tuple[int, int, str]:
     near = float(start) if is_number(start) and "," not in str(start) else 0
-    places = [found.start() for found in re.finditer(f"(?={re.escape(answer)})", context)]
+    places = [match.start() for match in re.finditer(f"(?={re.escape(answer)})", context)]
     place = min(places, key=lambda place: abs(place - near), default=-1)
     return place, place + len(answer), answer
 
@@ -91,10 +95,10 @@ class Questions(DataLayout):
             "label": ("answers", "answer", "answer_text"),
             "start": ("answer_start",),
         }
-        found = named_columns(source.name, rows, options, names)
-        if found.keys() >= {"text", "pair"}:
+        named = named_columns(source.name, rows, options, names)
+        if named.keys() >= {"text", "pair"}:
             roles = {"question": "text", "passage": "pair", "answers": "label", "start": "start"}
-            return {role: found[flag] for role, flag in roles.items() if flag in found}
+            return {role: named[flag] for role, flag in roles.items() if flag in named}
         return super().columns(source, rows, options)
 
     def records(self, where: str, row: Mapping[Any, Any], columns: Mapping[str, Any]) -> list[Record]:
@@ -127,7 +131,7 @@ def _cloze(sentence: str, rng: random.Random) -> str:
     blank = rng.choice(names or list(re.finditer(r"\w{5,12}", sentence)) or list(re.finditer(r"\S", sentence)))
     word = "When" if re.fullmatch(r"[12]\d{3}", blank[0]) else "How many" if blank[0][0].isdigit() else "What"
     rest = sentence[blank.end() :][:80].split()[:6] + sentence[: blank.start()][-80:].split()[-8:]
-    return " ".join([word, *filter(None, (one.strip(".,;:!?") for one in rest))]) + "?"
+    return " ".join([word, *filter(None, (part.strip(".,;:!?") for part in rest))]) + "?"
 
 
 class QuestionsOrText(Questions):
@@ -140,14 +144,14 @@ class QuestionsOrText(Questions):
     def columns(self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions) -> dict[str, Any]:
         if source.format == "passages":
             return {"text": "text"}
-        found = super().columns(source, rows, options)
+        named = super().columns(source, rows, options)
         asks = named_columns(source.name, rows, DataOptions(), {"question": ("question", "query")})
-        if "question" not in found and ("text" not in found or "pair" in found or (asks and not options.text_column)):
+        if "question" not in named and ("text" not in named or "pair" in named or (asks and not options.text_column)):
             raise DataError(
                 f"{source.name} needs a question and its context in each record, as text, and has {quoted(list(rows[0]), 80)}. "
                 f"Name the question with {spell('text_column')}, and the context with {spell('pair_column')}."
             )
-        return found
+        return named
 
     def records(self, where: str, row: Mapping[Any, Any], columns: Mapping[str, Any]) -> list[Record]:
         records = super().records(where, row, columns)
@@ -155,6 +159,6 @@ class QuestionsOrText(Questions):
             return records
         rng = random.Random(passage := str(records[0].text).strip())
         sentences = list(filter(None, re.split(r"(?<=[.!?])\s+|(?<=。)\s*", passage)))
-        sentences = [one for one in sentences if len(one) >= 30] or sentences
+        sentences = [sentence for sentence in sentences if len(sentence) >= 30] or sentences
         chosen = rng.sample(sentences, min(3, len(sentences)))
         return [Record(where, "made-up question", passage, _cloze(sentence, rng)) for sentence in chosen]

@@ -82,8 +82,8 @@ def open_file(path: Path, options: DataOptions) -> DataSource:
 def files_under(folder: Path) -> list[Path]:
     "The files in a folder of data. Hidden ones are not among them, nor those of a run that was saved inside it."
     runs = {config.parent for config in folder.glob("*/**/run_config.yaml")}
-    found = (path for path in folder.rglob("*") if not any(p.startswith(".") for p in path.relative_to(folder).parts))
-    return sorted(path for path in found if path.is_file() and runs.isdisjoint(path.parents))
+    visible = (path for path in folder.rglob("*") if not any(p.startswith(".") for p in path.relative_to(folder).parts))
+    return sorted(path for path in visible if path.is_file() and runs.isdisjoint(path.parents))
 
 # %% ../../nbs/api/data/sources.ipynb #96ceb12e
 def _files_in(folder: Path, options: DataOptions, dropped: Counter[str]) -> list[Path]:
@@ -213,7 +213,7 @@ def _locate(given: str | os.PathLike[str], options: DataOptions, dropped: Counte
         return [_open_saved(Path(folder), split)]
     if re.search(r"[*?\[]", name) and (matches := sorted(glob.glob(str(path), recursive=True))):  # noqa: PTH207
         files = [Path(match) for match in matches if Path(match).is_file()]
-        return [*files] or [found for match in matches for found in _locate(Path(match), options, dropped)]
+        return [*files] or [source for match in matches for source in _locate(Path(match), options, dropped)]
     hub = _HUB_NAME.fullmatch(name) if isinstance(given, str) and not format_of(name) else None
     if hub and not ("/" in name and path.parent.is_dir()):
         return [_open_hub(hub, options)]
@@ -266,8 +266,8 @@ def open_sources(
         data = unwrap(data)
     elif isinstance(data, str | os.PathLike) or (isinstance(data, list | tuple) and are_paths(list(data))):
         names = data if isinstance(data, list | tuple) else [data]
-        located = [found for name in names for found in _locate(name, options, dropped)]
-        yield from (opener(found, options) if isinstance(found, Path) else found for found in located)
+        located = [source for name in names for source in _locate(name, options, dropped)]
+        yield from (opener(source, options) if isinstance(source, Path) else source for source in located)
         return
     if isinstance(data, bytes | set) or not isinstance(data, Iterable):
         raise DataError(f"data cannot be {type(data).__name__}. Give a path, a list of texts or dicts, or a data set.")

@@ -156,7 +156,7 @@ def without(part: Part, held: Part, by_tokens: bool = True) -> np.ndarray:
     if by_tokens:
         runs, can_cut = _telling_runs(part, held), part.can_cut
         for spans, places, hashes in _runs(part):
-            spans, places = spans[found := _among(hashes, runs)], places[found]
+            spans, places = spans[is_shared := _among(hashes, runs)], places[is_shared]
             is_near[spans[~can_cut[spans]]] = True
             indices, firsts = np.unique(spans[can_cut[spans]], return_index=True)
             for index, where in zip(indices, np.split(places[can_cut[spans]], firsts[1:]), strict=False):

@@ -95,7 +95,7 @@ def _could_be_names(row: _Row) -> bool:
 
 def _named_header(rows: list[_Row], names: set[str]) -> tuple[int, int, int] | None:
     "The best row of known names, as its count of them, its width, and minus its index."
-    found, widest_above = [], 0
+    candidates, widest_above = [], 0
     for index, row in enumerate(rows[:30]):
         below = [other.cells for other in rows[index + 1 :] if other.filled and other.cells != row.cells]
         named = [(i, cell) for i, cell in enumerate(row.cells) if plain(cell) in names] if _could_be_names(row) else []
@@ -104,9 +104,9 @@ def _named_header(rows: list[_Row], names: set[str]) -> tuple[int, int, int] | N
         )  # one that recurs is a label
         fits = 2 * sum(len(cells) >= row.filled for cells in below) >= len(below)
         if known and (index == 0 or (fits and (widest_above < row.filled or (known > 1 and index < 5)))):
-            found.append((known, row.filled, -index))
+            candidates.append((known, row.filled, -index))
         widest_above = max(widest_above, row.filled) if row.filled else 0
-    return max(found, default=None)
+    return max(candidates, default=None)
 
 
 def _first_row_is_header(name: str, rows: list[_Row]) -> bool:

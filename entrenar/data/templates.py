@@ -112,8 +112,8 @@ class Template:
 
     def after(self, messages: Sequence[Message], prompt: bool = False) -> str:
         "What follows the last placeholder."
-        _, found, rest = self.attempt(messages, prompt).rpartition(PLACEHOLDER)
-        return rest if found else ""
+        _, placeholder, rest = self.attempt(messages, prompt).rpartition(PLACEHOLDER)
+        return rest if placeholder else ""
 
     @cached_property
     def generation_prompt(self) -> str:
@@ -136,12 +136,12 @@ class Template:
     def closing(self, answer: Message) -> str:
         "What follows the placeholder in `answer` until the model stops."
         ended = self.after([QUESTION, answer])
-        own = self.after([QUESTION, answer], prompt=True).removesuffix(self.generation_prompt).rstrip()
+        mid_chat = self.after([QUESTION, answer], prompt=True).removesuffix(self.generation_prompt).rstrip()
         if not self._gap and (asked := self.after([QUESTION | {"content": PLACEHOLDER}])) and ended.endswith(asked):
             marker = self.marker.match(asked)  # this template ends every chat with the next header
             return ended.removesuffix(asked) + (marker[0] if marker else "")
         # Phi-3 adds one more marker when the chat is over, by which time the model has stopped.
-        return own if ended.startswith(own) and self.marker.search(own) else ended.rstrip()
+        return mid_chat if ended.startswith(mid_chat) and self.marker.search(mid_chat) else ended.rstrip()
 
     @cached_property
     def end(self) -> str:
@@ -205,6 +205,6 @@ def unused_fields(template: Template, messages: Sequence[Message], text: str, ke
 
 def check_keywords(tokenizer: Any, keywords: Mapping[str, Any]) -> None:
     "Refuse a keyword that `apply_chat_template` would take for itself."
-    own = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"tools", "documents"}
-    if taken := sorted(own & keywords.keys()):
+    parameters = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"tools", "documents"}
+    if taken := sorted(parameters & keywords.keys()):
         raise DataError(f"`chat_template_kwargs` holds {taken[0]!r}, which is no variable of a template. Remove it.")

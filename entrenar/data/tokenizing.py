@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from ..console import Progress
 from .examples import IGNORE
@@ -30,7 +31,7 @@ _CONTEXT = 256
 _WORD_END = re.compile(r"(?<=\S)(?=\s)|(?<=\w)(?=[^\w\s])")
 
 
-def encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+def encode(tokenizer: PreTrainedTokenizerBase, texts: list[str]) -> list[list[int]]:
     "The ids of each text, with no special tokens added."
     return (
         tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False).input_ids
@@ -39,7 +40,7 @@ def encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     )
 
 
-def _find_cut(tokenizer: Any, text: str, start: int) -> tuple[int, list[int]] | None:
+def _find_cut(tokenizer: PreTrainedTokenizerBase, text: str, start: int) -> tuple[int, list[int]] | None:
     "A safe place to cut after `start`, and the ids of the context before it."
     for match in islice(_WORD_END.finditer(text, start, len(text) - _CONTEXT), 20):
         cut = match.start()
@@ -49,14 +50,14 @@ def _find_cut(tokenizer: Any, text: str, start: int) -> tuple[int, list[int]] | 
     return None
 
 
-def _pieces(tokenizer: Any, blocks: Iterable[str]) -> Iterator[tuple[str, list[int]]]:
+def _pieces(tokenizer: PreTrainedTokenizerBase, blocks: Iterable[str]) -> Iterator[tuple[str, list[int]]]:
     text, context = "", list[int]()
     for block in blocks:
         searched, text = len(text), text + block
         starts = (max(start, 2 * _CONTEXT) for start in (len(text) - 2 * _CONTEXT, searched))
-        if found := next(filter(None, (_find_cut(tokenizer, text, start) for start in starts)), None):
-            yield text[: found[0]], context
-            text, context = text[found[0] - _CONTEXT :], found[1]
+        if cut := next(filter(None, (_find_cut(tokenizer, text, start) for start in starts)), None):
+            yield text[: cut[0]], context
+            text, context = text[cut[0] - _CONTEXT :], cut[1]
         elif len(text) > MAX_UNCUT:
             raise DataError(
                 f"it runs for more than {MAX_UNCUT:,} characters without a break between words. Is it text?"
@@ -64,7 +65,7 @@ def _pieces(tokenizer: Any, blocks: Iterable[str]) -> Iterator[tuple[str, list[i
     yield text, context
 
 
-def encode_stream(tokenizer: Any, blocks: Iterable[str]) -> Iterator[list[int]]:
+def encode_stream(tokenizer: PreTrainedTokenizerBase, blocks: Iterable[str]) -> Iterator[list[int]]:
     "The ids of the concatenated `blocks`, a stretch at a time."
     pieces = _pieces(tokenizer, blocks)
     while batch := list(islice(pieces, 8)):  # a batch is spread over the cores
@@ -74,12 +75,12 @@ def encode_stream(tokenizer: Any, blocks: Iterable[str]) -> Iterator[list[int]]:
             yield ids[len(context) :]
 
 
-def encode_with_offsets(tokenizer: Any, text: str) -> tuple[list[int], np.ndarray, list[int]]:
+def encode_with_offsets(tokenizer: PreTrainedTokenizerBase, text: str) -> tuple[list[int], np.ndarray, list[int]]:
     "The ids of one text; the characters that each covers, (tokens, 2); and the number of each one's word."
     if len(text) > MAX_UNCUT:
         raise DataError(f"this text is longer than the limit of {MAX_UNCUT:,} characters. Split it into smaller ones.")
-    found = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    return found.input_ids, np.array(found.offset_mapping, dtype=np.int64).reshape(-1, 2), found.word_ids()
+    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    return encoded.input_ids, np.array(encoded.offset_mapping, dtype=np.int64).reshape(-1, 2), encoded.word_ids()
 
 # %% ../../nbs/api/data/tokenizing.ipynb #425b41a2
 @dataclass(frozen=True)
@@ -92,13 +93,13 @@ class Frame:
     typed: bool = False  # whether the model tells the texts of a pair apart by token type
 
     @classmethod
-    def of(cls, tokenizer: Any, pair: bool = False, target: bool = False) -> "Frame":
+    def of(cls, tokenizer: PreTrainedTokenizerBase, pair: bool = False, target: bool = False) -> "Frame":
         "The frame of a single text, of a `pair`, or of a decoder's `target`."
         texts = {"text_target": "a"} if target else {"text": "a", "text_pair": "a" if pair else None}
         probe = tokenizer(**texts, return_special_tokens_mask=True)
-        ids, own = probe.input_ids, [i for i, special in enumerate(probe.special_tokens_mask) if not special]
-        middle = ids[own[len(own) // 2 - 1] + 1 : own[len(own) // 2]] if pair else []
-        return cls(ids[: own[0]], middle, ids[own[-1] + 1 :], any(probe.get("token_type_ids", [])))
+        ids, text_places = probe.input_ids, [i for i, special in enumerate(probe.special_tokens_mask) if not special]
+        middle = ids[text_places[len(text_places) // 2 - 1] + 1 : text_places[len(text_places) // 2]] if pair else []
+        return cls(ids[: text_places[0]], middle, ids[text_places[-1] + 1 :], any(probe.get("token_type_ids", [])))
 
     @property
     def size(self) -> int:

@@ -107,7 +107,9 @@ def _parquet_names(path: Path) -> dict[str, list[str]]:
     try:
         stated = require("pyarrow.parquet", "datasets").read_schema(path).metadata[b"huggingface"]
         features = json.loads(stated)["info"]["features"].items()
-        return {key: one["feature"]["names"] for key, one in features if "names" in dict(one).get("feature", ())}
+        return {
+            key: feature["feature"]["names"] for key, feature in features if "names" in dict(feature).get("feature", ())
+        }
     except (OSError, ValueError, KeyError, TypeError):  # it has none; or it is damaged, and reading its rows says so
         return {}
 
@@ -136,8 +138,8 @@ class TaggedWords(DataLayout):
 
     def columns(self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions) -> dict[str, Any]:
         usual = {"text": ("tokens", "words", "text", "sentence"), "label": _TAG_COLUMNS}
-        found = named_columns(source.name, rows, options, _conll_columns(rows) if source.format == "conll" else usual)
-        words, tags = found.get("text"), found.get("label")
+        roles = named_columns(source.name, rows, options, _conll_columns(rows) if source.format == "conll" else usual)
+        words, tags = roles.get("text"), roles.get("label")
         is_split = plain(words) in ("tokens", "words") or any(isinstance(row.get(words), list) for row in rows)
         if words and (is_split or (tags and _lines_up(rows, words, tags))):
             source.class_names = source.list_names.get(tags or "")

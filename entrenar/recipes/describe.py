@@ -131,14 +131,14 @@ class _Tally(RecordReader):
                 label = shorten(record.label, 40)
                 labels[label if label in labels or len(labels) < 20 else "(others)"] += 1
             yield record
-        self.found = {"characters": characters, "labels": dict(labels.most_common()), "first_records": first}
+        self.tally = {"characters": characters, "labels": dict(labels.most_common()), "first_records": first}
 
 # %% ../../nbs/api/recipes/describe.ipynb #2cee386c
 def _describe_images(corpus: Any, classes: list[str]) -> dict[str, Any]:
     labels = Counter(classes[label] for label in corpus.fitter.store.index["class_label"] if label >= 0)
     sources = [{"name": corpus.name, "format": "images", "columns": {}}]
-    found = {"characters": 0, "labels": dict(labels.most_common(20)), "first_records": []}
-    return {**corpus.summary, **found, "sources": sources, "source_count": 1}
+    counts = {"characters": 0, "labels": dict(labels.most_common(20)), "first_records": []}
+    return {**corpus.summary, **counts, "sources": sources, "source_count": 1}
 
 
 def _as_prompts(source: Any, options: DataOptions) -> dict[str, Any] | None:
@@ -147,7 +147,7 @@ def _as_prompts(source: Any, options: DataOptions) -> dict[str, Any] | None:
     log.warning("These are prompts with no answers. In a run, the original writes the answers.")
     with collect_warnings(echo=False):  # they have been given
         deque(reader := _Tally(source, options, PromptLayout()), 0)
-    return reader.summary | reader.found
+    return reader.summary | reader.tally
 
 
 def _read_for(model: str | Path, source: Any, options: DataOptions) -> dict[str, Any]:
@@ -166,8 +166,8 @@ def _read_for(model: str | Path, source: Any, options: DataOptions) -> dict[str,
         return _describe_images(task.reader.read(source, tokenizer, options), task.label_names or []) | {
             "model": str(model)
         }
-    if task.continues_text and (found := _as_prompts(source, options)):
-        return found
+    if task.continues_text and (report := _as_prompts(source, options)):
+        return report
     corpus, views = task.reader.read(reader := _Tally(source, options, task.reader.layout), tokenizer), []
     for span in corpus.spans[:3]:
         example = corpus.fitter.example(span, 256 if corpus.fitter.can_cut(span[0]) else 4096)
@@ -180,7 +180,7 @@ def _read_for(model: str | Path, source: Any, options: DataOptions) -> dict[str,
             view.append([text[len(commonprefix([before, text])) :], on])
             before = text
         views.append(view)
-    return {**corpus.summary, **reader.found, "model": str(model), "model_reads": views}
+    return {**corpus.summary, **reader.tally, "model": str(model), "model_reads": views}
 
 
 @takes(DataOptions)
@@ -192,8 +192,8 @@ def describe_data(
     "Read `source` through, and say what was understood: format, columns, counts, unused fields and the first records."
     chosen = DataOptions.from_mapping(options)
     with collect_warnings() as notes:
-        found = _as_prompts(source, chosen) if model is None else _read_for(model, source, chosen)
-        if found is None:
+        report = _as_prompts(source, chosen) if model is None else _read_for(model, source, chosen)
+        if report is None:
             deque(reader := _Tally(source, chosen, _AnyLayout()), 0)
-            found = reader.summary | reader.found
-    return DataDescription({"verb": "data", **found, "notes": notes})
+            report = reader.summary | reader.tally
+    return DataDescription({"verb": "data", **report, "notes": notes})

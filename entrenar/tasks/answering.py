@@ -48,7 +48,7 @@ def _match(pairs: list[tuple[str, list[str]]]) -> tuple[float, float]:
     "The mean exact match and F1 of answers, each with the right ones."
     split = [(_words(ours), list(map(_words, right or [""]))) for ours, right in pairs]
     return mean(float(ours in right) for ours, right in split), mean(
-        max(_f1(ours, one) for one in right) for ours, right in split
+        max(_f1(ours, reference) for reference in right) for ours, right in split
     )
 
 # %% ../../nbs/api/tasks/answering.ipynb #90b67be9
@@ -92,7 +92,7 @@ class _Window(Example):
 
     question: int = 0  # the same for all its windows
     is_last: bool = True  # of those
-    context: str = ""  # as much as it reads
+    context: str = ""
     first: int = 0  # the place of its first token of the context
     offsets: tuple[list[int], ...] = ()  # where each of those tokens is in `context`
     right: tuple[str, ...] | None = None  # the right answers: none if it is unanswerable, and None if unknown
@@ -100,6 +100,8 @@ class _Window(Example):
 
 
 class _WindowFitter(Fitter):
+    _last: tuple[int, str] = -1, ""  # a document and its context, which its next window will want too
+
     def windows(self, spans: np.ndarray, seq_len: int) -> np.ndarray:
         if (free := seq_len - self.frames.pair.size) < 2:
             raise ConfigError(f"seq_len is {seq_len}, which leaves no room for a question and its context. Raise it.")
@@ -117,8 +119,8 @@ class _WindowFitter(Fitter):
         (document, start, stop), frame = span.tolist(), self.frames.pair
         (context, question, _), (notes, extra) = self.read(span), self.store.read_notes(document)
         length = int(self.store.index["length"][document])
-        offsets = extra[2 * start : 2 * stop].reshape(-1, 2)
-        text = extra[2 * length :][offsets.min() : offsets.max()].tobytes().decode("utf-32-le")
+        if self._last[0] != document:
+            self._last = document, extra[2 * length :].tobytes().decode("utf-32-le")
         question = (question or [])[: max(seq_len - frame.size - len(context), (seq_len - frame.size) // 2)]
         ids, types = frame.around(question, context, seq_len)
         first, labels = len(frame.prefix + question + frame.middle), None
@@ -127,7 +129,7 @@ class _WindowFitter(Fitter):
             labels = [int(is_inside and answer[0] <= start + at - first < answer[1]) for at in range(len(ids))]
         return _Window(
             ids, labels, token_type_ids=types, question=document, is_last=stop == length,
-            context=text, first=first, offsets=tuple((offsets - offsets.min()).tolist()),
+            context=self._last[1], first=first, offsets=tuple(extra[2 * start : 2 * stop].reshape(-1, 2).tolist()),
             right=None if notes["right"] is None else tuple(notes["right"]), may_abstain=bool(self.findings["unanswerable"]),
         )  # fmt: skip
 
@@ -151,11 +153,11 @@ def _answered(answers: Answers) -> list[tuple[str, Any]]:
             spans.setdefault(window.question, []).append(_best_span(window, logits))
             windows[window.question] = window
             last |= {window.question} if window.is_last else set()
-    found = []
+    results = []
     for question in sorted(last):
-        (score, text, _), nothing = max(spans[question]), min(one[2] for one in spans[question])
-        found.append(("" if windows[question].may_abstain and nothing > score else text, windows[question].right))
-    return found
+        (score, text, _), nothing = max(spans[question]), min(span[2] for span in spans[question])
+        results.append(("" if windows[question].may_abstain and nothing > score else text, windows[question].right))
+    return results
 
 # %% ../../nbs/api/tasks/answering.ipynb #555bc5c3
 class QuestionAnswering(Task):

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from ..console import log
 from ..data.columns import Schema
@@ -72,7 +72,11 @@ class _CausalFitter(Fitter):
     packs = True
 
     def __init__(
-        self, store: TokenStore, tokenizer: Any, schema: Schema, findings: dict[str, Any] | None = None
+        self,
+        store: TokenStore,
+        tokenizer: PreTrainedTokenizerBase,
+        schema: Schema,
+        findings: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(store, tokenizer, schema, findings)
         self.frames, self.opening = Frames(NO_FRAME, NO_FRAME, NO_FRAME), Frame.of(tokenizer).prefix
@@ -98,11 +102,11 @@ class _CausalFitter(Fitter):
 
     def useful(self, name: str, spans: np.ndarray, seq_len: int) -> np.ndarray:
         "Plain text always counts, so that its windows add up to the whole."
-        found, rows = np.ones(len(spans), dtype=bool), self.store.index[spans[:, 0]]
+        is_useful, rows = np.ones(len(spans), dtype=bool), self.store.index[spans[:, 0]]
         for i in np.flatnonzero(rows["second_length"] >= 0):
             start, length = rows["second_start"][i], min(rows["second_length"][i], seq_len)
-            found[i] = (self.store.seconds[start + 1 : start + length] != IGNORE).any()
-        return found
+            is_useful[i] = (self.store.seconds[start + 1 : start + length] != IGNORE).any()
+        return is_useful
 
     def lengths(self, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return spans[:, 2] - spans[:, 1] + len(self.opening) * self._lacks_opening(spans), np.zeros_like(spans[:, 0])

@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from scipy.stats import spearmanr
 from torch import Tensor
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES, MODEL_MAPPING_NAMES
 
 from ..console import log
@@ -55,7 +55,7 @@ class _Unnested(DataLayout):
 
 
 class _PromptingEncoder(DocumentEncoder):
-    def __init__(self, reader: RecordReader, tokenizer: Any, settings: Mapping[str, Any]) -> None:
+    def __init__(self, reader: RecordReader, tokenizer: PreTrainedTokenizerBase, settings: Mapping[str, Any]) -> None:
         super().__init__(reader, tokenizer)
         self.settings = settings
 
@@ -109,12 +109,12 @@ def _distance(ours: Tensor, original: Tensor) -> Tensor:
 # %% ../../nbs/api/tasks/embedding.ipynb #a839f5a6
 def _nearest(queries: Tensor, index: Tensor, count: int = 10) -> Tensor:
     "For each text, the others whose vectors in `index` are nearest to its own in `queries`, by cosine."
-    index, found = F.normalize(index), []
+    index, neighbours = F.normalize(index), []
     for rows in torch.arange(len(queries)).split(1024):
         similarities = queries[rows] @ index.T
         similarities[torch.arange(len(rows)), rows] = -math.inf
-        found.append(similarities.topk(count).indices)
-    return torch.cat(found)
+        neighbours.append(similarities.topk(count).indices)
+    return torch.cat(neighbours)
 
 
 def _overlap(ours: Tensor, original: Tensor) -> float:

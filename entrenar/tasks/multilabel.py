@@ -63,13 +63,13 @@ class _LabelLists(OutputColumns):
         keys = list(dict.fromkeys(key for row in rows for key in row))
         if not options.label_column and len(keys) > 1 and len(named := list(filter(holds_names, keys))) == 1:
             options = replace(options, label_column=str(named[0]))
-        found = super().columns(source, rows, options)
-        lists = [_items(row[found["label"]], names) for row in rows if row.get(found.get("label")) not in (None, "")]
+        roles = super().columns(source, rows, options)
+        lists = [_items(row[roles["label"]], names) for row in rows if row.get(roles.get("label")) not in (None, "")]
         if len(names) == 2 and any(len(items) == 1 and is_number(items[0]) for items in lists):
             source.class_names = source.class_names or list(
                 names
             )  # so `[0, 1]` is both labels, and not a value for each
-        return found
+        return roles
 
     def records(self, where: str, row: Mapping[Any, Any], columns: Mapping[str, Any]) -> list[Record]:
         "In a column for each label, a blank means that it does not apply."
@@ -87,7 +87,7 @@ class _LabelScores(OutputScores):
         if label is None or isinstance(label, Mapping):
             values = super().scores(record)
         elif len(items := _items(label, names)) == len(names) and all(
-            is_number(one) and as_score(one) <= 1 and not (len(names) == 2 and record.class_names) for one in items
+            is_number(item) and as_score(item) <= 1 and not (len(names) == 2 and record.class_names) for item in items
         ):
             values = list(map(as_score, items))
         else:
@@ -148,7 +148,7 @@ class MultiLabel(SeparateOutputs):
         return self.each(logits).log_softmax(1)
 
     def distance(self, ours: Prediction, original: Prediction) -> dict[str, Tensor]:
-        kl = super().distance(*(Prediction(self.each(one.logits)) for one in (ours, original)))["kl"]
+        kl = super().distance(*(Prediction(self.each(prediction.logits)) for prediction in (ours, original)))["kl"]
         return {"kl": kl, "same_labels": ((ours.logits > 0) == (original.logits > 0)).all(-1)}
 
     def score_all(self, ours: Answers) -> dict[str, float]:
@@ -156,5 +156,5 @@ class MultiLabel(SeparateOutputs):
         return _f1(outputs > 0, labels)
 
     def distance_all(self, ours: Answers, original: Answers) -> dict[str, float]:
-        predicted, truth = ((torch.cat(one.logits) > 0).numpy() for one in (ours, original))
+        predicted, truth = ((torch.cat(answers.logits) > 0).numpy() for answers in (ours, original))
         return {f"{name}_to_original": value for name, value in _f1(predicted, truth.astype(float)).items()}

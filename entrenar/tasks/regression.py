@@ -39,18 +39,18 @@ class OutputColumns(DataLayout):
 
     def columns(self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions) -> dict[str, Any]:
         keys, names = {plain(key): key for row in rows for key in row}, self.label_names or []
-        own = {f"label {name}": keys[plain(name)] for name in names if plain(name) in keys}
-        if options.label_column or not own or len(names) < 2 or any(str(key).isdigit() for key in own.values()):
+        outputs = {f"label {name}": keys[plain(name)] for name in names if plain(name) in keys}
+        if options.label_column or not outputs or len(names) < 2 or any(str(key).isdigit() for key in outputs.values()):
             return super().columns(source, rows, options)
         lacking = [name for name in names if plain(name) not in keys]
-        spare = [name for name, key in keys.items() if key not in own.values() and name not in known_names(options)]
+        spare = [name for name, key in keys.items() if key not in outputs.values() and name not in known_names(options)]
         for name in lacking:
             for near in get_close_matches(plain(name), spare, 1, 0.7):
                 raise DataError(
                     f"{source.name} has no column for the model's output {name!r}. Is {keys[near]!r} a misspelling of it? "
                     "Rename that column, or remove it."
                 )
-        if len(own) < 2:
+        if len(outputs) < 2:
             return super().columns(source, rows, options)
         if lacking:
             unread = ", ".join(quoted(keys[name]) for name in spare[:20])
@@ -58,14 +58,16 @@ class OutputColumns(DataLayout):
                 f"{source.name} has no column for {', '.join(map(quoted, lacking[:20]))}, so the scores against labels leave "
                 f"that out.{f' These columns are not named after an output: {unread}.' * bool(unread)}"
             )
-        rest = [{key: value for key, value in row.items() if key not in own.values()} for row in rows]
-        found = super().columns(source, rest, options)
-        return {role: key for role, key in found.items() if role != "label"} | own
+        rest = [{key: value for key, value in row.items() if key not in outputs.values()} for row in rows]
+        roles = super().columns(source, rest, options)
+        return {role: key for role, key in roles.items() if role != "label"} | outputs
 
     def records(self, where: str, row: Mapping[Any, Any], columns: Mapping[str, Any]) -> list[Record]:
         records = super().records(where, row, columns)
-        own = {role.removeprefix("label "): row.get(key) for role, key in columns.items() if role.startswith("label ")}
-        return [replace(record, label=own) for record in records] if own else records
+        labels = {
+            role.removeprefix("label "): row.get(key) for role, key in columns.items() if role.startswith("label ")
+        }
+        return [replace(record, label=labels) for record in records] if labels else records
 
 
 class OutputScores(DocumentEncoder):
@@ -136,12 +138,12 @@ def outputs_and_labels(answers: Answers) -> tuple[np.ndarray, np.ndarray]:
 
 def correlations(ours: np.ndarray, reference: np.ndarray) -> dict[str, float]:
     "The mean over the columns in which `reference` varies, if any does. Outputs that never change get 0."
-    found: dict[str, list[float]] = {}
-    for one, other in zip(ours.T, reference.T, strict=True):
-        one, other = one[known := ~np.isnan(other)], other[known]
+    statistics: dict[str, list[float]] = {}
+    for column, other in zip(ours.T, reference.T, strict=True):
+        column, other = column[known := ~np.isnan(other)], other[known]
         for name, test in (("spearman", stats.spearmanr), ("pearson", stats.pearsonr)) if len(set(other)) > 1 else ():
-            found.setdefault(name, []).append(test(one, other).statistic if np.ptp(one) else 0.0)
-    return {name: float(np.mean(values)) for name, values in found.items()}
+            statistics.setdefault(name, []).append(test(column, other).statistic if np.ptp(column) else 0.0)
+    return {name: float(np.mean(values)) for name, values in statistics.items()}
 
 # %% ../../nbs/api/tasks/regression.ipynb #3ff3a786
 class Regression(SeparateOutputs):
@@ -174,8 +176,8 @@ class Regression(SeparateOutputs):
         return correlations(outputs, labels) | ({"absolute_error": float(errors.mean())} if errors.size else {})
 
     def distance_all(self, ours: Answers, original: Answers) -> dict[str, float]:
-        found = correlations(*(torch.cat(one.logits).double().numpy() for one in (ours, original)))
-        return {f"{name}_to_original": value for name, value in found.items()}
+        figures = correlations(*(torch.cat(answers.logits).double().numpy() for answers in (ours, original)))
+        return {f"{name}_to_original": value for name, value in figures.items()}
 
     def probe_rows(self, logits: Tensor, real: Tensor | None) -> Tensor:
         return logits

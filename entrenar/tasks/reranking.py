@@ -47,8 +47,8 @@ def _lists(examples: Dataset) -> list[list[int]]:
     lists: dict[int | None, list[int]] = {}
     for index, example in enumerate(examples):
         lists.setdefault(getattr(example, "query", None), []).append(index)
-    found = [indices for query, indices in lists.items() if query is not None and len(indices) > 1]
-    return found if 2 * sum(map(len, found)) >= len(examples) else []
+    ranked = [indices for query, indices in lists.items() if query is not None and len(indices) > 1]
+    return ranked if 2 * sum(map(len, ranked)) >= len(examples) else []
 
 # %% ../../nbs/api/tasks/reranking.ipynb #08712ecb
 def _in_order(scores: np.ndarray, reference: np.ndarray) -> np.ndarray:
@@ -165,11 +165,11 @@ class Reranking(Regression):
 
     def score_all(self, ours: Answers) -> dict[str, float]:
         (scores, labels), lists = outputs_and_labels(ours), _lists(ours.examples)
-        found = _means([_against_labels(scores[rows, 0], labels[rows, 0]) for rows in lists])
-        found |= correlations(scores, labels) if not found or (labels % 1 > 0).any() else {}
-        return found | ({"queries_ranked": len(lists)} if lists else {})
+        figures = _means([_against_labels(scores[rows, 0], labels[rows, 0]) for rows in lists])
+        figures |= correlations(scores, labels) if not figures or (labels % 1 > 0).any() else {}
+        return figures | ({"queries_ranked": len(lists)} if lists else {})
 
     def distance_all(self, ours: Answers, original: Answers) -> dict[str, float]:
-        scores, theirs = (torch.cat(one.logits).double().numpy()[:, 0] for one in (ours, original))
-        found = _means([_against_original(scores[rows], theirs[rows]) for rows in _lists(ours.examples)])
-        return found or super().distance_all(ours, original)
+        scores, theirs = (torch.cat(answers.logits).double().numpy()[:, 0] for answers in (ours, original))
+        figures = _means([_against_original(scores[rows], theirs[rows]) for rows in _lists(ours.examples)])
+        return figures or super().distance_all(ours, original)

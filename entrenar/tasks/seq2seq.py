@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from ..console import log
 from ..data.chat import answers
@@ -44,9 +44,9 @@ class _Inputs(DataLayout):
         )
 
     def columns(self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions) -> dict[str, Any]:
-        found = named_columns(source.name, rows, options, NAMES)
-        prompt, context = found.pop("prompt", None), found.pop("context", None)
-        alone = not (found.keys() - {"label", "system"}) or (options.prompt_column and "completion" not in found)
+        roles = named_columns(source.name, rows, options, NAMES)
+        prompt, context = roles.pop("prompt", None), roles.pop("context", None)
+        alone = not (roles.keys() - {"label", "system"}) or (options.prompt_column and "completion" not in roles)
         if not (alone and any(isinstance(row.get(prompt), str) for row in rows)):
             return super().columns(source, rows, options)
         return {"text": prompt} | ({"pair": context} if context not in (None, prompt) else {})
@@ -69,7 +69,11 @@ class _TargetEncoder(DocumentEncoder):
 
 class _TargetFitter(Fitter):
     def __init__(
-        self, store: TokenStore, tokenizer: Any, schema: Schema, findings: dict[str, Any] | None = None
+        self,
+        store: TokenStore,
+        tokenizer: PreTrainedTokenizerBase,
+        schema: Schema,
+        findings: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(store, tokenizer, schema, findings)
         self.frames = self.frames._replace(target=Frame.of(tokenizer, target=True))

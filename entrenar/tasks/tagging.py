@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from ..console import log
 from ..data.columns import plain
@@ -40,15 +40,15 @@ def split_tag(tag: str) -> tuple[str, str]:
 
 def entities(tags: Sequence[str]) -> list[tuple[int, int, str]]:
     "The start, the stop and the type of each entity."
-    found: list[tuple[int, int, str]] = []
+    spans: list[tuple[int, int, str]] = []
     open_type = None
     for place, (prefix, kind) in enumerate(map(split_tag, tags)):
         if kind == open_type and prefix not in ("B", "S", "U"):
-            found[-1] = (found[-1][0], place + 1, kind)
+            spans[-1] = (spans[-1][0], place + 1, kind)
         elif kind != "O":
-            found.append((place, place + 1, kind))
+            spans.append((place, place + 1, kind))
         open_type = None if kind == "O" or prefix in ("E", "L", "S", "U") else kind
-    return found
+    return spans
 
 # %% ../../nbs/api/tasks/tagging.ipynb #c66118d7
 _SYNONYMS = (
@@ -70,7 +70,12 @@ class _Matching:
         for new in self.given.values():
             if new not in (*names, *self.types):
                 raise ConfigError(f"tag_map names {new!r}, which the model lacks. {did_you_mean(new, self.types)}")
-        self.found, self.counts, self.seen, self.by_number = dict[str, str | None](), Counter[str](), set[str](), False
+        self.matches, self.counts, self.seen, self.by_number = (
+            dict[str, str | None](),
+            Counter[str](),
+            set[str](),
+            False,
+        )
 
     def tag(self, tag: str, source_names: Sequence[str] | None) -> str:
         "The name of a tag, which may be a number. Empty if there is none."
@@ -87,13 +92,17 @@ class _Matching:
         return "O" if tag == "o" else self.given.get(tag, tag)
 
     def type(self, kind: str) -> str | None:
-        if kind not in self.found:
+        if kind not in self.matches:
             wanted = plain(name := self.given.get(kind, kind))
             usual = next((group for group in _SYNONYMS if wanted in group), {wanted})
-            same = [one for one in self.types if one == name or (wanted and plain(one) == wanted)]
-            alike = sorted(same, key=name.__ne__)[:1] or [one for one in self.types if wanted and plain(one) in usual]
-            self.found[kind] = alike[0] if len(alike) == 1 else None
-        return self.found[kind]
+            same = [
+                candidate for candidate in self.types if candidate == name or (wanted and plain(candidate) == wanted)
+            ]
+            alike = sorted(same, key=name.__ne__)[:1] or [
+                candidate for candidate in self.types if wanted and plain(candidate) in usual
+            ]
+            self.matches[kind] = alike[0] if len(alike) == 1 else None
+        return self.matches[kind]
 
     def labels(self, tags: Sequence[str]) -> list[int]:
         "The label of each word, or `UNTAGGED`."
@@ -104,14 +113,16 @@ class _Matching:
             for place in range(start, stop) if kind else ():
                 prefixes = "SU" * (stop - start == 1) + "B" * (place == start) + "EL" * (place == stop - 1) + "I"
                 spellings = [(prefix, kind) for prefix in (*prefixes, "", "B")]
-                labels[place] = next((self.ids[one] for one in spellings if one in self.ids), UNTAGGED)
+                labels[place] = next((self.ids[spelling] for spelling in spellings if spelling in self.ids), UNTAGGED)
         return labels
 
     def review(self, name: str) -> dict[str, Any]:
         "Say what was done, and return it for the report."
-        scored = [kind for kind in self.types if kind in self.found.values() and kind != "O"]
-        renamed = ", ".join(f"{theirs} as {ours}" for theirs, ours in self.found.items() if ours not in (None, theirs))
-        unmatched = [(theirs, count) for theirs, count in self.counts.most_common() if not self.found[theirs]]
+        scored = [kind for kind in self.types if kind in self.matches.values() and kind != "O"]
+        renamed = ", ".join(
+            f"{theirs} as {ours}" for theirs, ours in self.matches.items() if ours not in (None, theirs)
+        )
+        unmatched = [(theirs, count) for theirs, count in self.counts.most_common() if not self.matches[theirs]]
         lacking = ", ".join(f"{quoted(theirs, 40)} ({count:,})" for theirs, count in unmatched[:20])
         lacking += f" and {len(unmatched) - 20:,} more" * (len(unmatched) > 20)
         absent = ", ".join(kind for kind in self.types if kind not in (*scored, "O"))
@@ -133,7 +144,7 @@ class _Matching:
         if unused:
             log.warning(f"{name} has no {unused}, which {spell('tag_map')} names.")
         return {
-            "types": {theirs: self.found[theirs] for theirs, _ in self.counts.most_common(100)},
+            "types": {theirs: self.matches[theirs] for theirs, _ in self.counts.most_common(100)},
             "scored_types": scored,
         }
 
@@ -141,7 +152,7 @@ class _Matching:
 class TagEncoder(DocumentEncoder):
     "Stores beside each token the label of the word that it starts, `UNTAGGED`, or `IGNORE` if it starts none."
 
-    def __init__(self, reader: RecordReader, tokenizer: Any) -> None:
+    def __init__(self, reader: RecordReader, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(reader, tokenizer)
         self.matching = _Matching(self.layout.label_names or [], reader.options.tag_map)
 
@@ -193,8 +204,8 @@ def _word_labels(answers: Answers) -> Iterator[tuple[list[int], list[int]]]:
         yield logits.argmax(-1)[words].tolist(), targets[words].tolist()
 
 
-def _f1(found: _Entities, wanted: _Entities) -> float:
-    return 2 * len(found & wanted) / (len(found) + len(wanted))
+def _f1(predicted: _Entities, wanted: _Entities) -> float:
+    return 2 * len(predicted & wanted) / (len(predicted) + len(wanted))
 
 
 def check_reads_text(task: Task, name: str) -> None:
@@ -225,8 +236,8 @@ class _WordFitter(Fitter):
     def example(self, span: np.ndarray, seq_len: int) -> Example:
         frame = self.frames.text if self.store.index["bare"][span[0]] else NO_FRAME
         ids, _ = frame.around(self.store.read(*span), [], seq_len)
-        own = self.store.read_second(span[0], len(ids) - frame.size, span[1]) or []
-        codes = np.pad(own, (len(frame.prefix), len(frame.suffix)), constant_values=IGNORE)
+        stored = self.store.read_second(span[0], len(ids) - frame.size, span[1]) or []
+        codes = np.pad(stored, (len(frame.prefix), len(frame.suffix)), constant_values=IGNORE)
         words, types = np.flatnonzero(codes != IGNORE).tolist(), self.findings["scored_types"]
         return _Sentence(
             ids, np.where(codes < 0, IGNORE, codes).tolist(), words=tuple(words), scored_types=tuple(types)
@@ -278,7 +289,11 @@ class Tagging(Classification):
     def _entities(self, sentences: list[list[int]]) -> _Entities:
         names = self.label_names or []
         tags = [["O" if label == IGNORE else names[label] for label in labels] for labels in sentences]
-        return {(number, *one) for number, own in enumerate(tags) for one in entities(own)} if "O" in names else set()
+        return (
+            {(number, *entity) for number, sentence in enumerate(tags) for entity in entities(sentence)}
+            if "O" in names
+            else set()
+        )
 
     def score(self, ours: Prediction, targets: Tensor) -> dict[str, Tensor]:
         return {} if "O" in (self.label_names or ()) else super().score(ours, targets)
@@ -287,20 +302,26 @@ class Tagging(Classification):
         chosen, labels = map(list, zip(*_word_labels(ours), strict=True))
         types = getattr(ours.examples[0], "scored_types", [split_tag(name)[1] for name in self.label_names or []])
         wanted = self._entities(labels)
-        found = {
-            one for one in self._entities(chosen) if one[3] in types and IGNORE not in labels[one[0]][one[1] : one[2]]
+        predicted = {
+            entity
+            for entity in self._entities(chosen)
+            if entity[3] in types and IGNORE not in labels[entity[0]][entity[1] : entity[2]]
         }
         if not wanted:
             return {}
-        right = len(found & wanted)
-        return {"entity_f1": _f1(found, wanted), "precision": right / max(len(found), 1), "recall": right / len(wanted)}
+        right = len(predicted & wanted)
+        return {
+            "entity_f1": _f1(predicted, wanted),
+            "precision": right / max(len(predicted), 1),
+            "recall": right / len(wanted),
+        }
 
     def _running_entities(self, answers: Answers) -> _Entities:
         "Placed among all the words, since two tokenizers may divide a long text at different ones."
-        chosen = [own for own, _ in _word_labels(answers)]
+        chosen = [classes for classes, _ in _word_labels(answers)]
         before = np.cumsum([0, *map(len, chosen)]).tolist()
         return {(0, before[n] + start, before[n] + stop, kind) for n, start, stop, kind in self._entities(chosen)}
 
     def distance_all(self, ours: Answers, original: Answers) -> dict[str, float]:
-        found, wanted = map(self._running_entities, (ours, original))
-        return {"entity_agreement": _f1(found, wanted)} if found or wanted else {}
+        predicted, wanted = map(self._running_entities, (ours, original))
+        return {"entity_agreement": _f1(predicted, wanted)} if predicted or wanted else {}
