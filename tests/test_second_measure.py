@@ -4,13 +4,16 @@ import json
 import random
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 import entrenar
+from entrenar.cli import main
 from entrenar.errors import ConfigError
 from entrenar.evaluation.prose import passages
+from entrenar.formats.base import FORMATS
 from entrenar.testing import sample_text, save_tiny, tiny_model, tiny_tokenizer, tiny_wordpiece, trained_tokenizer
 
 NUMBERS = [" ".join(str(7**power % 1009) for power in range(start, start + 6)) for start in range(24)]
@@ -134,3 +137,24 @@ def test_a_chat_model_does_its_tasks_through_its_template():
     # lm-eval scores the line break that ends the prompt, too.
     loss = torch.nn.functional.cross_entropy(model(ids).logits[0, -4:-1], ids[0, -3:], reduction="sum")
     assert report["after"]["endings: perplexity"] == pytest.approx(loss.exp().item(), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "prune model --method magnitude --data text.txt",
+        "export model --type q8_0 --method rtn --format gguf",
+        "merge model model --data text.txt",
+    ],
+)
+def test_no_evaluate_runs_no_evaluator_and_still_checks_the_file(arguments, monkeypatch, capsys):
+    save_tiny("model")
+    Path("text.txt").write_text(TEXT[0])
+    monkeypatch.setattr("entrenar.evaluation.comparison.measure_models", None)
+    assert main([*arguments.split(), "--no-evaluate", "--out", "out", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["after"].keys() == {"parameters", "block_parameters", "bytes"} and report["verdict"]["level"] is None
+
+    for stored in FORMATS["transformers"], FORMATS["gguf"]:
+        monkeypatch.setattr(type(stored), "load", Mock(side_effect=OSError("cut short")))
+    assert main([*arguments.split(), "--no-evaluate", "--out", "broken"]) != 0

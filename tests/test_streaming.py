@@ -73,7 +73,6 @@ def test_streamed_and_resumed_equals_held(job, family, tmp_path, monkeypatch):
 def test_evaluate_and_export_stream(tmp_path):
     model, other = saved(tmp_path / "model", "llama"), saved(tmp_path / "other", "qwen2")
     held, streamed = (entrenar.evaluate(other, TEXT, against=model, **SHORT, **own) for own in ({}, SMALL))
-    assert "latency_ms" not in streamed.report["after"]
     assert streamed.report["after"]["kl"] == pytest.approx(held.report["after"]["kl"], rel=1e-5)
 
     for folder, own in (("held", {}), ("streamed", SMALL)):

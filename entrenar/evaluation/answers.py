@@ -18,8 +18,10 @@ from ..data.tokenizing import Frame, encode
 from .comparison import Comparison, Findings, Runnable, compare_outputs
 from .cost import milliseconds, stopwatch, take_turns
 from .intervals import derived, mean_of
+from .outputs import device_of
 from .prose import chat_ids, prompts
 from ..generation.sampling import complete, generate, loops
+from ..models.placement import blocks_of, holding
 
 # %% ../../nbs/api/evaluation/answers.ipynb #b2fb7cd4
 @dataclass
@@ -51,10 +53,9 @@ def _prompt_ids(runnable: Runnable, texts: list[str], is_chat: bool) -> list[lis
 
 def _write(runnable: Runnable, inputs: Sequence[list[int]], limit: int) -> list[Answer]:
     ends = np.ravel(runnable.model.generation_config.eos_token_id).tolist()
-    return [
-        Answer(ids, runnable.tokenizer.decode(ids, skip_special_tokens=True), ids[-1] in ends)
-        for ids in complete(runnable.model, inputs, limit, len(runnable.tokenizer))
-    ]
+    with holding(blocks_of(runnable.model), device_of(runnable.model)):  # or each new token would fetch every block
+        written = complete(runnable.model, inputs, limit, len(runnable.tokenizer))
+    return [Answer(ids, runnable.tokenizer.decode(ids, skip_special_tokens=True), ids[-1] in ends) for ids in written]
 
 
 def _askable(

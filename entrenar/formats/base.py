@@ -9,7 +9,7 @@ __all__ = ['Format']
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -26,6 +26,7 @@ from ..errors import ModelError, OptionError, did_you_mean, spell
 from ..evaluation.cost import measure_latency, measure_token_latency
 from ..models.anatomy import block_parameters
 from ..models.memory import ModelShape, empty_model
+from ..models.placement import for_timing, in_float32
 from ..options.schema import Options
 from ..quantization.allocation import Slot, choose_types, sensitivities_of, slot_damages
 from ..quantization.dynamic import Int8Trial, worth_rounding
@@ -135,7 +136,8 @@ class Format(ABC):
         self, artifact: Artifact, length: int, device: torch.device
     ) -> Iterator[tuple[nn.Module, dict[str, Any]]]:
         "The written model in its runtime, for rows of up to `length` tokens; and what a report's `protocol` says of that."
-        yield self.load(artifact, "float32").to(device), {}  # half precision alone can add half again to a small KL
+        with in_float32(model := self.load(artifact), device):  # half precision alone can add half again to a small KL
+            yield model, {}
 
     def parameters(self, artifact: Artifact) -> dict[str, int]:
         "How many it has, and how many of them are in its blocks."
@@ -153,12 +155,18 @@ class Format(ABC):
 
     def times(self, artifacts: Sequence[Artifact], dataset: Dataset, device: torch.device) -> list[float]:
         "The time of each written artifact for the same work, in the format's runtime: a new token, or else one input."
-        dtype, task = "float32" if device.type == "cpu" else "auto", artifacts[0].task
-        models = [self.load(one, dtype).to(device) for one in artifacts]
-        if task.continues_text:
-            return measure_token_latency(models, seconds=2.0 * len(models))
-        given = min(128, max(dataset.lengths)) if task.reads_text else {"pixel_values": dataset[0].pixel_values[None]}
-        return measure_latency(models, given, seconds=1.5 * len(models))
+        task, models = artifacts[0].task, [self.load(artifact) for artifact in artifacts]
+        with ExitStack() as held:
+            for model in dict.fromkeys(models):
+                held.enter_context(
+                    for_timing(model, device, torch.float32 if device.type == "cpu" else next(model.parameters()).dtype)
+                )
+            if task.continues_text:
+                return measure_token_latency(models, seconds=2.0 * len(models))
+            given = (
+                min(128, max(dataset.lengths)) if task.reads_text else {"pixel_values": dataset[0].pixel_values[None]}
+            )
+            return measure_latency(models, given, seconds=1.5 * len(models))
 
     def usage(self, artifact: Artifact) -> dict[str, str]:
         "Code for the model card, by its language, which uses the result in `path/to/this/folder`."

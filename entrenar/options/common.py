@@ -74,6 +74,7 @@ class OutputOptions(Options):
     "Output"
 
     overwrite: bool = option(False, "Replace the result that is already at --out.")
+    evaluate: bool = option(True, "Measure the result against the original. The written model is checked either way.")
 
 
 class TaskOptions(Options):

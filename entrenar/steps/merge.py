@@ -17,17 +17,18 @@ from torch.nn.functional import normalize
 from ..artifact import Artifact
 from ..console import collect_warnings
 from ..errors import ConfigError, ModelError
+from ..evaluation.comparison import Findings, merged, on_data, on_prose
 from ..evaluation.cost import weight_bytes
 from ..files import atomic
 from ..merging.adapters import Adapted, reference_model
 from ..merging.streaming import Merger
-from ..models.loading import load_config, load_model, model_folder
+from ..models.loading import load_config, model_folder
 from ..models.sentence_modules import SentenceModules
 from ..options.verbs import MergingOptions
 from ..scratch import Scratch
 from .base import Step
 from .context import Context
-from .evaluate import Evaluate, side_by_side, sizes
+from .evaluate import Evaluate, comparing, sizes
 from .verification import probe_logits, probe_tokens
 
 # %% ../../nbs/api/steps/merge.ipynb #f436e229
@@ -94,12 +95,12 @@ class EvaluateMerge(Evaluate):
         return False
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
-        models, options, device = self.merge.merger(context).models, context.options, context.device
+        models = self.merge.merger(context).models
         first = models[0].base if isinstance(models[0], Adapted) else models[0]
         before = {"parameters": sum(map(math.prod, first.shapes.values())), "bytes": weight_bytes(first.folder)}
-        if context.evaluation is None:
+        if context.evaluation is None or not context.options.evaluate:
             return artifact, {"before": before, "after": sizes(artifact)}
-        result, figures = artifact.read("float32").to(device), []
+        each: list[Findings] = []
         for model in models:
             scratch, place = Scratch(), model.name
             if isinstance(model, Adapted):
@@ -107,14 +108,14 @@ class EvaluateMerge(Evaluate):
                 Merger([model.name], alone, 0, artifact.trust).save(scratch.path)
                 artifact.task.save_side_files(scratch.path)
                 place = str(scratch.path)
-            one = load_model(place, "float32", device, artifact.trust)
-            figures.append(side_by_side(one, result, context.evaluation, options.batch_size, artifact.tokenizer))
-        each = {f"{key}_of_each": [own[key] for own, _, _ in figures] for key in figures[0][0]}
-        for key in [key for key in artifact.task.distances if key in figures[0][1]][:1]:
-            each[f"{key}_from_each"] = [merged[key] for _, merged, _ in figures]
-        own, merged, tokens = figures[0]
-        found = {"before": before | own, "after": sizes(artifact) | merged, "protocol": {"tokens": tokens}}
-        return artifact, found | {"merge": each}
+            source = Artifact.of(place, artifact.tokenizer, artifact.trust)
+            with comparing({"before": source, "after": artifact}, context) as (comparison, _):
+                each.append(merged(on_data(comparison), {} if each else on_prose(comparison)))
+        metrics = [key for key in each[0]["before"] if not key.startswith("prose_")]
+        merge = {f"{key}_of_each": [findings["before"][key] for findings in each] for key in metrics}
+        for key in [key for key in artifact.task.distances if key in each[0]["after"]][:1]:
+            merge[f"{key}_from_each"] = [findings["after"][key] for findings in each]
+        return artifact, merged({"before": before, "after": sizes(artifact), "merge": merge}, each[0])
 
     @property
     def options(self) -> dict[str, Any]:

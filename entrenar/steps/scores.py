@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ..artifact import Artifact
-from ..errors import ConfigError, ModelError, did_you_mean, require
+from ..errors import ConfigError, ModelError, did_you_mean, require, spell
 from ..evaluation.comparison import Comparison, Findings
 from ..evaluation.intervals import with_error
 from ..evaluation.outputs import device_of
@@ -81,6 +81,8 @@ def task_scores(model: Any, tokenizer: Any, context: Context, seed: int = 0) -> 
 # %% ../../nbs/api/steps/scores.ipynb #fb19de40
 def check_scores(artifact: Artifact, context: Context) -> None:
     "Refuse a metric or a task that cannot run."
+    if context.options.tasks and not context.options.evaluate:
+        raise ConfigError(f"Give {spell('tasks')} or {spell('evaluate', False)}, not both.")
     if artifact.location and artifact.format != "transformers" and (context.metric or context.options.tasks):
         FORMATS[artifact.format].load(artifact)  # anyone's file may run in its runtime, and not load in torch
     if context.metric and not (context.splits and context.data.is_stand_in):
@@ -112,7 +114,8 @@ def scores(artifacts: Mapping[str, Artifact], context: Context, comparison: Comp
     findings: Findings = {}
     for key, runnable in comparison.models.items() if context.metric or context.options.tasks else ():
         artifact = context.untrimmed.original if context.untrimmed and key == "before" else artifacts[key]
-        model = FORMATS[artifact.format].load(artifact, "float32").to(device_of(runnable.model))
+        is_torch = hasattr(runnable.model, "save_pretrained") or artifact.format == "transformers"
+        model = runnable.model if is_torch else FORMATS[artifact.format].load(artifact).to(device_of(runnable.model))
         findings[key] = own_score(model, artifact.tokenizer, context)
         if key != "before_training":
             findings[key] |= task_scores(base_of(model), artifact.tokenizer, context, seed=key == "after")
