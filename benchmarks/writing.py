@@ -12,8 +12,8 @@ from pathlib import Path
 from entrenar.data.corpus import load_corpus
 from entrenar.generation.authors import Author, ChatAuthor
 from entrenar.options.verbs import PipelineOptions
+from entrenar.pipeline.generated import write_records
 from entrenar.pipeline.opening import with_models
-from entrenar.steps.writing import write_records
 
 
 def main() -> None:

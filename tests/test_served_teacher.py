@@ -164,6 +164,14 @@ def test_answers_with_no_address_are_known_by_their_probabilities(command, tmp_p
             assert command(mock.url, "--steps", 0, "--overwrite")[0] == 0 and len(whole_answers(mock)) == asked
 
 
+def test_the_window_grows_to_hold_a_long_prompt(tmp_path):
+    student = save_tiny(tmp_path, num_hidden_layers=1, max_position_embeddings=2048)
+    prompts = [*PROMPTS, {"prompt": " ".join(map(str, range(200)))}]
+    with MockServer(lambda request: completion(request["messages"][-1]["content"][:7])) as mock:
+        report = entrenar.distill(mock.url, prompts, student=student, steps=1, max_windows=1).report
+    assert (report["protocol"]["served"]["answers"], report["protocol"]["served"]["cut_short"]) == (len(prompts), 0)
+
+
 @pytest.mark.parametrize("status", [400, 413, 500])
 def test_a_refused_prompt_is_left_out_and_counted(command, tmp_path, status):
     def picky(request):

@@ -20,6 +20,7 @@ from entrenar.data.corpus import load_corpus
 from entrenar.errors import ConfigError, DataError, ModelError, StorageError
 from entrenar.generation.authors import more_openings, openings
 from entrenar.generation.batched import BatchedGenerator
+from entrenar.steps import Distill
 from entrenar.tasks.base import task_for
 from entrenar.testing import save_tiny, tiny_chat_model
 
@@ -67,7 +68,7 @@ def test_a_run_killed_as_it_writes_resumes_exactly_and_keeps_its_data(model):
         whole, text, result, stop_at = calls[:], lines("run/written.jsonl"), weights("run"), len(calls) + 2
         with pytest.raises(KeyboardInterrupt):  # over the finished run, whose model is still there
             entrenar.prune(model, out="run", overwrite=True, **sizes)
-        Path("run/written.jsonl").unlink()
+        assert not Path("run/written.jsonl").exists()
         assert main(["prune", "--config", "run/run_config.yaml", "--out", "run", "--resume"]) == 0
     assert calls == whole + whole[:2] + whole[1:] and (lines("run/written.jsonl"), weights("run")) == (text, result)
     asked = [turn["content"] for record in text for turn in record["messages"][::2]]
@@ -115,6 +116,16 @@ def test_bare_prompts_are_answered(model):
         entrenar.prune(model, "run/written.jsonl", "again", eval_data="run/written-eval.jsonl", **SIZES)
     assert weights("run") == weights("again")
     assert "no answers" in entrenar.describe_data(PROMPTS).report["notes"][0]
+
+
+def test_a_long_prompt_is_answered_and_each_step_is_checked_once():
+    for part in tiny_chat_model(num_hidden_layers=2, max_position_embeddings=1024):
+        part.save_pretrained("long")
+    prompts = [*PROMPTS[:4], {"prompt": " ".join(map(str, range(170)))}]
+    with patch.object(Distill, "check", autospec=True, side_effect=Distill.check) as check:
+        report = entrenar.distill("long", prompts, "run", epochs=1, max_windows=1).report
+    assert check.call_count == 1 and not report["notes"]
+    assert {row["prompt"][0]["content"] for row in lines("run/written.jsonl")} == {row["prompt"] for row in prompts}
 
 
 def test_a_model_that_writes_nothing_usable():

@@ -13,14 +13,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..data.alignment import END, align, token_bytes
 from ..data.chat import ChatEncoder
-from ..data.examples import IGNORE, Example
+from ..data.collator import DistillationCollator
+from ..data.examples import IGNORE, Dataset, Example
 from ..errors import DataError
+from ..evaluation.intervals import bootstrap
+from ..evaluation.outputs import OutputReader, device_of
 from ..generation.server import Answer
-from ..losses.rows import TopK
+from ..losses.logits import DistillationLoss
+from ..losses.rows import Head, TopK, row_terms
 from ..tasks.base import Item
 
 # %% ../../nbs/api/distillation/served.ipynb #783b69c5
@@ -133,3 +137,19 @@ class ServedTeacher:
         tails = torch.cat([log_probs[is_aligned, -1] for _, log_probs, is_aligned in self.targets.values()])
         share = len(tails) / sum(len(indices) for indices, _, _ in self.targets.values())
         return {"aligned_share": share, "kept_mass": (1 - tails.cpu().double().exp()).sum().item() / max(len(tails), 1)}
+
+# %% ../../nbs/api/distillation/served.ipynb #d0d3c389
+@torch.no_grad()
+def served_quality(model: nn.Module, teacher: ServedTeacher, dataset: Dataset, seed: int = 0) -> dict[str, float]:
+    "`topk_kl` on examples that `teacher` made; or nothing, if it has probabilities for none of their tokens."
+    reader, totals = OutputReader(model), []
+    for example in dataset:
+        item = reader.model_task.prepare(DistillationCollator(max_length=len(example))([example])).to(device_of(model))
+        (top, is_aligned), logits = teacher.rows(item), reader.read(item).logits()[:, : len(teacher.spellings)].float()
+        plain = Head(logits.new_empty(logits.shape[1], 0))
+        rows, _, _ = row_terms(logits, plain, top, item.row_targets, DistillationLoss(1, 1), need_grad=False)
+        totals += [(rows[is_aligned].sum().item(), int(is_aligned.sum()))] if is_aligned.any() else []
+    if not totals:
+        return {}
+    sums, counts = np.array(totals).T
+    return bootstrap(lambda chosen: {"topk_kl": float(sums[chosen].sum() / counts[chosen].sum())}, len(totals), seed)

@@ -96,15 +96,16 @@ class Author:
                 seen.add(record["text"])
                 yield record, len(encode(self.tokenizer, [record["text"]])[0])
 
-    def _filler(self) -> Iterator[str]:
-        text = builtin_text()
-        return (
-            text[start : start + 5 * self.length] for start in range(0, max(50_000, 160 * self.length), 5 * self.length)
-        )
+    def _fillers(self) -> Iterator[str]:
+        text, step = builtin_text(), 5 * self.length
+        return (text[start : start + step] for start in range(0, max(50_000, 32 * step), step))
+
+    def _cut(self, text: str, tokens: int) -> str:
+        return self.tokenizer.decode(encode(self.tokenizer, [text.strip()])[0][: max(1, tokens - 4)])
 
     def stand_in(self) -> list[dict[str, Any]]:
         "Records of the same form that take no writing, on which a run can be checked."
-        return [{"text": text} for text in self._filler()]
+        return [{"text": text} for text in self._fillers()]
 
 # %% ../../nbs/api/generation/authors.ipynb #8a07e3fb
 def _turns(*texts: str) -> list[dict[str, str]]:
@@ -188,7 +189,10 @@ class ChatAuthor(Author):
                 yield self._record(texts), size
 
     def stand_in(self) -> list[dict[str, Any]]:
-        return [self._record(["Why?", text]) for text in self._filler()]
+        return [
+            self._record(["Why?", self._cut(text, self.room - len(self._lead("Why?", True)))])
+            for text in self._fillers()
+        ]
 
 # %% ../../nbs/api/generation/authors.ipynb #c17ab497
 class Answerer(Author):
@@ -197,27 +201,39 @@ class Answerer(Author):
     kind, temperature = "answers", 0.7
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, length: int, seed: int, prompts: Sequence[Record], templated: bool
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        length: int,
+        seed: int,
+        prompts: Sequence[Record],
+        templated: bool,
+        limit: int = 0,  # `length` grows up to this, if a prompt needs it
     ) -> None:
         super().__init__(tokenizer, length, seed)
         self.chat = ChatEncoder(tokenizer, templated)
         self.prompts = list({repr((prompt.messages, prompt.keywords)): prompt for prompt in prompts}.values())
         random.Random(seed).shuffle(self.prompts)
         self.count = len(self.prompts)
+        if limit > length and (longest := max(len(self._stub(prompt)[0]) for prompt in self.prompts)) + 64 > length:
+            self.length = min(limit, longest + 256)
         if not any(map(self._cue, self.prompts)):
-            raise DataError(f"No prompt leaves room for an answer in {length} tokens. Raise {spell('seq_len')}.")
+            raise DataError(f"No prompt leaves room for an answer in {self.length} tokens. Raise {spell('seq_len')}.")
         if repeats := len(prompts) - self.count:
             log.warning(f"Left out {repeats:,} prompt(s) that repeat another.")
 
     def _encode(self, prompt: Sequence[Any], answer: str, keywords: Any) -> tuple[list[int], list[int]]:
         return self.chat([*prompt, {"role": "assistant", "content": answer}], len(prompt), len(prompt) == 1, keywords)
 
-    def _cue(self, prompt: Record) -> Cue | None:
+    def _stub(self, prompt: Record) -> tuple[list[int], list[int]]:
+        "The tokens of `prompt` with a one-letter answer, and those that come before the answer."
         try:
             ids, labels = self._encode(prompt.messages, "x", prompt.keywords)
-            lead = _unlabelled(ids, labels)[0]
+            return ids, _unlabelled(ids, labels)[0]
         except DataError as error:
             raise DataError(f"{prompt.where}: {error}") from None
+
+    def _cue(self, prompt: Record) -> Cue | None:
+        ids, lead = self._stub(prompt)
         return _answer_cue(lead, room, room) if (room := self.length - len(ids)) >= 8 else None
 
     def _record(self, prompt: Record, answer: str) -> dict[str, Any]:
@@ -236,7 +252,9 @@ class Answerer(Author):
             yield record, len(ids)
 
     def stand_in(self) -> list[dict[str, Any]]:
-        return list(map(self._record, islice(filter(self._cue, self.prompts), 256), self._filler()))
+        cues = ((prompt, cue) for prompt in self.prompts if (cue := self._cue(prompt)))
+        pairs = zip(islice(cues, 256), self._fillers(), strict=False)
+        return [self._record(prompt, self._cut(text, cue.most)) for (prompt, cue), text in pairs]
 
 # %% ../../nbs/api/generation/authors.ipynb #37014e64
 def gather(

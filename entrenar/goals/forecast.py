@@ -18,8 +18,8 @@ from .outlook import Outlook
 from .pursue import WRITING, Pursue
 from ..models.loading import quiet_transformers
 from ..options.verbs import PipelineOptions
+from ..pipeline.generated import WrittenData, tokens_to_write
 from ..pipeline.opening import with_models
-from ..pipeline.written import Writing, tokens_to_write
 from ..steps import Step
 from ..steps.base import shape_of
 
@@ -71,9 +71,9 @@ def forecast(first: list[Step], pursue: Pursue, model: Any, data: Any, eval_data
     log.info("Planning, which times this model here...")
     with collect_warnings(echo=False), quiet_transformers():
         context = with_models(model, None, tokenizer, PipelineOptions.of(settings, resume=False))
-        writing = Writing(steps, context, {"data": data, "eval_data": eval_data})
-        artifact = (context := writing.stand_in()).original
-        written = tokens_to_write(steps, context) if writing.prompts else 0
+        writing = WrittenData(steps, context, {"data": data, "eval_data": eval_data})
+        artifact = (context := writing.preview()).original
+        written = tokens_to_write(steps, context) if writing.is_pending else 0
         for step in steps:
             given, context = artifact, step.enter(context)
             artifact = step.check(given, context) or given

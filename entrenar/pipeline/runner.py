@@ -28,8 +28,8 @@ from ..models.provenance import provenance
 from ..options.config import write_config
 from ..options.schema import Options, keywords_of
 from ..options.verbs import PipelineOptions
-from .asking import with_answers
 from .countdown import countdown, counting_down
+from .generated import WrittenData
 from .guard import CONFIG_FILE, check_outputs, may_replace_file, run_file, run_folder
 from .keys import CALLBACKS, METRIC, code_inputs, first_key, source_inputs, step_name
 from .opening import with_data, with_folder, with_models, with_own
@@ -37,8 +37,8 @@ from .record import assemble, hashes, opening, repeatable, run_config, side_hash
 from .results import Result, clear_work, load_result, result_of, separate
 from .resume import begin, failure, is_finished, keys_for, record_failure
 from .run import Run, become
+from .served import ServedData
 from .streaming import streaming
-from .written import Writing
 from ..report.page import write_report
 from ..report.verdict import judge
 from ..scratch import scratch_folder
@@ -207,10 +207,11 @@ def _unkeyed(steps: Sequence[Step], context: Context) -> list[StepResult]:
     return [StepResult(context.models[0], step=step, context=(context := step.enter(context))) for step in steps]
 
 
-def _rehearse(steps: Sequence[Step], context: Context) -> None:
-    "Check the steps on a stand-in for data that has yet to be written."
-    plan = _checked(_unkeyed(steps, context))
-    countdown().expect(lambda: [0, *_seconds(plan)])  # the writing has its own bar
+def _check_stand_in(steps: Sequence[Step], context: Context) -> list[StepResult]:
+    "The checked steps of a run whose data has yet to be made, so that it has no stored results."
+    plan = _checked(_unkeyed(steps, replace(context, options=replace(context.options, resume=False))))
+    countdown().expect(lambda: [0, *_seconds(plan)])  # the data has its own bar
+    return plan
 
 
 def _claim(
@@ -321,21 +322,24 @@ class Pipeline:
             claim = cache(partial(_claim, held, context, files, inputs, config))
 
             sources, beside = {"data": data, "eval_data": eval_data}, files[0] if files and not has_folder else None
-            check, written = partial(_rehearse, steps), dict[str, Any]()
-            if context.served:
-                context = with_answers(context, steps, [data, eval_data], check, claim)
-            else:
-                writing = Writing(steps, context, sources, inputs, beside)
-                context, written = with_data(context, steps, *writing.write(check, claim)), writing.record
+            stage = (ServedData if context.served else WrittenData)(steps, context, sources, inputs, beside)
+            context, checked = stage.preview(), None
+            if stage.is_pending:
+                checked = _check_stand_in(steps, context)
+                claim()
+                context = stage.generate(context)
             head = opening(self.verb, recorded, context, resumable=hasattr(settings, "resume"))
-            head["protocol"] |= {"written": written} if written else {}
+            head["protocol"] |= stage.protocol
             head["protocol"] |= _dependencies(steps, context) if out is not None else {}
 
             job = Job(replace(context, may_resume=out is not None), head, notes, inputs, outcome, has_folder)
             plan = [job.start]
             for number, step in enumerate(steps, 1):
                 plan.append(job.place(step, plan[-1], head["protocol"].get("inputs", {}).get(step_name(step, number))))
-            job.plan = _checked(plan[1:])
+            if checked is None:
+                job.plan = _checked(plan[1:])
+            else:
+                job.plan = [replace(new, artifact=old.artifact) for new, old in zip(plan[1:], checked, strict=True)]
 
             claim()
             job.finished = is_finished(head, config, context)

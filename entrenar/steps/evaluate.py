@@ -18,6 +18,7 @@ from torch import nn
 
 from ..artifact import Artifact
 from ..data.examples import Dataset
+from ..distillation.served import served_quality
 from ..evaluation.answers import answers, sample, text_scores, writing_speed
 from entrenar.evaluation.comparison import (
     Comparison,
@@ -40,7 +41,6 @@ from .aligned import quality_apart
 from .base import Cost, Step, pass_flops, shape_of
 from .context import Context
 from .scores import check_scores, scores
-from .served import served_quality
 from .untrimmed import has_only_trimmed, on_trimmed_data
 from .verification import try_model
 from ..tasks.base import Task
