@@ -47,15 +47,20 @@ class Format(ABC):
     library: ClassVar[str] = ""  # that loads it, for its card on the Hub; by default the task's
     types: ClassVar[tuple[str, ...]] = ("auto",)  # how it can store weights, the default first
     quantized_types: ClassVar[tuple[str, ...]] = ()  # those that `Quantize` prepares
-    mixes: ClassVar[tuple[str, ...]] = ()  # those that only set a size, within which calibration chooses the grids
+    mixes: ClassVar[tuple[str, ...]] = ()  # those that only set a size; a format that has one can be asked for any size
     trainable: ClassVar[Literal["weights", "scales", None]] = None  # what can learn once the model is quantized
     is_self_contained: ClassVar[bool] = False  # whether its one file needs no config and no tokenizer beside it
+    runs_in_torch: ClassVar[bool] = (
+        False  # whether it is an ordinary transformers model, which any step or scorer can load
+    )
     rounds_activations: ClassVar[bool] = False  # then `Quantize` only chooses the layers that stay in float
     block_sizes: tuple[int, ...] = ()  # pruned widths are rounded to a multiple of the first of these that suits
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
             FORMATS.add(cls.name, cls())
+
+    # What it takes
 
     def configured(self, options: Options) -> "Format":
         "The format with those of a verb's or a step's options that it takes, such as `group_size`."
@@ -80,6 +85,8 @@ class Format(ABC):
         "The types that a goal should try, the smallest first."
         return sorted(self.types, key=lambda type: self.size(artifact, type))
 
+    # The grids that it offers
+
     def slots(self, model: PreTrainedModel, type: str) -> dict[str, Slot]:
         "The tensors that are quantized in a file of this type, each with the grids that it may have."
         return {}
@@ -94,6 +101,8 @@ class Format(ABC):
             return artifact.quantization.grids
         slots = self.slots(artifact.read(), type).values()
         return {matrix.name: slot.usual.fit(matrix.weight) for slot in slots for matrix in slot.matrices}
+
+    # Its bytes
 
     @abstractmethod
     def size(self, artifact: Artifact, type: str) -> int:
@@ -112,20 +121,32 @@ class Format(ABC):
         fixed, sizes = self.fixed_size(artifact), [slot.sizes.values() for slot in slots]
         return fixed + sum(map(min, sizes)), fixed + sum(map(max, sizes))
 
-    def writing_flops(self, shape: ModelShape) -> float:
-        "The arithmetic that would take as long as writing and checking a file, to predict a run's time."
-        return 0.0
+    def stored_size(self, artifact: Artifact) -> int:
+        "The bytes that it really takes there."
+        return Path(str(artifact.location)).stat().st_size
+
+    # Writing
 
     @abstractmethod
     def write(self, artifact: Artifact, place: Path, type: str) -> dict[str, Any]:
         "Write the file or fill the folder at `place`. What it returns goes in the report."
 
-    @abstractmethod
-    def load(self, artifact: Artifact, dtype: torch.dtype | str = "auto") -> nn.Module:
-        "What was written at the artifact's location, as a module that is called like the original."
+    def writing_flops(self, shape: ModelShape) -> float:
+        "The arithmetic that would take as long as writing and checking a file, to predict a run's time."
+        return 0.0
 
     def verify(self, meant: Artifact, written: nn.Module, difference: float | None) -> None:  # noqa: B027
         "Refuse what `load` gave if it is not the model that was meant. `difference` is that of their logits, if known."
+
+    def usage(self, artifact: Artifact) -> dict[str, str]:
+        "Code for the model card, by its language, which uses the result in `path/to/this/folder`."
+        return {}
+
+    # Running
+
+    @abstractmethod
+    def load(self, artifact: Artifact, dtype: torch.dtype | str = "auto") -> nn.Module:
+        "What was written at the artifact's location, as a module that is called like the original."
 
     def open(self, path: Path, original: Artifact | None, trust: bool = False) -> Artifact | None:
         "The file or folder at `path`, whoever wrote it, if it is of this format. `original` supplies what it lacks."
@@ -167,14 +188,6 @@ class Format(ABC):
                 min(128, max(dataset.lengths)) if task.reads_text else {"pixel_values": dataset[0].pixel_values[None]}
             )
             return measure_latency(models, given, seconds=1.5 * len(models))
-
-    def usage(self, artifact: Artifact) -> dict[str, str]:
-        "Code for the model card, by its language, which uses the result in `path/to/this/folder`."
-        return {}
-
-    def stored_size(self, artifact: Artifact) -> int:
-        "The bytes that it really takes there."
-        return Path(str(artifact.location)).stat().st_size
 
 # %% ../../nbs/api/formats/base.ipynb #bc05059c
 Damage = Callable[

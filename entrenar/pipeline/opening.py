@@ -119,7 +119,7 @@ def _check_apart(context: Context, steps: Sequence[Step]) -> Artifact:
     if context.options.chat_template:
         refuse_apart(context, "chat_template", f"Drop {spell('chat_template')}: each model reads chats in its own.")
     for step in steps:
-        if not (isinstance(step, Distill | Evaluate) or (isinstance(step, Export) and step.format == "transformers")):
+        if not (isinstance(step, Distill | Evaluate) or (isinstance(step, Export) and step.target.runs_in_torch)):
             refuse_apart(context, repr(step), "Run that step on the student alone.")
     check_comparable(context.original)
     return check_comparable(context.models[0])

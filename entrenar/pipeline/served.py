@@ -154,7 +154,7 @@ def _trainer(context: Context, steps: Sequence[Step]) -> Distill:
         kind = with_article(student.task.name)
         raise ModelError(f"A server teaches only causal language models, and {student.name} is {kind} one.")
     match working:
-        case [Distill() as step, Export(format="transformers")]:
+        case [Distill() as step, Export() as export] if export.target.runs_in_torch:
             _check_options(step)
         case _:
             raise ConfigError(

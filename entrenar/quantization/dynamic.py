@@ -37,8 +37,10 @@ def rounded_input(values: Tensor) -> Tensor:
 
 
 def every_linear(model: nn.Module) -> list[LinearView]:
-    "Those of the blocks, and those of the head."
-    return [LinearView(name, one) for name, one in model.named_modules() if isinstance(one, nn.Linear | Conv1D)]
+    "Every linear layer, in the blocks and in the head."
+    return [
+        LinearView(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear | Conv1D)
+    ]
 
 
 def worth_rounding(model: nn.Module) -> list[LinearView]:

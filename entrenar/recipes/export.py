@@ -65,9 +65,8 @@ def export(
             f"Give one for {spell('out')}."
         )
     model, tokenizer = unwrapped(model, tokenizer)
-    if getattr(
-        getattr(model, "config", None), "quantization_config", None
-    ):  # once it has run, it cannot be saved as it was
+    # Once a quantized model has run, it cannot be saved as it was.
+    if getattr(getattr(model, "config", None), "quantization_config", None):
         raise ModelError("A quantized model is exported from its files. Give its folder, not the loaded model.")
     artifact, path = Artifact.of(model, tokenizer, settings.trust_remote_code), Path(out).expanduser()
     steps = export_steps(
@@ -89,7 +88,7 @@ def export(
 # %% ../../nbs/api/recipes/export.ipynb #a15cbd0b
 def _only_rounds(artifact: Artifact, settings: ExportOptions, has_data: bool) -> bool:
     target = FORMATS[settings.format]
-    if target.rounds_activations or settings.size or settings.steps:
+    if target.rounds_activations or settings.steps or settings.type not in target.quantized_types:
         return False
     if getattr(artifact.config, "quantization_config", None):
         return True

@@ -120,7 +120,7 @@ def measure(artifacts: Mapping[str, Artifact], context: Context, brief: bool = F
         if not context.is_main:
             return {}
         findings += [*(evaluator(comparison) for evaluator in writing), scores(artifacts, context, comparison)]
-    if result.format != "transformers":
+    if not FORMATS[result.format].runs_in_torch:
         findings.append(_steady(_runtime_speeds(artifacts, context)))
     elif not brief:
         with comparing(artifacts, context, is_timed=True) as (comparison, _):
@@ -169,7 +169,7 @@ class Evaluate(Step):
     brief: bool = False  # no timings in torch, and no sample; and it does without data
 
     def check(self, artifact: Artifact, context: Context) -> None:
-        if not self.brief and artifact.format == "transformers":
+        if not self.brief and FORMATS[artifact.format].runs_in_torch:
             try_model(artifact, context)
         check_scores(artifact, context)
 
@@ -198,7 +198,9 @@ class Evaluate(Step):
         )
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
-        is_plain = artifact.format == "transformers" and not (context.untrimmed or context.translator or context.served)
+        is_plain = FORMATS[artifact.format].runs_in_torch and not (
+            context.untrimmed or context.translator or context.served
+        )
         context = context if is_plain and context.evaluation else replace(context, ranks=ALONE)
         if not context.is_main and context.ranks.count == 1:
             return artifact, {}

@@ -83,7 +83,7 @@ def check_scores(artifact: Artifact, context: Context) -> None:
     "Refuse a metric or a task that cannot run."
     if context.options.tasks and not context.options.evaluate:
         raise ConfigError(f"Give {spell('tasks')} or {spell('evaluate', False)}, not both.")
-    if artifact.location and artifact.format != "transformers" and (context.metric or context.options.tasks):
+    if artifact.location and not FORMATS[artifact.format].runs_in_torch and (context.metric or context.options.tasks):
         FORMATS[artifact.format].load(artifact)  # anyone's file may run in its runtime, and not load in torch
     if context.metric and not (context.splits and context.data.is_stand_in):
         original = context.original
@@ -114,7 +114,7 @@ def scores(artifacts: Mapping[str, Artifact], context: Context, comparison: Comp
     findings: Findings = {}
     for key, runnable in comparison.models.items() if context.metric or context.options.tasks else ():
         artifact = context.untrimmed.original if context.untrimmed and key == "before" else artifacts[key]
-        is_torch = hasattr(runnable.model, "save_pretrained") or artifact.format == "transformers"
+        is_torch = hasattr(runnable.model, "save_pretrained") or FORMATS[artifact.format].runs_in_torch
         model = runnable.model if is_torch else FORMATS[artifact.format].load(artifact).to(device_of(runnable.model))
         findings[key] = own_score(model, artifact.tokenizer, context)
         if key != "before_training":
