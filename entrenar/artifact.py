@@ -7,7 +7,7 @@ __all__ = ['Maker', 'Artifact']
 
 # %% ../nbs/api/artifact.ipynb #4ab84e47
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -123,6 +123,12 @@ class _Stored:
             ]
         return held[0]
 
+    def read_with(self, reader: Callable[[str, PretrainedConfig], PreTrainedModel]) -> PreTrainedModel:
+        "As `read`, for a file that its format's `reader` decodes. That is done once."
+        if self.format not in self._models:
+            self._models[self.format] = reader(str(self.location), self.config)
+        return self._models[self.format]
+
     def take(self, dtype: torch.dtype | str | None = None, paged: bool = False) -> PreTrainedModel:
         "The model, on the CPU, to change as you like. For work on a block at a time, let it be `paged`."
         own_weights(model := self.read(dtype).cpu().requires_grad_(True), in_files=paged)
@@ -141,7 +147,8 @@ class _Stored:
     @cached_property
     def folder(self) -> Path:
         "Where its files are. Those of the Hub are fetched."
-        return model_folder(str(self.location), self.trust)
+        place = Path(str(self.location))
+        return place.parent if place.is_file() else model_folder(str(self.location), self.trust)
 
     @cached_property
     def fingerprint(self) -> str:

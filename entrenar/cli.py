@@ -140,7 +140,7 @@ VERBS = {
         [f"{_CHAT} --size 92MB --out small.gguf", f"{_EMBEDDER} --format onnx --out served"],
     ),
     "evaluate": Verb(
-        "Measure a model, alone or against another.",
+        "Measure models, GGUF files or ONNX folders, alone or against their original.",
         verbs.EvaluateOptions,
         [
             Argument("against", "MODEL", "The original, to compare with."),
@@ -148,7 +148,8 @@ VERBS = {
             _EVAL_DATA._replace(help="The same as --data, under the name that other verbs use."),
         ],
         "against data tasks max_windows seq_len device",
-        ["small --data texts.txt", f"small --against {_CHAT}"],
+        ["small --data texts.txt", f"ours.gguf theirs.gguf --against {_CHAT}"],
+        several=True,
     ),
     "compare": Verb(
         "Put finished runs side by side.",

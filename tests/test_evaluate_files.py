@@ -1,17 +1,26 @@
 """Files are measured in their own runtimes, be they ours or anyone's."""
 
+import json
 import os
 import shutil
 import signal
+import subprocess
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
+import onnx
 import psutil
 import pytest
 import torch
+from transformers import AutoModel, AutoTokenizer
 
 import entrenar
-from entrenar.testing import sample_text, save_tiny, tiny_model, tiny_tokenizer
+from entrenar.cli import main
+from entrenar.errors import ModelError
+from entrenar.formats.gguf_file import read_gguf
+from entrenar.steps import Export, TakeBlocks
+from entrenar.testing import sample_text, save_tiny, tiny_model, tiny_tokenizer, trained_tokenizer
 
 needs_llama_cpp = pytest.mark.skipif(
     not shutil.which("llama-server") and os.environ.get("ENTRENAR_REQUIRE_LLAMA_CPP") != "1",
@@ -100,3 +109,88 @@ def test_a_killed_run_leaves_no_server():
     os.kill(child, signal.SIGKILL)
     os.waitpid(child, 0)
     assert running and not psutil.wait_procs(running, timeout=10)[1]
+
+
+def evaluated(capsys, *arguments):
+    Path("lines.txt").write_text("\n".join(LINES))
+    assert main(["evaluate", *arguments, "--json", "--max-windows", "2", "--data", "lines.txt"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+@needs_llama_cpp
+def test_files_that_llama_cpp_quantized_stand_beside_a_packed_folder(capsys):
+    model = save_tiny("model", initializer_range=0.1, hidden_size=64, intermediate_size=128)
+    entrenar.export(model, out="f16.gguf", type="f16", evaluate=False)
+    for type in "q8_0", "q4_1":
+        subprocess.run(["llama-quantize", "f16.gguf", f"{type}.gguf", type], check=True, capture_output=True)
+    packed = entrenar.quantize(model, LINES, "packed", bits=4, method="rtn", group_size=32, max_windows=2)
+
+    runs = evaluated(capsys, "q8_0.gguf", "q4_1.gguf", "packed", "--against", "model")["runs"]
+    fine, coarse, ours = (runs[name]["after"] for name in ("q8_0.gguf", "q4_1.gguf", "packed"))
+    assert 0 < 10 * fine["kl"] < coarse["kl"] and coarse["bytes"] == Path("q4_1.gguf").stat().st_size
+    assert ours["prose_kl"] == pytest.approx(packed.report["after"]["prose_kl"], rel=1e-4)
+    assert len({report["protocol"]["tokens"] for report in runs.values()}) == 1
+
+
+@needs_llama_cpp
+def test_a_pruned_file_needs_its_folder_or_llama_cpp(capsys, monkeypatch):
+    steps = [TakeBlocks(student_layers=2), Export(format="gguf")]
+    made = entrenar.Pipeline(steps).run(save_tiny("model", initializer_range=0.1), LINES, "run", max_windows=2).report
+    shutil.copyfile("run/model.gguf", "alone.gguf")
+    for name in "run", "alone.gguf":
+        after = evaluated(capsys, name, "--against", "model")["after"]
+        assert after["prose_kl"] == pytest.approx(made["after"]["prose_kl"], rel=1e-3)
+        assert after["parameters"] == tiny_model(num_hidden_layers=2).num_parameters()
+    assert "kl" not in evaluated(capsys, "run")["after"]
+
+    monkeypatch.setenv("PATH", "")
+    assert "simulated" in evaluated(capsys, "run", "--against", "model")["protocol"]
+    with pytest.raises(ModelError, match=r"needs llama\.cpp to run"):
+        entrenar.evaluate("alone.gguf", LINES, against="model")
+
+
+def test_a_file_that_cannot_be_compared_is_refused():
+    entrenar.export(model := save_tiny("model"), out="m.gguf", type="f16", evaluate=False)
+    tiny_model(vocab_size=600).save_pretrained("other")
+    trained_tokenizer("WordPiece").save_pretrained("other")
+    Path("cut.gguf").write_bytes(Path("m.gguf").read_bytes()[:3000])
+    for file, against, message in [
+        ("m.gguf", None, "original's tokenizer"),
+        ("m.gguf", "other", "with the tokens of other"),
+        ("cut.gguf", model, "as GGUF"),
+        (".", model, "holds 2 GGUF files"),
+    ]:
+        with pytest.raises(ModelError, match=message):
+            entrenar.evaluate(file, LINES, against=against)
+
+
+def test_a_written_file_is_read_once(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr("entrenar.formats.gguf_file.read_gguf", reading := Mock(wraps=read_gguf))
+    report = entrenar.export(save_tiny("model"), LINES, "m.gguf", type="q8_0", method="rtn", max_windows=1).report
+    assert report["after"]["kl"] > 0 and reading.call_count == 1
+
+
+def test_an_onnx_file_that_onnxruntime_quantized_is_measured_in_it(capsys):
+    from onnxruntime import InferenceSession
+    from onnxruntime.quantization import quantize_dynamic
+
+    original = save_tiny("model", "bert", "embedding", initializer_range=0.3, num_hidden_layers=1)
+    entrenar.export(original, out="ours", format="onnx", type="f32", evaluate=False)
+    Path("theirs").mkdir()
+    shutil.copy("model/config.json", "theirs")
+    graph = onnx.load("ours/onnx/model.onnx")
+    del graph.graph.value_info[:]
+    quantize_dynamic(graph, "theirs/model_int8.onnx")
+
+    runs = evaluated(capsys, "ours", "theirs", "--against", "model")["runs"]
+    tokenizer, model, cosines = AutoTokenizer.from_pretrained(original), AutoModel.from_pretrained(original), []
+    session = InferenceSession("theirs/model_int8.onnx")
+    for line in LINES:
+        inputs = tokenizer(line, return_tensors="pt")
+        (states, *_) = session.run(None, {port.name: inputs[port.name].numpy() for port in session.get_inputs()})
+        cosines.append(torch.cosine_similarity(torch.tensor(states).mean(1), model(**inputs)[0].mean(1)).item())
+    report = entrenar.evaluate("theirs/model_int8.onnx", LINES, against=original, batch_size=1).report
+    assert 1 - report["after"]["cosine"] == pytest.approx(1 - sum(cosines) / len(cosines), rel=0.02)
+    assert runs["theirs"]["after"]["cosine"] < runs["ours"]["after"]["cosine"] == pytest.approx(1, abs=1e-6)
+    assert report["after"]["bytes"] == Path("theirs/model_int8.onnx").stat().st_size

@@ -280,7 +280,7 @@ class GGUF(RunsInLlamaCpp):
         return code
 
     def load(self, artifact: Artifact, dtype: torch.dtype | str = "auto") -> PreTrainedModel:
-        return read_gguf(str(artifact.location), artifact.config)
+        return artifact.read_with(read_gguf)
 
     def verify(self, meant: Artifact, written: nn.Module, difference: float | None) -> None:
         # Few bits can move the logits as far as a fault would, but even two move a tensor by only about a third.

@@ -153,7 +153,7 @@ def verify(meant: Artifact, written: Artifact, context: Context) -> None:
     with failing_as("The model that was written does not load and run, so it is not kept"):
         model = stored.load(written)
         is_plain, examples = base_of(model) is model, context.evaluation
-        if examples is None and meant.answers is None and meant.parent:
+        if streams := examples is None and meant.answers is None and meant.parent:
             _let_go_of_blocks(model)
         found = check_finite(model, task, tokens, "The model that was written")
         found = found if is_plain else probe_logits(base_of(model), task, tokens)  # as it is without its prefix
@@ -162,7 +162,7 @@ def verify(meant: Artifact, written: Artifact, context: Context) -> None:
         if examples:
             _generate(model, task, tokens)
     stored.verify(meant, model, None if meant.answers is None else difference(found, meant.answers))
-    if examples is None:
+    if streams:
         written.release()
 
 # %% ../../nbs/api/steps/verification.ipynb #cde6553c
