@@ -61,11 +61,11 @@ def probe_logits(model: nn.Module, task: Task, tokens: Tensor) -> Tensor:
     )
 
 
-def difference(found: Tensor, meant: Tensor) -> float:
+def difference(logits: Tensor, meant: Tensor) -> float:
     "The distance between two answers relative to their size, at the median position: one expert may flip by rounding."
-    if found.shape != meant.shape:
+    if logits.shape != meant.shape:
         return math.inf
-    return float(((found - meant).norm(dim=1) / meant.norm(dim=1).clamp(min=1e-3)).median())
+    return float(((logits - meant).norm(dim=1) / meant.norm(dim=1).clamp(min=1e-3)).median())
 
 # %% ../../nbs/api/steps/verification.ipynb #028356bf
 @contextmanager
@@ -85,8 +85,8 @@ def check_finite(model: nn.Module, task: Task, tokens: Tensor, subject: str) -> 
     "The model's answers, or an error that names the first module whose output is not finite."
     broken: list[str] = []
     with _watching(model, lambda name, output: None if output.isfinite().all() else broken.append(name)):
-        found = probe_logits(model, task, tokens)
-    if not found.isfinite().all():
+        logits = probe_logits(model, task, tokens)
+    if not logits.isfinite().all():
         dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
         fix = (
             f"float16 ends at 65,504. Pass {spell('dtype', 'bfloat16')}."
@@ -96,7 +96,7 @@ def check_finite(model: nn.Module, task: Task, tokens: Tensor, subject: str) -> 
         raise NumericalError(
             f"{subject} gives NaN or infinity in {dtype}, first in {next(iter(broken), 'its head')}. {fix}"
         )
-    return found
+    return logits
 
 
 def most_extreme(model: nn.Module, task: Task, examples: Dataset) -> Tensor:
@@ -155,13 +155,13 @@ def verify(meant: Artifact, written: Artifact, context: Context) -> None:
         is_plain, examples = base_of(model) is model, context.evaluation
         if streams := examples is None and meant.answers is None and meant.parent:
             _let_go_of_blocks(model)
-        found = check_finite(model, task, tokens, "The model that was written")
-        found = found if is_plain else probe_logits(base_of(model), task, tokens)  # as it is without its prefix
+        logits = check_finite(model, task, tokens, "The model that was written")
+        logits = logits if is_plain else probe_logits(base_of(model), task, tokens)  # as it is without its prefix
         if examples and next(model.parameters()).dtype == torch.float16:
             check_finite(model, task, most_extreme(model, task, examples), "The model that was written")
         if examples:
             _generate(model, task, tokens)
-    stored.verify(meant, model, None if meant.answers is None else difference(found, meant.answers))
+    stored.verify(meant, model, None if meant.answers is None else difference(logits, meant.answers))
     if streams:
         written.release()
 
