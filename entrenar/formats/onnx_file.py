@@ -10,6 +10,7 @@ import shutil
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from transformers import PreTrainedModel
@@ -52,6 +53,7 @@ outputs = session.run(None, {{given.name: inputs[given.name] for given in sessio
 _POOLING = """
 # outputs[0] has a vector for each token. For a text's vector, apply the pooling and the later modules that
 # modules.json lists, or else take the mean. Any prompt in config_sentence_transformers.json goes before the text."""
+_REHEARSED = WeakSet[Artifact]()  # a goal checks each of its attempts
 _PAIRS = ("text-ranking", "question-answering")
 
 
@@ -91,7 +93,9 @@ class ONNX(RunsInOnnxRuntime):
             )
 
     def rehearse(self, original: Artifact) -> None:
-        original_graph(original, LONGEST_CHECK)
+        if original not in _REHEARSED:
+            original_graph(original, LONGEST_CHECK)
+            _REHEARSED.add(original)
 
     def goal_types(self, artifact: Artifact, for_speed: bool) -> list[str]:
         return ["int8"] if for_speed else ["int8", "f32"]
@@ -114,12 +118,13 @@ class ONNX(RunsInOnnxRuntime):
 
     def write(self, artifact: Artifact, place: Path, type: str) -> dict[str, Any]:
         float_layers = artifact.quantization.details.get("float_layers", ()) if artifact.quantization else ()
+        longest = LONGEST_CHECK if artifact.location else 100  # a model that was never saved is only there to be timed
         with writing(place):
             place.parent.mkdir(exist_ok=True)
             if type == "f32":
-                write_graph(_fresh(artifact), artifact.task, place)
+                write_graph(_fresh(artifact), artifact.task, place, longest)
                 return {"type": type}
-            counts = write_int8(_fresh(artifact), artifact.task, place, float_layers)
+            counts = write_int8(_fresh(artifact), artifact.task, place, float_layers, longest)
             if place.match(self.file_name):  # transformers.js looks for 8 bits under this name
                 shutil.copyfile(place, place.with_stem("model_quantized"))
         return {"type": type} | counts
@@ -139,7 +144,7 @@ class ONNX(RunsInOnnxRuntime):
             log.warning(f"The original is timed in torch alone. {error}")
         timing = {"runtime": f"onnxruntime {version('onnxruntime')}", "threads": torch.get_num_threads()}
         timing |= {"examples": sum(map(len, groups)), "batch_size": len(groups[0])}
-        found: dict[str, dict[str, Any]] = {"before": {}, "after": {}, "protocol": {"timing": timing}}
+        figures: dict[str, dict[str, Any]] = {"before": {}, "after": {}, "protocol": {"timing": timing}}
         for (key, name), seconds in zip(work, seconds_for(list(work.values())), strict=True):
-            found[key][name] = derived(lambda time: timing["examples"] / time, seconds)
-        return found
+            figures[key][name] = derived(lambda time: timing["examples"] / time, seconds)
+        return figures

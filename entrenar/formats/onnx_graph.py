@@ -10,6 +10,7 @@ import copy
 import inspect
 import io
 import logging
+import math
 import os
 import sys
 import warnings
@@ -27,6 +28,7 @@ from transformers import PreTrainedModel
 from ..errors import ModelError, require
 from .onnx_runtime import OnnxModel
 from ..models.loading import context_length, pad_id
+from ..models.memory import available_memory
 from ..quantization.dynamic import every_linear, worth_rounding
 from ..scratch import Scratch
 from ..tasks.base import Task
@@ -151,7 +153,9 @@ def write_graph(
     "Write the model as a graph whose outputs are the tensors that it returns, or refuse it."
     for module in ("onnx", "onnxruntime", "onnxscript"):
         require(module, "onnx")
-    longest = min(longest, context_length(model.config) or 2048)
+    attention = 6 * 4 * getattr(model.config, "num_attention_heads", 1)  # a few copies of each score, in float32
+    room = math.isqrt(available_memory(torch.device("cpu")) // attention)
+    longest = min(longest, context_length(model.config) or 2048, max(room, 512))
     checks = [example_inputs(model, task, *shape) for shape in ((1, longest), (2, min(longest, 100)), (3, 5))]
     with quiet_exporters():
         answers: list[dict[str, Tensor]] = []
@@ -212,13 +216,15 @@ def _keep_norms_apart(model: nn.Module) -> None:
         norm.register_forward_hook(lambda _, args, output: output.squeeze(0))
 
 
-def write_int8(model: PreTrainedModel, task: Task, file: Path, float_layers: Collection[str] = ()) -> dict[str, int]:
+def write_int8(
+    model: PreTrainedModel, task: Task, file: Path, float_layers: Collection[str] = (), longest: int = LONGEST_CHECK
+) -> dict[str, int]:
     "Write a `traceable` model, which is changed. Returns how many products and tables the file has in int8."
     onnx, quantization = require("onnx", "onnx"), require("onnxruntime.quantization", "onnx")
     for name, table in large_tables(model).items():
         model.set_submodule(name, Int8Embedding(table))
     _keep_norms_apart(model)
-    write_graph(model, task, source := (scratch := Scratch()).path / "float.onnx")
+    write_graph(model, task, source := (scratch := Scratch()).path / "float.onnx", longest)
     rounded = {layer.name for layer in worth_rounding(model)}.difference(float_layers)
     kept = [layer.weight for layer in every_linear(model) if layer.name not in rounded]
     with quiet_exporters():
