@@ -2,7 +2,7 @@
 
     python benchmarks/streaming.py --blocks 128 256 --work streaming
 
-A block has 11.8 million parameters. Each command is given half of the file as --max-memory, and its peak is the resident size
+A block has 11.8 million parameters. A command's peak is the resident size
 that the system reports, libraries and mapped files included.
 """
 
@@ -65,7 +65,7 @@ def main() -> None:
         size = save_random(places["model"], blocks)
         places["text"].write_text(sample_text(), "utf-8")
         for verb in args.verbs:
-            peak, seconds = in_own_process(peak_of, f"{COMMANDS[verb].format(**places)} --max-memory {size // 2}")
+            peak, seconds = in_own_process(peak_of, COMMANDS[verb].format(**places))
             rows.append([verb, blocks, f"{size / 1e6:,.0f}", f"{peak / 1e6:,.0f}", f"{seconds:.0f}"])
             print(*rows[-1], flush=True)
             shutil.rmtree(places["out"])

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/api/pipeline/streaming.ipynb #b3f3a668
 import shutil
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
@@ -46,12 +46,5 @@ def streaming(steps: Sequence[Step], context: Context, out: Path, has_data: bool
             f"One block of {name} at work takes about {format_bytes(needs.card)}, and {device} has "
             f"{format_bytes(free)} free. Should it run out, use {spell('device', 'cpu')}."
         )
-    if sum(needs.held.values()) <= budget or not can_stream(steps, has_data):
-        _check_disk(folder, disk, f"What is made of {name} must be saved.")
-        return nullcontext()
-    cause = f"{name} does not fit in {format_bytes(budget)} of memory, so it"
-    _check_disk(folder, disk + needs.paging, f"{cause} must wait on disk.")
-    log.info(f"{cause} is streamed from disk.")
-    if (least := sum(needs.streamed.values())) > budget:
-        log.warning(f"Even streamed, {name} takes about {format_bytes(least)}, which is more than it has been given.")
+    _check_disk(folder, disk, f"What is made of {name} must be saved.")
     return paging(folder, budget)

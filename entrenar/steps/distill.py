@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ..artifact import Artifact
 from ..console import collect_warnings, format_bytes, log
@@ -160,15 +161,16 @@ class Distill(_Lessons):
         try_training(self, trainer_config(self.settings(context), context.window, None), artifact, context, train)
         return artifact.planned()
 
-    def schedules(self, artifact: Artifact, context: Context) -> list[ScheduledPruning]:
+    def schedules(self, model: PreTrainedModel, artifact: Artifact, context: Context) -> list[ScheduledPruning]:
         "The pruning that the step before has left to be done during training."
         if not isinstance(earlier := artifact.made_by, Prune) or earlier.schedule == "one-shot":
             return []
-        return [ScheduledPruning(artifact.read(), earlier.batches(artifact, context), earlier, context.device)]
+        return [ScheduledPruning(model, earlier.batches(artifact, context), earlier, context.device)]
 
     def trainer(self, artifact: Artifact, context: Context, validates: bool, fidelity: Fidelity) -> DistillationTrainer:
         "The trainer, with its student, its teacher and its callbacks."
-        schedules, model, device = self.schedules(artifact, context), artifact.take(), context.device
+        model, device = artifact.take(), context.device
+        schedules = self.schedules(model, artifact, context)
         masks = {} if self.finetune == "prefix" else _masks(model, artifact, schedules)
         callbacks: list[object] = [*schedules, *context.callbacks]
         callbacks += [HoldMasks(masks)] if masks and self.finetune == "full" else []

@@ -127,4 +127,4 @@ class TrimVocabulary(Step, Options):
         found = {"tokens": kept, "tokens_before": count, "longer_by": new_length / length - 1}
         found |= {"unknown": unknown, "unknown_before": was_unknown, "held_out_tokens": new_length}
         artifact = context.fitted(artifact)
-        return artifact.changed(artifact.take()), {"vocabulary": found}
+        return artifact.changed(artifact.take(paged=True)), {"vocabulary": found}

@@ -1,4 +1,6 @@
-"""A run that streams gives the files of one that fits in memory, and resumes at the block where it was cut off."""
+"""A run keeps its tensors in files. It gives the files of one that holds them in memory, and resumes at its last block."""
+
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -28,8 +30,15 @@ JOBS = {
 
 def saved(folder, family):
     tiny_model(family).bfloat16().save_pretrained(folder, max_shard_size="30KB")
-    tiny_tokenizer().save_pretrained(folder)
+    (tokenizer := tiny_tokenizer()).chat_template = None  # whose report has no answers to write
+    tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def in_memory(verb, *given, **options):
+    with patch("entrenar.models.paging._pager") as pager:
+        pager.get.return_value = None
+        return verb(*given, **options)
 
 
 def assert_same(first, second):
@@ -45,36 +54,37 @@ def assert_same(first, second):
 @pytest.mark.parametrize(
     ("job", "family"), [*((job, "llama") for job in JOBS), ("4 bits", "mixtral"), ("sparse", "gpt2")]
 )
-def test_streamed_and_resumed_equals_held(job, family, tmp_path, monkeypatch):
+def test_paged_and_resumed_equals_held(job, family, tmp_path, monkeypatch):
     (verb, options), model, text = JOBS[job], saved(tmp_path / "model", family), TEXT
-    held, save, finished = verb(model, text, tmp_path / "held", **options, **SHORT), FinishedBlocks.save, []
+    held, save, finished = in_memory(verb, model, text, tmp_path / "held", **options, **SHORT), FinishedBlocks.save, []
 
     def cut_off_after_two(self, index, block):
         save(self, index, block)
-        finished.append(index)
+        finished.extend([index] if self.folder else [])
         if len(finished) == 2:
             raise KeyboardInterrupt
 
     if job != "structured":  # which resumes by steps
         monkeypatch.setattr(FinishedBlocks, "save", cut_off_after_two)
         with pytest.raises(KeyboardInterrupt):
-            verb(model, text, tmp_path / "streamed", **options, **SHORT, **SMALL)
-    streamed = verb(model, text, tmp_path / "streamed", resume=True, **options, **SHORT, **SMALL)
+            verb(model, text, tmp_path / "paged", **options, **SHORT, **SMALL)
+    paged = verb(model, text, tmp_path / "paged", resume=True, **options, **SHORT, **SMALL)
 
     assert finished == ([] if job == "structured" else [0, 1, 2, 3])
-    assert_same(held, streamed)
-    assert streamed.report["after"]["kl"] == pytest.approx(held.report["after"]["kl"], rel=1e-4)
+    assert_same(held, paged)
+    assert paged.report["after"]["kl"] == pytest.approx(held.report["after"]["kl"], rel=1e-4)
     if job != "gguf":
-        ours, theirs = (run.report.get("quantization") or run.report["pruning"]["details"] for run in (streamed, held))
+        ours, theirs = (run.report.get("quantization") or run.report["pruning"]["details"] for run in (paged, held))
         assert list(ours["layer_errors"].items()) == list(theirs["layer_errors"].items())
-    assert not list(streamed.folder.glob("checkpoints/*/blocks"))
+    assert not list(paged.folder.glob("checkpoints/*/blocks"))
 
 
-def test_evaluate_and_export_stream(tmp_path):
+def test_evaluate_and_export_are_paged(tmp_path):
     model, other = saved(tmp_path / "model", "llama"), saved(tmp_path / "other", "qwen2")
-    held, streamed = (entrenar.evaluate(other, TEXT, against=model, **SHORT, **own) for own in ({}, SMALL))
-    assert streamed.report["after"]["kl"] == pytest.approx(held.report["after"]["kl"], rel=1e-5)
+    held = in_memory(entrenar.evaluate, other, TEXT, against=model, **SHORT)
+    paged = entrenar.evaluate(other, TEXT, against=model, **SHORT, **SMALL)
+    assert paged.report["after"]["kl"] == pytest.approx(held.report["after"]["kl"], rel=1e-5)
 
-    for folder, own in (("held", {}), ("streamed", SMALL)):
-        entrenar.export(model, out=tmp_path / folder / "model.gguf", **own)
-    assert (tmp_path / "held/model.gguf").read_bytes() == (tmp_path / "streamed/model.gguf").read_bytes()
+    in_memory(entrenar.export, model, out=tmp_path / "held/model.gguf", method="rtn")
+    entrenar.export(model, out=tmp_path / "paged/model.gguf", method="rtn", **SMALL)
+    assert (tmp_path / "held/model.gguf").read_bytes() == (tmp_path / "paged/model.gguf").read_bytes()
