@@ -65,13 +65,13 @@ def test_a_task_from_outside_may_take_the_name_of_ours(monkeypatch):
     monkeypatch.setitem(vars(TASKS), "members", dict(TASKS.members))
 
     class Reranking(Classification):
-        name, reads_labels, metrics = "reranking", False, {"relevant": "share judged relevant"}
+        name, metrics = "reranking", {"relevant": "share judged relevant"}
 
         @classmethod
         def matches(cls, config, architecture):
             return super().matches(config, architecture) and config.num_labels == 1
 
-        def logits(self, output):
+        def read_output(self, output, inputs):
             return torch.nn.functional.pad(output.logits, (1, 0))
 
         def score(self, ours, targets):
