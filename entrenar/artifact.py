@@ -114,6 +114,8 @@ class _Stored:
         wanted = dtype or self.dtype
         wanted = self.config.dtype or wanted if wanted == "auto" else getattr(torch, str(wanted).removeprefix("torch."))
         held = [model for asked, model in self._models.items() if wanted in (asked, model.dtype)]
+        if not held and self.location is None and self._models:  # there are no files to read it from
+            held = [self._models.setdefault(wanted, self._models.popitem()[1].to(wanted))]
         if not held:
             self.release()
             held = [

@@ -52,7 +52,7 @@ _collectors: list[tuple[list[str], bool]] = []  # the messages and the `echo` of
 
 # %% ../nbs/api/console.ipynb #2cbbc449
 # Given the seconds that a progress bar has left, a run says how long it has left in all.
-outlook: ContextVar[Callable[[float], str]] = ContextVar("outlook", default=lambda seconds: "")
+time_left: ContextVar[Callable[[float], str]] = ContextVar("time_left", default=lambda seconds: "")
 
 # %% ../nbs/api/console.ipynb #b79aa02c
 class _Log(logging.LoggerAdapter):
@@ -94,15 +94,15 @@ class Progress:
         "Count `count` more items as done, and show `status` beside them."
         self.done += count
         if self._bar is not None:
-            self._bar.set_postfix_str(self._with_outlook(status), refresh=False)
+            self._bar.set_postfix_str(self._with_time_left(status), refresh=False)
             self._bar.update(count)
         elif time.monotonic() - self._last_line >= self.line_every:
             self._last_line = time.monotonic()
-            log.info(f"{self.description} {self.done}/{self.total or '?'} {self._with_outlook(status)}".rstrip())
+            log.info(f"{self.description} {self.done}/{self.total or '?'} {self._with_time_left(status)}".rstrip())
 
-    def _with_outlook(self, status: str) -> str:
+    def _with_time_left(self, status: str) -> str:
         left = (time.monotonic() - self._began) * max((self.total or 0) - self.done, 0) / max(self.done, 1)
-        return f"{status} ({words})".lstrip() if (words := outlook.get()(left)) else status
+        return f"{status} ({words})".lstrip() if (words := time_left.get()(left)) else status
 
     def close(self) -> None:
         "Remove the bar."

@@ -1,19 +1,25 @@
 """Goals, from the call to the saved file. Times are pretended, so that no test depends on the machine's speed."""
 
 import json
+import random
 import shutil
 from unittest.mock import patch
 
 import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import entrenar
 from entrenar.cli import main
 from entrenar.errors import GoalError
 from entrenar.evaluation.cost import weight_bytes
-from entrenar.formats.base import FORMATS
+from entrenar.evaluation.prose import prose_examples
+from entrenar.formats.base import FORMATS, Format
 from entrenar.models.anatomy import block_parameters
 from entrenar.models.memory import empty_model
+from entrenar.steps.evaluate import compare_artifacts
 from entrenar.testing import sample_text, save_tiny, tiny_model, tiny_tokenizer, trained_tokenizer
 
 TEXT = [sample_text(8000)]
@@ -86,7 +92,7 @@ def test_a_missed_goal_exits_2_and_keeps_the_model(llama, tmp_path, capsys):
     flags = [word for name, value in QUICK.items() for word in (f"--{name.replace('_', '-')}", str(value))]
 
     def seconds(artifacts, *_):  # the real file is slower than its stand-ins
-        return [9 if "attempt" in str(one.location) else one.config.num_hidden_layers for one in artifacts]
+        return [9 if str(tmp_path / "o") in str(one.location) else one.config.num_hidden_layers for one in artifacts]
 
     with patch.object(FORMATS["transformers"], "times", seconds):
         assert (
@@ -106,7 +112,7 @@ def test_an_interrupted_search_resumes_to_the_same_file_and_its_config_repeats_i
     options = {"size": "36kB", "format": "gguf", **QUICK}
     with pytest.raises(KeyboardInterrupt):
         entrenar.compress(llama, text, tmp_path / "cut", callbacks=[Interrupt()], **options)
-    with patch("entrenar.goals.pursue.with_damages", side_effect=AssertionError("the trials were run again")):
+    with patch("entrenar.goals.search.run_trials", side_effect=AssertionError("the trials were run again")):
         entrenar.compress(llama, text, tmp_path / "cut", resume=True, **options)
     assert main(["compress", "--config", str(tmp_path / "cut/run_config.yaml"), "--out", str(tmp_path / "whole")]) == 0
     first, second = ((tmp_path / name / "model.gguf").read_bytes() for name in ("cut", "whole"))
@@ -118,7 +124,7 @@ def test_an_interrupted_search_resumes_to_the_same_file_and_its_config_repeats_i
 def test_time_sizes_the_training(llama):
     def steps(time):
         options = {name: value for name, value in QUICK.items() if name != "steps"}
-        with patch("entrenar.goals.pursue.measure_pace", return_value=2e-5):
+        with patch("entrenar.pipeline.clock.measure_pace", return_value=(2e-5, 1e-11)):
             return entrenar.compress(llama, TEXT, keep=0.6, time=time, **options).report["training"]["steps"]
 
     assert 4 <= steps("20h") < steps("30h") < 200
@@ -128,7 +134,7 @@ def test_a_trimmed_vocabulary_counts_towards_a_size():
     tokenizer = trained_tokenizer("BPE")
     model, text = (
         tiny_model("gpt2", vocab_size=len(tokenizer), num_hidden_layers=2),
-        ["the name of the value is the name. " * 200],
+        [" ".join(random.Random(0).choices(["the", "name", "of", "value", "is", "a", "name."], k=1600))],
     )
     with pytest.raises(GoalError, match="add trim_vocabulary=True"):
         entrenar.compress(model, text, tokenizer=tokenizer, size="50kB", **QUICK)
@@ -177,3 +183,67 @@ def test_a_type_binds_a_goal_even_if_it_is_the_formats_default(llama):
         run = entrenar.compress(llama, TEXT, speedup=1.5, format="gguf", type="q8_0", **QUICK)
     assert all("q8_0" in row["words"] for row in run.report["goal"]["candidates"])
     assert run.report["export"]["type"] == "q8_0"
+
+
+@pytest.fixture
+def own_format():
+    "A format from outside the package: float16, or int8 with a scale for each row. Its `size` forgets the header."
+
+    def build(config):
+        return getattr(transformers, config.architectures[0])(config)
+
+    def pack(model, type):
+        tensors = {name: weight.detach().half() for name, weight in model.named_parameters()}
+        for name, weight in model.named_parameters():
+            if type == "int8" and weight.ndim == 2:
+                scale = weight.detach().abs().amax(1, keepdim=True).clamp(min=1e-8) / 127
+                tensors |= {name: (weight.detach() / scale).round().to(torch.int8), f"{name}.scale": scale}
+        return tensors
+
+    class RowScaled(Format):
+        name, file_name, types = "rowscaled", "model.rows.safetensors", ("int8", "float16")
+
+        def size(self, artifact, type):
+            with torch.device("meta"):
+                return sum(tensor.nbytes for tensor in pack(build(artifact.config), type).values())
+
+        def write(self, artifact, place, type):
+            save_file(pack(artifact.read(), type), place)
+            return {"type": type}
+
+        def load(self, artifact, dtype="auto"):
+            model, tensors = build(artifact.config), load_file(artifact.location)
+            for name, weight in model.named_parameters():
+                weight.data = tensors[name].float() * tensors.get(f"{name}.scale", 1)
+            return model.eval()
+
+    yield RowScaled.name
+    del FORMATS.members[RowScaled.name]
+
+
+@pytest.mark.parametrize(
+    ("asked", "type", "is_pruned"),
+    [
+        ({}, "int8", False),
+        ({"size": "80kB"}, "int8", False),
+        ({"size": "48kB"}, "int8", True),
+        ({"max_loss": "30%"}, "int8", True),
+    ],
+)
+def test_a_format_of_ones_own_serves_a_goal(llama, own_format, asked, type, is_pruned):
+    run = entrenar.compress(llama, TEXT, format=own_format, **asked, **QUICK | {"steps": 0})
+    size = (run.folder / "model.rows.safetensors").stat().st_size
+    assert size == run.report["after"]["bytes"] <= {"80kB": 80_000, "48kB": 48_000}.get(asked.get("size"), size)
+    assert run.report["export"]["type"] == type and ("pruning" in run.report) == is_pruned
+    assert run.model.num_parameters() == run.report["after"]["parameters"] and run.report["after"]["kl"] > 0
+
+
+def test_a_loss_is_chosen_on_other_text_than_it_is_judged_on_and_the_worse_text_counts(llama):
+    with patch("entrenar.goals.loss.compare_artifacts", wraps=compare_artifacts) as compare:
+        report = entrenar.compress(llama, TEXT, max_loss="50%", shrink=["blocks"], **QUICK | {"steps": 0}).report
+    on_data, on_prose = ({tuple(row.input_ids) for row in call.args[2]} for call in compare.call_args_list[:2])
+    context = compare.call_args.args[3]
+    judged = [*context.evaluation, *prose_examples(context.original.task, tiny_tokenizer(), 32)]
+    assert on_data and on_prose and not (on_data | on_prose) & {tuple(row.input_ids) for row in judged}
+    losses = [report["after"][key] / report["before"][key] - 1 for key in ("perplexity", "prose_perplexity")]
+    assert f"a loss of {max(losses):z.2%}" in report["goal"]["sentence"]

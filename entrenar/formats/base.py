@@ -54,6 +54,7 @@ class Format(ABC):
         False  # whether it is an ordinary transformers model, which any step or scorer can load
     )
     rounds_activations: ClassVar[bool] = False  # then `Quantize` only chooses the layers that stay in float
+    has_exact_size: ClassVar[bool] = False  # whether `size` counts every byte; if not, a goal writes two files to see
     block_sizes: tuple[int, ...] = ()  # pruned widths are rounded to a multiple of the first of these that suits
 
     def __init_subclass__(cls) -> None:

@@ -65,7 +65,7 @@ class TransformersFolder(Format):
     "Safetensors and a config, packed as compressed-tensors where the model is quantized."
 
     name, types, quantized_types = "transformers", ("auto", "bfloat16", "w8a16", "w4a16"), ("w4a16", "w8a16")
-    trainable, runs_in_torch = "weights", True
+    trainable, runs_in_torch, has_exact_size = "weights", True, True
 
     def __init__(self, **given: Any) -> None:
         self.given = given  # some fields of `QuantizationOptions`

@@ -220,6 +220,7 @@ class GGUF(RunsInLlamaCpp):
     "One file for llama.cpp, with the tokenizer and the chat template in it."
 
     name, file_name, types, mixes = "gguf", "model.gguf", FILE_TYPES, MIXES
+    has_exact_size = True
     quantized_types, trainable, block_sizes = tuple(name for name in FILE_TYPES if name != "f16"), "scales", (256,)
     library, is_self_contained = "gguf", True
 

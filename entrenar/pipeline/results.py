@@ -26,23 +26,11 @@ from ..manifest import file_sizes
 from ..models.loading import load_config
 from ..models.ranks import Ranks
 from .guard import WORK_FILES
-from .keys import first_key
 from ..quantization.solvers import Quantization
 from ..steps.base import Step
 from ..steps.context import Context
 from ..steps.verification import failing_as, probe_logits, probe_tokens
-from ..store import Store, as_json
-
-# %% ../../nbs/api/pipeline/results.ipynb #a040512d
-def workspaces(steps: Sequence[Step], context: Context, hashes: Mapping[str, Any]) -> list[Path]:
-    "The folder of each step's result. `hashes` are those of the models and the data."
-    key, places = first_key(hashes, context), []
-    for step in steps:
-        places.append(
-            Store(context.folder / "checkpoints").entry(step.name, [key, step.name, step.identity(context)]).folder
-        )
-        key = places[-1].name.rpartition("-")[2]  # type: ignore[assignment]
-    return places
+from ..store import as_json
 
 # %% ../../nbs/api/pipeline/results.ipynb #1d55d3b2
 @dataclass(frozen=True)

@@ -28,11 +28,11 @@ from ..models.provenance import provenance
 from ..options.config import write_config
 from ..options.schema import Options, keywords_of
 from ..options.verbs import PipelineOptions
-from .countdown import countdown, counting_down
-from .generated import WrittenData
+from .clock import current_clock, timing
+from .generated import WrittenData, tokens_to_write
 from .guard import CONFIG_FILE, check_outputs, may_replace_file, run_file, run_folder
 from .keys import CALLBACKS, METRIC, code_inputs, first_key, source_inputs, step_name
-from .opening import with_data, with_folder, with_models, with_own
+from .opening import with_folder, with_models, with_own
 from .record import assemble, hashes, opening, repeatable, run_config, side_hash
 from .results import Result, clear_work, load_result, result_of, separate
 from .resume import begin, failure, is_finished, keys_for, record_failure
@@ -141,12 +141,14 @@ class Job:
         self.done.append(replace(placed, **vars(result)))
         return self.done[-1]
 
-    def run_plan(self) -> list[StepResult]:
-        "The results of the pipeline's own steps."
+    def run_plan(self, until: Step | None = None) -> list[StepResult]:
+        "The results of the pipeline's own steps: all of them, or those up to and with `until`."
         results = [self.start]
         for number, placed in enumerate(self.plan):
-            countdown().expect(partial(_seconds, self.plan[number:]))
+            current_clock().start(partial(_costs, self.plan[number:]), self.context)
             results.append(self._run(placed, results[-1].artifact, {}))
+            if placed.step is until:
+                break
         return results[1:]
 
     def report(self, results: Sequence[StepResult], **head: Any) -> dict[str, Any]:
@@ -186,8 +188,8 @@ class Job:
         separate(folder)
 
 
-def _seconds(plan: Sequence[StepResult]) -> list[float]:
-    return [p.step.cost(p.artifact, p.context).seconds(p.context.device) for p in plan]
+def _costs(plan: Sequence[StepResult]) -> list[Cost]:
+    return [placed.step.cost(placed.artifact, placed.context) for placed in plan]
 
 # %% ../../nbs/api/pipeline/runner.ipynb #4c2ce74b
 def _checked(plan: Sequence[StepResult]) -> list[StepResult]:
@@ -210,7 +212,7 @@ def _unkeyed(steps: Sequence[Step], context: Context) -> list[StepResult]:
 def _check_stand_in(steps: Sequence[Step], context: Context) -> list[StepResult]:
     "The checked steps of a run whose data has yet to be made, so that it has no stored results."
     plan = _checked(_unkeyed(steps, replace(context, options=replace(context.options, resume=False))))
-    countdown().expect(lambda: [0, *_seconds(plan)])  # the data has its own bar
+    current_clock().start(lambda: [Cost(), *_costs(plan)], context)  # the data has its own bar
     return plan
 
 
@@ -306,7 +308,7 @@ class Pipeline:
             collect_warnings() as notes,
             quiet_transformers(),
             torch.inference_mode(False),
-            counting_down(),
+            timing(),
             ExitStack() as held,
         ):
             context = with_models(model, student, tokenizer, PipelineOptions.of(settings))
@@ -359,9 +361,20 @@ class Pipeline:
 
     def cost(self, model: Any, data: Any = None, *, tokenizer: Any = None, **options: Any) -> list[Cost]:
         "What each step is predicted to take. The steps are checked, and none is run."
-        context = with_models(model, None, tokenizer, PipelineOptions.from_mapping(options))
-        plan = _checked(_unkeyed(self.steps, with_data(context, self.steps, data, None)))
-        return [placed.step.cost(placed.artifact, placed.context) for placed in plan]
+        with self.rehearsal(model, data, None, tokenizer, **options) as (plan, _):
+            return _costs(plan)
+
+    @contextmanager
+    def rehearsal(
+        self, model: Any, data: Any, eval_data: Any, tokenizer: Any, **options: Any
+    ) -> Iterator[tuple[list[StepResult], int]]:
+        "The checked steps, each with its expected input, and the tokens that the model would write first. Nothing is made."
+        settings = PipelineOptions.of(self.options or PipelineOptions.from_mapping(options), resume=False)
+        with collect_warnings(echo=False), quiet_transformers(), timing():
+            context = with_models(model, None, tokenizer, settings)
+            writing = WrittenData(self.steps, context, {"data": data, "eval_data": eval_data})
+            plan = _checked(_unkeyed(self.steps, context := writing.preview()))
+            yield plan, tokens_to_write(self.steps, context) if writing.is_pending else 0
 
     def __repr__(self) -> str:
         return f"Pipeline({self.steps!r})"

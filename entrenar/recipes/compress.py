@@ -12,16 +12,13 @@ from typing import Any
 
 from ..errors import ConfigError, GoalError, OptionError, spell
 from ..formats.base import FORMATS
-from ..goals.forecast import forecast
-from ..goals.pursue import Pursue
+from ..goals.search import dry_run, reach_goal
 from ..options.schema import one_of, takes
 from ..options.verbs import CompressOptions
+from ..pipeline.plan import find_task, options_for, plan
 from ..pipeline.resume import recorded_options
 from ..pipeline.run import Run, become
 from ..pipeline.runner import Pipeline
-from .defaults import settings_for, task_of
-from ..steps import Distill, FitBlocks, Prune, Quantize, Step, TrimVocabulary, TuneScales
-from ..steps.export_steps import export_steps
 
 # %% ../../nbs/api/recipes/compress.ipynb #7ebe841e
 @takes(CompressOptions)
@@ -39,86 +36,62 @@ def compress(
     **options: Any,
 ) -> Run:
     "Make `model` smaller and faster: to a `size`, a `speedup` or a `max_loss`, or to the share `keep` of its blocks."
-    settings = _settings(model, data, options)
-    if settings.format == "onnx" and inplace:
-        raise ConfigError("A loaded model cannot become an ONNX file. Leave out inplace, and use the result's model.")
-    steps: list[Step] = []
-    if settings.trim_vocabulary:  # first, so that the other steps have less to hold
-        share = settings.keep if settings.keep and settings.keep < 1 else TrimVocabulary.keep
-        steps.append(TrimVocabulary(size=settings.vocabulary_size, keep=share))
-    if settings.has_goal or settings.time or settings.dry_run:
-        pursue = Pursue(settings=settings, format=settings.format)
-        if settings.dry_run:
-            return forecast(steps, pursue, model, data, eval_data, tokenizer)  # type: ignore[return-value]
-        steps.append(pursue)
-    else:
-        steps += _recipe(model, out, settings, options)
-    own = {"eval_data": eval_data, "tokenizer": tokenizer, "metric": metric, "callbacks": callbacks}
-    run = _if_met(Pipeline(steps, "compress", settings).run(model, data, out, **own))
-    return become(model, run) if inplace else run
+    settings = compress_options(model, data, options)
+    if inplace and FORMATS[settings.format].rounds_activations:  # only its runtime can run it
+        raise ConfigError(
+            f"A loaded model cannot become a file of {settings.format}. Leave out inplace, and use the result's model."
+        )
+    if settings.dry_run:
+        return dry_run(settings, model, data, eval_data, tokenizer)  # type: ignore[return-value]
+    given = {"eval_data": eval_data, "tokenizer": tokenizer, "metric": metric, "callbacks": callbacks}
+    if settings.has_goal or settings.time:
+        run = _if_met(reach_goal(settings, model, data, out, **given))
+        return become(model, run) if inplace else run
+    steps = plan(_as_stored(settings, out), task=find_task(model, settings.trust_remote_code))
+    return Pipeline(steps, "compress", settings).run(model, data, out, inplace=inplace, **given)
 
 # %% ../../nbs/api/recipes/compress.ipynb #771c5660
-def _recipe(model: Any, out: str | Path | None, settings: CompressOptions, options: dict[str, Any]) -> list[Step]:
-    target = FORMATS[settings.format]
-    trains = settings.keep != 1 or target.trainable == "weights"
-    if not trains and target.trainable is None and (options.get("steps") or settings.epochs):
-        raise ConfigError(
-            f"With nothing pruned, there is nothing to train. Give {spell('keep')}, or leave out {spell('steps')}."
-        )
-    if not trains and settings.epochs:
-        raise ConfigError(
-            f"With nothing pruned, only the file's scales are trained, and not by epochs. Give {spell('steps')}."
-        )
-    if not trains and options.get("steps") is None:
-        settings.steps = 0
-    steps: list[Step] = [Prune.of(settings)] if settings.keep != 1 else []
-    if settings.keep != 1 and (tokens := _tokens_to_fit(model, out, settings)):
-        steps.append(FitBlocks.of(settings, tokens=tokens))
-    if settings.bits:
-        steps.append(Quantize.of(settings))
-    training = [Distill.of(settings)] if trains and settings.steps != 0 else []
-    own: dict[str, Any] = {
-        name: getattr(settings, name) for name in ("type", "calibration_samples", "calibration_seq_len", "group_size")
-    }
-    if target.trainable == "scales" and (not trains or settings.type in target.quantized_types):
-        own |= {
-            "steps": (settings.steps or 0) // (4 if trains else 1),
-            "lr": (not trains and settings.lr) or TuneScales.lr,
-        }
-    return steps + export_steps(settings.format, training=training, **own)
-
-# %% ../../nbs/api/recipes/compress.ipynb #eacc3ee2
-def _settings(model: Any, data: Any, options: dict[str, Any]) -> CompressOptions:
-    settings = settings_for(CompressOptions, model, options)
-    task, target = task_of(model, settings.trust_remote_code), FORMATS[settings.format]
-    if settings.type and settings.size and target.mixes:
+def compress_options(model: Any, data: Any, given: dict[str, Any]) -> CompressOptions:
+    "The options `given`, with the defaults that depend on the model, the data and the format."
+    options = options_for(CompressOptions, model, given)
+    task, target = find_task(model, options.trust_remote_code), FORMATS[options.format]
+    if options.type and options.size and target.mixes:
         raise one_of("type", "size")
-    if settings.bits and target.trainable != "weights":
+    if options.bits and target.trainable != "weights":
         raise OptionError("bits", f"is not for {target.name}, which has its own types. Give {spell('type')} instead.")
-    if settings.type or (target.file_name and not settings.has_goal):
-        settings.type = target.type_of(settings.type)
-    given = {name.replace("-", "_") for name, value in options.items() if value is not None}
+    if options.bits and options.type:
+        raise one_of("bits", "type")
+    if options.type or (options.format != CompressOptions.format and not options.has_goal):
+        options.type = target.type_of(options.type)
     lacks_data = data is None and task is not None and not task.generates
-    if settings.has_goal:
-        settings.keep = settings.keep if "keep" in given else None
+    if options.has_goal:
+        options.keep = options.keep if "keep" in options.given else None
         if (
             task
             and task.reader.layout.whole_texts
             and not task.generates
-            and "batch_size" not in given | task.defaults.keys()
+            and "batch_size" not in {*options.given, *task.defaults}
         ):
-            settings.batch_size = 32
-    elif not given & {"keep", "shrink"}:
-        if lacks_data and settings.format == "transformers":
-            settings.bits = settings.bits or 8
-        if settings.bits or settings.type:
-            settings.keep = 1
-    if lacks_data and not given & {"steps", "epochs"}:
-        settings.steps = 0
-    return settings
+            options.batch_size = 32
+    elif not options.given & {"keep", "shrink"} and (options.bits or options.type or lacks_data):
+        options.keep, options.bits = 1, options.bits or (None if options.type else 8)
+    is_rounded = options.bits or options.type in target.quantized_types
+    is_untrained = options.keep == 1 and options.type and not (is_rounded and target.trainable == "weights")
+    if not options.given & {"steps", "epochs"} and (lacks_data or (is_untrained and not options.time)):
+        options.steps = 0
+    return options
+
+
+def _as_stored(options: CompressOptions, out: str | Path | None) -> CompressOptions:
+    "A run that was stored before blocks were fitted resumes without that step."
+    stored = recorded_options(Path(out).expanduser()) if options.resume and out is not None else None
+    if stored and options.fit_tokens is None and stored.get("fit_tokens", 0) == 0:
+        options.fit_tokens = 0
+    return options
 
 
 def _if_met(run: Run) -> Run:
+    "A goal that is missed is an error, which holds the run."
     if (goal := run.report.get("goal", {})).get("met", True):
         return run
     hint = " Timings waver on a busy machine: run it alone, or ask for a little more speed than you need."
@@ -128,14 +101,3 @@ def _if_met(run: Run) -> Run:
     )
     error.run = run
     raise error
-
-# %% ../../nbs/api/recipes/compress.ipynb #69ae0893
-def _tokens_to_fit(model: Any, out: str | Path | None, settings: CompressOptions) -> int:
-    if settings.fit_tokens is None and (task := task_of(model, settings.trust_remote_code)) and task.continues_text:
-        earlier = recorded_options(Path(out).expanduser()) if settings.resume and out is not None else None
-        if not earlier or earlier.get("fit_tokens", 0) != 0:
-            steps = FitBlocks.tokens if settings.steps is None else settings.steps  # by epochs, it is the most
-            read = steps * settings.accumulate * settings.batch_size * (settings.seq_len or 512)
-            return min(2 * read, FitBlocks.tokens)
-        settings.fit_tokens = 0
-    return settings.fit_tokens or 0

@@ -14,10 +14,10 @@ from ..errors import ConfigError, spell
 from ..options.schema import takes
 from ..options.training import is_url
 from ..options.verbs import DistillOptions
+from ..pipeline.plan import options_for, plan
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
-from .defaults import settings_for
-from ..steps import Artifact, Distill, Step, TakeBlocks
+from ..steps import Artifact
 
 # %% ../../nbs/api/recipes/distill.ipynb #e70c52d7
 @takes(DistillOptions)
@@ -37,7 +37,7 @@ def distill(
 ) -> Run:
     "Distil `teacher` into a student. The report compares the student with the first teacher."
     given = teacher if isinstance(teacher, list | tuple) and teacher else [teacher]
-    settings = settings_for(DistillOptions, given[0], options)
+    settings = options_for(DistillOptions, given[0], options)
     if student is not None and settings.student_layers:
         raise ConfigError("student and student_layers both choose the student. Give one of them.")
     if (is_served := any(map(is_url, given))) and student is None:
@@ -48,8 +48,7 @@ def distill(
     if settings.hidden_weight is None:  # on by default where it was measured to help
         from_teacher = student is None and teachers[0].task.continues_text and settings.finetune == "full"
         settings.hidden_weight = float(from_teacher and settings.alpha > 0 and not settings.cache)
-    steps: list[Step] = [TakeBlocks.of(settings)] if student is None else []
-    pipeline = Pipeline([*steps, Distill.of(settings)], "distill", settings)
+    pipeline = Pipeline(plan(settings, has_student=student is not None), "distill", settings)
     return pipeline.run(
         teachers,
         data,

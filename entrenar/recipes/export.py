@@ -24,10 +24,9 @@ from ..formats.base import FORMATS
 from ..models.memory import empty_model
 from ..options.schema import takes
 from ..options.verbs import ExportOptions
+from ..pipeline.plan import plan
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
-from ..steps import Evaluate
-from ..steps.export_steps import export_steps
 
 # %% ../../nbs/api/recipes/export.ipynb #b53cd2f4
 class Exported(Run):
@@ -69,15 +68,9 @@ def export(
     if getattr(getattr(model, "config", None), "quantization_config", None):
         raise ModelError("A quantized model is exported from its files. Give its folder, not the loaded model.")
     artifact, path = Artifact.of(model, tokenizer, settings.trust_remote_code), Path(out).expanduser()
-    steps = export_steps(
-        target.name,
-        **{name: getattr(settings, name) for name in ("type", "size", "steps", "lr")},
-        method=settings.method or ("rtn" if _only_rounds(artifact, settings, data is not None) else None),
-        file=out if target.is_self_contained else None,
-        calibration_samples=settings.samples,
-        calibration_seq_len=None,
-    )
-    pipeline = Pipeline([*steps, Evaluate(brief=True)], "export", settings)
+    only_rounds = not settings.method and _only_rounds(artifact, settings, data is not None)
+    steps = plan(settings, only_rounds=only_rounds, file=out if target.is_self_contained else None)
+    pipeline = Pipeline(steps, "export", settings)
     if not target.is_self_contained:
         report = pipeline.run(artifact, data, out, eval_data=eval_data).report
         return Exported(report, artifact.stored(path / target.file_name, target.name), path)

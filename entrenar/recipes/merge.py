@@ -19,11 +19,11 @@ from ..merging.streaming import Merger
 from ..models.loading import quiet_transformers
 from ..options.schema import takes
 from ..options.verbs import MergeOptions
+from ..pipeline.plan import plan
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
 from ..scratch import Scratch
-from ..steps import Artifact, Export, Merge
-from ..steps.merge import EvaluateMerge
+from ..steps import Artifact
 
 # %% ../../nbs/api/recipes/merge.ipynb #1755165b
 def _on_disk(model: Any, scratch: Path, tokenizer: Any, trust: bool) -> tuple[str, str]:
@@ -57,6 +57,5 @@ def merge(
     with collect_warnings(echo=False):  # the step's check gives these
         opened = Merger([place for _, place in given], replace(settings, base=base_place), 0, trust)
     inputs = [Artifact(*at, one.config, opened.tokenizer, trust) for at, one in zip(given, opened.models, strict=True)]
-    step = Merge.of(settings, base=opened.base and opened.base.name, base_name=base_name or opened.base_name)
-    steps = [step, Export(), EvaluateMerge(merge=step, brief=True)]
+    steps = plan(settings, base=opened.base and opened.base.name, base_name=base_name or opened.base_name)
     return Pipeline(steps, "merge", replace(settings, base=base_name)).run(inputs, data, out)

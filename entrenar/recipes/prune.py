@@ -18,12 +18,11 @@ from ..files import jsonable
 from ..models.loading import resolve_device
 from ..options.schema import takes
 from ..options.verbs import PruneOptions
+from ..pipeline.plan import options_for, plan
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
 from ..pruning.metrics import PruningStage
 from ..pruning.sparse import prune_sparse
-from .defaults import settings_for
-from ..steps import Distill, Prune, Step, TrimVocabulary
 from ..steps.prune import pruning_findings
 
 # %% ../../nbs/api/recipes/prune.ipynb #512165a8
@@ -56,17 +55,10 @@ def prune(
     **options: Any,
 ) -> Run:
     "Prune `model` to a sparsity, calibrating on the first `samples` windows of `data`."
-    settings = settings_for(PruneOptions, model, options)
+    settings = options_for(PruneOptions, model, options)
     if isinstance(model, nn.Module) and not hasattr(model, "save_pretrained"):
         return _prune_module(model if inplace else copy.deepcopy(model), data, out, settings)
-    steps: list[Step] = [
-        TrimVocabulary(keep=1 - (settings.sparsity or 0))
-        if settings.method == "vocabulary"
-        else Prune.of(settings, calibration_samples=settings.samples, calibration_seq_len=None)
-    ]
-    if settings.steps != 0:
-        steps.append(Distill.of(settings))
-    pipeline = Pipeline(steps, "prune", settings)
+    pipeline = Pipeline(plan(settings), "prune", settings)
     return pipeline.run(
         model, data, out, eval_data=eval_data, tokenizer=tokenizer, inplace=inplace, metric=metric, callbacks=callbacks
     )

@@ -12,10 +12,9 @@ from typing import Any
 
 from ..options.schema import takes
 from ..options.verbs import QuantizeOptions
+from ..pipeline.plan import options_for, plan
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
-from .defaults import settings_for
-from ..steps import Distill, Quantize, Step
 
 # %% ../../nbs/api/recipes/quantize.ipynb #cce65485
 @takes(QuantizeOptions)
@@ -33,11 +32,8 @@ def quantize(
     **options: Any,
 ) -> Run:
     "Quantize `model` to `bits`, calibrating on the first `samples` windows of `data`."
-    settings = settings_for(QuantizeOptions, model, options)
-    steps: list[Step] = [Quantize.of(settings, calibration_samples=settings.samples, calibration_seq_len=None)]
-    if settings.steps != 0:
-        steps.append(Distill.of(settings))
-    pipeline = Pipeline(steps, "quantize", settings)
+    settings = options_for(QuantizeOptions, model, options)
+    pipeline = Pipeline(plan(settings), "quantize", settings)
     return pipeline.run(
         model, data, out, eval_data=eval_data, tokenizer=tokenizer, inplace=inplace, metric=metric, callbacks=callbacks
     )

@@ -6,10 +6,8 @@
 __all__ = ['Step', 'Cost']
 
 # %% ../../nbs/api/steps/base.ipynb #d3fc795d
-import timeit
 from collections.abc import Mapping
 from dataclasses import FrozenInstanceError, dataclass, field, fields, replace
-from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -19,7 +17,7 @@ from ..artifact import Artifact
 from ..errors import DataError, spell
 from ..models.memory import ModelShape, empty_model
 from ..options.schema import Options
-from ..processor import fast_products, is_quick_in_bf16
+from ..processor import is_quick_in_bf16
 from .context import Context
 
 # %% ../../nbs/api/steps/base.ipynb #019770a7
@@ -138,23 +136,16 @@ class Cost:
     flops: float = 0.0  # of its passes through the model
     solving: float = 0.0  # its other work, such as solvers and files, as the arithmetic that would take as long
 
-    def seconds(self, device: torch.device | str = "cpu") -> float:
-        "The least time that it can take on `device`."
-        passing, solving = _seconds_a_flop(torch.device(device))
-        return self.flops * passing + self.solving * solving
+    @property
+    def peak(self) -> int:
+        "The bytes of all its memory."
+        return sum(self.memory.values())
 
-
-@cache
-def _seconds_a_flop(device: torch.device) -> tuple[float, float]:
-    "With fast products, and without."
-    square = torch.ones(1024, 1024, device=device)
-
-    def timed() -> float:
-        return min(timeit.repeat(lambda: (square @ square)[0, 0].item(), number=1)) / (2 * 1024**3)
-
-    with fast_products():
-        fast = timed()
-    return fast, timed()
+    def __add__(self, later: "Cost") -> "Cost":
+        "Of doing one and then the other: the work of both, and the memory of the larger."
+        return Cost(
+            max(self, later, key=lambda cost: cost.peak).memory, self.flops + later.flops, self.solving + later.solving
+        )
 
 # %% ../../nbs/api/steps/base.ipynb #5e2b4c16
 def works_in_bf16(shape: ModelShape, device: torch.device) -> bool:
@@ -176,3 +167,8 @@ def shape_of(artifact: Artifact) -> ModelShape:
 def pass_flops(shape: ModelShape, tokens: float) -> float:
     "The arithmetic of a forward pass: the blocks' linear layers, and the head."
     return 2.0 * tokens * (shape.linear_weights + shape.vocabulary * shape.width)
+
+
+def writing_cost(context: Context, tokens: float) -> Cost:
+    "Of the original writing `tokens`. Each takes as long as three that it reads."
+    return Cost(flops=3 * pass_flops(shape_of(context.original), tokens))

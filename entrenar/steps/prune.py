@@ -20,7 +20,7 @@ from ..options.pruning import BudgetOptions, PruningOptions
 from ..options.schema import option
 from ..options.verbs import StudentOptions
 from ..pruning.metrics import PruningMetrics, PruningResult, PruningStage
-from ..pruning.plans import as_budget
+from ..pruning.plans import Plan, as_budget
 from ..pruning.sparse import prune_sparse, sparse_layers
 from ..pruning.structured import check_prunable, prune_structured
 from .base import Step, require_data
@@ -124,6 +124,24 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
         if report["status"] == "failed":
             return {"pruning": report.get("pruning", PruningMetrics(self.target).to_dict()) | {"stage": "failed"}}
         return {"pruning": _completed(report)}
+
+# %% ../../nbs/api/steps/prune.ipynb #9a0b52b6
+class PruneTo(Prune):
+    "Prune to `plan`, with no search."
+
+    name = "pruning"
+    plan: Plan
+    dropped: tuple[int, ...] = ()  # the blocks that it loses
+
+    @property
+    def is_kept(self) -> bool:
+        return False  # other options start another search
+
+    def check(self, artifact: Artifact, context: Context) -> Artifact:
+        return artifact.planned(kept_share=artifact.kept_share * (self.keep or 1))
+
+    def shrunk(self, model: Any, batches: Any, context: Context) -> PruningResult:
+        return prune_structured(model, batches, None, context.device, self.plan, self.dropped)
 
 # %% ../../nbs/api/steps/prune.ipynb #16ea3afa
 def _depths(artifact: Artifact) -> list[int]:
