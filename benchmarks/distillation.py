@@ -50,7 +50,7 @@ def main() -> None:
         keep_blocks(student := load(), BLOCKS)
         with tempfile.TemporaryDirectory() as folder:
             cache = CachedTeacher(folder, lambda: teacher, {}, options.cache_kind) if "cache" in name else None
-            config = trainer_config(options, args.seq_len, None)
+            config = trainer_config(options, options, args.seq_len, None)
             DistillationTrainer(config, cache or teacher, student, tokenizer=tokenizer, kept_blocks=BLOCKS).fit(train)
             mass = cache.summary.get("kept_mass") if cache else None
         found = measure_quality(student, test, teacher)

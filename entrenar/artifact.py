@@ -20,7 +20,7 @@ from transformers import ImageProcessingMixin, PretrainedConfig, PreTrainedModel
 from .errors import ConfigError, ModelError
 from .evaluation.outputs import keeps_documents_apart
 from .files import writing
-from .models.image_processor import ImageTokenizer
+from .models.kinds import ImageTokenizer
 from entrenar.models.loading import (
     check_kind,
     load_config,

@@ -27,7 +27,7 @@ from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerFast
 
-from .models.image_processor import ImageTokenizer
+from .models.kinds import ImageTokenizer
 from .registry import TASKS
 
 # %% ../nbs/api/testing.ipynb #e42c69ec
@@ -101,7 +101,7 @@ def tiny_wordpiece() -> PreTrainedTokenizerFast:
         "[UNK]",
         *string.punctuation,
         *letters,
-        *(f"##{one}" for one in letters),
+        *(f"##{letter}" for letter in letters),
     ]
     return transformers.BertTokenizer(vocab={token: index for index, token in enumerate(tokens)})
 

@@ -40,7 +40,7 @@ def grouped_loss(
     loss: DistillationLoss,
 ) -> Tensor:
     "The loss of each row: (N,)."
-    (ours, theirs), count = groups, 1 + max(int(one.max()) for one in groups)
+    (ours, theirs), count = groups, 1 + max(int(side.max()) for side in groups)
     hard = torch.nn.functional.cross_entropy(student, targets, reduction="none")
     student, heat = student[taught], loss.temperature
     q = _by_group(student.softmax(1), ours, count)
@@ -85,8 +85,8 @@ def _documents(item: Item) -> Iterator[tuple[Example, list[int]]]:
     ids, is_target = item.inputs["input_ids"].cpu(), item.counted.roll(1, 1).cpu()
     positions = item.inputs.get("position_ids", item.real.cumsum(1) - 1).cpu().flatten()
     places = item.real.cpu().flatten().nonzero()[:, 0]
-    for own in places.tensor_split((positions[places] == 0).nonzero()[1:, 0]):
-        yield Example(ids.flatten()[own], ids.where(is_target, IGNORE).flatten()[own]), own.tolist()
+    for document in places.tensor_split((positions[places] == 0).nonzero()[1:, 0]):
+        yield Example(ids.flatten()[document], ids.where(is_target, IGNORE).flatten()[document]), document.tolist()
 
 
 class AlignedTeacher(ModuleTeacher):
@@ -95,7 +95,7 @@ class AlignedTeacher(ModuleTeacher):
     def __init__(self, model: nn.Module, translator: Translator) -> None:
         super().__init__(model)
         self.translator, self.groups = translator, translator.groups()
-        self._tensors = [torch.tensor(one) for one in self.groups]
+        self._tensors = [torch.tensor(side) for side in self.groups]
 
     @torch.no_grad()
     def teach(self, item: Item, hidden: bool = False, attention: bool = False) -> AlignedOutputs:
@@ -107,10 +107,10 @@ class AlignedTeacher(ModuleTeacher):
         (ours, theirs), rows, taught = self.groups, [], torch.zeros(item.counted.numel(), dtype=torch.bool)
         for example, places in _documents(item):
             other, chunks = self.translator(example)
-            starts = [(one.ours[0], one.theirs[0]) for one in chunks]
+            starts = [(part.ours[0], part.theirs[0]) for part in chunks]
             starts = [(i, j) for i, j in starts if ours[example.input_ids[i]] == theirs[other.input_ids[j]]]
             taught[[places[i] - 1 for i, _ in starts]] = True
             rows.append((other.input_ids, [j for _, j in starts]))
-        found, device = predictions(self.reader, rows, self.translator.opening), item.targets.device
-        first, second = (one.to(device) for one in self._tensors)
-        return AlignedOutputs(found.values, found.head, taught=taught.to(device)[item.rows], groups=(first, second))
+        outputs, device = predictions(self.reader, rows, self.translator.opening), item.targets.device
+        first, second = (part.to(device) for part in self._tensors)
+        return AlignedOutputs(outputs.values, outputs.head, taught=taught.to(device)[item.rows], groups=(first, second))

@@ -171,7 +171,7 @@ class KeepUntrainedBySample(KeepUntrained):
         train, taken = trainer.train, trainer.total_steps
         steps = range(train.steps_per_pass)
         count = min(math.ceil(4096 * len(steps) / sum(train.data.lengths)), max(taken, 4))
-        has_spare = all(getattr(one, "has_spare_rows", True) for _, one in members(trainer.teacher))
+        has_spare = all(getattr(teacher, "has_spare_rows", True) for _, teacher in members(trainer.teacher))
         chosen = steps[taken:][::-1] if taken < len(steps) and has_spare else steps[:taken]
         return [item for step in chosen[:count] for item in train.items(step)]
 

@@ -134,7 +134,7 @@ class Checkpoints(Callback):
             return
         groups = {"weights": get_weights(trainer.engine), "optimizer": get_optimizer(trainer.engine)}
         groups |= {name: callback.state_dict() for name, callback in _with_state(trainer.active_callbacks).items()}
-        tensors = {f"{group}/{name}": tensor for group, own in groups.items() for name, tensor in own.items()}
+        tensors = {f"{group}/{name}": tensor for group, state in groups.items() for name, tensor in state.items()}
         if trainer.worker.is_main_process:
             content = {"state": stored_state(trainer.state), "settings": self.settings}
             save_checkpoint(self.folder, step, tensors, content, trainer.config.keep_checkpoints)
@@ -143,11 +143,11 @@ class Checkpoints(Callback):
 
     def restore(self, trainer: TrainingLoop) -> None:
         "Load the newest sound checkpoint, if there is one."
-        found = newest_checkpoint(self.folder) if trainer.worker.is_main_process else None
+        newest = newest_checkpoint(self.folder) if trainer.worker.is_main_process else None
         trainer.worker.wait_for_everyone()  # by now the damaged ones have been set aside
-        if (found := found or newest_checkpoint(self.folder)) is None:
+        if (newest := newest or newest_checkpoint(self.folder)) is None:
             return
-        path, content = found
+        path, content = newest
         problem = f"{path} is from a run with other settings"
         check_same(content["settings"], self.settings, problem, "Restore them, or start a new run")
         groups: dict[str, dict[str, Tensor]] = {}
@@ -209,7 +209,11 @@ def _code(value: Any) -> Any:
     if isinstance(value, _Plain):
         return value
     settings = {} if is_dataclass(value) else getattr(value, "__dict__", {})  # a dataclass's are stored by name
-    plain = [(name, one) for name, one in settings.items() if isinstance(one, _Plain) and not name.startswith("_")]
+    plain = [
+        (name, setting)
+        for name, setting in settings.items()
+        if isinstance(setting, _Plain) and not name.startswith("_")
+    ]
     return [_name(value), plain]
 
 
@@ -254,7 +258,7 @@ def run_settings(trainer: TrainingLoop) -> dict[str, Any]:
         **trainer.train.identity(),
         "on_policy": repr(trainer.on_policy),
         "distillation_loss": f"{_name(config.distillation_loss)} {_crc(_code(config.distillation_loss))}",
-        "teacher": [_teacher(one) for _, one in teachers],
+        "teacher": [_teacher(teacher) for _, teacher in teachers],
         "teacher_weights": [weight for weight, _ in teachers],
         "kept_blocks": list(map(int, trainer.kept_blocks or ())),
         "vocab_size": trainer.vocab_size,

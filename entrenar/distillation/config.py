@@ -81,11 +81,11 @@ class TrainerConfig(Options, kw_only=False):
         "The settings that a resumed run must match, flat and as JSON."
         loss, tune = self.distillation_loss, self.fine_tune
         names = ("epochs", "steps_per_epoch", "max_steps", "max_grad_norm", "seed", "patience")
-        found = {name: getattr(self, name) for name in names}
-        found |= {item.name: getattr(tune, item.name) for item in fields(tune)} | {"method": repr(tune.method)}
-        found |= asdict(loss) if is_dataclass(loss) and not isinstance(loss, type) else {}
-        found |= {
+        settings = {name: getattr(self, name) for name in names}
+        settings |= {item.name: getattr(tune, item.name) for item in fields(tune)} | {"method": repr(tune.method)}
+        settings |= asdict(loss) if is_dataclass(loss) and not isinstance(loss, type) else {}
+        settings |= {
             name: getattr(self.progressive, name, None) for name in ("hidden_weight", "layer_mapping", "normalize")
         }
         attention = {name: getattr(self.attention_transfer, name, None) for name in ("weight", "layer_mapping")}
-        return found | {f"attention_{name}": value for name, value in attention.items()}
+        return settings | {f"attention_{name}": value for name, value in attention.items()}

@@ -202,10 +202,12 @@ def set_weights(engine: Engine, weights: Mapping[str, Tensor]) -> None:
 def get_optimizer(engine: Engine) -> dict[str, Tensor]:
     "AdamW's state, as `kind/parameter name`, with fp16's loss scale."
     scaler = engine.scaler.state_dict()
-    found = {f"scaler/{name}": torch.tensor(scaler[name]) for name in ("scale", "_growth_tracker") if name in scaler}
+    tensors = {f"scaler/{name}": torch.tensor(scaler[name]) for name in ("scale", "_growth_tracker") if name in scaler}
     for name, parameter in engine.trained.items():
-        found |= {f"{kind}/{name}": whole(own).cpu() for kind, own in engine.optimizer.state.get(parameter, {}).items()}
-    return found
+        tensors |= {
+            f"{kind}/{name}": whole(moment).cpu() for kind, moment in engine.optimizer.state.get(parameter, {}).items()
+        }
+    return tensors
 
 
 def set_optimizer(engine: Engine, stored: Mapping[str, Tensor]) -> None:

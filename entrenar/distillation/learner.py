@@ -126,9 +126,9 @@ class Learner(nn.Module):
             return theirs.loss(ours, item.row_targets, loss)
         task = self.reader.model_task
         if isinstance(loss, DistillationLoss) and not task.predicts_tokens and not isinstance(theirs, TopK):
-            own = task.loss(ours.logits(), None if theirs is None else theirs.logits(), item, loss)
-            if own is not None:
-                return own
+            task_loss = task.loss(ours.logits(), None if theirs is None else theirs.logits(), item, loss)
+            if task_loss is not None:
+                return task_loss
         return logit_loss(ours, theirs, item.row_targets, loss, self.vocab_size, self.problem_type)
 
     def hidden_term(self, term: ProgressiveDistillation, ours: Outputs, theirs: Outputs | TopK, item: Item) -> Tensor:

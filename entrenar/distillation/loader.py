@@ -113,9 +113,9 @@ class StepLoader:
 
     def identity(self) -> dict[str, Any]:
         "Enough to notice that a resumed run was given other data."
-        found = {"examples": len(self.data), "processes": self.processes}
+        identity = {"examples": len(self.data), "processes": self.processes}
         if isinstance(self.data, Dataset):
             some = [self.data[index] for index in range(0, len(self.data), math.ceil(len(self.data) / 64))]
             content = (self.data.lengths, [(example.input_ids, example.labels) for example in some])
-            found["data_checksum"] = zlib.crc32(repr(content).encode())
-        return found
+            identity["data_checksum"] = zlib.crc32(repr(content).encode())
+        return identity

@@ -37,7 +37,7 @@ def _answer(
     rooms = [max(1, min(how.max_new_tokens, window - len(prompt))) for prompt in prompts]
     examples = []
     for room in sorted(set(rooms)):
-        alike = [prompt for prompt, own in zip(prompts, rooms, strict=True) if own == room]
+        alike = [prompt for prompt, its_room in zip(prompts, rooms, strict=True) if its_room == room]
         answers = complete(model, alike, room, vocab_size, how.temperature)
         examples += [
             Example(prompt + answer, [IGNORE] * len(prompt) + answer)
@@ -87,6 +87,8 @@ def write_dataset(
     examples: list[Example] = []
     for start in progress(range(0, count, batch_size), "the teacher writes"):
         chosen = [prompts[index % len(prompts)] for index in range(start, min(start + batch_size, count))]
-        openings = [prompt_of(one.input_ids, one.is_target, sampling.max_new_tokens)[: window - 1] for one in chosen]
+        openings = [
+            prompt_of(example.input_ids, example.is_target, sampling.max_new_tokens)[: window - 1] for example in chosen
+        ]
         examples += _answer(teacher, openings, window, sampling, vocab_size)
     return Dataset("text written by the teacher", examples)

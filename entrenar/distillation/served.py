@@ -30,7 +30,9 @@ from ..tasks.base import Item
 # %% ../../nbs/api/distillation/served.ipynb #783b69c5
 def end_tokens(answers: Iterable[Answer]) -> set[bytes]:
     "How the server spells the tokens with which it ends an answer."
-    lasts = ((one.tokens[-1], one.text.encode().rstrip()) for one in answers if one.stopped and one.tokens)
+    lasts = (
+        (answer.tokens[-1], answer.text.encode().rstrip()) for answer in answers if answer.stopped and answer.tokens
+    )
     return {last for last, text in lasts if not last or not (text.endswith(last.strip()) or "�".encode() in last)}
 
 
@@ -63,19 +65,19 @@ class ServedTeacher:
 
     def _tops(self, written: Sequence[int], answer: Answer) -> dict[int, dict[int, float]]:
         "The log-probabilities of the student's tokens, at each place of `written` that has any."
-        ours, theirs, found = [self.spellings[index] for index in written], _spelt(answer, self.ends), {}
-        own = dict(zip(ours, written, strict=True))  # two ids may be spelt alike
+        ours, theirs, tops = [self.spellings[index] for index in written], _spelt(answer, self.ends), {}
+        written_ids = dict(zip(ours, written, strict=True))  # two ids may be spelt alike
         for (place, *_), (other, *_) in align(ours, theirs):
             top: dict[int, float] = {}
             for token, value in sorted(answer.tops[other].items(), key=lambda pair: -pair[1])[: self.k]:
                 token = END if token in self.ends else token
-                if token and (index := own.get(token, self.ids.get(token))) is not None:
+                if token and (index := written_ids.get(token, self.ids.get(token))) is not None:
                     top[index] = float(np.logaddexp(top.get(index, -np.inf), value))
             was_unlikely = ours[place] == theirs[other] and (theirs[other].isascii() or theirs[other] == END)
             ends_character = other and not answer.tokens[other - 1] and not answer.tokens[other].isascii()
             if top and (written[place] in top or was_unlikely) and not ends_character:
-                found[place] = top
-        return found
+                tops[place] = top
+        return tops
 
     def add(
         self,
@@ -114,7 +116,9 @@ class ServedTeacher:
             parts += [self.targets.get(ids[start:stop].tobytes()) for start, stop in pairwise([*starts, len(ids)])]
         if None in parts:
             raise DataError("The server was not asked about this batch. Train on the examples that `add` returned.")
-        indices, log_probs, is_aligned = (torch.cat(one).to(item.targets.device) for one in zip(*parts, strict=True))
+        indices, log_probs, is_aligned = (
+            torch.cat(column).to(item.targets.device) for column in zip(*parts, strict=True)
+        )
         return TopK(indices.long(), log_probs), is_aligned
 
     def teach(self, item: Item, hidden: bool = False, attention: bool = False) -> TopK:

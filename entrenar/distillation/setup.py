@@ -57,14 +57,14 @@ def start_run(
     config, teacher, cleanup, on_policy = trainer.config, trainer.teacher, trainer.cleanup, trainer.on_policy
     if trainer.student is None:
         raise ConfigError("fit needs a student. Pass one to DistillationTrainer.")
-    apart = [one.model for _, one in members(teacher) if isinstance(one, AlignedTeacher)]
+    apart = [member.model for _, member in members(teacher) if isinstance(member, AlignedTeacher)]
     alike = [model for model in _models_of(teacher) if model not in apart]
     trainer.tokenizer, trainer.vocab_size = _check_models([trainer.student, *alike], trainer.tokenizer)
     task = task_for(trainer.student, trainer.tokenizer)
     if on_policy and (config.fsdp or not task.continues_text):
         raise ConfigError("on_policy needs a causal language model that is not sharded.")
 
-    is_stock = task.config is not None and all(isinstance(one, _STOCK) for _, one in members(teacher))
+    is_stock = task.config is not None and all(isinstance(member, _STOCK) for _, member in members(teacher))
     worker = trainer.worker = _start_worker(config, trainer.student if is_stock else None, cleanup)
     place = (worker.process_index, worker.num_processes)
     trainer.train = StepLoader(train, task, config, *place)
@@ -80,13 +80,17 @@ def start_run(
     elif resume:
         raise ConfigError("resume needs the output_dir that holds the checkpoints.")
 
-    for number, (_, one) in enumerate(members(teacher)):
-        if isinstance(one, CachedTeacher):
-            _check_cache(one, config, task, bool(on_policy), first=number == 0)
+    for number, (_, member) in enumerate(members(teacher)):
+        if isinstance(member, CachedTeacher):
+            _check_cache(member, config, task, bool(on_policy), first=number == 0)
             steps = chain.from_iterable(map(trainer.train.items, range(trainer.total_steps)))
-            samples = [own.sample_items(trainer) for own in trainer.callbacks if hasattr(own, "sample_items")]
+            samples = [
+                callback.sample_items(trainer) for callback in trainer.callbacks if hasattr(callback, "sample_items")
+            ]
             autocast = nullcontext if worker.device.type == "cpu" else worker.autocast
-            one.fill(chain(steps, trainer.valid or (), *samples), worker.device, trainer.vocab_size, autocast=autocast)
+            member.fill(
+                chain(steps, trainer.valid or (), *samples), worker.device, trainer.vocab_size, autocast=autocast
+            )
     sharded, loaders = config.fsdp and worker.num_processes > 1, list(filter(None, (trainer.train, trainer.valid)))
     for model in _models_of(teacher):
         if sharded:
@@ -107,7 +111,9 @@ def start_run(
         cleanup.push(lambda failed, *_: None if failed else setattr(trainer, "student", _write_back(engine, student)))
 
     validation = trainer.valid and Validation(TrainingLoop.validation_loss)
-    is_candidate = all(getattr(own, "finished", True) and not hasattr(own, "best_trained") for own in trainer.callbacks)
+    is_candidate = all(
+        getattr(callback, "finished", True) and not hasattr(callback, "best_trained") for callback in trainer.callbacks
+    )
     untrained = trainer.valid and trainer.total_steps and is_candidate and KeepUntrained()
     built_in = [untrained, StopOnNonFinite(), validation, ProgressBar(), LiveLoss(), MetricsLog(), checkpoints]
     trainer.active_callbacks = [*trainer.callbacks, *filter(None, built_in)]
@@ -116,7 +122,7 @@ def start_run(
 
 # %% ../../nbs/api/distillation/setup.ipynb #0d0d77aa
 def _models_of(teacher: Teacher) -> list[nn.Module]:
-    return [one.model for _, one in members(teacher) if isinstance(one, ModuleTeacher)]
+    return [member.model for _, member in members(teacher) if isinstance(member, ModuleTeacher)]
 
 
 def _problem_type(models: Sequence[nn.Module]) -> str | None:
@@ -128,13 +134,13 @@ def _problem_type(models: Sequence[nn.Module]) -> str | None:
 
 
 def _shared_tokenizer(names: Iterable[str]) -> Any:
-    found = {}
+    tokenizers = {}
     for name in dict.fromkeys(filter(None, names)):
         with suppress(ModelError):  # a model may have been saved without its tokenizer
-            found[name] = load_tokenizer(name)
-    for name, tokenizer in list(found.items())[1:]:
-        check_same_tokens(next(iter(found.values())), tokenizer, (next(iter(found)), name))
-    return min(found.values(), key=len, default=None)
+            tokenizers[name] = load_tokenizer(name)
+    for name, tokenizer in list(tokenizers.items())[1:]:
+        check_same_tokens(next(iter(tokenizers.values())), tokenizer, (next(iter(tokenizers)), name))
+    return min(tokenizers.values(), key=len, default=None)
 
 
 def _check_models(models: Sequence[nn.Module], tokenizer: Any) -> tuple[Any, int | None]:
@@ -217,7 +223,9 @@ def _trainable(student: nn.Module, method: Method, worker: Worker) -> nn.Module:
         if isinstance(method, Full) and not any(parameter.requires_grad for parameter in student.parameters()):
             student.requires_grad_(True)
         student = attach(student, method, device=worker.device)
-    for parameter in (one for one in student.parameters() if one.requires_grad or worker.mixed_precision == "no"):
+    for parameter in (
+        weight for weight in student.parameters() if weight.requires_grad or worker.mixed_precision == "no"
+    ):
         if parameter.dtype in (torch.float16, torch.bfloat16):
             parameter.data = parameter.data.float()
     return student

@@ -105,15 +105,17 @@ class Ensemble:
                 f"teacher_weights must be one number above 0 for each of {len(teachers)} teachers, not {weights}."
             )
         self.members: list[tuple[float, SingleTeacher]] = [
-            (weight / sum(weights) * share, one)
+            (weight / sum(weights) * share, member)
             for weight, teacher in zip(weights, teachers, strict=True)
-            for share, one in members(as_teacher(teacher))  # a teacher may be an ensemble itself
+            for share, member in members(as_teacher(teacher))  # a teacher may be an ensemble itself
         ]
 
     def estimate_memory(self, batch_size: int, seq_len: int) -> MemoryEstimate:
         "All their weights, and the activations of the largest."
         each = [teacher.estimate_memory(batch_size, seq_len) for _, teacher in self.members]
-        return MemoryEstimate(sum(one.weights for one in each), activations=max(one.activations for one in each))
+        return MemoryEstimate(
+            sum(estimate.weights for estimate in each), activations=max(estimate.activations for estimate in each)
+        )
 
     def param_count(self) -> int:
         "That of the first teacher."
@@ -146,8 +148,8 @@ def members(teacher: Teacher) -> list[tuple[float, SingleTeacher]]:
 def teaches_itself(student: nn.Module | None, teacher: TeacherLike) -> bool:
     "Whether `student` is `teacher`, or one of them. Ask before `as_teacher`, which would freeze it."
     if isinstance(teacher, list | tuple | Ensemble):
-        each = [one for _, one in teacher.members] if isinstance(teacher, Ensemble) else teacher
-        return any(teaches_itself(student, one) for one in each)
+        each = [member for _, member in teacher.members] if isinstance(teacher, Ensemble) else teacher
+        return any(teaches_itself(student, member) for member in each)
     return student is (teacher.model if isinstance(teacher, ModuleTeacher) else teacher)
 
 # %% ../../nbs/api/distillation/teachers.ipynb #f815a8df
@@ -177,4 +179,6 @@ def _outputs_of(teacher: SingleTeacher, item: Item, hidden: bool, attention: boo
 def teacher_outputs(teacher: Teacher, item: Item, hidden: bool = False, attention: bool = False) -> list[TeacherOutput]:
     "What each teacher says about `item`."
     each = enumerate(members(teacher))
-    return [(weight, _outputs_of(one, item, hidden and i == 0, attention and i == 0)) for i, (weight, one) in each]
+    return [
+        (weight, _outputs_of(member, item, hidden and i == 0, attention and i == 0)) for i, (weight, member) in each
+    ]

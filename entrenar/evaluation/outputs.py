@@ -19,7 +19,7 @@ from transformers import PretrainedConfig
 from ..errors import ModelError
 from ..losses.divergences import widened
 from ..losses.rows import Head
-from ..models.head import HeadView, find_head
+from ..models.anatomy import HeadView, find_head
 from ..models.loading import base_of
 from ..processor import fast_products
 from ..tasks.base import Item, Task, task_for

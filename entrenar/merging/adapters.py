@@ -150,9 +150,9 @@ class Adapted:
         self._owners: dict[str, str] = {}
         self._unstacked: dict[str, Tensor] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        for own, shape in self._folded.shapes.items():
-            for key in [] if own in self.aliases else self._sources.get(own, [own]):
-                self._owners[key] = own
+        for model_key, shape in self._folded.shapes.items():
+            for key in [] if model_key in self.aliases else self._sources.get(model_key, [model_key]):
+                self._owners[key] = model_key
                 self.shapes[key] = self.host.shapes[key] if self._is_converted(key) else shape
 
     def _is_converted(self, name: str) -> bool:
@@ -167,7 +167,9 @@ class Adapted:
             return self.host.read(name)
         if name not in self._unstacked:
             self._unstacked.clear()
-            self._unstacked = revert_weight_conversion(self.empty, {own: self._folded.tensor(own) for own in targets})
+            self._unstacked = revert_weight_conversion(
+                self.empty, {target: self._folded.tensor(target) for target in targets}
+            )
         return self._unstacked[name]
 
 # %% ../../nbs/api/merging/adapters.ipynb #bd90f5ea
@@ -176,7 +178,7 @@ def reference_model(adapter: Adapted, dtype: torch.dtype | str) -> nn.Module:
     import peft  # slow to import, and full models do without it
 
     base, config = adapter.base, copy.deepcopy(adapter.host.empty.config)
-    rows, base_rows = (getattr(one.get_text_config(), "vocab_size", None) for one in (config, base.config))
+    rows, base_rows = (getattr(each.get_text_config(), "vocab_size", None) for each in (config, base.config))
     if rows != base_rows:
         config.get_text_config().vocab_size = base_rows
     with quiet_transformers(), warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):

@@ -69,12 +69,16 @@ class StoredTensors:
         state = empty.state_dict(keep_vars=True)
         first: dict[int, str] = {}
         self._names = {key: first.setdefault(id(tensor), key) for key, tensor in state.items()}
-        self.tied = {own for key, own in self._names.items() if key != own}
+        self.tied = {first_name for key, first_name in self._names.items() if key != first_name}
         self.sources: dict[str, list[str]] = {}  # a tensor of the model -> the stored ones that it is made from
         self.converted: dict[str, tuple[WeightConverter, str, list[str]]] = {}  # stored -> rule, pattern, tensors
         self._places: dict[str, tuple[Path, str]] = {}
         shapes = self._match(state)
-        self.aliases = {key: own for key, own in self._names.items() if key != own and self._ties(key, own)}
+        self.aliases = {
+            key: first_name
+            for key, first_name in self._names.items()
+            if key != first_name and self._ties(key, first_name)
+        }
         self.shapes = {key: shapes[key] for name in state for key in self.sources.get(name, [])}
 
     def _match(self, state: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:
@@ -91,23 +95,23 @@ class StoredTensors:
                 target, pattern = key, None
             if target not in state:
                 continue
-            own, targets = target if self.own_name(key) == self._names[target] else key, [target]
+            stored_name, targets = target if self.own_name(key) == self._names[target] else key, [target]
             if pattern:
                 made = by_pattern[pattern].target_patterns
-                targets = [target.replace(made[0], one) for one in made]
-                self.converted[own] = by_pattern[pattern], pattern, targets
+                targets = [target.replace(made[0], suffix) for suffix in made]
+                self.converted[stored_name] = by_pattern[pattern], pattern, targets
             for name in targets:
-                self.sources.setdefault(name, []).append(own)
-            self._places[own], shapes[own] = (stored[key][0], key), stored[key][1]
-            shapes.setdefault(self._names[target], shapes[own])
+                self.sources.setdefault(name, []).append(stored_name)
+            self._places[stored_name], shapes[stored_name] = (stored[key][0], key), stored[key][1]
+            shapes.setdefault(self._names[target], shapes[stored_name])
         return shapes
 
-    def _ties(self, alias: str, own: str) -> bool:
+    def _ties(self, alias: str, first_name: str) -> bool:
         "Make `alias` another name for `own`, unless the files hold different values for the two."
         if alias in self.sources:
-            if own not in self.sources:
-                self.sources[own], self._places[own] = [own], self._places[self.sources[alias][0]]
-            elif not self.loaded(alias).equal(self.loaded(own)):
+            if first_name not in self.sources:
+                self.sources[first_name], self._places[first_name] = [first_name], self._places[self.sources[alias][0]]
+            elif not self.loaded(alias).equal(self.loaded(first_name)):
                 return False
             del self.sources[alias]
         return True
@@ -144,9 +148,9 @@ class Checkpoint(StoredTensors):
         if getattr(self.config, "quantization_config", None):
             raise ModelError(f"{name} is quantized. Merge the full-precision models, then quantize the result.")
         super().__init__(name, empty_model(self.config, trust_remote_code))
-        for own, weight in self.empty.named_parameters():
-            if sum(math.prod(self.shapes[key]) for key in self.sources.get(own, [])) < weight.numel():
+        for first_name, weight in self.empty.named_parameters():
+            if sum(math.prod(self.shapes[key]) for key in self.sources.get(first_name, [])) < weight.numel():
                 raise ModelError(
-                    f"{name} is incomplete: its files have no {own} of shape {tuple(weight.shape)}. Download or save "
+                    f"{name} is incomplete: its files have no {first_name} of shape {tuple(weight.shape)}. Download or save "
                     "it again."
                 )

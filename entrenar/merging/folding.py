@@ -49,8 +49,8 @@ def hollow_model(files: StoredTensors) -> tuple[PreTrainedModel, dict[Tensor, st
     for path, module in model.named_modules():
         prefix = f"{path}." if path else ""
         for name, weight in list(module.named_parameters(recurse=False)):
-            own = files.aliases.get(prefix + name, prefix + name)
-            setattr(module, name, weights.setdefault(own, nn.Parameter(_NAN.expand(weight.shape))))
+            first_name = files.aliases.get(prefix + name, prefix + name)
+            setattr(module, name, weights.setdefault(first_name, nn.Parameter(_NAN.expand(weight.shape))))
         for name, buffer in list(module.named_buffers(recurse=False)):
             # One that is not stored, such as Gemma's embedding scale, enters only the check, on both of its sides.
             made_up = torch.tensor(2 * buffer.is_floating_point(), dtype=buffer.dtype).expand(buffer.shape)
@@ -204,7 +204,11 @@ class Folded:
                 self._try(key)
         first: dict[Tensor, str] = {}
         ties = {key: first.setdefault(tensor, key) for key, tensor in state.items()}
-        self.aliases = {key: own for key, own in ties.items() if key != own and self._stays_tied(key, own)}
+        self.aliases = {
+            key: first_name
+            for key, first_name in ties.items()
+            if key != first_name and self._stays_tied(key, first_name)
+        }
 
     def _layer_of(self, name: str) -> str | None:
         paths = (name[: dot.start()] for dot in re.finditer(r"\.", name))
@@ -227,10 +231,10 @@ class Folded:
             )
         raise NumericalError(f"{name} in {self.name} holds NaN or infinity. Leave that model out.")
 
-    def _stays_tied(self, alias: str, own: str) -> bool:
-        if not self.changes(alias) and not self.changes(own):
-            return attrgetter(alias)(self._model) is attrgetter(own)(self._model)
-        return self.tensor(alias).float().allclose(self.tensor(own).float(), atol=1e-7)
+    def _stays_tied(self, alias: str, first_name: str) -> bool:
+        if not self.changes(alias) and not self.changes(first_name):
+            return attrgetter(alias)(self._model) is attrgetter(first_name)(self._model)
+        return self.tensor(alias).float().allclose(self.tensor(first_name).float(), atol=1e-7)
 
     def _filled(self, tensor: Tensor) -> Tensor:
         "The base's values in place of a hollow tensor. Rows that it does not have stay NaN."

@@ -210,9 +210,9 @@ class Merger:
 
     def tensor(self, name: str) -> Tensor:
         "One merged tensor."
-        if not (own := self.models[0].read(name)).is_floating_point():
-            return own.clone()  # a table of indices has no mean
-        del own
+        if not (first := self.models[0].read(name)).is_floating_point():
+            return first.clone()  # a table of indices has no mean
+        del first
         base = self.base.read(name).float() if self.base and self._subtracts else torch.zeros(())
         seed = zlib.crc32(f"{self.seed} {name}".encode())
         merged = _combine(self._each(name), base, self.weights, self.options, seed).to(self.dtype).contiguous()

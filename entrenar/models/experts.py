@@ -39,8 +39,8 @@ class ExpertView:
 
     def stored(self, stack: Tensor) -> Tensor:
         "Its part of a tensor that is laid out like the stack."
-        own = stack[self.expert]
-        return own if self.role == "down_proj" else own.chunk(2)[self.role == "up_proj"]
+        matrix = stack[self.expert]
+        return matrix if self.role == "down_proj" else matrix.chunk(2)[self.role == "up_proj"]
 
     @property
     def weight(self) -> Tensor:
@@ -84,7 +84,7 @@ def stacked_experts(model: nn.Module) -> list[Experts]:
 
 def expert_matrices(model: nn.Module) -> dict[str, ExpertView]:
     "Every matrix of those experts, by name."
-    return {one.name: one for experts in stacked_experts(model) for three in experts.matrices for one in three}
+    return {matrix.name: matrix for experts in stacked_experts(model) for three in experts.matrices for matrix in three}
 
 # %% ../../nbs/api/models/experts.ipynb #9c2fc54a
 def routers(model: nn.Module) -> list[str]:
@@ -98,9 +98,9 @@ def checkpoint_names(model: PreTrainedModel) -> dict[str, str]:
     "The name under which each expert's matrix is saved. It is empty for a family that saves its stacks whole."
     matrices, stacks = list(expert_matrices(model).values()), dict[str, Tensor]()
     keys = {parameter: key for key, parameter in model.named_parameters()}
-    for number, one in enumerate(matrices):
-        blank = torch.zeros(len(one.parameter), 1 if one.role == "down_proj" else 2, 1)
-        one.stored(stacks.setdefault(keys[one.parameter], blank)).fill_(number)
+    for number, matrix in enumerate(matrices):
+        blank = torch.zeros(len(matrix.parameter), 1 if matrix.role == "down_proj" else 2, 1)
+        matrix.stored(stacks.setdefault(keys[matrix.parameter], blank)).fill_(number)
     saved = revert_weight_conversion(empty_model(model.config), stacks) if stacks else {}
     if len(saved) != len(matrices):
         return {}

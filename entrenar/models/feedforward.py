@@ -41,8 +41,8 @@ class FeedForward:
 
         def stacked(*names: str) -> Affine:
             layers = [LinearView(name, block.get_submodule(name)) for name in names]
-            biases = [one.bias for one in layers if one.bias is not None]
-            return Affine(torch.cat([one.weight for one in layers]), torch.cat(biases) if biases else None)
+            biases = [layer.bias for layer in layers if layer.bias is not None]
+            return Affine(torch.cat([layer.weight for layer in layers]), torch.cat(biases) if biases else None)
 
         return stacked(*self.readers), stacked(self.writer)
 

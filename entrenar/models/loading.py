@@ -27,8 +27,7 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from ..console import log
 from ..errors import ConfigError, EntrenarError, ModelError, require, spell
-from .image_processor import ImageTokenizer
-from .kinds import other_kind
+from .kinds import ImageTokenizer, other_kind
 from .paging import mapped_tensors, paging_new_weights
 from .ranks import unpacking_alone
 from .sentence_modules import SentenceModules
@@ -58,8 +57,8 @@ def _cause(name: str, error: Exception) -> str:
     text = str(error)
     if "trust_remote_code" in text:
         return f"it brings its own Python code. If you trust that code, pass {spell('trust_remote_code', True)}."
-    if found := re.match(r"Unrecognized configuration class .*\.(\w+)Config'> for this kind of AutoModel: (\w+)", text):
-        return f"it is a {found[1]} model, which {found[2]} does not load."
+    if match := re.match(r"Unrecognized configuration class .*\.(\w+)Config'> for this kind of AutoModel: (\w+)", text):
+        return f"it is a {match[1]} model, which {match[2]} does not load."
     if "requires the timm library" in text:
         return "it is a timm model. entrenar takes models of text, and the image classifiers of transformers itself."
     if "gated repo" in text and "private or gated" not in text:  # the Hub says the latter of any unknown name

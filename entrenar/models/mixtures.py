@@ -97,13 +97,15 @@ def _sizes(module: nn.Module) -> dict[str, Any]:
     "The shape of each tensor, and each attribute that is a whole number."
     tensors = {name: tensor.shape for name, tensor in (*module.named_parameters(), *module.named_buffers())}
     parts = [(f"{name}.".lstrip("."), vars(part)) for name, part in module.named_modules()]
-    return tensors | {at + key: value for at, own in parts for key, value in own.items() if type(value) is int}
+    return tensors | {
+        at + key: value for at, attributes in parts for key, value in attributes.items() if type(value) is int
+    }
 
 
 def _mixture(parent: nn.Module, larger: nn.Module, count: int, groups: int) -> Mixture | None:
     "The mixture in `parent`, given its like with one more expert in each group. None if it is not of the usual kind."
-    own, other, tensors, counters = _sizes(parent), _sizes(larger), {}, []
-    for name, size in own.items():
+    sizes, other, tensors, counters = _sizes(parent), _sizes(larger), {}, []
+    for name, size in sizes.items():
         if size == (grown := other.get(name, size)):
             continue
         if isinstance(size, int):
@@ -114,7 +116,7 @@ def _mixture(parent: nn.Module, larger: nn.Module, count: int, groups: int) -> M
             return None
         tensors[name] = dims[0]
     owners = {name.partition(".")[0] for name in tensors if "." in name}
-    if other.keys() - own.keys() or "experts" not in owners or len(routers := owners - {"experts"}) != 1:
+    if other.keys() - sizes.keys() or "experts" not in owners or len(routers := owners - {"experts"}) != 1:
         return None
     return Mixture(parent, routers.pop(), count, groups, tensors, counters)
 
@@ -130,14 +132,14 @@ def find_mixtures(model: PreTrainedModel) -> list[Mixture | None]:
     groups = getattr(config := getattr(model, "config", None), "n_group", None) or 1
     if config is None or not (changes := _count_changes(model, count, count + groups)):
         raise ModelError(f"{kind} has no config entry that counts its stacked experts, so none can be removed.")
-    found: list[Mixture | None] = []
+    mixtures: list[Mixture | None] = []
     for block, larger in zip(find_blocks(model), find_blocks(skeleton(model, changes)), strict=True):
         parents = [name.rpartition(".")[0] for name in expert_modules(block)]
-        own = [_mixture(block.get_submodule(at), larger.get_submodule(at), count, groups) for at in parents]
-        if len(own) > 1 or None in own:
+        candidates = [_mixture(block.get_submodule(at), larger.get_submodule(at), count, groups) for at in parents]
+        if len(candidates) > 1 or None in candidates:
             raise ModelError(f"The router of {kind} does not have one row for each expert, so none can be removed.")
-        found.append(own[0] if own else None)
-    return found
+        mixtures.append(candidates[0] if candidates else None)
+    return mixtures
 
 # %% ../../nbs/api/models/mixtures.ipynb #c030fc09
 def keep_experts(model: PreTrainedModel, kept: Sequence[Sequence[int] | Tensor]) -> None:

@@ -28,13 +28,13 @@ from ..processor import is_quick_in_bf16
 @contextmanager
 def forwarding(replacements: Mapping[nn.Module, Callable]) -> Iterator[None]:
     "A context in which each module runs its replacement in place of its `forward`."
-    own = {module: vars(module).get("forward") for module in replacements}
+    originals = {module: vars(module).get("forward") for module in replacements}
     for module, replacement in replacements.items():
         module.forward = replacement
     try:
         yield
     finally:
-        for module, forward in own.items():
+        for module, forward in originals.items():
             vars(module).pop("forward", None)  # transformers may have dropped it already, on a change of mode
             if forward is not None:
                 module.forward = forward
@@ -80,9 +80,11 @@ def _in_bf16(forward: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
 
 def bf16_products(*models: nn.Module) -> AbstractContextManager[None]:
     "A context in which the blocks' linear layers multiply in bf16, where that is quicker."
-    stacks = [stack for one in models if is_quick_in_bf16(one.parameters()) for stack in block_stacks(one).values()]
-    layers = (one for stack in stacks for one in stack.modules() if type(one) in (nn.Linear, Conv1D))
-    return forwarding({one: partial(_in_bf16, one.forward) for one in layers})
+    stacks = [
+        stack for module in models if is_quick_in_bf16(module.parameters()) for stack in block_stacks(module).values()
+    ]
+    layers = (module for stack in stacks for module in stack.modules() if type(module) in (nn.Linear, Conv1D))
+    return forwarding({module: partial(_in_bf16, module.forward) for module in layers})
 
 # %% ../../nbs/api/models/modes.ipynb #c3ebd32e
 @contextmanager

@@ -49,7 +49,7 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 def _needs_precision(model: nn.Module, view: LinearView) -> bool:
     lists = (getattr(model, name, None) or () for name in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"))
-    return any(fnmatchcase(f".{view.parameter_name}.", f"*.{pattern}.*") for own in lists for pattern in own)
+    return any(fnmatchcase(f".{view.parameter_name}.", f"*.{pattern}.*") for patterns in lists for pattern in patterns)
 
 
 def freeze_quantized(model: nn.Module, bits: int, device: torch.device | str = "cpu") -> None:

@@ -64,9 +64,9 @@ def reconfigure(model: PreTrainedModel, changes: Mapping[str, Any], before: PreT
         if name in modules and old.get((name, key)) != value:
             setattr(modules[name], key, value)
     for name, part in after.named_modules():  # each stack of a T5 has a copy of the config
-        own: Any = getattr(modules.get(name), "config", None)
-        if type(own) is type(model.config) and own is not model.config:
-            own.update({key: getattr(part.config, key) for key in changes})
+        module_config: Any = getattr(modules.get(name), "config", None)
+        if type(module_config) is type(model.config) and module_config is not model.config:
+            module_config.update({key: getattr(part.config, key) for key in changes})
     model.config.update(dict(changes))
 
 # %% ../../nbs/api/models/surgery.ipynb #4a607264
@@ -179,10 +179,11 @@ def check_keep_blocks(model: PreTrainedModel, indices: Sequence[int]) -> None:
         raise ModelError(f"{kind} must keep a block of its encoder and one of its decoder, not only {list(indices)}.")
     whole, cut = skeleton(model, {}), skeleton(model, changes)
     stacks = block_stacks(whole)
-    for (name, before), own in zip(stacks.items(), kept, strict=True):
-        _check_moves(kind, before, block_stacks(cut)[name], own, _scales_by_place(model))
+    for (name, before), stack_kept in zip(stacks.items(), kept, strict=True):
+        _check_moves(kind, before, block_stacks(cut)[name], stack_kept, _scales_by_place(model))
     rest = [
-        {key: shape for key, shape in shapes(one).items() if not key.startswith((*stacks,))} for one in (whole, cut)
+        {key: shape for key, shape in shapes(version).items() if not key.startswith((*stacks,))}
+        for version in (whole, cut)
     ]
     if resized := [key for key, shape in rest[0].items() if rest[1].get(key) != shape]:
         raise ModelError(f"The depth of {kind} decides the shape of {resized[0]}, so no block can be removed.")
@@ -202,8 +203,8 @@ def keep_blocks(model: PreTrainedModel, indices: Sequence[int]) -> None:
     check_keep_blocks(model, indices)
     changes, before, kept = _depth_changes(model, indices), skeleton(model, {}), by_stack(stack_depths(model), indices)
     for owner in (model, before):
-        for stack, own in zip(block_stacks(owner).values(), kept, strict=True):
-            _drop(stack, own)
+        for stack, stack_kept in zip(block_stacks(owner).values(), kept, strict=True):
+            _drop(stack, stack_kept)
     if _scales_by_place(model):
         for new, (old, block) in enumerate(zip(indices, find_blocks(model), strict=True)):
             for parameter in block.get_submodule("attn.c_attn").parameters():

@@ -18,7 +18,7 @@ from transformers.dynamic_module_utils import get_relative_imports
 
 from ..errors import ModelError
 from ..files import writing
-from .image_processor import ImageTokenizer
+from .kinds import ImageTokenizer
 from .loading import explained, load_tokenizer, quiet_transformers
 
 # %% ../../nbs/api/models/tokenizer_files.ipynb #e062fe3d
@@ -46,8 +46,8 @@ def _own_code(source: str | Path, settings: Path | None) -> dict[Path, Path]:
     waiting = {name.rpartition(".")[0] for name in classes if name and "--" not in name}  # -- marks another repository
     code: dict[Path, Path] = {}
     while wanted := [f"{name}.py" for name in waiting if name.isidentifier() and Path(f"{name}.py") not in code]:
-        code |= (found := _files(source, wanted))
-        waiting = {name for file in found.values() for name in get_relative_imports(file)}
+        code |= (files := _files(source, wanted))
+        waiting = {name for file in files.values() for name in get_relative_imports(file)}
     return code
 
 

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import ConfigError, ModelError, command
-from .anatomy import LinearView, expert_modules, find_blocks
+from .anatomy import LinearView, block_stacks, expert_modules, find_blocks
 from .surgery import reconfigure, shapes, skeleton
 
 # %% ../../nbs/api/models/units.ipynb #7f404f33
@@ -45,16 +45,16 @@ def _linear_shapes(block: nn.Module) -> dict[str, tuple[int, ...]]:
 
 def narrowed(blocks: Iterable[nn.Module], narrow: Iterable[nn.Module], tables: bool = False) -> dict[str, int]:
     "The parameters that are smaller in `narrow`, each with its dimension. Empty unless all are in linear layers that every block has."
-    found = []
+    changes = []
     for block, other in zip(blocks, narrow, strict=True):
         before, after, linear = shapes(block), shapes(other), _linear_shapes(block)
         owners = [
             block.get_submodule(n.rpartition(".")[0]) for n in before.keys() - linear if before[n] != after.get(n)
         ]
-        if before.keys() != after.keys() or not all(tables and isinstance(one, nn.Embedding) for one in owners):
+        if before.keys() != after.keys() or not all(tables and isinstance(item, nn.Embedding) for item in owners):
             return {}
-        found.append((linear, _linear_shapes(other)))
-    (before, after), alike = found[0], all(one == found[0] for one in found)
+        changes.append((linear, _linear_shapes(other)))
+    (before, after), alike = changes[0], all(item == changes[0] for item in changes)
     return {n: axis for n in before for axis, size in enumerate(before[n]) if alike and size != after[n][axis]}
 
 
@@ -176,3 +176,81 @@ def keep_heads(model: PreTrainedModel, kept: Sequence[Sequence[int] | Tensor]) -
             {n: (row[:, None] * units.size + torch.arange(units.size)).flatten() for n, row in lengths.items()}
         )
     _cut(model, units, indices, _head_changes(units.size, *wanted.pop()))
+
+# %% ../../nbs/api/models/units.ipynb #464f8268
+_STACK_WIDTH_KEYS = (("d_ff", "d_ff"), ("encoder_ffn_dim", "decoder_ffn_dim"))
+
+
+def _stacks(model: nn.Module) -> list[list[nn.Module]]:
+    return [list(stack) for stack in block_stacks(model).values()]
+
+
+def stack_neurons(model: PreTrainedModel) -> list[Units]:
+    "The MLP neurons of the encoder and of the decoder, or an error if they cannot be removed."
+    for keys in (keys for keys in _STACK_WIDTH_KEYS if hasattr(model.config, keys[0])):
+        with suppress(ModelError):
+            narrow = _stacks(skeleton(model, dict.fromkeys(keys, 1)))
+            encoder, decoder = map(neurons_in, _stacks(model), narrow, keys)
+            if encoder and decoder:
+                return [encoder, decoder]
+    raise ModelError(f"The config of {type(model).__name__} cannot express narrower MLPs in both of its stacks.")
+
+
+def keep_stack_neurons(model: PreTrainedModel, kept: Sequence[Sequence[Sequence[int] | Tensor]]) -> None:
+    "Keep the neurons that `kept` lists for each block of each stack, in place."
+    before, stacks, neurons, changes = skeleton(model, {}), _stacks(model), stack_neurons(model), dict[str, int]()
+    rows = [
+        checked_rows(stack_rows, len(stack), units.count)
+        for stack_rows, stack, units in zip(kept, stacks, neurons, strict=True)
+    ]
+    for units, (row, *_) in zip(neurons, rows, strict=True):
+        if changes.setdefault(units.key, len(row)) != len(row):
+            raise ConfigError(f"{units.key} is the width of both stacks, so they must keep equally many neurons.")
+    for stack, units, stack_rows in zip(stacks, neurons, rows, strict=True):
+        for block, row in zip(stack, stack_rows, strict=True):
+            select(block, units.axes, {units.count: row})
+    reconfigure(model, changes, before)
+
+# %% ../../nbs/api/models/units.ipynb #0f62f8db
+def _attentions(stack: list[nn.Module], narrow: list[nn.Module], count: int, size: int) -> list[Units]:
+    moved, attentions = narrowed(stack, narrow, tables=True), []
+    for writer in projections(stack[0], moved):
+        axes = {name: axis for name, axis in moved.items() if name.startswith(f"{writer.rpartition('.')[0]}.")}
+        attentions.append(Units(count, size, 1, "num_heads", writer, axes))
+    return attentions
+
+
+def stack_heads(model: PreTrainedModel) -> list[list[Units]]:
+    "The heads of each attention layer in a block of the encoder and of the decoder, or an error if none can be removed."
+    if (count := getattr(model.config, "num_heads", None)) and (size := getattr(model.config, "d_kv", None)):
+        narrow = _stacks(skeleton(model, {"num_heads": 1}))
+        heads = [_attentions(*stacks, count, size) for stacks in zip(_stacks(model), narrow, strict=True)]
+        if list(map(len, heads)) == [1, 2]:
+            return heads
+    raise ModelError(f"The config of {type(model).__name__} cannot express fewer attention heads of the same size.")
+
+
+def bias_tables(block: nn.Module, units: Units) -> dict[str, int]:
+    "The parameters of `block` that hold a position bias for each of these heads, and along which dimension."
+    owner = units.writer.rpartition(".")[0]
+    parts = block.get_submodule(owner).named_modules(prefix=owner)
+    return {f"{name}.weight": 1 for name, part in parts if isinstance(part, nn.Embedding)}
+
+
+def keep_stack_heads(model: PreTrainedModel, kept: Sequence[Sequence[Sequence[Sequence[int] | Tensor]]]) -> None:
+    "Keep the heads that `kept` lists for each attention layer of each block of each stack, in place."
+    before, cuts = skeleton(model, {}), []
+    for stack, layers, stack_rows in zip(_stacks(model), stack_heads(model), kept, strict=True):
+        for number, units in enumerate(layers):
+            rows = checked_rows([block[number] for block in stack_rows], len(stack), units.count)
+            if bias_tables(stack[0], units) and not all(torch.equal(row, rows[0]) for row in rows):
+                raise ConfigError("The blocks of a stack share a position bias, so they must keep the same heads.")
+            cuts += [(block, units, row) for block, row in zip(stack, rows, strict=True)]
+    if len({len(row) for *_, row in cuts}) > 1:
+        raise ConfigError("num_heads is for every attention layer, so they must keep equally many heads.")
+    for block, units, row in cuts:
+        columns = (row[:, None] * units.size + torch.arange(units.size)).flatten()
+        select(
+            block, {**units.axes, **bias_tables(block, units)}, {units.count * units.size: columns, units.count: row}
+        )
+    reconfigure(model, {units.key: len(row)}, before)

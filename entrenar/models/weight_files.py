@@ -97,11 +97,11 @@ def _piece(entry: dict[str, Any], offset: int) -> bytes:
 def stored_apart(name: str | Path, first: Sequence[str], second: Sequence[str]) -> bool:
     "Whether the files hold two tensors of one type with different values. Each is given by the keys that it may have."
     with ExitStack() as files:
-        if not (one := _located(str(name), first, files)) or not (other := _located(str(name), second, files)):
+        if not (tensor := _located(str(name), first, files)) or not (other := _located(str(name), second, files)):
             return False
-        size = one["data_offsets"][1] - one["data_offsets"][0]
-        offsets = range(0, size, _PIECE) if one["local"] and other["local"] else {0, max(size - _PIECE, 0)}
-        return one["dtype"] == other["dtype"] and any(_piece(one, at) != _piece(other, at) for at in offsets)
+        size = tensor["data_offsets"][1] - tensor["data_offsets"][0]
+        offsets = range(0, size, _PIECE) if tensor["local"] and other["local"] else {0, max(size - _PIECE, 0)}
+        return tensor["dtype"] == other["dtype"] and any(_piece(tensor, at) != _piece(other, at) for at in offsets)
 
 # %% ../../nbs/api/models/weight_files.ipynb #aa517bc0
 def stored_files(folder: Path) -> list[Path]:

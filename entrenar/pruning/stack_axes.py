@@ -19,9 +19,8 @@ from transformers import PreTrainedModel
 from ..calibration.recording import Recording
 from ..calibration.walk import walk_blocks
 from ..models.anatomy import block_stacks
-from ..models.stack_units import bias_tables, keep_stack_heads, keep_stack_neurons, stack_heads, stack_neurons
 from ..models.surgery import by_stack, is_encoder_decoder, shared_tables, stack_depths
-from ..models.units import Units
+from ..models.units import Units, bias_tables, keep_stack_heads, keep_stack_neurons, stack_heads, stack_neurons
 from ..options.pruning import BudgetOptions
 from .axes.base import AXES, Axis, Fit
 from .axes.standard import Blocks, Heads, Neurons, UnitAxis

@@ -11,7 +11,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
-from ..models.pieces import Pieces
+from ..models.vocabulary import Pieces
 
 # %% ../../nbs/api/pruning/vocabulary.ipynb #dbd70dab
 def _trigrams(text: str) -> list[str]:

@@ -56,6 +56,8 @@ def merge(
     base_name, base_place = (None, None) if base is None else _on_disk(base, scratch.path / "base", tokenizer, trust)
     with collect_warnings(echo=False):  # the step's check gives these
         opened = Merger([place for _, place in given], replace(settings, base=base_place), 0, trust)
-    inputs = [Artifact(*at, one.config, opened.tokenizer, trust) for at, one in zip(given, opened.models, strict=True)]
+    inputs = [
+        Artifact(*at, stored.config, opened.tokenizer, trust) for at, stored in zip(given, opened.models, strict=True)
+    ]
     steps = plan(settings, base=opened.base and opened.base.name, base_name=base_name or opened.base_name)
     return Pipeline(steps, "merge", replace(settings, base=base_name)).run(inputs, data, out)

@@ -30,15 +30,15 @@ from .precision import Fidelity
 # %% ../../nbs/api/steps/aligned.ipynb #1e962fa6
 def reads_apart(context: Context) -> bool:
     "Whether the student and a teacher are causal models whose tokenizers differ."
-    if not context.student or not all(one.task.continues_text for one in context.models):
+    if not context.student or not all(model.task.continues_text for model in context.models):
         return False
-    ours, *theirs = ({index: token for token, index in one.tokenizer.get_vocab().items()} for one in context.models)
+    ours, *theirs = ({index: token for token, index in model.tokenizer.get_vocab().items()} for model in context.models)
     return any(ours.get(index, token) != token for other in theirs for index, token in other.items())
 
 
 def refuse_apart(context: Context, what: str, fix: str) -> None:
     "Refuse something that needs one tokenizer."
-    names = [one.name for one in context.models]
+    names = [model.name for model in context.models]
     raise ConfigError(
         f"{what} needs one tokenizer, and {', '.join(names[1:])} and {names[0]} have different ones. {fix}"
     )
@@ -48,7 +48,7 @@ def with_translator(context: Context) -> Context:
     "The context, whose data is in the student's tokens, with the means to put it in the teacher's."
     splits, student, teacher = context.data, context.models[0], context.original
     sources = {
-        one.fitter: one.source for one in (splits.whole, splits.held_out) if one.source
+        corpus.fitter: corpus.source for corpus in (splits.whole, splits.held_out) if corpus.source
     }  # a part shares its fitter
     chats = [RecordReader(*source) for source in sources.values()]
     with collect_warnings(echo=False):  # the first reading gave these
@@ -83,10 +83,14 @@ def teacher_fidelity(fidelity: Fidelity, context: Context) -> Fidelity:
     "`fidelity` on examples that the teacher can read. They share their findings."
     if not context.translator:
         return fidelity
-    own, task = copy.copy(fidelity), context.original.task
+    translated, task = copy.copy(fidelity), context.original.task
     examples = [context.translator(example)[0] for example in fidelity.train.shuffle().take(8)]
-    own.task, own.vocab_size, own.train = task, task.vocab_size, Dataset("", [one for one in examples if len(one)])
-    return own
+    translated.task, translated.vocab_size, translated.train = (
+        task,
+        task.vocab_size,
+        Dataset("", list(filter(len, examples))),
+    )
+    return translated
 
 # %% ../../nbs/api/steps/aligned.ipynb #51d419e2
 def _bits_per_byte(costs: np.ndarray, chosen: np.ndarray) -> dict[str, float]:
@@ -97,18 +101,20 @@ def _bits_per_byte(costs: np.ndarray, chosen: np.ndarray) -> dict[str, float]:
 def quality_apart(models: Mapping[str, nn.Module], context: Context) -> dict[str, dict[str, Any]]:
     "The figures of each model under its key, and under `protocol` how they were taken. `before` is the teacher."
     assert context.evaluation and context.translator
-    how, found = context.options, dict[str, dict[str, Any]]()
+    how, findings = context.options, dict[str, dict[str, Any]]()
     costs = {
         key: chunk_costs(model, context.evaluation, context.translator, key == "before", how.batch_size)
         for key, model in models.items()
     }
     _, size, tokens = map(int, costs["before"].sum(0))
-    for key, own in costs.items():
-        own = own[own[:, 1] > 0]
-        found[key] = bootstrap(partial(_bits_per_byte, own), len(own), how.seed)
-        found[key]["perplexity"] = derived(lambda bits: np.exp2(bits * size / tokens), found[key]["bits_per_byte"])
+    for key, chunks in costs.items():
+        chunks = chunks[chunks[:, 1] > 0]
+        findings[key] = bootstrap(partial(_bits_per_byte, chunks), len(chunks), how.seed)
+        findings[key]["perplexity"] = derived(
+            lambda bits: np.exp2(bits * size / tokens), findings[key]["bits_per_byte"]
+        )
     compared = (
         f"each model read the same {size:,} bytes with its own tokenizer; perplexity is per token of the original; "
         "their tokens do not line up, so KL and top-1 agreement are left out"
     )
-    return found | {"protocol": {"tokens": tokens, "compared": compared}}
+    return findings | {"protocol": {"tokens": tokens, "compared": compared}}

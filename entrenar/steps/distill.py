@@ -31,6 +31,7 @@ from ..errors import ConfigError
 from ..losses.features import AttentionTransfer, ProgressiveDistillation
 from ..losses.logits import DistillationLoss
 from ..models.adapters import attach
+from ..options.common import CommonOptions
 from ..options.verbs import FREE_TO_CHANGE, RunOptions, TeacherOptions, TrainerOptions
 from ..pruning.schedules import HoldMasks, ScheduledPruning
 from ..pruning.zeros import find_masks
@@ -46,22 +47,23 @@ from .trained import plain_model
 from .trial import check_options, try_training
 
 # %% ../../nbs/api/steps/distill.ipynb #993f0416
-def trainer_config(options: RunOptions, window: int, folder: Path | None) -> TrainerConfig:
-    "The trainer's settings for a verb's options."
+def trainer_config(options: TrainerOptions, run: CommonOptions, window: int, folder: Path | None) -> TrainerConfig:
+    "The trainer's settings for a step's options and its run's."
     rate = options.lr or {"full": 1e-4, "prefix": 5e-3}.get(options.finetune, 5e-4)
     hidden, attention = options.hidden_weight, options.attention_weight
     return TrainerConfig.of(
         options,
+        run,
         distillation_loss=DistillationLoss(options.temperature, options.alpha, options.divergence, options.beta),
         progressive=ProgressiveDistillation(None, hidden, normalize=True) if hidden else None,
         attention_transfer=AttentionTransfer(attention) if attention else None,
-        fine_tune=FineTuneConfig.of(options, method=method_of(options), learning_rate=rate, max_seq_length=window),
+        fine_tune=FineTuneConfig.of(options, run, method=method_of(options), learning_rate=rate, max_seq_length=window),
         output_dir=folder,
         epochs=options.epochs or 0,
     )
 
 # %% ../../nbs/api/steps/distill.ipynb #01ee1e27
-class _Lessons(Step, TeacherOptions, TrainerOptions):
+class _TrainingPlan(Step, TeacherOptions, TrainerOptions):
     "The options of training, the data that it reads, and the memory and time that it takes."
 
     def __post_init__(self) -> None:
@@ -99,7 +101,7 @@ class _Lessons(Step, TeacherOptions, TrainerOptions):
 
     def packs(self, context: Context) -> bool:
         "Whether packing was asked for, and is safe."
-        return self.pack and self.finetune != "prefix" and all(one.can_pack for one in context.models)
+        return self.pack and self.finetune != "prefix" and all(model.can_pack for model in context.models)
 
     def datasets(self, context: Context) -> tuple[Dataset, Dataset | None]:
         "The examples to train on, and those to validate on if the run validates."
@@ -140,7 +142,7 @@ class _Lessons(Step, TeacherOptions, TrainerOptions):
             raise ConfigError(f"Training would need {sizes}. {hint} To try anyway, pass --no-memory-check.")
 
 # %% ../../nbs/api/steps/distill.ipynb #ac606265
-class Distill(_Lessons):
+class Distill(_TrainingPlan):
     "Train for `steps` or `epochs`, with the run's originals as teachers."
 
     name, calls = "training", ("callbacks",)
@@ -151,6 +153,8 @@ class Distill(_Lessons):
         require_data(context, "Training")
         artifact.read()  # weights that do not load are refused now
         check_options(self, artifact, context)
+        if self.teacher_weights and len(self.teacher_weights) != (teachers := len(context.originals)):
+            raise ConfigError(f"teacher_weights has {len(self.teacher_weights)} numbers for {teachers} teachers.")
         if self.alpha == 0:
             artifact.task.check_labels(context.data.train)
         train, _ = self.datasets(context)
@@ -158,7 +162,14 @@ class Distill(_Lessons):
             open_cache(self, context, Fidelity(context.models, train))
         if self.memory_check:
             self.check_memory(artifact, replace(context, window=max(train.lengths)))
-        try_training(self, trainer_config(self.settings(context), context.window, None), artifact, context, train)
+        try_training(
+            self,
+            trainer_config(self, context.options, context.window, None),
+            artifact,
+            context,
+            train,
+            self.packs(context),
+        )
         return artifact.planned()
 
     def schedules(self, model: PreTrainedModel, artifact: Artifact, context: Context) -> list[ScheduledPruning]:
@@ -178,11 +189,11 @@ class Distill(_Lessons):
         if self.finetune == "qlora":
             compare = partial(compare_base, fidelity, fidelity.logits(model), bits=self.qlora_bits)
             callbacks.append(SimpleNamespace(on_fit_start=lambda trainer: compare(trainer.student)))
-        if not validates and all(one.finished for one in schedules):  # the start of a schedule is too dense
+        if not validates and all(schedule.finished for schedule in schedules):  # the start of a schedule is too dense
             callbacks.append(KeepUntrainedBySample())
         precision, theirs = self.teacher_precision, teacher_fidelity(fidelity, context)
-        loaded = (checked_teacher(one, precision, device, theirs, not self.fsdp) for one in context.originals)
-        teachers = (teacher_for(one, context) for one in loaded)
+        loaded = (checked_teacher(original, precision, device, theirs, not self.fsdp) for original in context.originals)
+        teachers = (teacher_for(original, context) for original in loaded)
         teacher: Any = context.served and context.served.teacher
         if not teacher:
             teacher = open_cache(self, context, fidelity) if self.cache else Ensemble([*teachers], self.teacher_weights)
@@ -190,7 +201,7 @@ class Distill(_Lessons):
             torch.manual_seed(context.options.seed)
             student = attach(model, method_of(self), masks, device)
         return DistillationTrainer(
-            trainer_config(self.settings(context), context.window, context.folder),
+            trainer_config(self, context.options, context.window, context.folder),
             teacher,
             student,
             tokenizer=context.data.tokenizer,
@@ -247,18 +258,18 @@ def _masks(model: nn.Module, artifact: Artifact, schedules: list[ScheduledPrunin
     "Those that earlier steps made, and those of any pruning from before this run."
     on_grids = {f"{name}.weight" for name in artifact.quantization.grids} if artifact.quantization else set()
     known = schedules[0].masks if schedules else artifact.masks
-    found = {name: mask for name, mask in find_masks(model, known).items() if name not in on_grids}
-    if found:
-        log.info(f"{len(found)} matrices of the model are sparse already, and training keeps their zeros.")
-    return {**artifact.masks, **found}
+    sparse = {name: mask for name, mask in find_masks(model, known).items() if name not in on_grids}
+    if sparse:
+        log.info(f"{len(sparse)} matrices of the model are sparse already, and training keeps their zeros.")
+    return {**artifact.masks, **sparse}
 
 
 def _findings(trainer: DistillationTrainer, train: Dataset) -> dict[str, Any]:
     state, names = trainer.state, ("tokens", "skipped_steps", "stopped_early", "loss_history", "val_loss_history")
-    found: dict[str, Any] = {"steps": state.global_step} | {name: getattr(state, name) for name in names}
-    found |= {"tokens_per_second": state.tokens / state.elapsed().total_seconds(), "data": train.summary}
+    findings: dict[str, Any] = {"steps": state.global_step} | {name: getattr(state, name) for name in names}
+    findings |= {"tokens_per_second": state.tokens / state.elapsed().total_seconds(), "data": train.summary}
     if isinstance(trainer.teacher, CachedTeacher):
-        found["cache"] = trainer.teacher.summary
+        findings["cache"] = trainer.teacher.summary
     if any(isinstance(callback, KeepUntrained) and callback.kept for callback in trainer.active_callbacks):
-        found["kept_untrained"] = True
-    return {"training": found}
+        findings["kept_untrained"] = True
+    return {"training": findings}

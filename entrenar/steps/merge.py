@@ -52,7 +52,7 @@ class Merge(Step, MergingOptions):
 
     def merger(self, context: Context, quiet: bool = True) -> Merger:
         "The models, checked against each other."
-        places = [str(one.location) for one in context.originals]
+        places = [str(model.location) for model in context.originals]
         with collect_warnings(echo=not quiet):
             return Merger(places, self, context.options.seed, context.options.trust_remote_code)
 
@@ -72,7 +72,7 @@ class Merge(Step, MergingOptions):
         with atomic(place) as new:
             merger.save(new)
             artifact.task.save_side_files(new)
-        details = merger.details | {"models": [one.name for one in context.originals]}
+        details = merger.details | {"models": [original.name for original in context.originals]}
         details |= {"base": self.base_name} if self.base_name else {}
         made = artifact.planned(config=load_config(place, artifact.trust)).stored(place)
         first, *others = merger.models

@@ -237,7 +237,7 @@ class TuneScales(Step, Options):
         options = RunOptions.of(context.options, self, **schedule)
         train, valid = (part.examples(context.window) for part in (context.data.train, context.data.valid) if part)
         teacher = open_cache(options, context, Fidelity(context.models, train))
-        config = trainer_config(options, context.window, None)
+        config = trainer_config(options, options, context.window, None)
         trainer = DistillationTrainer(config, teacher, model, tokenizer=context.data.tokenizer)
         with trainable_scales(model, grids):
             state = trainer.fit(train, valid)

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -34,7 +34,9 @@ from ..models.adapters import LoRA, attach, lora_targets
 from ..models.experts import checkpoint_names
 from ..models.loading import pad_id
 from ..models.memory import available_memory
+from ..models.modes import forked_rng
 from ..models.quantized import freeze_quantized
+from ..options.verbs import TrainerOptions
 from .aligned import check_apart, fidelity_of, teacher_fidelity, teacher_for
 from .base import shape_of
 from .context import Context
@@ -42,12 +44,8 @@ from .memory import method_of
 from .precision import Fidelity, shortened
 from .teacher import compare_base, compare_teacher
 
-if TYPE_CHECKING:
-    from entrenar.steps.distill import Distill
-from ..models.modes import forked_rng
-
 # %% ../../nbs/api/steps/trial.ipynb #1ab639e4
-def check_options(step: "Distill", artifact: Artifact, context: Context) -> None:
+def check_options(step: TrainerOptions, artifact: Artifact, context: Context) -> None:
     "Refuse training options that this model, these teachers or this machine cannot use."
     task, teachers = artifact.task, len(context.originals)
     check_apart(step, context)
@@ -60,8 +58,6 @@ def check_options(step: "Distill", artifact: Artifact, context: Context) -> None
         step.needs_full_training("Training a quantized model")
         if step.fsdp and checkpoint_names(artifact.read()):
             raise ConfigError(f"fsdp cannot train quantized experts. Drop {spell('fsdp', True)}.")
-    if step.teacher_weights and len(step.teacher_weights) != teachers:
-        raise ConfigError(f"teacher_weights has {len(step.teacher_weights)} numbers for {teachers} teachers.")
     if step.cache and teachers > 1:
         raise ConfigError("cache holds one teacher. Leave it out when there are several.")
     for name in ("on_policy", "generate", "pack"):
@@ -94,13 +90,13 @@ def _borrowed(source: Artifact, dtype: str | None = None) -> Iterator[Any]:
 def _device(context: Context) -> torch.device:
     "The run's, if the models fit there before the student is pruned or sharded."
     if context.device.type != "cpu":
-        needed = 5 * sum(shape_of(one).parameters for one in (context.models[0], *context.originals))
+        needed = 5 * sum(shape_of(model).parameters for model in (context.models[0], *context.originals))
         return context.device if needed < available_memory(context.device) else torch.device("cpu")
     return context.device
 
 
 def _teacher(
-    step: "Distill", source: Artifact, artifact: Artifact, context: Context, fidelity: Fidelity, held: ExitStack
+    step: TrainerOptions, source: Artifact, artifact: Artifact, context: Context, fidelity: Fidelity, held: ExitStack
 ) -> nn.Module:
     precision, device = step.teacher_precision, _device(context)
     if step.cache and (Path(step.cache).expanduser() / "cache.json").exists():
@@ -118,20 +114,27 @@ def _teacher(
 
 # %% ../../nbs/api/steps/trial.ipynb #7df1ef2c
 def _one_step(
-    step: "Distill", config: TrainerConfig, artifact: Artifact, context: Context, fidelity: Fidelity, held: ExitStack
+    step: TrainerOptions,
+    config: TrainerConfig,
+    artifact: Artifact,
+    context: Context,
+    fidelity: Fidelity,
+    held: ExitStack,
+    packs: bool,
 ) -> None:
     task, device, vocab_size = fidelity.task, _device(context), fidelity.vocab_size
     held.enter_context(forked_rng(device))
-    rows = [shortened(one, length, task) for one, length in zip(fidelity.train, (6, 4), strict=False)]
-    rows = [replace(one, class_label=0) for one in rows] if task.reader.layout.reads_labels else rows
-    batch = pack_examples(Dataset("", rows), 10) if step.packs(context) else rows
+    rows = [shortened(row, length, task) for row, length in zip(fidelity.train, (6, 4), strict=False)]
+    rows = [replace(row, class_label=0) for row in rows] if task.reader.layout.reads_labels else rows
+    batch = pack_examples(Dataset("", rows), 10) if packs else rows
     item = task.prepare(DistillationCollator(pad_id(task))(batch)).to(device)
     sampling = OnPolicy(max_new_tokens=2)
 
     if step.cache and context.student:  # the run may never load this teacher, and must not hold it
         held.callback(context.original.release)
     models = [
-        _teacher(step, one, artifact, context, teacher_fidelity(fidelity, context), held) for one in context.originals
+        _teacher(step, original, artifact, context, teacher_fidelity(fidelity, context), held)
+        for original in context.originals
     ]
     teacher: Teacher = Ensemble([teacher_for(model, context) for model in models])
     if step.generate and task.continues_text:
@@ -157,8 +160,8 @@ def _one_step(
     if step.finetune == "prefix" and task.continues_text:  # for the report's sample
         generate(student, [rows[0].input_ids[:2]], 2)
 
-    for parameter in (one for one in learner.parameters() if one.requires_grad):
-        held.enter_context(parameter.register_post_accumulate_grad_hook(lambda own: setattr(own, "grad", None)))
+    for parameter in (weight for weight in learner.parameters() if weight.requires_grad):
+        held.enter_context(parameter.register_post_accumulate_grad_hook(lambda weight: setattr(weight, "grad", None)))
     precision = precision_for(context.device, step.mixed_precision, student)
     mixed = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision)
     with torch.autocast(device.type, mixed, enabled=bool(mixed) and device == context.device):
@@ -166,11 +169,13 @@ def _one_step(
     loss.backward()
 
 # %% ../../nbs/api/steps/trial.ipynb #f5579fa7
-def try_training(step: "Distill", config: TrainerConfig, artifact: Artifact, context: Context, train: Dataset) -> None:
+def try_training(
+    step: TrainerOptions, config: TrainerConfig, artifact: Artifact, context: Context, train: Dataset, packs: bool
+) -> None:
     "Refuse a run that cannot take one step, and name the options that may be the cause."
     try:
         with collect_warnings(echo=False), torch.enable_grad(), ExitStack() as held:
-            _one_step(step, config, artifact, context, fidelity_of(context, train), held)
+            _one_step(step, config, artifact, context, fidelity_of(context, train), held, packs)
     except EntrenarError:
         raise
     except Exception as error:  # each family fails in its own way

@@ -19,8 +19,7 @@ from ..console import collect_warnings, log
 from ..data.corpus import Corpus
 from ..errors import ConfigError, DataError, ModelError
 from ..models.memory import empty_model
-from ..models.pieces import Pieces, trim_tokenizer
-from ..models.vocabulary import embedding_rows, required_ids
+from ..models.vocabulary import Pieces, embedding_rows, required_ids, trim_tokenizer
 from ..options.pruning import BudgetOptions
 from ..options.schema import Options, option
 from ..pruning.vocabulary import choose_tokens
