@@ -4933,6 +4933,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                                'entrenar/steps/quantize.py'),
                                          'entrenar.steps.quantize.Quantize._float_layers': ( 'api/steps/quantize.html#quantize._float_layers',
                                                                                              'entrenar/steps/quantize.py'),
+                                         'entrenar.steps.quantize.Quantize._sensitivities': ( 'api/steps/quantize.html#quantize._sensitivities',
+                                                                                              'entrenar/steps/quantize.py'),
                                          'entrenar.steps.quantize.Quantize._slots': ( 'api/steps/quantize.html#quantize._slots',
                                                                                       'entrenar/steps/quantize.py'),
                                          'entrenar.steps.quantize.Quantize._type': ( 'api/steps/quantize.html#quantize._type',

@@ -110,6 +110,15 @@ def test_groups_have_a_size_that_kernels_take(sizes, options, expected, tmp_path
     assert 0 < (ours - original).norm() < 0.3 * original.norm()
 
 
+@pytest.mark.parametrize("options", [{"keep": 0.9}, {"keep": 0.9, "type": "f16"}, {"keep": 0.9, "size": "45kB"}])
+def test_a_prefix_is_not_trained_for_a_file_that_cannot_hold_it(options, model, tmp_path):
+    with pytest.raises(EntrenarError, match="prefix"):
+        entrenar.compress(
+            model, TEXT, tmp_path / "out", format="gguf", finetune="prefix", steps=2, seq_len=32, **options
+        )
+    assert not (tmp_path / "out").exists()
+
+
 def work(root):
     options = {"type": "q4_0", "steps": 8, "lr": 1e-3, "device": "cpu", "seq_len": 64}
     report = entrenar.export(root / "model", TEXT, root / "files" / "model.gguf", samples=8, **options).report

@@ -202,7 +202,9 @@ def _header_size(artifact: Artifact) -> int:
             return path.stat().st_size
 
     bare, known = size(model, None), _TOKENIZER_SIZES.setdefault(tokenizer, {})
-    if (key := (artifact.name, artifact.config.vocab_size, len(tokenizer), str(tokenizer.chat_template))) not in known:
+    if (
+        key := (artifact.history[-1].location, artifact.config.vocab_size, len(tokenizer), str(tokenizer.chat_template))
+    ) not in known:
         known[key] = size(model := _skeleton(artifact), _tokenizer(model, tokenizer)) - bare
     return padded(bare + known[key] + 8)  # another shape's size label may be a little longer
 
@@ -220,9 +222,8 @@ class GGUF(RunsInLlamaCpp):
     "One file for llama.cpp, with the tokenizer and the chat template in it."
 
     name, file_name, types, mixes = "gguf", "model.gguf", FILE_TYPES, MIXES
-    has_exact_size = True
     quantized_types, trainable, block_sizes = tuple(name for name in FILE_TYPES if name != "f16"), "scales", (256,)
-    library, is_self_contained = "gguf", True
+    library, is_self_contained, has_exact_size = "gguf", True, True
 
     def check(self, artifact: Artifact, type: str) -> None:
         super().check(artifact, type)

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from ..artifact import Artifact
 from ..console import collect_warnings
 from ..distillation.engine import make_accelerator
-from ..errors import ConfigError, called_as
+from ..errors import ConfigError, called_as, spell
 from ..files import jsonable
 from ..manifest import add_licences, forget_result
 from ..models.loading import quiet_transformers
@@ -66,7 +66,16 @@ def _completed(steps: list[Step]) -> list[Step]:
         raise ConfigError("A pipeline has one Export. For a second format, call export on its result.")
     working = [step for step in steps if not isinstance(step, Evaluate)]
     for step, following in pairwise(working):
-        if step.is_final and (not following.is_final or type(following) is type(step) or isinstance(step, Export)):
+        if (
+            isinstance(step, Distill)
+            and step.is_final
+            and not (isinstance(following, Export) and following.target.runs_in_torch)
+        ):
+            raise ConfigError(
+                f"{step!r} must come after every step that changes the model, and only a transformers folder holds its "
+                f"prefix. {following!r} follows it. Train with {spell('finetune', 'lora')}, which is merged into the weights."
+            )
+        if step.is_final and (not following.is_final or isinstance(step, Export)):
             raise ConfigError(
                 f"{step!r} must come after every step that changes the model, and {following!r} follows it."
             )

@@ -59,6 +59,10 @@ def compress_options(model: Any, data: Any, given: dict[str, Any]) -> CompressOp
         raise one_of("type", "size")
     if options.bits and target.trainable != "weights":
         raise OptionError("bits", f"is not for {target.name}, which has its own types. Give {spell('type')} instead.")
+    if options.finetune == "prefix" and not target.runs_in_torch:
+        raise OptionError(
+            "finetune", f"cannot be prefix for {target.name}, which would lose it. Use {spell('finetune', 'lora')}."
+        )
     if options.bits and options.type:
         raise one_of("bits", "type")
     if options.type or (options.format != CompressOptions.format and not options.has_goal):

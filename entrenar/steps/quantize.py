@@ -66,18 +66,11 @@ class Quantize(Calibrated, QuantizationOptions):
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         if self.target.rounds_activations:
-            return artifact.planned(
-                quantization=Quantization(self._details | self._float_layers(artifact, context))
-            ), {}
+            details = self._details | self._float_layers(artifact, context)
+            return artifact.planned(quantization=Quantization(details)), {}
         slots = self._slots(model := artifact.take(paged=True))
-        batches, sensitivities = self._enough_batches(artifact, slots, context) if self.method == "gptq" else None, {}
-        if (
-            batches
-            and artifact.task.continues_text
-            and (self.target.mixes or any(slot.is_one_of(model.get_input_embeddings()) for slot in slots.values()))
-        ):
-            calls = model_calls(model, batches)
-            sensitivities = sensitivities_of(model, slots, calls, context.options.seed, context.ranks, context.device)
+        batches = self._enough_batches(artifact, slots, context) if self.method == "gptq" else None
+        sensitivities = self._sensitivities(model, slots, batches, context) if artifact.task.continues_text else {}
         chosen = self._choose(artifact, model, slots, sensitivities)
         kinds = {matrix: chosen[name] for name, slot in slots.items() for matrix in slot.matrices}
         ends: dict[Any, Tensor] = {  # rounded first, so that the blocks can make up for them
@@ -90,6 +83,16 @@ class Quantize(Calibrated, QuantizationOptions):
         result.details |= {"calibration_tokens": _tokens(batches)} if batches and artifact.task.reads_text else {}
         findings = {} if self.target.file_name else {"quantization": result.details}  # a file's go with its export
         return artifact.changed(model, quantization=result), findings
+
+    def _sensitivities(
+        self, model: PreTrainedModel, slots: Mapping[str, Slot], batches: list[Batch] | None, context: Context
+    ) -> dict[str, Sensitivity]:
+        "They are measured if there are types to choose, or an embedding to round."
+        has_embedding = any(slot.is_one_of(model.get_input_embeddings()) for slot in slots.values())
+        if not batches or not (self.target.mixes or has_embedding):
+            return {}
+        calls = model_calls(model, batches)
+        return sensitivities_of(model, slots, calls, context.options.seed, context.ranks, context.device)
 
     def _choose(
         self, artifact: Artifact, model: PreTrainedModel, slots: Mapping[str, Slot], measured: Mapping[str, Sensitivity]
