@@ -140,7 +140,7 @@ def test_slips_with_onnx_say_what_to_do():
     entrenar.export("embedder", out="out", format="onnx", type="f32")
     assert "a vector for each token" in Path("out/README.md").read_text()
     with pytest.raises(entrenar.EntrenarError, match="holds an ONNX file and no safetensors"):
-        entrenar.evaluate("out", TEXTS)
+        entrenar.prune("out", TEXTS)
 
     Path("out/2_Dense/mine.txt").write_text("Not the model's.")
     entrenar.prune(save("other", "classification"), TEXTS, "out", method="magnitude", overwrite=True)

@@ -125,7 +125,7 @@ def on_prose(comparison: Comparison, in_pairs: bool = False) -> Findings:
     original = comparison.models.get("before", result)
     if not task.reads_text or (original is result and not task.predicts_tokens):
         return {}
-    count = comparison.few(16 if task.continues_text else 24)  # a language model has some 80 predictions in each
+    count = comparison.few(12 if task.continues_text else 24)  # a language model has some 80 predictions in each
     read = partial(prose_examples, window=comparison.window, count=count, in_pairs=in_pairs)
     datasets = dict.fromkeys(("before", "after"), read(original.task, original.tokenizer, original=original.model))
     if not comparison.is_aligned:

@@ -19,7 +19,7 @@ from ..errors import ModelError
 from ..models.placement import outside_blocks, working_on
 from .axes.base import Axis, Fit, applied
 from .plans import Plan
-from ..tasks.base import Task, task_for
+from ..tasks.base import Task, real_rows, task_for
 
 # %% ../../nbs/api/pruning/search.ipynb #c1bdfc63
 def split_calls(
@@ -56,7 +56,7 @@ class Probe:
 
     def _rows(self, call: int, hidden: Tensor) -> Tensor:
         output, given = self.recording.finish(call, hidden), self.recording.calls[call]
-        return self.task.probe_rows(self.task.read_output(output, given.kwargs), given.real)
+        return real_rows(self.task.read_output(output, given.kwargs), given.real)
 
     def divergences(self, candidates: Sequence[Sequence[Tensor]], endings: Sequence[Sequence[Fit]] = ()) -> list[float]:
         "For each candidate's final states, the mean divergence from the original's predictions: by default, KL."

@@ -19,7 +19,7 @@ from ..console import progress
 from ..errors import NumericalError
 from ..evaluation.outputs import device_of
 from ..models.anatomy import LinearView
-from ..tasks.base import Item, Task
+from ..tasks.base import Item, Task, real_rows
 
 # %% ../../nbs/api/quantization/dynamic.ipynb #86ab99eb
 def rounded_weight(weight: Tensor) -> Tensor:
@@ -77,7 +77,7 @@ class Int8Trial:
     def _rows(self, item: Item) -> Tensor:
         unwanted = self.task.unwanted_inputs(self.model)
         inputs = {name: value for name, value in item.inputs.items() if name not in unwanted}
-        rows = self.task.probe_rows(self.task.read_output(self.model(**inputs), inputs), item.real)
+        rows = real_rows(self.task.read_output(self.model(**inputs), inputs), item.real)
         return rows[:: 1 + rows.numel() // 2**21].clone()  # a head may be as wide as the vocabulary
 
     def harms(self, layers: Sequence[LinearView], blame: bool = True) -> tuple[float, dict[str, float]]:

@@ -6,6 +6,7 @@
 __all__ = ['Distill']
 
 # %% ../../nbs/api/steps/distill.ipynb #41bb04a0
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,7 +28,7 @@ from ..distillation.config import FineTuneConfig, TrainerConfig
 from ..distillation.on_policy import OnPolicy
 from ..distillation.teachers import Ensemble
 from ..distillation.trainer import DistillationTrainer
-from ..errors import ConfigError
+from ..errors import ConfigError, DataError
 from ..losses.features import AttentionTransfer, ProgressiveDistillation
 from ..losses.logits import DistillationLoss
 from ..models.adapters import attach
@@ -43,7 +44,7 @@ from .memory import advice, memory_for_each_process, memory_parts, method_of
 from .precision import Fidelity
 from .prune import Prune, pruning_findings
 from .teacher import cached_window, checked_teacher, compare_base, open_cache, written_by_teacher
-from .trained import plain_model
+from .trained import did_harm, plain_model, undone
 from .trial import check_options, try_training
 
 # %% ../../nbs/api/steps/distill.ipynb #993f0416
@@ -81,13 +82,17 @@ class _TrainingPlan(Step, TeacherOptions, TrainerOptions):
             window = window_length(context.options.seq_len, *context.models, reserved=self.prefix_length)
             context = replace(context, window=min(window, context.window))
         splits = context.splits
-        if not splits or splits.valid or (self.steps is not None and self.steps <= self.eval_every):
+        if not splits or splits.valid or self.steps == 0:
             return context
         with collect_warnings(echo=False):  # `check` gives these
             count = len(splits.train.examples(context.window, self.pack))
-        if self._steps(context, count) <= self.eval_every or count < 10:
-            return context
-        return context.with_validation()
+        if splits.stored_verb or self.cache:  # what is stored may be of a short run that set nothing aside
+            return (
+                context.with_validation() if self._steps(context, count) > self.eval_every and count >= 10 else context
+            )
+        with suppress(DataError):  # there is too little, so a sample of the training data has to do
+            return context.with_validation() if count >= 4 else context
+        return context
 
     def _steps(self, context: Context, examples: int) -> float:
         rows = context.options.batch_size * self.accumulate * context.processes
@@ -234,9 +239,11 @@ class Distill(_TrainingPlan):
         model, drift = plain_model(trainer.student, dtype, self.finetune, artifact, context)
         if context.data.new_template:
             add_stop_token(model.generation_config, artifact.tokenizer)
-        return artifact.changed(model, masks=masks), findings | {
-            "training": findings["training"] | drift | fidelity.findings
-        }
+        trained, training = artifact.changed(model, masks=masks), findings["training"] | drift | fidelity.findings
+        only_recovers = self.alpha == 1 and self.finetune != "prefix" and "pruning" not in findings
+        if only_recovers and "kept_untrained" not in training and did_harm(trained, artifact, context):
+            trained, training = undone(artifact, context), training | {"kept_untrained": True}
+        return trained, findings | {"training": training}
 
     def identity(self, context: Context) -> dict[str, Any]:
         options = {name: value for name, value in super().identity(context).items() if name not in FREE_TO_CHANGE}

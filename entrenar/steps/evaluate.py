@@ -214,6 +214,8 @@ class Evaluate(Step):
         findings: Findings = {key: sizes(model) for key, model in (artifacts | whole).items()}
         if reason := _why_not_measured(artifact, context):
             return artifact, findings | {"protocol": {"not_measured": reason}}
+        if not (context.evaluation or context.options.max_windows):  # a run with no data is quick, and so is its report
+            context = replace(context, options=replace(context.options, max_windows=2))
         findings = merged(findings, _wherever_it_fits(artifacts, context, self.brief))
         if trained and trained.quantization:  # the copy from before training is on its grids, but not packed
             for key in ("bytes", "latency_ms", "token_latency_ms", "tokens_per_second"):

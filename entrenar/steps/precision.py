@@ -38,7 +38,7 @@ def shortened(example: Example, length: int, task: Task) -> Example:
 # %% ../../nbs/api/steps/precision.ipynb #d8a54204
 def mean_divergence(task: Task, ours: Tensor, original: Tensor) -> float:
     "The task's divergence between two tables of outputs, for one row."
-    return task.divergence(task.probe_rows(ours, None), task.probe_rows(original, None)).item() / len(ours)
+    return task.divergence(ours, original).item() / len(ours)
 
 
 def named_for(task: Task, key: str) -> str:

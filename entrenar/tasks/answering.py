@@ -217,9 +217,6 @@ class QuestionAnswering(Task):
         logits, mask = torch.stack([output.start_logits, output.end_logits], 1), inputs.get("attention_mask")
         return logits if mask is None else logits.masked_fill(mask[:, None].to(logits.device) == 0, -1e4)
 
-    def probe_rows(self, logits: Tensor, real: Tensor | None) -> Tensor:
-        return super().probe_rows(logits, None)  # no row is padding
-
     def score(self, ours: Prediction, targets: Tensor) -> dict[str, Tensor]:
         return {}
 

@@ -140,7 +140,10 @@ class _VectorMeasures(Task):
         return {}
 
     def distance(self, ours: Prediction, original: Prediction) -> dict[str, Tensor]:
-        return {"cosine": F.cosine_similarity(ours.logits, original.logits)}
+        return {
+            "cosine": F.cosine_similarity(ours.logits, original.logits),
+            "divergence": _distance(ours.logits, original.logits),
+        }
 
     def record_of(self, index: int, example: Example) -> Hashable:
         "The second text of a pair holds its score."
@@ -169,12 +172,6 @@ class _VectorMeasures(Task):
         if theirs is None:
             raise _no_labels()
         return _distance(ours, theirs).sum() / max(len(ours), 1)
-
-    def probe_rows(self, logits: Tensor, real: Tensor | None) -> Tensor:
-        return logits
-
-    def divergence(self, ours: Tensor, original: Tensor) -> Tensor:
-        return _distance(ours, original).sum()
 
 
 def _no_labels() -> OptionError:

@@ -144,9 +144,6 @@ class MultiLabel(SeparateOutputs):
     def label_loss(self, outputs: Tensor, labels: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(outputs, labels, reduction="sum")
 
-    def probe_rows(self, logits: Tensor, real: Tensor | None) -> Tensor:
-        return self.each(logits).log_softmax(1)
-
     def distance(self, ours: Prediction, original: Prediction) -> dict[str, Tensor]:
         kl = super().distance(*(Prediction(self.each(prediction.logits)) for prediction in (ours, original)))["kl"]
         return {"kl": kl, "same_labels": ((ours.logits > 0) == (original.logits > 0)).all(-1)}

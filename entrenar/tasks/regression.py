@@ -168,7 +168,8 @@ class Regression(SeparateOutputs):
         return super().matches(config, architecture) and config.problem_type == "regression"
 
     def distance(self, ours: Prediction, original: Prediction) -> dict[str, Tensor]:
-        return {"score_error": (ours.logits - original.logits).abs().mean(-1)}
+        errors = ours.logits - original.logits
+        return {"score_error": errors.abs().mean(-1), "divergence": errors.square().sum(-1) / 2}
 
     def score_all(self, ours: Answers) -> dict[str, float]:
         outputs, labels = outputs_and_labels(ours)
@@ -178,9 +179,3 @@ class Regression(SeparateOutputs):
     def distance_all(self, ours: Answers, original: Answers) -> dict[str, float]:
         figures = correlations(*(torch.cat(answers.logits).double().numpy() for answers in (ours, original)))
         return {f"{name}_to_original": value for name, value in figures.items()}
-
-    def probe_rows(self, logits: Tensor, real: Tensor | None) -> Tensor:
-        return logits
-
-    def divergence(self, ours: Tensor, original: Tensor) -> Tensor:
-        return (ours - original).square().sum() / 2
