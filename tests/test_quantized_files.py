@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import gguf
 import pytest
@@ -117,6 +118,23 @@ def test_a_prefix_is_not_trained_for_a_file_that_cannot_hold_it(options, model, 
             model, TEXT, tmp_path / "out", format="gguf", finetune="prefix", steps=2, seq_len=32, **options
         )
     assert not (tmp_path / "out").exists()
+
+
+def test_a_run_that_fails_while_writing_resumes_from_its_tuned_grids(model, tmp_path):
+    options = {
+        "format": "gguf",
+        "type": "q3_k_m",
+        "steps": 2,
+        "seq_len": 64,
+        "calibration_samples": 8,
+        "max_windows": 2,
+    }
+    entrenar.compress(model, TEXT, tmp_path / "whole", **options)
+    with patch("entrenar.formats.gguf_file.write_gguf", side_effect=RuntimeError), pytest.raises(RuntimeError):
+        entrenar.compress(model, TEXT, tmp_path / "stopped", **options)
+    report = entrenar.compress(model, TEXT, tmp_path / "stopped", resume=True, **options).report
+    assert [step["name"] for step in report["steps"] if step["reused"]] == ["quantizing", "tuning the scales"]
+    assert (tmp_path / "stopped/model.gguf").read_bytes() == (tmp_path / "whole/model.gguf").read_bytes()
 
 
 def work(root):
