@@ -16,6 +16,7 @@ from ..artifact import Artifact
 from ..console import log
 from ..distillation.callbacks import Callback
 from ..errors import ConfigError, ModelError, spell
+from ..models.ranks import ALONE, Ranks
 from ..options.training import base_url, is_url
 from ..options.verbs import PipelineOptions
 from .resume import earlier_report
@@ -70,11 +71,8 @@ def with_folder(context: Context, out: str | Path | None, scratch: Path, shared:
     processes = int(os.environ.get("WORLD_SIZE", 1)) if shared else 1
     if out is None and (context.options.resume or processes > 1):
         raise ConfigError("out is needed to resume, and to run in several processes.")
-    folder, is_main = (
-        scratch if out is None else Path(out).expanduser(),
-        processes == 1 or os.environ.get("RANK", "0") == "0",
-    )
-    return replace(context, folder=folder, processes=processes, is_main=is_main)
+    world = Ranks(int(os.environ.get("RANK", 0)), processes) if processes > 1 else ALONE
+    return replace(context, folder=scratch if out is None else Path(out).expanduser(), world=world)
 
 # %% ../../nbs/api/pipeline/opening.ipynb #aa091d28
 def check_trainable(context: Context) -> None:
@@ -157,7 +155,7 @@ def with_data(context: Context, steps: Sequence[Step], data: Any, eval_data: Any
     context = with_inputs(context, steps)
     for step in steps:
         context = step.adjust(context)
-    context = replace(
-        context, evaluation=context.data.evaluation_set(context.window, context.options.max_windows, options.seed)
+    context = context.with_data(
+        evaluation=context.data.evaluation_set(context.window, context.options.max_windows, options.seed)
     )
     return with_translator(context) if apart else context

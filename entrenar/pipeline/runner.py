@@ -360,7 +360,7 @@ class Pipeline:
                 if not job.finished and (answered := with_references(job.context, steps)) is not job.context:
                     job.context, parts = (
                         answered,
-                        dict[str, Any](splits=answered.splits, evaluation=answered.evaluation),
+                        dict[str, Any](splits=answered.splits),
                     )
                     job.plan = [replace(placed, context=replace(placed.context, **parts)) for placed in job.plan]
                 yield job

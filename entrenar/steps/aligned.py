@@ -8,7 +8,6 @@ __all__ = []
 # %% ../../nbs/api/steps/aligned.ipynb #c6aa6085
 import copy
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -59,7 +58,7 @@ def with_translator(context: Context) -> Context:
             f"{splits.held_out.name}. Give longer texts, in a script that both can write."
         )
     log.info(f"{teacher.name} and {student.name} have different tokenizers, so they are aligned on the text.")
-    return replace(context, translator=translator)
+    return context.with_data(translator=translator)
 
 # %% ../../nbs/api/steps/aligned.ipynb #5fff02ef
 def check_apart(options: TrainerOptions, context: Context) -> None:

@@ -90,6 +90,7 @@ class Splits:
     whole: Corpus  # what was given as `data`
     train: Corpus  # to calibrate and train on
     held_out: Corpus  # for the report
+    evaluation: Dataset | None = None  # the sample of it that is behind the report's figures
     valid: Corpus | None = None  # for training to choose its best weights on
     is_builtin: bool = False
     new_template: bool = False  # whether the student reads its chats in a template that it did not come with
@@ -97,6 +98,8 @@ class Splits:
     is_stand_in: bool = False  # whether it only has the form of data that the original has yet to write
     measured_tokens: int = 32_768  # of `held_out`, unless `max_windows` says otherwise
     stored_verb: str | None = None  # that of the run which is resumed, if it was split by position
+    translator: Translator | None = None  # into the teacher's tokens, if it has another tokenizer than the student
+    untrimmed: "Context | None" = None  # if it was read again with a trimmed vocabulary: the run as it was before
 
     @classmethod
     def read(
@@ -174,16 +177,12 @@ class Context:
     originals: Sequence[Artifact]  # the teachers, or the models to merge; the result is compared with the first
     window: int  # the most tokens in an example
     splits: Splits | None = None  # None if the run has no data
-    evaluation: Dataset | None = None  # the examples behind the report's figures
     folder: Path = Path()  # the run's
     workspace: Path = Path()  # the step's own folder, which a resumed run finds again; it may not exist yet
     student: Artifact | None = None  # the model to start from, if not the original
     width_multiple: int = 1  # of which pruned widths should be, for the sake of a later step
-    processes: int = 1
-    is_main: bool = True  # whether this is the first of them, which alone writes
+    world: Ranks = ALONE  # all the processes of the run
     ranks: Ranks = ALONE  # those that share the work of this step, if it is collective
-    untrimmed: "Context | None" = None  # once the vocabulary is trimmed: the models and the data as they were
-    translator: Translator | None = None  # if the teacher has another tokenizer; the data is in the student's
     served: Served | None = None  # if the teacher is a server; the student is then the only original
     metric: Callable[[Any, Any], float] | None = None  # the user's own measure of a model and its tokenizer
     callbacks: Sequence[object] = ()  # the user's, for the trainer
@@ -219,6 +218,35 @@ class Context:
             raise DataError("This step needs data. Give some, or set `learns = True` on it for the default data.")
         return self.splits
 
+    @property
+    def evaluation(self) -> Dataset | None:
+        "The examples behind the report's figures, if the run has data."
+        return self.splits.evaluation if self.splits else None
+
+    @property
+    def translator(self) -> Translator | None:
+        "From the data's tokens to the teacher's, if they differ."
+        return self.splits.translator if self.splits else None
+
+    @property
+    def untrimmed(self) -> "Context | None":
+        "Once the vocabulary is trimmed, the models and the data as they were."
+        return self.splits.untrimmed if self.splits else None
+
+    @property
+    def processes(self) -> int:
+        "How many the run has."
+        return self.world.count
+
+    @property
+    def is_main(self) -> bool:
+        "Whether this is the first process, which alone writes."
+        return self.world.index == 0
+
+    def with_data(self, **changes: Any) -> "Context":
+        "With some fields of its `Splits` changed."
+        return replace(self, splits=replace(self.data, **changes))
+
     def finished_blocks(self) -> FinishedBlocks:
         "Where the step saves each block, if the run could be resumed."
         return FinishedBlocks(self.workspace / "blocks" if self.may_resume else None, self.is_main)
@@ -240,7 +268,7 @@ class Context:
         if not (splits := self.splits) or splits.valid:
             return self
         train, valid = splits.train.split(share, tokens, self.options.seed + 1)
-        return replace(self, splits=replace(splits, train=train, valid=valid))
+        return self.with_data(train=train, valid=valid)
 
     def wait(self) -> None:
         "Until every process has come this far."

@@ -105,7 +105,7 @@ def compare_artifacts(
     original: Artifact, result: Artifact, dataset: Dataset, context: Context
 ) -> tuple[dict[str, float], dict[str, float]]:
     "The figures of each on `dataset`, in its own runtime. Both read the same ids."
-    with comparing({"before": original, "after": result}, replace(context, untrimmed=None)) as (comparison, _):
+    with comparing({"before": original, "after": result}, context.with_data(untrimmed=None)) as (comparison, _):
         findings, _ = compare_outputs(comparison, {"after": dataset})
     return findings["before"], findings["after"]
 

@@ -77,7 +77,7 @@ def with_inputs(context: Context, steps: Sequence[Step]) -> Context:
         if "targets_written" in one.reading
     ]:
         log.warning(f"Some inputs have no target, so the original writes one for {', and '.join(counts)}.")
-    return replace(context, splits=replace(splits, train=train, held_out=held_out))
+    return context.with_data(train=train, held_out=held_out)
 
 # %% ../../nbs/api/steps/references.ipynb #739e7d52
 def _answered(corpus: Corpus, model: Any, tokenizer: Any, new_tokens: int) -> Fitter:
@@ -108,4 +108,4 @@ def with_references(context: Context, steps: Sequence[Step]) -> Context:
     splits = replace(context.data, **answered)
     with collect_warnings(echo=False):  # they have been given
         evaluation = splits.evaluation_set(context.window, len(context.evaluation), context.options.seed)
-    return replace(context, splits=splits, evaluation=evaluation)
+    return context.with_data(**answered, evaluation=evaluation)

@@ -61,7 +61,7 @@ def retokenized(context: Context, first: Context, reader: Artifact) -> Context:
         theirs, ours = _evaluations(context, held_out)
     parts = {"train": _same_part(old.train, whole), "valid": old.valid and _same_part(old.valid, whole)}
     splits = replace(old, tokenizer=reader.tokenizer, whole=whole, held_out=held_out, **parts)  # type: ignore[arg-type]
-    return replace(context, splits=splits, evaluation=ours, untrimmed=replace(first, evaluation=theirs))
+    return replace(context, splits=replace(splits, evaluation=ours, untrimmed=first.with_data(evaluation=theirs)))
 
 # %% ../../nbs/api/steps/untrimmed.ipynb #b8aea366
 def has_only_trimmed(result: Artifact) -> bool:
