@@ -1,7 +1,7 @@
 """A merged adapter gives the logits of `PeftModel.from_pretrained(base, adapter)`, or is refused by name at the start.
 
 Every field of `LoraConfig`, every initialisation and every type of adapter in the installed peft has to appear here.
-A case is skipped only if the installed peft cannot make or load that adapter.
+A case is skipped only if the installed peft cannot make or run that adapter.
 """
 
 import dataclasses
@@ -166,11 +166,11 @@ def test_lora_gives_pefts_logits(settings, family, overrides):
     save_tiny("base", family, {"t5": "seq2seq", "bert": "masked"}.get(family, "causal"), **overrides)
     try:
         train(load_model("base"), peft.LoraConfig(**settings))
-        peft.PeftModel.from_pretrained(load_model("base"), "adapter")
+        logits(peft.PeftModel.from_pretrained(load_model("base"), "adapter"))
     except (TypeError, ValueError) as error:
         if not IS_OLDER_PEFT:
             raise
-        pytest.skip(f"peft {peft.__version__} cannot make or load this adapter: {error}")
+        pytest.skip(f"peft {peft.__version__} cannot make or run this adapter: {error}")
     agrees()
     if not overrides.get("tie_word_embeddings") and family in ("llama", "qwen3_moe", "mixtral", "gpt_neox"):
         assert stored_names("out") == stored_names("base") or "layer_replication" in settings
