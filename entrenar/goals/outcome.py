@@ -17,7 +17,7 @@ from .candidates import Candidate, Predictor, vocabulary_advice
 from .loss import relative_loss
 from ..options.common import bytes_of
 from ..options.verbs import CompressOptions
-from ..pipeline.runner import StepResult
+from ..pipeline.job import StepResult
 from ..report.contents import quantities, task_in
 
 # %% ../../nbs/api/goals/outcome.ipynb #e919d7b9

@@ -26,10 +26,11 @@ from .trials import run_trials, trial_samples, trials_cost
 from ..options.common import seconds_of
 from ..options.verbs import FREE_TO_CHANGE, CompressOptions
 from ..pipeline.clock import current_clock
+from ..pipeline.job import Job, StepResult
 from ..pipeline.keys import first_key
 from ..pipeline.plan import plan, trimming
 from ..pipeline.run import Run
-from ..pipeline.runner import Job, Pipeline, StepResult
+from ..pipeline.runner import Pipeline
 from ..steps import Context, Evaluate, Export, Step
 from ..steps.base import Cost, pass_flops, shape_of, writing_cost
 from ..store import Store
