@@ -25,7 +25,7 @@ from .schedule import Stage, StopAt, forecast, next_size, stages_for
 from .trials import run_trials, trial_samples, trials_cost
 from ..options.common import seconds_of
 from ..options.verbs import FREE_TO_CHANGE, CompressOptions
-from ..pipeline.clock import current_clock
+from ..pipeline.clock import current_clock, timing
 from ..pipeline.job import Job, StepResult
 from ..pipeline.keys import first_key
 from ..pipeline.plan import plan, trimming
@@ -85,8 +85,14 @@ class Search(Step):
         return artifact.planned(kept_share=likely.keep)
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
-        predict, candidates = self.listed(artifact, context)
-        return trials_cost(predict, candidates, trial_samples(predict, candidates, context, self.limit / 6))
+        "That of the trials, with the data and the disk that the likely candidate will need."
+        with timing() as clock:  # a new one, since the run's corrects itself by this cost
+            stages = stages_for(self.likely(artifact, context), self.settings, artifact, context)
+            making = sum((cost for _, cost in forecast(stages, 0.4 * self.limit, context)), Cost())
+            tokens = min(making.tokens, 0.2 * self.limit / clock.seconds(writing_cost(context, 1), context))
+            predict, candidates = self.listed(artifact, context)
+            trials = trials_cost(predict, candidates, trial_samples(predict, candidates, context, self.limit / 6))
+        return replace(trials, disk=making.disk, tokens=tokens)
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         self.tried(artifact, context)
@@ -100,13 +106,6 @@ class Search(Step):
         steps = forecast(stages_for(likely, self.settings, artifact, context), seconds, context)
         making = {step.name: sum([cost] * tries, Cost()) for step, cost in steps}
         return {"searching": search, **making, "evaluating": report}
-
-    def tokens_read(self, context: Context) -> float:
-        if self.settings.trim_vocabulary:  # whose step reads all there is
-            return 0
-        stages = stages_for(self.likely(context.original, context), self.settings, context.original, context)
-        wanted = max(step.tokens_read(context) for step, _ in forecast(stages, 0.4 * self.limit, context))
-        return min(wanted, 0.2 * self.limit / current_clock().seconds(writing_cost(context, 1), context))
 
     def adjust(self, context: Context) -> Context:
         if context.processes > 1:

@@ -18,7 +18,7 @@ from ..data.collator import Batch
 from ..errors import ModelError
 from ..formats.base import rounding_damage
 from .candidates import Candidate, Predictor
-from ..pipeline.clock import Clock
+from ..pipeline.clock import current_clock
 from ..pruning.search import can_judge_blocks
 from ..pruning.structured import survey
 from ..steps.base import Cost, pass_flops, shape_of
@@ -44,7 +44,7 @@ def trials_cost(predict: Predictor, candidates: Sequence[Candidate], samples: in
 
 def trial_samples(predict: Predictor, candidates: Sequence[Candidate], context: Context, seconds: float) -> int:
     "How many sequences the trials read, if they have `seconds`. A quarter of those is the probe."
-    options, clock = predict.options, Clock()  # uncorrected, since the run's clock corrects itself by this
+    options, clock = predict.options, current_clock()
     needed = math.ceil(4 * context.original.task.probe_tokens / options.calibration_seq_len)
     sizes = [max(needed, min(size, options.calibration_samples)) for size in (48, 32, 24, 16)]
     affordable = (size for size in sizes if clock.seconds(trials_cost(predict, candidates, size), context) < seconds)

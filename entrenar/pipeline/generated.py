@@ -70,7 +70,9 @@ def tokens_to_write(steps: Sequence[Step], context: Context, to_learn: bool = Tr
     "`write_tokens`; or by default what `steps` will read, to learn on or else to measure on."
     options, held_out = context.options, context.original.task.held_out_tokens
     if to_learn:
-        read = max(4096, 1.17 * max(step.tokens_read(context) for step in steps))
+        read = 4096.0
+        for step in (step for step in steps if step.learns and read < math.inf):
+            read = max(read, 1.17 * step.cost(context.models[0], context).tokens)
     else:
         read = (options.max_windows or 0) * context.window or held_out
     if prompts and math.isinf(read):  # an epoch is a pass over all of them

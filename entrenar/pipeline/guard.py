@@ -8,20 +8,23 @@ __all__ = []
 # %% ../../nbs/api/pipeline/guard.ipynb #121f9f37
 import glob
 import os
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ..artifact import location_of
+from ..console import format_bytes, log
 from ..data.sources import are_paths, files_under
 from ..errors import StorageError, advice, spell
 from ..files import locked, remove, writing
 from ..formats.base import FORMATS
 from ..manifest import MANIFEST, MODEL_FILES, add_to_result, result_files
 from ..models.tokenizer_files import TOKENIZER_FILES
-from ..steps.base import Step
+from ..steps.base import Cost, Step
 from ..steps.context import Context
+from ..steps.memory import memory_for_each_process
 
 # %% ../../nbs/api/pipeline/guard.ipynb #ec9ae2fe
 def data_files(data: Any) -> list[Path]:
@@ -165,3 +168,25 @@ def check_outputs(context: Context, steps: Sequence[Step], files: Sequence[Path]
         for file in files:
             check_file(file, may_replace_file(context), inputs)
     return inputs
+
+# %% ../../nbs/api/pipeline/guard.ipynb #07c6e4ac
+def existing_folder(path: Path) -> Path:
+    "`path`, or the nearest folder above it that exists."
+    return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.is_dir())
+
+
+def check_room(costs: Sequence[Cost], out: Path, context: Context) -> None:
+    "Refuse a run whose files will not fit beside `out`."
+    name, device, folder = context.models[0].name, context.device, existing_folder(out)
+    need, free = sum(cost.disk for cost in costs) // 2, shutil.disk_usage(folder).free
+    if free < need and not context.options.resume:
+        raise StorageError(
+            f"What is made of {name} must be saved. That takes at least {format_bytes(need)}, and {folder} has "
+            f"{format_bytes(free)} free. Choose another {spell('out')}."
+        )
+    block = max(cost.memory.get("a block at work", 0) for cost in costs)
+    if device.type != "cpu" and (free := memory_for_each_process(device)) < block:
+        log.warning(
+            f"One block of {name} at work takes about {format_bytes(block)}, and {device} has "
+            f"{format_bytes(free)} free. Should it run out, use {spell('device', 'cpu')}."
+        )

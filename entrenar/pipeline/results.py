@@ -60,7 +60,8 @@ def save_result(result: Result, context: Context) -> Result:
                 artifact, answers=probe_logits(artifact.read(), artifact.task, probe_tokens(artifact, context))
             )
         with atomic(place / "model") as new:
-            artifact.read().save_pretrained(new)
+            (model := artifact.read()).save_pretrained(new)
+            model.config.dtype = model.dtype  # saving leaves its name there
             artifact.task.save_side_files(new)
             if (place / "adapter").exists():
                 (place / "adapter").rename(new / "adapter")
@@ -152,7 +153,7 @@ def result_of(step: Step, artifact: Artifact, context: Context) -> Result:
         result = run_step(step, artifact, context)
     context.wait()
     saved = None if context.is_main else load_result(step, artifact, context)
-    return saved or result or Result(step.made_elsewhere(artifact, context))
+    return saved or result or Result(artifact)
 
 
 def separate(folder: Path) -> None:

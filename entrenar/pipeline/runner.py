@@ -21,12 +21,21 @@ from ..console import collect_warnings
 from ..distillation.engine import make_accelerator
 from ..errors import ConfigError, called_as, spell
 from ..models.loading import quiet_transformers
+from ..models.paging import paging
 from ..options.config import write_config
 from ..options.schema import Options, keywords_of
 from ..options.verbs import PipelineOptions
 from .clock import current_clock, timing
 from .generated import WrittenData, tokens_to_write
-from .guard import CONFIG_FILE, check_outputs, may_replace_file, run_file, run_folder
+from entrenar.pipeline.guard import (
+    CONFIG_FILE,
+    check_outputs,
+    check_room,
+    existing_folder,
+    may_replace_file,
+    run_file,
+    run_folder,
+)
 from .job import Job, StepResult, check_plan, plan_costs, unkeyed_plan
 from .keys import code_inputs, source_inputs, step_name
 from .opening import with_folder, with_models, with_own
@@ -34,9 +43,9 @@ from .record import opening, repeatable, run_config, side_hash
 from .resume import begin, failure, is_finished, keys_for, record_failure
 from .run import Run, become
 from .served import ServedData
-from .streaming import streaming
 from ..scratch import scratch_folder
 from ..steps import Context, Cost, Distill, Evaluate, Export, Prune, Step
+from ..steps.memory import memory_for_each_process
 from ..store import as_json
 
 # %% ../../nbs/api/pipeline/runner.ipynb #6427eadb
@@ -187,9 +196,11 @@ class Pipeline:
             context = with_own(context, metric, callbacks)
             context = with_folder(context, out, scratch_folder(outcome), shared=has_folder)
             inputs = check_outputs(context, steps, files, [data, eval_data, tokenizer])
-            held.enter_context(
-                streaming(steps, context, [*files, context.folder][0], data is not None or eval_data is not None)
+            place, budget = (
+                [*files, context.folder][0],
+                memory_for_each_process(torch.device("cpu"), context.options.max_memory),
             )
+            held.enter_context(paging(existing_folder(place), budget))
             recorded = repeatable(settings) | ({} if self.options else _step_options(steps))
             names, student_name = context.names
             config = run_config(self.verb, names, settings, data, eval_data, student_name) | recorded
@@ -199,7 +210,7 @@ class Pipeline:
             stage = (ServedData if context.served else WrittenData)(steps, context, sources, inputs, beside)
             context, checked = stage.preview(), None
             if stage.is_pending:
-                checked = _check_stand_in(steps, context)
+                check_room(plan_costs(checked := _check_stand_in(steps, context)), place, context)
                 claim()
                 context = stage.generate(context)
             head = opening(self.verb, recorded, context, resumable=hasattr(settings, "resume"))
@@ -212,6 +223,7 @@ class Pipeline:
                 plan.append(job.place(step, plan[-1], head["protocol"].get("inputs", {}).get(step_name(step, number))))
             if checked is None:
                 job.plan = check_plan(plan[1:])
+                check_room(plan_costs(job.plan), place, context)
             else:
                 job.plan = [replace(new, artifact=old.artifact) for new, old in zip(plan[1:], checked, strict=True)]
 

@@ -6,7 +6,8 @@
 __all__ = ['Step', 'Cost']
 
 # %% ../../nbs/api/steps/base.ipynb #d3fc795d
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import FrozenInstanceError, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -21,38 +22,17 @@ from ..processor import is_quick_in_bf16
 from .context import Context
 
 # %% ../../nbs/api/steps/base.ipynb #019770a7
-class Step:
-    "One thing that is done to a model. Subclass it with `@dataclass(frozen=True)`."
+class _Defaults:
+    "What the pipeline asks of a step besides its three methods."
 
     name: ClassVar[str]  # in the log and the report; by default the class's
     learns: ClassVar[bool] = True  # whether it reads `context.data.train`, so that other data must be held out
-    calls: ClassVar[
-        tuple[str, ...]
-    ] = ()  # which of "metric" and "callbacks" decide its result; all, for a step of yours
+    calls: ClassVar[tuple[str, ...]] = ()  # which of "metric" and "callbacks" decide its result; both, if it is yours
     rereads: ClassVar[bool] = False  # whether it reads the data's sources again, so that an iterator must be stored
 
     def __init_subclass__(cls, **keywords: bool) -> None:
         super().__init_subclass__(**keywords)
         cls.name = vars(cls).get("name", cls.__name__)
-
-    def check(self, artifact: Artifact, context: Context) -> Artifact | None:
-        "Refuse what cannot work, before any step runs. It may return `artifact.planned(...)`, for later checks."
-
-    def cost(self, artifact: Artifact, context: Context) -> "Cost":
-        "What it will take. By default, the memory of the model."
-        return Cost({"weights": 4 * shape_of(artifact).parameters})
-
-    def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, Mapping[str, Any]]:
-        "The next artifact, or the same one; and the findings, as JSON, each under its key in the report."
-        raise NotImplementedError(f"{self.name} has no run method.")
-
-    def made_elsewhere(self, artifact: Artifact, context: Context) -> Artifact:
-        "For the other processes: what the first has made of `artifact`, if it saved no result."
-        return artifact
-
-    def tokens_read(self, context: Context) -> float:
-        "How many tokens of the training data it can use. A model that writes the data writes no more than that."
-        return float("inf") if self.learns else 0
 
     def adjust(self, context: Context) -> Context:
         "The context, with anything that all the steps must allow for."
@@ -76,12 +56,12 @@ class Step:
         return self._given() if isinstance(self, Options) else self.options
 
     def _given(self) -> dict[str, Any]:
-        return {one.name: value for one in fields(self) if (value := getattr(self, one.name)) != one.default}  # type: ignore[arg-type]
+        return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) != f.default}  # type: ignore[arg-type]
 
     @property
     def options(self) -> dict[str, Any]:
         "Its fields, by name."
-        return {one.name: getattr(self, one.name) for one in fields(self)}  # type: ignore[arg-type]
+        return {f.name: getattr(self, f.name) for f in fields(self)}  # type: ignore[arg-type]
 
     @property
     def is_collective(self) -> bool:
@@ -112,6 +92,22 @@ class Step:
         given = [f"{name}={value!r}" for name, value in self._given().items()]
         return f"{type(self).__name__}({', '.join(given)})"
 
+# %% ../../nbs/api/steps/base.ipynb #f1c3871a
+class Step(_Defaults):
+    "One thing that is done to a model. Subclass it with `@dataclass(frozen=True)`."
+
+    def check(self, artifact: Artifact, context: Context) -> Artifact | None:
+        "Refuse what cannot work, before any step runs. It may return `artifact.planned(...)`, for later checks."
+
+    def cost(self, artifact: Artifact, context: Context) -> "Cost":
+        "What it will take. By default the model, in memory and on disk, and all the data."
+        shape = shape_of(artifact)
+        return Cost({"weights": shape.stored}, disk=shape.stored, tokens=math.inf if self.learns else 0)
+
+    def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, Mapping[str, Any]]:
+        "The next artifact, or the same one; and the findings, as JSON, each under its key in the report."
+        raise NotImplementedError(f"{self.name} has no run method.")
+
 # %% ../../nbs/api/steps/base.ipynb #a35f2994
 def lacks_data(context: Context) -> bool:
     "Whether the user gave no data, and the model cannot write its own."
@@ -130,11 +126,14 @@ def require_data(context: Context, work: str) -> None:
 # %% ../../nbs/api/steps/base.ipynb #656164ea
 @dataclass(frozen=True)
 class Cost:
-    "What a step is predicted to take."
+    "What a step is predicted to take. `estimate`, `--dry-run`, `--time` and the time left all read it."
 
     memory: Mapping[str, int] = field(default_factory=dict)  # bytes, by what they hold
     flops: float = 0.0  # of its passes through the model
     solving: float = 0.0  # its other work, such as solvers and files, as the arithmetic that would take as long
+    disk: int = 0  # the bytes that it saves
+    tokens: float = 0  # of the training data that it can use; a model that writes the data writes no more than that
+    remedy: Callable[[int], str] | None = None  # if its memory is all on the device: how to fit it in so many bytes
 
     @property
     def peak(self) -> int:
@@ -142,10 +141,10 @@ class Cost:
         return sum(self.memory.values())
 
     def __add__(self, later: "Cost") -> "Cost":
-        "Of doing one and then the other: the work of both, and the memory of the larger."
-        return Cost(
-            max(self, later, key=lambda cost: cost.peak).memory, self.flops + later.flops, self.solving + later.solving
-        )
+        "Of doing one and then the other: the work and the files of both, and the memory and the data of the larger."
+        larger = max(self, later, key=lambda cost: cost.peak)
+        work = {name: getattr(self, name) + getattr(later, name) for name in ("flops", "solving", "disk")}
+        return replace(larger, tokens=max(self.tokens, later.tokens), **work)
 
 # %% ../../nbs/api/steps/base.ipynb #5e2b4c16
 def works_in_bf16(shape: ModelShape, device: torch.device) -> bool:
@@ -158,10 +157,15 @@ def bf16_share(shape: ModelShape, context: Context) -> float:
     return 0.7 if works_in_bf16(shape, context.device) else 1
 
 # %% ../../nbs/api/steps/base.ipynb #b6465e77
+_SHAPES: dict[str, ModelShape] = {}
+
+
 def shape_of(artifact: Artifact) -> ModelShape:
     "Its sizes, once the steps that are planned for it have run."
-    shape = ModelShape.of(empty_model(artifact.config, artifact.trust)).scaled(artifact.kept_share)
-    return replace(shape, itemsize=(artifact.config.dtype or torch.float32).itemsize)
+    if (key := artifact.config.to_json_string(use_diff=False)) not in _SHAPES:  # a search asks hundreds of times
+        _SHAPES[key] = ModelShape.of(empty_model(artifact.config, artifact.trust))
+    dtype = getattr(torch, str(artifact.config.dtype or "float32").removeprefix("torch."))
+    return replace(_SHAPES[key].scaled(artifact.kept_share), itemsize=dtype.itemsize)
 
 
 def pass_flops(shape: ModelShape, tokens: float) -> float:

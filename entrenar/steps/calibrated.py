@@ -11,6 +11,7 @@ from typing import Any
 from ..artifact import Artifact
 from ..data.collator import Batch
 from ..models.loading import context_length
+from ..models.memory import paged_memory
 from ..options.schema import option
 from ..options.verbs import CalibrationOptions
 from .base import Cost, Step, shape_of
@@ -39,10 +40,10 @@ class Calibrated(Step, CalibrationOptions):
         samples, length, seed = self.calibration_samples, self._length(artifact, context), context.options.seed
         return artifact.task.calibration_batches(context.data.train, samples, length, seed, self._spreads(context))
 
-    def tokens_read(self, context: Context) -> float:
-        return self.calibration_samples * self._length(context.models[0], context)
-
     def cost(self, artifact: Artifact, context: Context) -> Cost:
         shape, tokens = shape_of(artifact), self.calibration_samples * self._length(artifact, context)
-        memory = {"weights": 4 * shape.parameters, "activations": 2 * 4 * tokens * shape.width}
-        return Cost(memory, 4.5 * 2 * tokens * shape.linear_weights, 2e4 * shape.linear_weights)
+        flops, disk = (
+            4.5 * 2 * tokens * shape.linear_weights,
+            2 * shape.stored + shape.linear_weights,
+        )  # with masks or codes
+        return Cost(paged_memory(shape, 3 * tokens), flops, 2e4 * shape.linear_weights, disk, tokens)

@@ -98,7 +98,7 @@ class _TrainingPlan(Step, TeacherOptions, TrainerOptions):
         rows = context.options.batch_size * self.accumulate * context.processes
         return self.steps or (self.epochs or 0) * examples / rows
 
-    def tokens_read(self, context: Context) -> float:
+    def _tokens(self, context: Context) -> float:
         if self.steps is None or (self.cache and self.steps):  # a cache serves later runs too, of any length
             return float("inf")
         rows = self.steps * context.options.batch_size * self.accumulate * context.processes
@@ -128,22 +128,22 @@ class _TrainingPlan(Step, TeacherOptions, TrainerOptions):
         checks = (2 + steps // self.eval_every) * sum(pass_flops(one, 4096) for one in [student, *teachers])
         flops = sum(pass_flops(shape, tokens) for shape in passes)
         flops *= bf16_share(student, context) if self.mixed_precision != "no" else 1
-        return Cost(memory, flops, 600 * steps * student.parameters + checks)
-
-    def advice(self, artifact: Artifact, context: Context, free: int) -> str:
-        "The flags with which it would fit in `free` bytes."
-        teachers = [] if self.cache or context.served else list(map(shape_of, context.originals))
-        return advice(teachers, shape_of(artifact), self.settings(context), context.window, free)
+        checkpoints = (self.keep_checkpoints + 1) * (memory["gradients"] + memory["optimizer"])
+        solving, disk = (
+            600 * steps * student.parameters + checks,
+            student.stored + checkpoints * (steps >= self.save_every),
+        )
+        remedy = partial(advice, teachers, student, self.settings(context), context.window)
+        return Cost(memory, flops, solving, disk, self._tokens(context), remedy)
 
     def check_memory(self, artifact: Artifact, context: Context) -> None:
         "Refuse a run that is estimated not to fit, and say what would."
-        need, free = (
-            sum(self.cost(artifact, context).memory.values()),
-            memory_for_each_process(context.device, context.options.max_memory),
-        )
-        if need > free:
-            sizes = f"about {format_bytes(need)}, and {context.device} has {format_bytes(free)} free"
-            hint = self.advice(artifact, context, free)
+        cost, free = self.cost(artifact, context), memory_for_each_process(context.device, context.options.max_memory)
+        if cost.peak > free and cost.remedy:
+            sizes, hint = (
+                f"about {format_bytes(cost.peak)}, and {context.device} has {format_bytes(free)} free",
+                cost.remedy(free),
+            )
             raise ConfigError(f"Training would need {sizes}. {hint} To try anyway, pass --no-memory-check.")
 
 # %% ../../nbs/api/steps/distill.ipynb #ac606265

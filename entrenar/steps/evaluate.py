@@ -35,6 +35,7 @@ from ..evaluation.cost import are_steady, is_steady
 from ..evaluation.intervals import intervals_of
 from ..formats.base import FORMATS
 from ..models.loading import context_length
+from ..models.memory import paged_memory
 from ..models.placement import for_timing
 from ..models.ranks import ALONE
 from .aligned import quality_apart
@@ -194,9 +195,10 @@ class Evaluate(Step):
         tokens += 100 * min(4 * (context.options.max_windows or 6), 24)  # the prose
         measured = shapes + shapes[1:] * (artifact.kept_share < 1)  # a trained model is measured before and after
         flops = 1.3 * sum(pass_flops(shape, tokens) for shape in measured)
-        return Cost(
-            {"weights": sum(4 * shape.parameters for shape in shapes)}, flops, 5e11 + 5e3 * shapes[0].parameters
-        )
+        rows = 256 if self.brief else min(context.options.batch_size * context.window, 1024)
+        memory = paged_memory(shapes[0]) | {"logits": 4 * 3 * rows * shapes[0].vocabulary}
+        memory |= {} if self.brief else {"timings and answers": min(2 * shapes[0].stored, 600_000_000)}
+        return Cost(memory, flops, 5e11 + 5e3 * shapes[0].parameters)
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         is_plain = FORMATS[artifact.format].runs_in_torch and not (

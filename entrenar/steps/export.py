@@ -18,6 +18,7 @@ from ..errors import ConfigError, StorageError
 from ..files import atomic, remove
 from ..formats.base import FORMATS, Format
 from ..manifest import drop_paths, file_sizes, replacing_result
+from ..models.memory import paged_memory
 from ..models.provenance import hub_name
 from ..models.tokenizer_files import save_tokenizer
 from .base import Cost, Step, shape_of
@@ -63,6 +64,10 @@ class Export(Step):
         return FORMATS[self.format]
 
     @property
+    def is_collective(self) -> bool:
+        return True
+
+    @property
     def is_final(self) -> bool:
         return True
 
@@ -84,12 +89,12 @@ class Export(Step):
             self.target.rehearse(context.models[0])
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
-        shape, copies = shape_of(artifact), 2 if self.target.file_name else 1  # a file is read back beside the model
-        return Cost({"weights": 4 * copies * shape.parameters}, solving=self.target.writing_flops(shape))
+        shape = shape_of(artifact)
+        return Cost(paged_memory(shape), solving=self.target.writing_flops(shape), disk=shape.stored)
 
     def _write(self, artifact: Artifact, place: Path, context: Context) -> tuple[Artifact, dict[str, Any]]:
         if artifact.parent is None and not self.target.file_name:  # no step has taken its answers
-            answers = probe_logits(model := artifact.read(), artifact.task, probe_tokens(artifact, context))
+            answers = probe_logits(model := artifact.take(paged=True), artifact.task, probe_tokens(artifact, context))
             artifact = replace(artifact.changed(model), answers=answers)
         found = self.target.write(artifact, place, self.target.type_of(self.type))
         verify(artifact, written := artifact.planned().stored(place, self.format), context)
@@ -98,13 +103,12 @@ class Export(Step):
     def _place(self, context: Context) -> Path:
         return Path(self.file).expanduser() if self.file else context.folder / self.target.file_name
 
-    def made_elsewhere(self, artifact: Artifact, context: Context) -> Artifact:
-        artifact.release()
-        return artifact.planned().stored(self._place(context), self.format)
-
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         name, findings = self.target.file_name, dict[str, Any]()
         place = self._place(context)
+        if not context.is_main:  # the first process writes, and the pipeline waits for it
+            artifact.release()
+            return artifact.planned().stored(place, self.format), {}
         with _replacing(place) if self.file else publishing(context.folder) as staging:
             if not self.file and name:
                 config = copy.deepcopy(artifact.config)

@@ -12,6 +12,7 @@ from ..artifact import Artifact
 from ..console import collect_warnings, log
 from ..data.collator import Batch
 from ..errors import ConfigError, ModelError
+from ..models.memory import paged_memory
 from ..options.schema import Options, option
 from ..pruning.blockwise import find_layout, fit_blocks
 from ..pruning.zeros import find_masks
@@ -31,9 +32,6 @@ class FitBlocks(Step, Options):
     def is_collective(self) -> bool:
         return True
 
-    def tokens_read(self, context: Context) -> float:
-        return self.tokens
-
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         if artifact.quantization:
             raise ConfigError("Fitting would move the weights off their grids. Put FitBlocks before Quantize.")
@@ -46,10 +44,9 @@ class FitBlocks(Step, Options):
         tokens = min(
             self.tokens, context.data.train.tokens if context.splits and not context.data.is_stand_in else 65_536
         )
-        memory = {"weights": 4 * (ours.parameters + theirs.parameters), "activations": 6 * 4 * tokens * ours.width}
         walk = tokens * (theirs.linear_weights + 1.6 * ours.linear_weights)
         flops = 2 * (walk + 3.4 * min(self.tokens, 2 * tokens) * ours.linear_weights)
-        return Cost(memory, flops * bf16_share(ours, context))
+        return Cost(paged_memory(theirs, 6 * tokens), flops * bf16_share(ours, context), 0, ours.stored, self.tokens)
 
     def _batches(self, artifact: Artifact, context: Context) -> list[Batch]:
         length = min(self.calibration_seq_len, context.window)

@@ -23,10 +23,11 @@ from ..files import atomic
 from ..merging.adapters import Adapted, reference_model
 from ..merging.streaming import Merger
 from ..models.loading import load_config, model_folder
+from ..models.memory import paged_memory
 from ..models.sentence_modules import SentenceModules
 from ..options.verbs import MergingOptions
 from ..scratch import Scratch
-from .base import Step
+from .base import Cost, Step, shape_of
 from .context import Context
 from .evaluate import Evaluate, comparing, sizes
 from .verification import probe_logits, probe_tokens
@@ -58,6 +59,10 @@ class Merge(Step, MergingOptions):
 
     def inputs(self) -> list[Path]:
         return [model_folder(self.base)] if self.base else []
+
+    def cost(self, artifact: Artifact, context: Context) -> Cost:
+        shape = shape_of(artifact)
+        return Cost(paged_memory(shape), disk=shape.stored)
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         if artifact.parent:

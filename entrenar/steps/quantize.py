@@ -27,6 +27,7 @@ from ..errors import ConfigError, ModelError, NumericalError, OptionError, comma
 from ..formats.base import FORMATS, Format
 from ..models.anatomy import LinearView
 from ..models.experts import Matrix
+from ..models.memory import paged_memory
 from ..options.common import bytes_of
 from ..options.quantization import FormatOptions, QuantizationOptions
 from ..options.schema import Options, one_of, option
@@ -183,25 +184,21 @@ class Quantize(Calibrated, QuantizationOptions):
         return artifact.planned(quantization=Quantization(self._details | described))
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
-        shape = shape_of(artifact)
+        shape, usual = shape_of(artifact), super().cost(artifact, context)
         if self.target.rounds_activations:
-            tokens = self._brief(artifact, context).tokens_read(context)
-            return Cost({"weights": 8 * shape.parameters}, 4 * pass_flops(shape, tokens))
-        usual, tokens = super().cost(artifact, context), self.tokens_read(context)
+            tokens = self._brief(artifact, context).cost(artifact, context).tokens
+            return Cost({"weights": 8 * shape.parameters}, 4 * pass_flops(shape, tokens), tokens=tokens)
+        if self.method == "rtn":
+            return Cost(paged_memory(shape), solving=5e3 * shape.parameters, disk=usual.disk)
         if not self.target.mixes:
             return usual
-        flops = 3.5 * 2 * tokens * shape.linear_weights + 3 * pass_flops(shape, min(tokens, 4096))
-        return Cost(usual.memory, flops, (7e4 if tokens else 5e3) * shape.parameters)
+        flops = 3.5 * 2 * usual.tokens * shape.linear_weights + 3 * pass_flops(shape, min(usual.tokens, 4096))
+        memory = {**usual.memory, "sensitivities": 4 * 512 * shape.fan // 2, "logits": 4 * 5 * 512 * shape.vocabulary}
+        return replace(usual, memory=memory, flops=flops, solving=7e4 * shape.parameters)
 
     def adjust(self, context: Context) -> Context:
         context = replace(context, in_blocks=context.in_blocks or not self.target.rounds_activations)
         return context.for_blocks_of(*self.target.block_sizes)
-
-    def tokens_read(self, context: Context) -> float:
-        return 0 if self.method == "rtn" else super().tokens_read(context)
-
-    def made_elsewhere(self, artifact: Artifact, context: Context) -> Artifact:
-        return artifact.planned(quantization=Quantization(self._details))
 
     @property
     def learns(self) -> bool:  # type: ignore[override]
@@ -261,13 +258,11 @@ class TuneScales(Step, Options):
     def cost(self, artifact: Artifact, context: Context) -> Cost:
         shape = shape_of(artifact)  # the model, its scaled copy, and the original's head
         memory = {"weights": 8 * shape.parameters + 4 * shape.vocabulary * shape.width}
-        return Cost(memory, 4 * pass_flops(shape, self.tokens_read(context)), 3e3 * self.steps * shape.parameters)
+        tokens = self.steps * context.options.batch_size * context.window
+        return Cost(memory, 4 * pass_flops(shape, tokens), 3e3 * self.steps * shape.parameters, shape.stored, tokens)
 
     def adjust(self, context: Context) -> Context:
         return context.with_validation()
-
-    def tokens_read(self, context: Context) -> float:
-        return self.steps * context.options.batch_size * context.window
 
     def identity(self, context: Context) -> dict[str, Any]:
         return super().identity(context) | {"batch_size": context.options.batch_size}
