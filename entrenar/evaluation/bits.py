@@ -53,12 +53,14 @@ def chunk_costs(
     batch_size: int = 4,
 ) -> np.ndarray:
     "For each example, the bits that `model` needs for its chunks, their bytes, and its tokens in them: (examples, 3)."
-    reader, spellings, found = OutputReader(model), translator.spellings[is_teacher], list[tuple[float, int, int]]()
+    reader, spellings, costs = OutputReader(model), translator.spellings[is_teacher], list[tuple[float, int, int]]()
     for start in progress(range(0, len(dataset), batch_size), "evaluating"):
         rows = []
         for example in dataset[start : start + batch_size]:
             theirs, chunks = translator(example)
-            rows.append(((theirs if is_teacher else example).input_ids, [i for one in chunks for i in one[is_teacher]]))
+            rows.append(
+                ((theirs if is_teacher else example).input_ids, [i for chunk in chunks for i in chunk[is_teacher]])
+            )
         outputs = predictions(reader, rows, translator.opening if is_teacher else ())
         tokens = [[ids[place] for place in places] for ids, places in rows]
         targets = torch.tensor([token for row in tokens for token in row], dtype=torch.long, device=device_of(model))
@@ -66,6 +68,6 @@ def chunk_costs(
         for some in (slice(row, row + 256) for row in range(0, len(targets), 256)):
             logits = outputs.logits(some)[:, : len(spellings)]
             nats[some] = nn.functional.cross_entropy(logits, targets[some], reduction="none").cpu()
-        for row, own in zip(tokens, nats.split(list(map(len, tokens))), strict=True):
-            found.append((own.sum().item() / math.log(2), sum(len(spellings[token]) for token in row), len(row)))
-    return np.array(found)
+        for row, row_nats in zip(tokens, nats.split(list(map(len, tokens))), strict=True):
+            costs.append((row_nats.sum().item() / math.log(2), sum(len(spellings[token]) for token in row), len(row)))
+    return np.array(costs)

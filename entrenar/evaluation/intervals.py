@@ -15,12 +15,12 @@ import numpy as np
 from scipy import stats
 
 # %% ../../nbs/api/evaluation/intervals.ipynb #3c662c37
-class Estimate(float):
+class Resampled(float):
     "A figure, with its values on resampled records."
 
     draws: np.ndarray
 
-    def __new__(cls, value: float, draws: Any = ()) -> "Estimate":
+    def __new__(cls, value: float, draws: Any = ()) -> "Resampled":
         self = super().__new__(cls, value)
         self.draws = np.asarray(draws, dtype=float)
         return self
@@ -28,11 +28,11 @@ class Estimate(float):
 
 def derived(function: Callable[..., Any], *figures: float) -> float:
     "`function` of `figures`, and of their draws in step, so that figures from the same records are paired."
-    value, draws = float(function(*map(float, figures))), [getattr(one, "draws", ()) for one in figures]
+    value, draws = float(function(*map(float, figures))), [getattr(figure, "draws", ()) for figure in figures]
     if len(sizes := set(map(len, draws))) > 1 or sizes == {0}:
         return value
     with np.errstate(all="ignore"):
-        return Estimate(value, function(*draws))
+        return Resampled(value, function(*draws))
 
 
 def raised(figure: float, power: float) -> float:
@@ -65,7 +65,7 @@ def bootstrap(statistic: Statistic, count: int, seed: int = 0) -> dict[str, floa
     draws = [statistic(rng.integers(count, size=count)) for _ in range(399)]
     scale = _stretch(count) * math.sqrt(count / (count - 1))
     return {
-        key: Estimate(value, [value + scale * (one.get(key, math.nan) - value) for one in draws])
+        key: Resampled(value, [value + scale * (draw.get(key, math.nan) - value) for draw in draws])
         for key, value in whole.items()
     }
 
@@ -84,9 +84,9 @@ def half_samples(statistic: Statistic, count: int, seed: int = 0) -> dict[str, f
     with warnings.catch_warnings(action="ignore"):  # a half may be too uniform for a correlation
         draws = [statistic(np.sort(rng.permutation(count)[:size])) for _ in range(79)]
         for key in [key for key, value in whole.items() if isinstance(value, float)]:
-            own = np.array([one.get(key, math.nan) for one in draws], dtype=float)
-            spread = (own - np.nanmean(own)) * _stretch(count) * math.sqrt(size / (count - size))
-            whole[key] = Estimate(whole[key], whole[key] + spread)
+            values = np.array([draw.get(key, math.nan) for draw in draws], dtype=float)
+            spread = (values - np.nanmean(values)) * _stretch(count) * math.sqrt(size / (count - size))
+            whole[key] = Resampled(whole[key], whole[key] + spread)
     return whole
 
 
@@ -99,16 +99,16 @@ def numbered(keys: Iterable[Hashable]) -> np.ndarray:
 def with_error(value: float, error: float, seed: int = 0) -> float:
     "A figure whose standard error is known."
     quantiles = stats.norm.ppf(np.arange(1, 400) / 400)
-    return Estimate(value, value + error * np.random.default_rng(seed).permutation(quantiles))
+    return Resampled(value, value + error * np.random.default_rng(seed).permutation(quantiles))
 
 # %% ../../nbs/api/evaluation/intervals.ipynb #35d969b4
 def intervals_of(
-    found: Mapping[str, Mapping[str, Any]],  # the figures of each model, under its key
+    findings: Mapping[str, Mapping[str, Any]],  # the figures of each model, under its key
     bounds: Callable[[str, float], tuple[float, float]],  # the least and the most that a figure can be
 ) -> dict[str, dict[str, list[float]]]:
     "The 95% interval of each figure that has one."
     models = {
-        key: {name: value for name, value in found.get(key, {}).items() if isinstance(value, Estimate)}
+        key: {name: value for name, value in findings.get(key, {}).items() if isinstance(value, Resampled)}
         for key in ("before", "before_training", "after")
     }
     figures: dict[str, dict[str, Any]] = dict(models)
@@ -120,8 +120,8 @@ def intervals_of(
             if name in models["after"] and (key != "ratio" or (theirs > 0 and (theirs.draws > 0).all()))
         }
     intervals: dict[str, dict[str, list[float]]] = {}
-    for key, own in figures.items():
-        for name, value in own.items():
+    for key, section in figures.items():
+        for name, value in section.items():
             if ends := interval(value):
                 ends = np.clip(ends, *bounds(name, value)).tolist() if key in models else ends
                 intervals.setdefault(key, {})[name] = ends

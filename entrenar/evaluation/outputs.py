@@ -81,9 +81,9 @@ class OutputReader:
             output = self.model(*item.args, **inputs, **self.extra, **wanted)
         values = taken[0] if self.head else self.model_task.read_output(output, inputs)
         if not isinstance(values, Tensor) or values.shape[:-1] != item.targets.shape:
-            found = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
+            returned = tuple(values.shape) if isinstance(values, Tensor) else type(values).__name__
             raise ModelError(
-                f"{type(self.model).__name__} must return logits {(*item.targets.shape, 'classes')}, not {found}."
+                f"{type(self.model).__name__} must return logits {(*item.targets.shape, 'classes')}, not {returned}."
             )
         view, side = self.head, self.model_task.feature_prefix
         return Outputs(

@@ -19,7 +19,7 @@ from ..console import progress
 from ..data.collator import DistillationCollator
 from ..data.examples import IGNORE, Dataset
 from ..errors import DataError
-from .intervals import Estimate, bootstrap, half_samples, numbered
+from .intervals import Resampled, bootstrap, half_samples, numbered
 from .outputs import OutputReader, Outputs, device_of, task_of_module
 from ..models.loading import pad_id
 from ..models.ranks import ALONE, Ranks
@@ -39,21 +39,21 @@ class _Means:
 
     def add_up(self, ranks: Ranks) -> None:
         "Over the processes. One whose rows had no labels lacks the values that need them."
-        own = {name: torch.from_numpy(totals) for name, totals in self.totals.items()}
-        parts = list(ranks.take_turns([own.copy] * ranks.count))
+        sums = {name: torch.from_numpy(totals) for name, totals in self.totals.items()}
+        parts = list(ranks.take_turns([sums.copy] * ranks.count))
         for name in dict.fromkeys(name for part in parts for name in part):
             self.totals[name] = torch.stack([part[name] for part in parts if name in part]).sum(0).numpy()
 
     def _of(self, chosen: np.ndarray) -> dict[str, float]:
-        totals = {name: own[chosen].sum(0).tolist() for name, own in self.totals.items()}
+        totals = {name: table[chosen].sum(0).tolist() for name, table in self.totals.items()}
         return {name: total / count for name, (total, count) in totals.items() if count}
 
     def figures(self, task: Task, seed: int | None) -> dict[str, float]:
         means: dict[str, Any] = {} if seed is None else bootstrap(self._of, self.records, seed)
-        draws = zip(*(one.draws.tolist() for one in means.values() if isinstance(one, Estimate)), strict=True)
+        draws = zip(*(mean.draws.tolist() for mean in means.values() if isinstance(mean, Resampled)), strict=True)
         each = [task.figures(dict(zip(means, draw, strict=True))) for draw in draws]
-        found = task.figures(self._of(np.arange(self.records)))
-        return {key: Estimate(found[key], [one[key] for one in each]) for key in found} if each else found
+        figures = task.figures(self._of(np.arange(self.records)))
+        return {key: Resampled(figures[key], [draw[key] for draw in each]) for key in figures} if each else figures
 
 
 def _by_record(
@@ -87,9 +87,9 @@ def over_answers(
     figures: Callable[..., dict[str, float]], task: Task, seed: int | None, *answers: Answers
 ) -> dict[str, float]:
     "`figures(*answers)`, for what needs all the answers at once; with draws, given a `seed`."
-    if seed is None or {len(one.logits) for one in answers} != {len(answers[0].examples)}:
+    if seed is None or {len(kept.logits) for kept in answers} != {len(answers[0].examples)}:
         return figures(*answers)
-    examples = [list(one.examples) for one in answers]
+    examples = [list(kept.examples) for kept in answers]
     records = numbered(starmap(task.record_of, enumerate(examples[0])))
 
     def statistic(chosen: np.ndarray) -> dict[str, float]:
@@ -99,7 +99,9 @@ def over_answers(
             return [whole[row] for row in rows]
 
         pairs = zip(answers, examples, strict=True)
-        return figures(*(Answers(Dataset("a part", part(own)), part(a.logits), part(a.targets)) for a, own in pairs))
+        return figures(
+            *(Answers(Dataset("a part", part(listed)), part(a.logits), part(a.targets)) for a, listed in pairs)
+        )
 
     return half_samples(statistic, int(records.max()) + 1, seed)
 

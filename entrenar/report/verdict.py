@@ -35,7 +35,7 @@ def _original(report: Report) -> str:
 
 
 def _broken(report: Report, key: str) -> int:
-    return sum(bool(one["faults"]) for one in report["answers"][key])
+    return sum(bool(answer["faults"]) for answer in report["answers"][key])
 
 
 def _grades(report: Report) -> Iterator[_Grade]:
@@ -44,7 +44,7 @@ def _grades(report: Report) -> Iterator[_Grade]:
     for key, name in [(prefix + name, name) for prefix in _TEXTS for name in task.limits if prefix + name in after]:
         label, show = known.get(key, (key, str))
         value = show(after[key]) if is_number(after[key]) else "not finite"
-        ends = f" ({' to '.join(map(show, found))})" if (found := interval_in(report, "after", key)) else ""
+        ends = f" ({' to '.join(map(show, bounds))})" if (bounds := interval_in(report, "after", key)) else ""
         label = (
             label.replace(" from original", "").replace(", on", " on").replace("original", f"the {_original(report)}")
         )
@@ -68,8 +68,8 @@ def _disagreement(report: Report) -> str:
     chats, data = (report["after"].get(key) for key in ("chat_kl", "kl"))
     if not (is_number(chats) and is_number(data)) or max(chats, data) <= max(0.02, 1.5 * min(chats, data)):
         return ""
-    one, other = (interval_in(report, "after", key) or [report["after"][key]] * 2 for key in ("chat_kl", "kl"))
-    if one[0] <= other[1] and other[0] <= one[1]:
+    first, second = (interval_in(report, "after", key) or [report["after"][key]] * 2 for key in ("chat_kl", "kl"))
+    if first[0] <= second[1] and second[0] <= first[1]:
         return ""
     meaning = "the data hides much of the cost to a chat" if chats > data else "it lost more on the data than on chats"
     return f"Chats and the data disagree: KL is {chats:.3f} on chats and {data:.3f} on the data, so {meaning}."
@@ -111,9 +111,9 @@ def judge(report: Report) -> dict[str, Any]:
     state = (f"close to the {original}", f"usable with care{beside}", f"damaged{beside}")[worst.level]
     rows, unit = (report.get("protocol") or {}).get("tokens", 100), report.get("unit", "tokens")
     few = f", from only {rows} {unit}" * (rows < 100 and not lead.key.startswith(("chat_", "prose_")))
-    found = {"level": LEVELS[worst.level], "sentence": f"The {subject} is {state}: {'; '.join(reasons)}{few}."}
-    found |= {"figure": lead.key, "value": report["after"][lead.key]}
-    return found | ({"disagreement": words} if (words := _disagreement(report)) else {})
+    verdict = {"level": LEVELS[worst.level], "sentence": f"The {subject} is {state}: {'; '.join(reasons)}{few}."}
+    verdict |= {"figure": lead.key, "value": report["after"][lead.key]}
+    return verdict | ({"disagreement": words} if (words := _disagreement(report)) else {})
 
 # %% ../../nbs/api/report/verdict.ipynb #383554c6
 def limits_text(report: Report) -> str:

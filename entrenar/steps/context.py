@@ -39,29 +39,29 @@ from ..options.verbs import PipelineOptions
 # %% ../../nbs/api/steps/context.ipynb #762bc829
 def check_comparable(first: Artifact, *others: Artifact) -> Artifact:
     "Refuse models whose outputs do not line up. Returns the one to read the data with."
-    for one in (first, *others):
-        one.task.check(one.name)
-        empty_model(one.config, one.trust)
+    for model in (first, *others):
+        model.task.check(model.name)
+        empty_model(model.config, model.trust)
     for other in others:
         first.task.check_comparable(other.task, (first.name, other.name))
     if first.tokenizer is None:  # `estimate` has only configs
         return first
     for other in others:
         check_same_tokens(other.tokenizer, first.tokenizer, (other.name, first.name))
-    return min((first, *others), key=lambda one: (len(one.tokenizer), not one.task.reads_segments))
+    return min((first, *others), key=lambda model: (len(model.tokenizer), not model.task.reads_segments))
 
 # %% ../../nbs/api/steps/context.ipynb #c4c23b1d
 def window_length(seq_len: int | None, *sources: Artifact, reserved: int = 0) -> int:
     "The window for these models, with `reserved` positions left for a prefix."
     contexts = {source: context_length(source.config) for source in sources}
-    limits = {one.name: limit - max(reserved, one.prefix_length) for one, limit in contexts.items() if limit}
+    limits = {model.name: limit - max(reserved, model.prefix_length) for model, limit in contexts.items() if limit}
     for name, limit in limits.items():
         if (seq_len or 2) > limit:
             raise ConfigError(
                 f"seq_len is {seq_len or 'at least 2'}, but {name} has room for {max(limit, 0)} tokens. "
                 f"Lower {spell('seq_len')}."
             )
-    return seq_len or min([512, *limits.values(), *filter(None, (one.task.usual_length for one in sources))])
+    return seq_len or min([512, *limits.values(), *filter(None, (model.task.usual_length for model in sources))])
 
 # %% ../../nbs/api/steps/context.ipynb #ff5f4e50
 class WrittenFile(str):
@@ -204,7 +204,7 @@ class Context:
         "Those of the originals and of the student, as the user gave them."
         if self.served:
             return [self.served.url], self.original.name
-        return [one.name for one in self.originals], self.student.name if self.student else None
+        return [model.name for model in self.originals], self.student.name if self.student else None
 
     @property
     def device(self) -> torch.device:
@@ -281,12 +281,12 @@ def with_fitting_window(context: Context, trains: bool) -> Context:
     splits, options, device = context.data, context.options, context.device
     if options.seq_len or splits.stored_verb or not context.original.task.reads_text:
         return context
-    limits = [limit - one.prefix_length for one in context.models if (limit := context_length(one.config))]
-    limits += filter(None, (one.task.usual_length for one in context.models))
+    limits = [limit - model.prefix_length for model in context.models if (limit := context_length(model.config))]
+    limits += filter(None, (model.task.usual_length for model in context.models))
     longest = min([max(splits.train.longest, splits.held_out.longest), *limits])
     if longest <= context.window:
         return context
-    shapes = [ModelShape.of(empty_model(one.config, one.trust)) for one in context.models]
+    shapes = [ModelShape.of(empty_model(model.config, model.trust)) for model in context.models]
     room = (
         torch.cuda.mem_get_info(device)[1]
         if device.type == "cuda"

@@ -42,8 +42,8 @@ from .aligned import quality_apart
 from .base import Cost, Step, pass_flops, shape_of
 from .context import Context
 from .scores import check_scores, scores
-from .untrimmed import has_only_trimmed, on_trimmed_data
 from .verification import try_model
+from .vocabulary import has_only_trimmed, on_trimmed_data
 from ..tasks.base import Task
 
 # %% ../../nbs/api/steps/evaluate.ipynb #f9c040b0

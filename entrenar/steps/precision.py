@@ -53,12 +53,12 @@ class Fidelity:
 
     def __init__(self, models: Sequence[Artifact], train: Dataset) -> None:
         self.task, self.train, self.findings = models[0].task, train, dict[str, float]()
-        self.vocab_size = min(filter(None, (one.task.vocab_size for one in models)), default=None)
+        self.vocab_size = min(filter(None, (model.task.vocab_size for model in models)), default=None)
 
     @torch.no_grad()
     def logits(self, model: nn.Module) -> Tensor:
         "What `model` says of the first 64 tokens of eight examples."
-        examples = [shortened(one, 64, self.task) for one in self.train.shuffle().take(8)]
+        examples = [shortened(example, 64, self.task) for example in self.train.shuffle().take(8)]
         item = self.task.prepare(DistillationCollator(pad_id(self.task))(examples)).to(device_of(model))
         was_training = model.training
         outputs = OutputReader(model.eval()).read(item)
@@ -72,9 +72,9 @@ class Fidelity:
         after = self.logits(model)
         kl = mean_divergence(self.task, after, before) if after.isfinite().all() else math.inf
         key, unit = named_for(self.task, key), self.task.divergence_unit
-        found = f"is {kl:.2f} {unit} from itself as stored" if kl < math.inf else "gives NaN or infinity"
+        damage = f"is {kl:.2f} {unit} from itself as stored" if kl < math.inf else "gives NaN or infinity"
         if kl > self.USELESS:
-            raise ModelError(f"{what} {found}, so it cannot be used in so few bits. {remedy}")
+            raise ModelError(f"{what} {damage}, so it cannot be used in so few bits. {remedy}")
         if kl > self.LARGE:
-            log.warning(f"{what} {found}, and the student will inherit that. {remedy}")
+            log.warning(f"{what} {damage}, and the student will inherit that. {remedy}")
         self.findings[key] = max(kl, self.findings.get(key, 0.0))

@@ -65,16 +65,18 @@ def with_inputs(context: Context, steps: Sequence[Step]) -> Context:
         return context
     if splits.is_builtin:  # T5 is told what to do by a prefix, and its config lists those that it knows
         known = (getattr(config, "task_specific_params", None) or {}).values()
-        prefixes = encode(splits.tokenizer, [one["prefix"].strip() for one in known if one.get("prefix")]) or prefixes
+        prefixes = (
+            encode(splits.tokenizer, [task["prefix"].strip() for task in known if task.get("prefix")]) or prefixes
+        )
     most = max([0, *(getattr(step, "generate", 0) for step in steps)]) or 1024
     seed = None if splits.whole.by_position else options.seed
     held_out = _posed(splits.held_out, context, options.max_windows or 128, seed, prefixes)
     train = held_out if splits.train is splits.held_out else _posed(splits.train, context, most, options.seed, prefixes)
     parts = {train: f"to learn on ({spell('generate')})", held_out: f"to measure on ({spell('max_windows')})"}
     if counts := [
-        f"{one.reading['targets_written']:,} of {one.reading['inputs_without_target']:,} {use}"
-        for one, use in parts.items()
-        if "targets_written" in one.reading
+        f"{part.reading['targets_written']:,} of {part.reading['inputs_without_target']:,} {use}"
+        for part, use in parts.items()
+        if "targets_written" in part.reading
     ]:
         log.warning(f"Some inputs have no target, so the original writes one for {', and '.join(counts)}.")
     return context.with_data(train=train, held_out=held_out)
@@ -88,23 +90,25 @@ def _answered(corpus: Corpus, model: Any, tokenizer: Any, new_tokens: int) -> Fi
         inputs = {index: store.read(index, 0, lengths[index]) for index in waiting[start : start + 128]}
         written.update(zip(inputs, complete(model, [*inputs.values()], new_tokens, len(tokenizer)), strict=True))
     old = (_stored(corpus, np.array([index, 0, length])) for index, length in enumerate(lengths))
-    documents = (replace(one, second=written.get(index, one.second)) for index, one in enumerate(old))
+    documents = (replace(stored, second=written.get(index, stored.second)) for index, stored in enumerate(old))
     return corpus.reader.fitter(TokenStore(documents), tokenizer, corpus.fitter.schema)
 
 
 def with_references(context: Context, steps: Sequence[Step]) -> Context:
     "The context, with the original's greedy output as the target of each input that `with_inputs` chose."
     parts = {name: getattr(context.splits, name, None) for name in ("train", "valid", "held_out")}
-    waiting: Mapping[str, Corpus] = {k: one for k, one in parts.items() if one and "unanswered" in one.fitter.findings}
+    waiting: Mapping[str, Corpus] = {
+        k: part for k, part in parts.items() if part and "unanswered" in part.fitter.findings
+    }
     if not waiting or context.evaluation is None:
         return context
     asked = [step.max_new_tokens for step in steps if isinstance(step, TransferOptions)]
     new_tokens = min(max(asked, default=TransferOptions.max_new_tokens), context.window - 1)
     model = load_teacher(context.original, "auto", context.device, shared=True).to(context.device)
-    stores = {one.fitter: one for one in waiting.values()}  # the parts of one corpus share a store
-    fitters = {fitter: _answered(one, model, context.data.tokenizer, new_tokens) for fitter, one in stores.items()}
+    stores = {part.fitter: part for part in waiting.values()}  # the parts of one corpus share a store
+    fitters = {fitter: _answered(part, model, context.data.tokenizer, new_tokens) for fitter, part in stores.items()}
     model.cpu()
-    answered: dict[str, Any] = {name: replace(one, fitter=fitters[one.fitter]) for name, one in waiting.items()}
+    answered: dict[str, Any] = {name: replace(part, fitter=fitters[part.fitter]) for name, part in waiting.items()}
     splits = replace(context.data, **answered)
     with collect_warnings(echo=False):  # they have been given
         evaluation = splits.evaluation_set(context.window, len(context.evaluation), context.options.seed)

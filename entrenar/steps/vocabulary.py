@@ -11,21 +11,27 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import GenerationConfig
 
 from ..artifact import Artifact
 from ..console import collect_warnings, log
+from ..data.chat import with_template
+from ..data.collator import DistillationCollator
 from ..data.corpus import Corpus
+from ..data.examples import Dataset
+from ..data.splitting import cut_spans
 from ..errors import ConfigError, DataError, ModelError
+from ..evaluation.comparison import Comparison, Findings, merged, on_data
+from ..models.loading import pad_id
 from ..models.memory import empty_model
 from ..models.vocabulary import Pieces, embedding_rows, required_ids, trim_tokenizer
 from ..options.pruning import BudgetOptions
 from ..options.schema import Options, option
 from ..pruning.vocabulary import choose_tokens
 from .base import Step, require_data
-from .context import Context
-from .untrimmed import retokenized
+from .context import Context, read_corpus
 from .verification import difference, failing_as, probe_tokens
 
 # %% ../../nbs/api/steps/vocabulary.ipynb #a93080a4
@@ -42,12 +48,12 @@ def _required(artifact: Artifact, context: Context) -> set[int]:
     generation, tokenizer = None, context.data.tokenizer
     if (artifact.folder / "generation_config.json").exists():
         generation = GenerationConfig.from_pretrained(artifact.folder)
-    found = required_ids(empty_model(artifact.config, artifact.trust), generation)
+    required = required_ids(empty_model(artifact.config, artifact.trust), generation)
     chat = [{"role": role, "content": ""} for role in ("system", "user", "assistant", "user")]
     for messages in (chat, chat[1:]) if tokenizer.chat_template else ():
         with suppress(Exception):  # a template may refuse a role
-            found.update(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
-    return found | set(tokenizer("", "").input_ids)
+            required.update(tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False))
+    return required | set(tokenizer("", "").input_ids)
 
 
 def _reading(context: Context) -> tuple[int, float]:
@@ -63,6 +69,47 @@ def _outputs(artifact: Artifact, tokens: torch.Tensor) -> torch.Tensor:
     return artifact.task.read_output(artifact.read()(**inputs), inputs).flatten(0, -2).float()
 
 # %% ../../nbs/api/steps/vocabulary.ipynb #a6f9bd6c
+def _same_part(part: Corpus, again: Corpus) -> Corpus:
+    old, new, spans = part.fitter.store.index["length"], again.fitter.store.index["length"], part.spans.copy()
+    if len(old) != len(new):
+        raise DataError(f"{part.name} had {len(old):,} records, and {len(new):,} when read again. Give it as a file.")
+    documents, _, stops = part.spans.T
+    spans[:, 2] = np.where(stops == old[documents], new[documents], np.minimum(stops, new[documents]))
+    return replace(part, fitter=again.fitter, spans=spans[spans[:, 2] > spans[:, 1]])
+
+
+def _evaluations(context: Context, held_out: Corpus) -> tuple[Dataset, Dataset]:
+    "The examples behind the report, in the old tokens and in those of `held_out`. A record may now fill more of them."
+    old, chosen, window, seed = context.data.held_out, context.evaluation, context.window, context.options.seed
+    assert chosen
+    theirs, ours = old.examples(window, seed=seed), held_out.examples(window, seed=seed)
+    if len(chosen) == len(theirs):
+        return theirs, ours
+    if len(ours) == len(theirs):
+        return chosen, ours.take(len(chosen))
+    pieces = cut_spans(old.spans, np.where(old.fitter.can_cut(old.spans[:, 0]), 4 * window, old.tokens))
+    count = max(1, len(pieces) * len(chosen) // len(theirs))
+    old = replace(old, spans=pieces[np.sort(np.random.default_rng(seed).permutation(len(pieces))[:count])])
+    theirs, ours = (part.examples(window, seed=seed) for part in (old, _same_part(old, held_out)))
+    return theirs, ours
+
+
+def retokenized(context: Context, first: Context, reader: Artifact) -> Context:
+    "The context with its data in the tokens of `reader`. `first` is the same before its models were trimmed."
+    old, (data, eval_data) = context.data, context.data.given
+    reader = replace(reader, tokenizer=with_template(reader.tokenizer, old.tokenizer))
+    with collect_warnings(echo=False):  # the first reading gave these
+        whole = read_corpus(reader, data, context.options, old.whole.by_position)
+        held_out = _same_part(
+            old.held_out,
+            whole if eval_data is None else read_corpus(reader, eval_data, context.options, whole.by_position),
+        )
+        theirs, ours = _evaluations(context, held_out)
+    parts = {"train": _same_part(old.train, whole), "valid": old.valid and _same_part(old.valid, whole)}
+    splits = replace(old, tokenizer=reader.tokenizer, whole=whole, held_out=held_out, **parts)  # type: ignore[arg-type]
+    return replace(context, splits=replace(splits, evaluation=ours, untrimmed=first.with_data(evaluation=theirs)))
+
+# %% ../../nbs/api/steps/vocabulary.ipynb #46b4ac77
 class TrimVocabulary(Step, Options):
     "Keep `size` tokens, or else the share `keep` of them; and never fewer than the training data uses."
 
@@ -88,16 +135,18 @@ class TrimVocabulary(Step, Options):
             raise DataError(
                 "The vocabulary must hold the targets' tokens, and some inputs have none. Give completions."
             )
-        if len({len(one.tokenizer) for one in context.models}) > 1:
+        if len({len(model.tokenizer) for model in context.models}) > 1:
             raise ModelError("The models have different numbers of tokens, so they cannot share a trimmed vocabulary.")
         pieces, budget = Pieces(start.tokenizer), self.budget(len(start.tokenizer))
         used = {index for part in (splits.train, splits.valid) if part for index in _tokens(part, context.window)}
-        kept = choose_tokens(pieces, used, budget, set().union(*(_required(one, context) for one in context.models)))
+        kept = choose_tokens(
+            pieces, used, budget, set().union(*(_required(model, context) for model in context.models))
+        )
         tokenizer = trim_tokenizer(pieces, kept, start.config.model_type, start.trust)
-        originals = [one.with_tokens(kept, tokenizer) for one in context.originals]
+        originals = [model.with_tokens(kept, tokenizer) for model in context.originals]
         student = context.student and context.student.with_tokens(kept, tokenizer)
         trimmed = replace(context, originals=originals, student=student)
-        return retokenized(trimmed, context, min(trimmed.models, key=lambda one: not one.task.reads_segments))
+        return retokenized(trimmed, context, min(trimmed.models, key=lambda model: not model.task.reads_segments))
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         assert context.untrimmed
@@ -123,7 +172,33 @@ class TrimVocabulary(Step, Options):
         (length, was_unknown), (new_length, unknown) = _reading(context.untrimmed), _reading(context)
         if unknown - was_unknown > 0.01:
             log.warning(f"{unknown:.1%} of the held-out tokens are now unknown. Keep more, or give more varied data.")
-        found = {"tokens": kept, "tokens_before": count, "longer_by": new_length / length - 1}
-        found |= {"unknown": unknown, "unknown_before": was_unknown, "held_out_tokens": new_length}
+        findings = {"tokens": kept, "tokens_before": count, "longer_by": new_length / length - 1}
+        findings |= {"unknown": unknown, "unknown_before": was_unknown, "held_out_tokens": new_length}
         artifact = context.fitted(artifact)
-        return artifact.changed(artifact.take(paged=True)), {"vocabulary": found}
+        return artifact.changed(artifact.take(paged=True)), {"vocabulary": findings}
+
+# %% ../../nbs/api/steps/vocabulary.ipynb #ba958378
+def has_only_trimmed(result: Artifact) -> bool:
+    "Whether no step but the trim has changed the model."
+    return all(artifact.findings.keys() <= {"vocabulary", "files"} for artifact in result.history)
+
+
+def _predicted(context: Context) -> int:
+    task = context.original.task
+    with collect_warnings(echo=False):
+        examples, collate = context.data.held_out.examples(context.window), DistillationCollator(pad_id(task), 2**31)
+    return sum(task.prepare(collate([example])).count for example in examples)
+
+
+def on_trimmed_data(comparison: Comparison, context: Context) -> Findings:
+    "`on_data`, with a sentence in the protocol on how the models were compared."
+    assert context.untrimmed
+    task, compared = comparison.result.task, ["each model read the held-out text with its own tokenizer"]
+    findings = on_data(comparison, _predicted(context) / _predicted(context.untrimmed) if task.generates else None)
+    compared += ["perplexity is per token of the original"] * task.generates
+    if task.unit != "texts":
+        names = "KL and top-1 agreement"
+        left_out = f"their tokens do not line up, so {names} are left out"
+        against_cut = f"{names} are against the original cut to the same vocabulary, and omit that cut's cost"
+        compared.append(left_out if comparison.reference is None else against_cut)
+    return merged(findings, {"protocol": {"compared": "; ".join(compared)}})
