@@ -106,7 +106,7 @@ def main() -> None:
             stock = stock_perplexity(model, original, text, 512, args.windows)
             for kind in args.types:
                 files.append(file := Path(folder) / f"{len(files)}.gguf")
-                export(name, out=file, type=kind)
+                export(name, out=file, type=kind, method="rtn")
                 same = their_ids(file, AWKWARD_TEXT + text) == as_published(original).encode(AWKWARD_TEXT + text).ids
                 theirs = their_perplexity(file, text, 512, args.windows, gpu_layers)
                 quality = ["yes" if same else "NO", f"{stock:.2f}", f"{theirs:.2f} ({theirs / stock - 1:+.1%})"]

@@ -66,7 +66,8 @@ _DATA = Argument(
     "data",
     "PATH ...",
     "Files, folders, globs or a Hub data set. Prompts with no answers are answered by the model. `builtin` is the Python "
-    "language reference. By default a causal model generates its own data, and other models read built-in text.",
+    "language reference. By default a causal model generates its own data, "
+    "and an encoder needs --data to be pruned or trained.",
 )
 _EVAL_DATA = Argument("eval_data", "PATH ...", "The data to evaluate on. By default, a held-out part of --data.")
 _STUDENT = Argument("student", "MODEL", "The student. By default, it is made from the teacher's blocks.")

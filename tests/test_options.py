@@ -1,7 +1,9 @@
 """An option means the same as a keyword, a flag and a config key, and a mistake in it is named as the user wrote it."""
 
+import ast
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -60,3 +62,20 @@ def test_a_dataclass_under_one_of_our_steps_is_still_checked():
     assert (Gentle(keep="0.9").keep, Gentle(keep=0.9, patience="3").patience) == (0.9, 3)
     with pytest.raises(OptionError, match="keep must be above 0 and at most 1"):
         Gentle(keep=90)
+
+
+def messages(tree):
+    "Each piece of text inside a `raise` or a call of `log`."
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Raise) or isinstance(node, ast.Call) and ast.unparse(node.func).startswith("log."):
+            yield from (part for part in ast.walk(node) if isinstance(getattr(part, "value", None), str))
+
+
+def test_no_message_holds_a_flag_that_a_caller_in_python_could_not_use():
+    flags = re.compile(
+        r"--(no-)?(" + "|".join(flag(name)[2:] for verb in VERBS.values() for name in verb.keywords) + r")\b"
+    )
+    assert [part.value for part in messages(ast.parse("raise E(f'{a} --seq-len')")) if flags.search(part.value)]
+    files = [file for file in Path(entrenar.__file__).parent.rglob("*.py") if file.name != "cli.py"]
+    texts = [(file.name, part.value) for file in files for part in messages(ast.parse(file.read_bytes()))]
+    assert [(name, text) for name, text in texts if flags.search(text)] == [], "Write the option with errors.spell."

@@ -11,7 +11,7 @@ __all__ = ['TrainerOptions', 'PipelineOptions', 'RunOptions', 'SampleOptions', '
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from ..errors import ConfigError, OptionError, spell
-from .common import DTYPES, CommonOptions, GoalOptions, OutputOptions, TaskOptions
+from .common import DTYPES, BenchmarkOptions, CommonOptions, GoalOptions, OutputOptions
 from .data import DataOptions, WritingOptions
 from .pruning import BudgetOptions, PruningOptions, VocabularyOptions
 from .quantization import FileOptions, FormatOptions, QuantizationOptions
@@ -41,7 +41,7 @@ class TrainerOptions(MemoryOptions, TransferOptions, TrainingOptions, ObjectiveO
             raise ConfigError(f"{cause} needs {spell('finetune', 'full')}, not {self.finetune}.")
 
 # %% ../../nbs/api/options/verbs.ipynb #ffc387bd
-class PipelineOptions(TaskOptions, WritingOptions, DataOptions, OutputOptions, CommonOptions):
+class PipelineOptions(BenchmarkOptions, WritingOptions, DataOptions, OutputOptions, CommonOptions):
     "The run"
 
     resume: bool = option(False, "Continue the run in --out. Finished steps that the options do not change are reused.")
@@ -90,7 +90,8 @@ class CompressOptions(RunOptions, CalibrationOptions, VocabularyOptions, BudgetO
 
     keep: float | None = option(  # type: ignore[assignment]
         BudgetOptions.keep,
-        "The share of the blocks' parameters to keep. With a goal, the search chooses it.",
+        "The share of the blocks' parameters to keep. Unless it is given, a goal chooses it, and --bits, --type or "
+        "--format prunes nothing.",
         above=0,
         at_most=1,
     )
@@ -217,7 +218,7 @@ class ExportOptions(WritingOptions, DataOptions, CommonOptions, OutputOptions, S
     "The options of `export`."
 
 # %% ../../nbs/api/options/verbs.ipynb #42c08146
-class EvaluateOptions(TaskOptions, WritingOptions, DataOptions, CommonOptions):
+class EvaluateOptions(BenchmarkOptions, WritingOptions, DataOptions, CommonOptions):
     "Evaluation"
 
 

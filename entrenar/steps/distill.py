@@ -28,7 +28,7 @@ from ..distillation.config import FineTuneConfig, TrainerConfig
 from ..distillation.on_policy import OnPolicy
 from ..distillation.teachers import Ensemble
 from ..distillation.trainer import DistillationTrainer
-from ..errors import ConfigError, DataError
+from ..errors import ConfigError, DataError, spell
 from ..losses.features import AttentionTransfer, ProgressiveDistillation
 from ..losses.logits import DistillationLoss
 from ..models.adapters import attach
@@ -144,7 +144,9 @@ class _TrainingPlan(Step, TeacherOptions, TrainerOptions):
                 f"about {format_bytes(cost.peak)}, and {context.device} has {format_bytes(free)} free",
                 cost.remedy(free),
             )
-            raise ConfigError(f"Training would need {sizes}. {hint} To try anyway, pass --no-memory-check.")
+            raise ConfigError(
+                f"Training would need {sizes}. {hint} To try anyway, pass {spell('memory_check', False)}."
+            )
 
 # %% ../../nbs/api/steps/distill.ipynb #ac606265
 class Distill(_TrainingPlan):
