@@ -83,7 +83,7 @@ def _unjudged(report: Report) -> str:
     elif not report.get("before"):
         reason = "no original was measured beside this model"
     elif unmeasured := (report.get("protocol") or {}).get("not_measured"):
-        reason = f"quality was not measured: {unmeasured}"
+        reason = unmeasured
     else:
         reason = (
             "nothing that was measured has limits to judge it by"

@@ -236,8 +236,8 @@ def _wherever_it_fits(artifacts: Mapping[str, Artifact], context: Context, brief
 
 def _why_not_measured(result: Artifact, context: Context) -> str:
     if not context.options.evaluate:
-        return "that was turned off"
-    return "" if context.evaluation or result.task.reads_text else "there was no data"
+        return "the evaluation was turned off"
+    return "" if context.evaluation or result.task.reads_text else "quality was not measured, for lack of data"
 
 
 def _bounds(task: Task, key: str, value: float) -> tuple[float, float]:
