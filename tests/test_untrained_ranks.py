@@ -25,8 +25,14 @@ RUNS = {
 
 def work(root):
     model, text = root / "model", [sample_text()]
-    sizes = {"method": "wanda", "samples": 4, "seq_len": 32, "max_windows": 2, "device": "cpu"}
-    entrenar.prune(model, text, root / "untrained", **sizes)
+    sizes = {
+        "method": "wanda",
+        "samples": 4,
+        "seq_len": 32,
+        "max_windows": 2,
+        "device": "cpu",
+        "keep_intermediate": True,
+    }
     for strategy in ("ddp", "fsdp"):
         for name, options in RUNS.items():
             out = root / f"{strategy}-{name}"
@@ -46,7 +52,8 @@ def root(tmp_path_factory):
 @pytest.mark.parametrize("name", RUNS)
 def test_the_untrained_student_is_saved_only_if_it_is_the_best(root, strategy, name):
     out, harmed = root / f"{strategy}-{name}", name.endswith("harmed")
-    saved, untrained = (load_file(folder / "model.safetensors") for folder in (out, root / "untrained"))
+    (pruned,) = out.glob("checkpoints/pruning-*/model")
+    saved, untrained = (load_file(folder / "model.safetensors") for folder in (out, pruned))
     report = Run.open(out).report
     assert all(saved[key].equal(untrained[key]) for key in untrained) == harmed
     assert ("kept_untrained" in report["training"]) == harmed
