@@ -35,7 +35,7 @@ def is_whole(run):
     "asked",
     [
         {"bits": 4, "steps": 0},
-        {"bits": 8, "time": "10h"},
+        {"bits": 8, "time": "10h", "steps": 2},
         {"format": "gguf"},
         {"format": "gguf", "type": "q4_k_m"},
         {"format": "gguf", "type": "q4_0", "steps": 2},
