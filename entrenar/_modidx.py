@@ -1273,6 +1273,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                                     'entrenar/distillation/loader.py'),
                                               'entrenar.distillation.loader.StepLoader.items': ( 'api/distillation/loader.html#steploader.items',
                                                                                                  'entrenar/distillation/loader.py'),
+                                              'entrenar.distillation.loader.StepLoader.unread': ( 'api/distillation/loader.html#steploader.unread',
+                                                                                                  'entrenar/distillation/loader.py'),
                                               'entrenar.distillation.loader._checked': ( 'api/distillation/loader.html#_checked',
                                                                                          'entrenar/distillation/loader.py'),
                                               'entrenar.distillation.loader._filler': ( 'api/distillation/loader.html#_filler',

@@ -111,6 +111,11 @@ class StepLoader:
         while some := list(islice(batches, self.processes)):
             yield from self._own(some, self.seed)
 
+    def unread(self, steps: int) -> list[Example]:
+        "The examples of a `Dataset` that its first `steps` steps do not reach."
+        plan = plan_batches(self.data.lengths, self.size * self.per_step, mixed_seed(self.seed, 0))  # type: ignore[attr-defined]
+        return [self.data[index] for batch in plan[steps:] for index in batch]  # type: ignore[index]
+
     def identity(self) -> dict[str, Any]:
         "Enough to notice that a resumed run was given other data."
         identity = {"examples": len(self.data), "processes": self.processes}

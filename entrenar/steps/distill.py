@@ -86,12 +86,12 @@ class _TrainingPlan(Step, TeacherOptions, TrainerOptions):
             return context
         with collect_warnings(echo=False):  # `check` gives these
             count = len(splits.train.examples(context.window, self.pack))
-        if splits.stored_verb or self.cache:  # what is stored may be of a short run that set nothing aside
-            return (
-                context.with_validation() if self._steps(context, count) > self.eval_every and count >= 10 else context
-            )
-        with suppress(DataError):  # there is too little, so a sample of the training data has to do
-            return context.with_validation() if count >= 4 else context
+        steps, rows = self._steps(context, count), context.options.batch_size * self.accumulate * context.processes
+        if steps > self.eval_every and count >= 10:
+            return context.with_validation()
+        if 2 * steps * rows > count >= 4 and not splits.stored_verb:  # too few examples would stay unread to judge by
+            with suppress(DataError):  # there is too little to divide
+                return context.with_validation()
         return context
 
     def _steps(self, context: Context, examples: int) -> float:
@@ -242,8 +242,9 @@ class Distill(_TrainingPlan):
         if context.data.new_template:
             add_stop_token(model.generation_config, artifact.tokenizer)
         trained, training = artifact.changed(model, masks=masks), findings["training"] | drift | fidelity.findings
+        unseen = valid or Dataset(train.name, trainer.train.unread(training["steps"])) or train
         only_recovers = self.alpha == 1 and self.finetune != "prefix" and "pruning" not in findings
-        if only_recovers and "kept_untrained" not in training and did_harm(trained, artifact, context):
+        if only_recovers and "kept_untrained" not in training and did_harm(trained, artifact, unseen, context):
             trained, training = undone(artifact, context), training | {"kept_untrained": True}
         return trained, findings | {"training": training}
 

@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from ..artifact import Artifact
 from ..console import log
 from ..data.collator import DistillationCollator
+from ..data.examples import Dataset
 from ..errors import spell
 from ..evaluation.answers import validation_chats
 from ..evaluation.comparison import Comparison, Runnable, compare_outputs
@@ -62,12 +63,14 @@ def plain_model(
     return model, drift
 
 # %% ../../nbs/api/steps/trained.ipynb #c8f946aa
-def did_harm(trained: Artifact, untrained: Artifact, context: Context) -> bool:
-    "Whether training left the model further from the original, on text that no report measures."
+def did_harm(trained: Artifact, untrained: Artifact, unseen: Dataset, context: Context) -> bool:
+    "Whether training left the model further from the original, on examples that neither it nor a report reads."
     if not context.is_main or context.served or context.translator or len(context.originals) > 1:
         return False  # there is no one original that reads the same ids
     task, splits = trained.task, context.data
-    examples = (splits.valid or splits.train).examples(context.window, seed=context.options.seed)
+    examples = (
+        unseen.shuffle(context.options.seed) if task.predicts_tokens else unseen
+    )  # a query's passages must stay together
     datasets = [
         examples.take(int(np.searchsorted(np.cumsum(examples.lengths), 2048 if task.predicts_tokens else 4096)) + 1)
     ]
