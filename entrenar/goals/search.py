@@ -32,7 +32,7 @@ from ..pipeline.plan import plan, trimming
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
 from ..steps import Context, Evaluate, Export, Step
-from ..steps.base import Cost, pass_flops, shape_of, writing_cost
+from ..steps.base import Cost, model_shape, pass_flops, writing_cost
 from ..store import Store
 
 # %% ../../nbs/api/goals/search.ipynb #c3b8e8ba
@@ -152,14 +152,14 @@ class Search(Step):
 
 def report_cost(artifact: Artifact, candidate: Candidate, target: Format, context: Context) -> Cost:
     "Of evaluating `candidate`. A format with its own runtime may have to write the original too, to time it."
-    original = Cost(solving=target.writing_flops(shape_of(context.original)))
+    original = Cost(solving=target.writing_flops(model_shape(context.original)))
     return Evaluate().cost(artifact.planned(kept_share=candidate.keep), context) + original
 
 
 def _windows_in(seconds: float, context: Context) -> int | None:
     "The `max_windows` with which the report takes a tenth of `seconds`, or None if it does anyway."
     task, most = context.original.task, list[int]()
-    token_seconds = current_clock().seconds(Cost(flops=pass_flops(shape_of(context.original), 1)), context)
+    token_seconds = current_clock().seconds(Cost(flops=pass_flops(model_shape(context.original), 1)), context)
     with collect_warnings(echo=False):
         lengths = context.data.held_out.examples(context.window).lengths
     if (tokens := max(0.1 * seconds / (5 * token_seconds), 1024)) < min(sum(lengths), 4 * task.held_out_tokens):

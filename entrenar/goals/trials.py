@@ -21,7 +21,7 @@ from .candidates import Candidate, Predictor
 from ..pipeline.clock import current_clock
 from ..pruning.search import can_judge_blocks
 from ..pruning.structured import survey
-from ..steps.base import Cost, pass_flops, shape_of
+from ..steps.base import Cost, model_shape, pass_flops
 from ..steps.calibrated import Calibrated
 from ..steps.context import Context
 
@@ -31,7 +31,7 @@ def trials_cost(predict: Predictor, candidates: Sequence[Candidate], samples: in
     artifact, options = predict.shapes.artifact, predict.options
     if len(candidates) < 2 or not options.has_goal:
         return Cost()
-    shape, plans = shape_of(artifact), {candidate.plan for candidate in candidates if candidate.keep < 1}
+    shape, plans = model_shape(artifact), {candidate.plan for candidate in candidates if candidate.keep < 1}
     likely = min((candidate for candidate in candidates if candidate.meets), key=lambda candidate: candidate.damage)
     if likely.keep == 1 and artifact.task.continues_text and not options.max_loss:
         plans = set()  # the trial of its types will most likely rule them out

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..console import format_duration, time_left
 from ..processor import fast_products
-from ..steps.base import Cost, shape_of
+from ..steps.base import Cost, model_shape
 from ..steps.context import Context
 
 # %% ../../nbs/api/pipeline/clock.ipynb #12f2d8ee
@@ -74,7 +74,7 @@ class Clock:
 
 
 def _predicted(cost: Cost, context: Context) -> float:
-    passing, solving = measure_pace(context.device, shape_of(context.original).width)
+    passing, solving = measure_pace(context.device, model_shape(context.original).width)
     return cost.flops * passing + cost.solving * solving
 
 # %% ../../nbs/api/pipeline/clock.ipynb #fe0e5144

@@ -34,7 +34,7 @@ from .guard import check_file
 from .opening import with_data
 from .resume import earlier_report, holds_other_model
 from ..scratch import Scratch
-from ..steps.base import Step, shape_of, works_in_bf16
+from ..steps.base import Step, model_shape, works_in_bf16
 from ..steps.context import Context, WrittenFile, window_length
 from ..steps.evaluate import Evaluate
 from ..steps.merge import Merge
@@ -87,10 +87,14 @@ def _precision(steps: Sequence[Step]) -> str:
 def _writer(author: Author, steps: Sequence[Step], context: Context) -> BatchedGenerator:
     precision = _precision(steps)
     device, original = context.device, context.original
-    if device.type != "cpu" and precision[:3] != "int" and 3 * shape_of(original).parameters > available_memory(device):
+    if (
+        device.type != "cpu"
+        and precision[:3] != "int"
+        and 3 * model_shape(original).parameters > available_memory(device)
+    ):
         log.warning(f"{original.name} does not fit on {device}, so it writes on the CPU.")
         device = type(device)("cpu")
-    if precision == "auto" and works_in_bf16(shape_of(original), device):
+    if precision == "auto" and works_in_bf16(model_shape(original), device):
         precision = "bf16"
     return author.writer(load_teacher(original, precision, device, shared=True).to(device))
 
@@ -110,7 +114,7 @@ def write_records(
     file: Path,
 ) -> dict[str, Any] | None:
     "Have the original write about `tokens` into `file`. Returns the counts, or None if nothing is of use."
-    name, shape = context.original.name, shape_of(context.original)
+    name, shape = context.original.name, model_shape(context.original)
     most = int(np.clip(2.5e9 // (8 * shape.layers * shape.width * author.length), 8, 64))
     writer = cache(lambda: _writer(author, steps, context))
 

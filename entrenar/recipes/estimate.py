@@ -24,7 +24,7 @@ from ..pipeline.opening import check_trainable
 from ..pipeline.plan import options_for, plan
 from ..pipeline.runner import Pipeline
 from ..steps import Artifact, Context, Cost, Distill, Step
-from ..steps.base import shape_of
+from ..steps.base import model_shape
 from ..steps.context import check_comparable, window_length
 from ..steps.memory import memory_for_each_process
 from ..steps.trial import check_options
@@ -135,6 +135,9 @@ def estimate(
         if isinstance(run_options, verbs.RunOptions) and run_options.steps != 0:
             check_options(Distill.of(run_options), result, context)
     costs = [step.cost(result if number else start or original, context) for number, step in enumerate(steps)]
-    counts = {"teacher_parameters": shape_of(original).parameters, "student_parameters": shape_of(result).parameters}
+    counts = {
+        "teacher_parameters": model_shape(original).parameters,
+        "student_parameters": model_shape(result).parameters,
+    }
     head = {"verb": "estimate", **counts, "window": context.window}
     return Estimate(head | _figures(costs, context) | {"options": asdict(settings)})

@@ -101,7 +101,7 @@ class Step(_Defaults):
 
     def cost(self, artifact: Artifact, context: Context) -> "Cost":
         "What it will take. By default the model, in memory and on disk, and all the data."
-        shape = shape_of(artifact)
+        shape = model_shape(artifact)
         return Cost({"weights": shape.stored}, disk=shape.stored, tokens=math.inf if self.learns else 0)
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, Mapping[str, Any]]:
@@ -160,7 +160,7 @@ def bf16_share(shape: ModelShape, context: Context) -> float:
 _SHAPES: dict[str, ModelShape] = {}
 
 
-def shape_of(artifact: Artifact) -> ModelShape:
+def model_shape(artifact: Artifact) -> ModelShape:
     "Its sizes, once the steps that are planned for it have run."
     if (key := artifact.config.to_json_string(use_diff=False)) not in _SHAPES:  # a search asks hundreds of times
         _SHAPES[key] = ModelShape.of(empty_model(artifact.config, artifact.trust))
@@ -175,4 +175,4 @@ def pass_flops(shape: ModelShape, tokens: float) -> float:
 
 def writing_cost(context: Context, tokens: float) -> Cost:
     "Of the original writing `tokens`. Each takes as long as three that it reads."
-    return Cost(flops=3 * pass_flops(shape_of(context.original), tokens))
+    return Cost(flops=3 * pass_flops(model_shape(context.original), tokens))

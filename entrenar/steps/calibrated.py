@@ -14,7 +14,7 @@ from ..models.loading import context_length
 from ..models.memory import paged_memory
 from ..options.schema import option
 from ..options.verbs import CalibrationOptions
-from .base import Cost, Step, shape_of
+from .base import Cost, Step, model_shape
 from .context import Context
 
 # %% ../../nbs/api/steps/calibrated.ipynb #7d43836c
@@ -41,7 +41,7 @@ class Calibrated(Step, CalibrationOptions):
         return artifact.task.calibration_batches(context.data.train, samples, length, seed, self._spreads(context))
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
-        shape, tokens = shape_of(artifact), self.calibration_samples * self._length(artifact, context)
+        shape, tokens = model_shape(artifact), self.calibration_samples * self._length(artifact, context)
         flops, disk = (
             4.5 * 2 * tokens * shape.linear_weights,
             2 * shape.stored + shape.linear_weights,

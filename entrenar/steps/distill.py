@@ -38,7 +38,7 @@ from ..pruning.schedules import HoldMasks, ScheduledPruning
 from ..pruning.zeros import find_masks
 from ..quantization.training import QuantizationAware
 from .aligned import fidelity_of, teacher_fidelity, teacher_for
-from .base import Cost, Step, bf16_share, pass_flops, require_data, shape_of
+from .base import Cost, Step, bf16_share, model_shape, pass_flops, require_data
 from .context import Context, usual_length, window_length
 from .memory import advice, memory_for_each_process, memory_parts, method_of
 from .precision import Fidelity
@@ -117,8 +117,8 @@ class _TrainingPlan(Step, TeacherOptions, TrainerOptions):
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
         teachers, student = (
-            [] if self.cache or context.served else list(map(shape_of, context.originals)),
-            shape_of(artifact),
+            [] if self.cache or context.served else list(map(model_shape, context.originals)),
+            model_shape(artifact),
         )
         length = usual_length(context)
         steps = self._steps(context, round(context.splits.train.tokens / length) if context.splits else 0)

@@ -39,7 +39,7 @@ from ..models.memory import paged_memory
 from ..models.placement import for_timing
 from ..models.ranks import ALONE
 from .aligned import quality_apart
-from .base import Cost, Step, pass_flops, shape_of
+from .base import Cost, Step, model_shape, pass_flops
 from .context import Context
 from .scores import check_scores, scores
 from .verification import try_model
@@ -186,7 +186,7 @@ class Evaluate(Step):
     def cost(self, artifact: Artifact, context: Context) -> Cost:
         if not context.options.evaluate:
             return Cost()
-        shapes = [shape_of(context.original), shape_of(artifact)]
+        shapes = [model_shape(context.original), model_shape(artifact)]
         tokens = sum(context.evaluation.lengths if context.evaluation else [])
         if context.splits and context.data.is_stand_in:
             tokens = min((context.options.max_windows or 16) * context.window, 6144)

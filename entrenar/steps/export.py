@@ -21,7 +21,7 @@ from ..manifest import drop_paths, file_sizes, replacing_result
 from ..models.memory import paged_memory
 from ..models.provenance import hub_name
 from ..models.tokenizer_files import save_tokenizer
-from .base import Cost, Step, shape_of
+from .base import Cost, Step, model_shape
 from .context import Context
 from .verification import probe_logits, probe_tokens, verify
 
@@ -89,7 +89,7 @@ class Export(Step):
             self.target.rehearse(context.models[0])
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
-        shape = shape_of(artifact)
+        shape = model_shape(artifact)
         return Cost(paged_memory(shape), solving=self.target.writing_flops(shape), disk=shape.stored)
 
     def _write(self, artifact: Artifact, place: Path, context: Context) -> tuple[Artifact, dict[str, Any]]:

@@ -16,7 +16,7 @@ from ..models.memory import paged_memory
 from ..options.schema import Options, option
 from ..pruning.blockwise import find_layout, fit_blocks
 from ..pruning.zeros import find_masks
-from .base import Cost, Step, bf16_share, shape_of
+from .base import Cost, Step, bf16_share, model_shape
 from .calibrated import Calibrated
 from .context import Context
 
@@ -40,7 +40,7 @@ class FitBlocks(Step, Options):
         return artifact.planned()
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
-        ours, theirs = shape_of(artifact), shape_of(context.original)
+        ours, theirs = model_shape(artifact), model_shape(context.original)
         tokens = min(
             self.tokens, context.data.train.tokens if context.splits and not context.data.is_stand_in else 65_536
         )
@@ -71,7 +71,7 @@ class FitBlocks(Step, Options):
 def _check_comparable(artifact: Artifact, original: Artifact) -> None:
     if not artifact.task.reads_text:
         raise ModelError("That is done for models of text only.")
-    if shape_of(artifact).width != shape_of(original).width:
+    if model_shape(artifact).width != model_shape(original).width:
         raise ModelError("The model is narrower than the original, so their streams cannot be compared.")
     if artifact.masks or find_masks(artifact.read()):
         raise ModelError("The model is sparse, and that would fill its zeros.")

@@ -27,7 +27,7 @@ from ..models.memory import paged_memory
 from ..models.sentence_modules import SentenceModules
 from ..options.verbs import MergingOptions
 from ..scratch import Scratch
-from .base import Cost, Step, shape_of
+from .base import Cost, Step, model_shape
 from .context import Context
 from .evaluate import Evaluate, comparing, sizes
 from .verification import probe_logits, probe_tokens
@@ -61,7 +61,7 @@ class Merge(Step, MergingOptions):
         return [model_folder(self.base)] if self.base else []
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
-        shape = shape_of(artifact)
+        shape = model_shape(artifact)
         return Cost(paged_memory(shape), disk=shape.stored)
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:

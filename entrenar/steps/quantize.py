@@ -38,7 +38,7 @@ from ..quantization.dynamic import TOLERANCE, Int8Trial, choose_float_layers
 from ..quantization.grid import GridType
 from ..quantization.solvers import Quantization, quantize_model
 from ..quantization.training import trainable_scales
-from .base import Cost, Step, pass_flops, shape_of
+from .base import Cost, Step, model_shape, pass_flops
 from .calibrated import Calibrated
 from .context import Context, read_corpus
 from .distill import trainer_config
@@ -184,7 +184,7 @@ class Quantize(Calibrated, QuantizationOptions):
         return artifact.planned(quantization=Quantization(self._details | described))
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
-        shape, usual = shape_of(artifact), super().cost(artifact, context)
+        shape, usual = model_shape(artifact), super().cost(artifact, context)
         if self.target.rounds_activations:
             tokens = self._brief(artifact, context).cost(artifact, context).tokens
             return Cost({"weights": 8 * shape.parameters}, 4 * pass_flops(shape, tokens), tokens=tokens)
@@ -256,7 +256,7 @@ class TuneScales(Step, Options):
         self._quantization(artifact)
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
-        shape = shape_of(artifact)  # the model, its scaled copy, and the original's head
+        shape = model_shape(artifact)  # the model, its scaled copy, and the original's head
         memory = {"weights": 8 * shape.parameters + 4 * shape.vocabulary * shape.width}
         tokens = self.steps * context.options.batch_size * context.window
         return Cost(memory, 4 * pass_flops(shape, tokens), 3e3 * self.steps * shape.parameters, shape.stored, tokens)

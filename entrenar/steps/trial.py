@@ -38,7 +38,7 @@ from ..models.modes import forked_rng
 from ..models.quantized import freeze_quantized
 from ..options.verbs import TrainerOptions
 from .aligned import check_apart, fidelity_of, teacher_fidelity, teacher_for
-from .base import shape_of
+from .base import model_shape
 from .context import Context
 from .memory import method_of
 from .precision import Fidelity, shortened
@@ -90,7 +90,7 @@ def _borrowed(source: Artifact, dtype: str | None = None) -> Iterator[Any]:
 def _device(context: Context) -> torch.device:
     "The run's, if the models fit there before the student is pruned or sharded."
     if context.device.type != "cpu":
-        needed = 5 * sum(shape_of(model).parameters for model in (context.models[0], *context.originals))
+        needed = 5 * sum(model_shape(model).parameters for model in (context.models[0], *context.originals))
         return context.device if needed < available_memory(context.device) else torch.device("cpu")
     return context.device
 
