@@ -158,3 +158,10 @@ def test_no_evaluate_runs_no_evaluator_and_still_checks_the_file(arguments, monk
     for stored in FORMATS["transformers"], FORMATS["gguf"]:
         monkeypatch.setattr(type(stored), "load", Mock(side_effect=OSError("cut short")))
     assert main([*arguments.split(), "--no-evaluate", "--out", "broken"]) != 0
+
+
+@pytest.mark.parametrize("asked", [{"max_loss": "5%"}, {"tasks": ["hellaswag"]}])
+def test_what_needs_the_evaluation_is_refused_without_it(asked):
+    with pytest.raises(ConfigError, match="evaluate=False"):
+        entrenar.compress(save_tiny("model"), TEXT, "out", evaluate=False, **asked)
+    assert not Path("out").exists()

@@ -115,6 +115,8 @@ class CompressOptions(RunOptions, CalibrationOptions, VocabularyOptions, BudgetO
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.max_loss and not self.evaluate:
+            raise ConfigError(f"{spell('max_loss')} is judged by the evaluation. Drop {spell('evaluate', False)}.")
         if not self.has_goal:
             self.keep = self.keep or BudgetOptions.keep
         if not (self.has_goal or self.time):
