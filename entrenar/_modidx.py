@@ -30,6 +30,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                    'entrenar.artifact._Stored.release': ('api/artifact.html#_stored.release', 'entrenar/artifact.py'),
                                    'entrenar.artifact._Stored.take': ('api/artifact.html#_stored.take', 'entrenar/artifact.py'),
                                    'entrenar.artifact._Stored.task': ('api/artifact.html#_stored.task', 'entrenar/artifact.py'),
+                                   'entrenar.artifact._as_dtype': ('api/artifact.html#_as_dtype', 'entrenar/artifact.py'),
                                    'entrenar.artifact._saved': ('api/artifact.html#_saved', 'entrenar/artifact.py'),
                                    'entrenar.artifact.location_of': ('api/artifact.html#location_of', 'entrenar/artifact.py'),
                                    'entrenar.artifact.unwrapped': ('api/artifact.html#unwrapped', 'entrenar/artifact.py')},

@@ -55,6 +55,10 @@ def unwrapped(model: Any, tokenizer: Any = None) -> tuple[Any, Any]:
     return model, ImageTokenizer(tokenizer) if isinstance(tokenizer, ImageProcessingMixin) else tokenizer
 
 
+def _as_dtype(name: torch.dtype | str) -> torch.dtype | str:
+    return name if name == "auto" else getattr(torch, str(name).removeprefix("torch."))
+
+
 def _saved(model: Any, tokenizer: PreTrainedTokenizerBase, trust: bool) -> Scratch:
     with writing((scratch := Scratch()).path), quiet_transformers():
         model.should_save_on_this_rank = lambda *_: True  # each process has a temporary folder of its own
@@ -111,18 +115,14 @@ class _Stored:
 
     def read(self, dtype: torch.dtype | str | None = None) -> PreTrainedModel:
         "The model, to run but not to change. In its own type it stays in its files. The next reader shares it."
-        wanted = dtype or self.dtype
-        wanted = self.config.dtype or wanted if wanted == "auto" else getattr(torch, str(wanted).removeprefix("torch."))
+        stored = _as_dtype(self.config.dtype or "auto")  # saving a model turns its config's into text
+        wanted = stored if (dtype or self.dtype) == "auto" else _as_dtype(dtype or self.dtype)
         held = [model for asked, model in self._models.items() if wanted in (asked, model.dtype)]
         if not held and self.location is None and self._models:  # there are no files to read it from
             held = [self._models.setdefault(wanted, self._models.popitem()[1].to(wanted))]
         if not held:
             self.release()
-            held = [
-                self._models.setdefault(
-                    wanted, self.load(wanted, mapped=is_paging() and wanted in ("auto", self.config.dtype))
-                )
-            ]
+            held = [self._models.setdefault(wanted, self.load(wanted, mapped=is_paging() and wanted == stored))]
         return held[0]
 
     def read_with(self, reader: Callable[[str, PretrainedConfig], PreTrainedModel]) -> PreTrainedModel:
