@@ -147,8 +147,9 @@ def likely_encodings(sample: bytes) -> list[str]:
     text = sample.decode(unicode := json.detect_encoding(sample), errors="replace")
     if unicode != "utf-8" or 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", errors="ignore")):
         return [unicode]
-    fits = from_bytes(sample, cp_isolation=_CODE_PAGES.split(), preemptive_behaviour=False)
-    has_language, least = any(fit.coherence for fit in fits), min((fit.chaos for fit in fits), default=0)
-    best = [fit for fit in fits if fit.chaos == least or not has_language]
-    names = ["cp1252" if "cp1252" in fit.could_be_from_charset else fit.encoding for fit in best]
-    return sorted(names, key="cp1252".__ne__) or [unicode]
+    fits = list(from_bytes(sample, cp_isolation=_CODE_PAGES.split(), preemptive_behaviour=False))
+    fits = [fit for fit in fits if fit.chaos <= min(other.chaos for other in fits) + 0.05]
+    names = ["cp1252" if "cp1252" in fit.could_be_from_charset else fit.encoding for fit in fits]
+    if "cp1252" in names:
+        return sorted(names, key="cp1252".__ne__)
+    return [fit.encoding for fit in fits if fit.coherence > max(other.coherence for other in fits) - 0.02] or [unicode]

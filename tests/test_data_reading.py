@@ -83,7 +83,9 @@ REVIEWS = {
     "cp1252": "L'été dernier, nous sommes allés voir ce film près de la forêt. C'était très agréable.",
     "cp1251": "Это очень хороший фильм, но он слишком длинный и местами скучный.",
     "cp1253": "Ήταν μια πολύ καλή ταινία, αλλά κράτησε περισσότερο από όσο έπρεπε.",
-    "shift_jis": "とても良い映画でしたが、少し長すぎると思います。もう一度見たいです。",
+    "shift_jis": "とても良い映画でしたが、少し長すぎると思います。もう一度見たいです。"
+    "私たちは昨日の夜、駅の近くにある新しい映画館でこの作品を見ました。物語はゆっくり進みますが、"
+    "音楽と映像がとても美しく、主人公の気持ちがよく伝わってきました。",
     "gbk": "这是一部非常好的电影，但是我觉得它有一点太长了，我们都不想再看。",
 }
 
@@ -100,6 +102,27 @@ def test_code_pages_that_cannot_be_told_apart_are_named():
     Path("a.txt").write_bytes(text.encode("cp1250"))
     assert "cp1250" in entrenar.describe_data("a.txt").report["notes"][0]
     assert entrenar.describe_data("a.txt", encoding="cp1250").report["first_records"] == [[["text", text]]]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "line"),
+    [
+        ("cp1252", "Die Straße führt über die Brücke zur Universität, schön grün."),
+        ("cp1250", "Zażółć gęślą jaźń. Wczoraj poszedłem do sklepu i kupiłem świeże jabłka oraz mąkę."),
+        ("cp1251", "Вчера я пошёл в магазин и купил свежие яблоки."),
+    ],
+)
+def test_one_foreign_line_among_english_ones_keeps_its_letters(encoding, line):
+    Path("a.tsv").write_bytes(
+        ("text\tlabel\n" + f"{line}\t1\n" + "A plain line of text here.\t0\n" * 200).encode(encoding)
+    )
+    assert entrenar.describe_data("a.tsv").report["first_records"][0][0][1][:40] == line[:40]
+
+
+def test_a_tie_between_other_code_pages_is_refused():
+    Path("a.txt").write_bytes("昨日は店に行って新鮮なりんごを買いました。\n".encode("cp932"))
+    with pytest.raises(DataError, match="equally well as .*cp932.*encoding"):
+        entrenar.describe_data("a.txt")
 
 
 def test_bytes_of_no_known_encoding_are_refused_with_their_line():

@@ -60,11 +60,17 @@ def find_encoding(path: Path) -> str:
         blocks = iter(lambda: stream.read(1 << 20) + stream.readline(1 << 10), b"")
         head = next(blocks, b"")
         sample = head if b"\0" in head else next((block for block in chain([head], blocks) if not block.isascii()), b"")
-    encoding, *rivals = likely_encodings(sample)
+    lines = [sample] if b"\0" in sample else [line for line in sample.splitlines(True) if not line.isascii()]
+    encoding, *rivals = likely_encodings(b"".join(lines))
     if _BINARY.match(head) or (not encoding.startswith(("utf-16", "utf-32")) and head.count(0) > 4 + len(head) // 50):
         raise DataError(
             f"{path} is not a text file. Unpack it, or export it as text, CSV, JSONL or Parquet. "
             f"If it is text after all, name its {spell('encoding')}."
+        )
+    if rivals and encoding != "cp1252":
+        raise DataError(
+            f"{path} is not UTF-8, and reads equally well as {' or '.join([encoding, *rivals[:3]])}. "
+            f"Save it as UTF-8, or name its {spell('encoding')}."
         )
     if rivals:
         log.warning(

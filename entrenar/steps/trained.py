@@ -43,10 +43,7 @@ def plain_model(
 ) -> tuple[PreTrainedModel, dict[str, float]]:
     "The model to hand on, and its drift if an adapter was merged. Any adapter is saved in the step's workspace."
     model, drift = base_of(student), {}
-    has_base = finetune == "prefix" or not untrained.parent or context.options.keep_intermediate
-    if (
-        finetune != "full" and has_base and context.is_main
-    ):  # a LoRA adapter fits only the weights that it was trained on
+    if finetune != "full" and context.is_main:
         base = str(context.folder) if finetune == "prefix" else "" if untrained.parent else untrained.name
         with writing(context.workspace):
             save_adapter(student, context.workspace / "adapter", base)
