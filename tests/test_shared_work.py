@@ -31,7 +31,7 @@ RUNS = {
 
 @patch("entrenar.steps.evaluate.latency", lambda *_: {})  # whose passes are as many as fit in its time
 def work(model, root):
-    "Also counts the whole windows that go through an MLP, and the stretches of columns that a solver sweeps."
+    "Also counts the whole windows that go through an MLP, and the weights that a solver sweeps."
     counts, sizes = {}, {"seq_len": 64, "max_windows": 4, "batch_size": 1, "device": "cpu"}
 
     def note(module, args):
@@ -40,9 +40,11 @@ def work(model, root):
 
     for name, (verb, options) in RUNS.items():
         counts[name] = {"windows": 0}
-        with register_module_forward_pre_hook(note), patch("torch.eye", wraps=torch.eye) as eye:
+        with register_module_forward_pre_hook(note), patch("torch.empty_like", wraps=torch.empty_like) as made:
             getattr(entrenar, verb)(model, [sample_text()], root / name, **sizes | options)
-        counts[name]["sweeps"] = sum(call.args != (256,) for call in eye.call_args_list)  # not the probe of oneDNN
+        counts[name]["swept"] = sum(
+            call.args[0].numel() for call in made.call_args_list if call.args[0].ndim > 1
+        )  # their changes
     (root / f"counts{os.environ.get('RANK', 0)}.json").write_text(json.dumps(counts))
 
 
@@ -75,7 +77,7 @@ def test_each_process_does_a_part_of_the_work(root, name):
     files = ("one/counts0.json", "two/counts0.json", "two/counts1.json")
     alone, first, second = (json.loads((root / file).read_text())[name] for file in files)
     assert first["windows"] == second["windows"] <= (0.85 if name == "narrow" else 0.5) * alone["windows"]
-    assert name == "narrow" or 0 < second["sweeps"] <= first["sweeps"] == alone["sweeps"] - second["sweeps"]
+    assert name == "narrow" or 0 < second["swept"] <= first["swept"] == alone["swept"] - second["swept"]
 
 
 if __name__ == "__main__":

@@ -132,11 +132,22 @@ Solver = Callable[[Sequence[Problem]], Iterable[dict[str, Tensor]]]  # a stack -
 
 
 def _solved(solve: Solver, stacks: list[list[Problem]], ranks: Ranks) -> Iterator[tuple[Matrix, dict[str, Tensor]]]:
-    pairs = [(matrix, stats) for stack in stacks for matrices, stats in stack for matrix in matrices]
-    results: Iterable[dict[str, Tensor]] = (result for stack in stacks for result in solve(stack))
-    if ranks.count > 1:
-        results = ranks.take_turns([partial(lambda m, s: next(iter(solve([([m], s)]))), *pair) for pair in pairs])
-    return zip([matrix for matrix, _ in pairs], results, strict=True)
+    def matrices_of(stack: Sequence[Problem]) -> list[Matrix]:
+        return [matrix for matrices, _ in stack for matrix in matrices]
+
+    def flat(stack: Sequence[Problem]) -> dict[str, Tensor]:
+        return {f"{n}/{key}": tensor for n, result in enumerate(solve(stack)) for key, tensor in result.items()}
+
+    if ranks.count == 1:
+        yield from (pair for stack in stacks for pair in zip(matrices_of(stack), solve(stack), strict=True))
+        return
+    shares = [
+        [(group[n :: ranks.count], stats) for group, stats in stack] for stack in stacks for n in range(ranks.count)
+    ]
+    shares = [share for share in shares if matrices_of(share)]
+    for share, sent in zip(shares, ranks.take_turns([partial(flat, share) for share in shares]), strict=True):
+        for n, matrix in enumerate(matrices_of(share)):
+            yield matrix, {key.partition("/")[2]: tensor for key, tensor in sent.items() if key.startswith(f"{n}/")}
 
 
 def solve_layers(

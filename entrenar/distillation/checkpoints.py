@@ -33,7 +33,7 @@ from .state import restore_state, stored_state
 from .teachers import ModuleTeacher, SingleTeacher, members
 from ..errors import NewerFormatError, StorageError, advice
 from ..files import atomic, locked, read_json, remove, write_json, writing
-from ..models.shards import whole
+from ..models.ranks import whole
 from ..store import check_same
 
 # %% ../../nbs/api/distillation/checkpoints.ipynb #073dd69f

@@ -32,7 +32,7 @@ from ..errors import ConfigError, StorageError
 from ..models.anatomy import block_stacks
 from ..models.loading import resolve_device
 from ..models.modes import widest_float
-from ..models.shards import placed_like, whole
+from ..models.ranks import placed_like, whole
 from ..processor import fast_products, is_quick_in_bf16
 from ..tasks.base import Item
 

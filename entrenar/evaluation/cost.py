@@ -64,7 +64,7 @@ def take_turns(
                 for index in range(len(jobs))[:: 1 if len(table) % 2 else -1]:
                     row[index] += pieces[index]()
         medians = _medians(table)
-        if are_steady(medians):
+        if are_steady(medians) or np.sum(table) > 3 * seconds:
             break
     return medians
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..errors import ConfigError, did_you_mean
-from ..models.shards import local, placed_like, whole
+from ..models.ranks import local, placed_like, whole
 from ..options.pruning import PruningOptions
 from .metrics import PruningResult, PruningStage
 from .patterns import Pattern

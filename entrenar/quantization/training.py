@@ -19,7 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..errors import ConfigError, spell
 from ..models.experts import ExpertView, Matrix, expert_matrices
-from ..models.shards import local, placed_like
+from ..models.ranks import local, placed_like
 from .blocks import BlockGrid
 from .grid import Grid
 from .solvers import Quantization
