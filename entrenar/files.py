@@ -139,7 +139,8 @@ def locked(folder: Path, name: str = "") -> Iterator[None]:
         lock.release()
 
 # %% ../nbs/api/files.ipynb #8acec454
-_CODE_PAGES = "cp1252 cp1250 cp1251 cp1253 cp1254 cp1255 cp1256 cp874 cp932 cp949 cp950 gb18030"
+_WINDOWS = "cp1252 cp1250 cp1251 cp1253 cp1254 cp1255 cp1256 cp874 cp932 cp949 cp950 gb18030"
+_OLDER = "koi8_r cp866 iso8859_2 euc_jp cp850"  # one of these must be the only fit
 
 
 def likely_encodings(sample: bytes) -> list[str]:
@@ -147,9 +148,9 @@ def likely_encodings(sample: bytes) -> list[str]:
     text = sample.decode(unicode := json.detect_encoding(sample), errors="replace")
     if unicode != "utf-8" or 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", errors="ignore")):
         return [unicode]
-    fits = list(from_bytes(sample, cp_isolation=_CODE_PAGES.split(), preemptive_behaviour=False))
+    fits = list(from_bytes(sample, cp_isolation=f"{_WINDOWS} {_OLDER}".split(), preemptive_behaviour=False))
     fits = [fit for fit in fits if fit.chaos <= min(other.chaos for other in fits) + 0.05]
     names = ["cp1252" if "cp1252" in fit.could_be_from_charset else fit.encoding for fit in fits]
-    if "cp1252" in names:
+    if "cp1252" in names or (names and names[0] in _OLDER.split()):
         return sorted(names, key="cp1252".__ne__)
-    return [fit.encoding for fit in fits if fit.coherence > max(other.coherence for other in fits) - 0.02] or [unicode]
+    return [fit.encoding for fit in fits if fit.coherence > fits[0].coherence - 0.02] or [unicode]

@@ -131,3 +131,5 @@ def test_the_tags_say_what_the_weights_went_through(steps, tags):
     model = save_tiny("model", initializer_range=0.1)
     entrenar.Pipeline(steps).run(model, [sample_text()], "out", seq_len=32, max_windows=2)
     assert ModelCard.load("out/README.md").data.tags == ["entrenar", *tags]
+    entrenar.quantize("out", [sample_text()], "later", bits=8, method="rtn", evaluate=False)
+    assert ModelCard.load("later/README.md").data.tags == ["entrenar", *tags, "quantized"]

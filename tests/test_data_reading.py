@@ -109,6 +109,10 @@ def test_code_pages_that_cannot_be_told_apart_are_named():
     [
         ("cp1252", "Die Straße führt über die Brücke zur Universität, schön grün."),
         ("cp1250", "Zażółć gęślą jaźń. Wczoraj poszedłem do sklepu i kupiłem świeże jabłka oraz mąkę."),
+        (
+            "euc_jp",
+            "私たちは昨日の夜、駅の近くにある新しい映画館でこの作品を見ました。物語はゆっくり進みますが、音楽はとても美しい。",
+        ),
         ("cp1251", "Вчера я пошёл в магазин и купил свежие яблоки."),
     ],
 )

@@ -7,6 +7,7 @@ import torch
 from simulated_gpu import simulated_gpu
 
 import entrenar
+from entrenar.evaluation import answers, cost
 from entrenar.steps import Evaluate, trained
 from entrenar.testing import sample_text, save_tiny
 
@@ -26,6 +27,14 @@ JOBS = {
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(autouse=True)
+def short_reports(monkeypatch):
+    "The simulation is slow, and a second token or round of timing shows all that a later one would."
+    write, take_turns = answers._write, cost.take_turns
+    monkeypatch.setattr(answers, "_write", lambda runnable, inputs, limit: write(runnable, inputs, min(limit, 2)))
+    monkeypatch.setattr(cost, "take_turns", lambda jobs, *_: take_turns(jobs, (1, 1), 0))
 
 
 def test_it_catches_planted_faults():

@@ -34,6 +34,7 @@ def save(name, task, **config):
 
 
 def save_embedder(name, pooling="cls", size=16):
+    torch.manual_seed(0)
     stages = [modules.Transformer(save("bare", "embedding")), modules.Pooling(32, pooling), modules.Dense(32, size)]
     SentenceTransformer(modules=stages).save(name, create_model_card=False)
     return name
@@ -43,13 +44,13 @@ def vectors(name):
     return SentenceTransformer(name).encode(TEXTS)
 
 
-def test_merged_embedders_keep_the_modules_of_the_first():
-    run = entrenar.merge([save_embedder("first"), save_embedder("second", "mean")], TEXTS, "merged")
+def test_merged_embedders_keep_their_modules_and_must_share_them():
+    entrenar.merge([save_embedder("first"), save_embedder("second")], TEXTS, "merged")
 
     np.testing.assert_allclose(vectors("merged"), vectors("first"), atol=1e-5)  # their encoders are the same
-    assert any("1_Pooling/config.json" in note for note in run.report["notes"])
-    with pytest.raises(entrenar.EntrenarError, match="vectors of 16 numbers"):
-        entrenar.merge(["first", save_embedder("narrow", size=8)], out="never")
+    for other in (save_embedder("mean", "mean"), save_embedder("narrow", size=8)):
+        with pytest.raises(entrenar.EntrenarError, match="pooling or dense layers differ|vectors of 16 numbers"):
+            entrenar.merge(["first", other], out="never")
 
 
 def test_an_embedders_adapter_merges_as_training_merged_it():
@@ -98,6 +99,7 @@ def test_a_bart_classifier_keeps_its_end_token():
 def test_a_rerankers_training_is_told_in_its_own_units(monkeypatch):
     shown = []
     monkeypatch.setattr("entrenar.console.Progress.advance", lambda _, count=1, status="": shown.append(status))
+    monkeypatch.setattr("entrenar.steps.precision.Fidelity.LARGE", -1)  # so that any damage gets a note
     rows = [{"query": query, "passage": passage} for query, passage in PAIRS]
 
     run = entrenar.distill(

@@ -154,7 +154,12 @@ def test_a_file_that_cannot_be_compared_is_refused():
     tiny_model(vocab_size=600).save_pretrained("other")
     trained_tokenizer("WordPiece").save_pretrained("other")
     Path("cut.gguf").write_bytes(Path("m.gguf").read_bytes()[:3000])
+    spec = json.loads(Path(shutil.copytree(model, "swapped"), "tokenizer.json").read_text(encoding="utf-8"))
+    (ids := spec["model"]["vocab"]).update(a=ids["b"], b=ids["a"])
+    Path("swapped/tokenizer.json").write_text(json.dumps(spec), encoding="utf-8")
     for file, against, message in [
+        ("m.gguf", "swapped", "with the tokens of swapped"),
+        (["m.gguf", "missing.gguf"], model, "no file missing.gguf"),
         ("m.gguf", None, "original's tokenizer"),
         ("m.gguf", "other", "with the tokens of other"),
         ("cut.gguf", model, "as GGUF"),

@@ -92,6 +92,12 @@ def test_a_file_that_is_sorted_by_label_is_sampled_from_end_to_end(how):
     assert run.report["after"]["accuracy"] == pytest.approx(0.5, abs=0.08)
 
 
+def test_a_sorted_stream_is_sampled_too():
+    rows = ({"text": words(n, 8), "label": n // 1000} for n in range(2000))
+    run = entrenar.evaluate(always_zero(), rows, tokenizer=tiny_tokenizer(), batch_size=64, max_records=300)
+    assert run.report["after"]["accuracy"] == pytest.approx(0.5, abs=0.08)
+
+
 def test_eval_data_is_sampled_too_and_by_the_seed():
     rows = [{"text": words(n), "label": n // 200} for n in range(400)]
     data = [words(n) for n in range(400, 450)]
@@ -179,7 +185,7 @@ def test_one_record_many_times_is_refused():
         entrenar.distill(tiny_model(), [{"prompt": "a", "completion": "b"}] * 50, tokenizer=tiny_tokenizer())
 
 
-@pytest.mark.parametrize("name", ["test.jsonl", "validation-00000-of-00001.jsonl", "sst2_dev.jsonl"])
+@pytest.mark.parametrize("name", ["test.jsonl", "validation-00000-of-00001.jsonl", "sst2_dev.jsonl", "TestData.jsonl"])
 @pytest.mark.parametrize("data", ["ds", "ds/*.jsonl"])
 def test_a_file_named_as_a_test_split_is_not_learnt_from(name, data):
     write("ds/train.jsonl", MARKS[:40]), write(f"ds/{name}", MARKS[40:])

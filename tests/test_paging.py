@@ -1,13 +1,16 @@
 """A run keeps its tensors in files. It gives the files of one that holds them in memory, and resumes at its last block."""
 
+import json
 from unittest.mock import patch
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import entrenar
 from entrenar.calibration.walk import FinishedBlocks
+from entrenar.models.paging import mapped_tensors
 from entrenar.steps import ExportGGUF
 from entrenar.testing import sample_text, tiny_model, tiny_tokenizer
 
@@ -77,6 +80,18 @@ def test_paged_and_resumed_equals_held(job, family, tmp_path, monkeypatch):
         ours, theirs = (run.report.get("quantization") or run.report["pruning"]["details"] for run in (paged, held))
         assert list(ours["layer_errors"].items()) == list(theirs["layer_errors"].items())
     assert not list(paged.folder.glob("checkpoints/*/blocks"))
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="safetensors maps the file elsewhere")
+def test_a_file_that_is_larger_than_memory_can_be_mapped(tmp_path):
+    size = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total) // 1024 * 1024
+    header = (
+        json.dumps({"weight": {"dtype": "BF16", "shape": [size // 2], "data_offsets": [0, size]}}).encode().ljust(120)
+    )
+    with (path := tmp_path / "large.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(128 + size)  # a hole, which takes no disk
+    assert dict(mapped_tensors(path))["weight"][-2:].tolist() == [0, 0]
 
 
 def test_evaluate_and_export_are_paged(tmp_path):

@@ -234,7 +234,7 @@ class RecordReader:
         return map(self.layout.reshape, open_sources(self.data, self.options, dropped, self.layout.open))
 
     def _sample(self) -> set[int] | None:
-        "The numbers of `max_records` records from all over the data. None to read from its start, as a stream must be."
+        "The numbers of `max_records` records from all over the data. None for a stream."
         if not (wanted := self.options.max_records) or self.from_start or isinstance(self.data, Iterator):
             return None
         total, most = 0, max(SAMPLED_FROM, wanted)
@@ -246,13 +246,23 @@ class RecordReader:
                 total += sum(1 for _ in islice(records, most - total))
         return set(random.Random(0).sample(range(total), wanted)) if total > wanted else None
 
+    def _drawn(self, records: Iterator[Record]) -> Iterable[Record]:
+        "A stream can be read only once and may be endless, so its sample is drawn from as much as is held."
+        if not (wanted := self.options.max_records) or self.from_start:
+            return records
+        held = list(islice(records, max(min(100 * wanted, 100_000), wanted + 1)))
+        self.stopped_early = len(held) > wanted
+        return [held[n] for n in sorted(random.Random(0).sample(range(len(held)), min(wanted, len(held))))]
+
     def __iter__(self) -> Iterator[Record]:
         sample, numbers = self._sample(), count()
         for source in self._opened(self.dropped):
             entry: dict[str, Any] = {"name": source.name, "format": source.format, **source.details}
             entry |= {"columns": {}, "records": 0}
             self.sources.append(entry)
-            for record in _source_records(source, self.options, self.layout, entry):
+            records = _source_records(source, self.options, self.layout, entry)
+            is_stream = source.is_stream or isinstance(self.data, Iterator)
+            for record in self._drawn(records) if is_stream else records:
                 if self.kinds.total() == self.options.max_records:
                     self.stopped_early = True
                     break

@@ -105,6 +105,7 @@ _SPLIT_RANKS |= dict.fromkeys(("valid", "validation", "val", "dev", "devset", "e
 
 
 def _named_split(name: str) -> int | None:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
     name = re.sub(r"-\d+-of-\d+|(?<![a-z])v\d+", "", name.lower().removesuffix(".gz"))
     words = re.findall(r"[a-z]+", Path(name).stem if format_of(name) else name.removesuffix(".tokens"))
     ends = [word for word in (*words[:1], *words[-1:]) if word in _SPLIT_RANKS]

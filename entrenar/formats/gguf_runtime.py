@@ -251,6 +251,16 @@ def token_seconds(files: Sequence[Path], device: torch.device) -> list[float]:
     return [derived(lambda total: total / 16, total) for total in totals]
 
 # %% ../../nbs/api/formats/gguf_runtime.ipynb #9d740673
+def _has_tokens(tokens: Sequence[str], original: Artifact) -> bool:
+    "Whether a file's tokens are the original's. llama.cpp's converter may respell spaces and added tokens."
+    tokenizer, added = original.tokenizer, set(original.tokenizer.added_tokens_decoder)
+    plain = {index: token for token, index in tokenizer.get_vocab().items() if index not in added}
+    return len(tokens) <= max(original.config.get_text_config().vocab_size, len(tokenizer)) and all(
+        index < len(tokens) and tokens[index].replace("▁", " ") == token.replace("▁", " ")
+        for index, token in plain.items()
+    )
+
+
 class RunsInLlamaCpp(Format):
     "How a GGUF file is opened, run and timed."
 
@@ -267,9 +277,7 @@ class RunsInLlamaCpp(Format):
             original = Artifact.of(file.parent, trust_remote_code=trust)
         if original is None:
             raise ModelError(f"{path} is read with its original's tokenizer. Name that model with {spell('against')}.")
-        tokens, vocabulary = metadata.get("tokenizer.ggml.tokens", []), original.tokenizer.get_vocab()
-        same = sum(index < len(tokens) and tokens[index] == token for token, index in vocabulary.items())
-        if not original.task.continues_text or same < 0.9 * len(vocabulary):  # llama.cpp respells a few
+        if not (original.task.continues_text and _has_tokens(metadata.get("tokenizer.ggml.tokens", []), original)):
             raise ModelError(f"{path} is not a causal model with the tokens of {original.name}. Give its own original.")
         return replace(original.stored(file, self.name), name=str(path))
 

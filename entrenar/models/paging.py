@@ -20,16 +20,17 @@ from pathlib import Path
 import psutil
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ..files import writing
 
 # %% ../../nbs/api/models/paging.ipynb #555d7029
-def _window(memory: mmap.mmap, start: int, like: Tensor, is_read_only: bool) -> Tensor:
-    window = torch.frombuffer(memory, dtype=like.dtype, count=like.numel(), offset=start)
+def _window(memory: mmap.mmap, start: int, dtype: torch.dtype, shape: torch.Size, is_read_only: bool) -> Tensor:
+    window = torch.frombuffer(memory, dtype=dtype, count=shape.numel(), offset=start)
     vars(window.untyped_storage())["is_read_only"] = is_read_only
-    return window.view(like.shape)
+    return window.view(shape)
 
 
 class _ScratchFile:
@@ -44,7 +45,7 @@ class _ScratchFile:
         self.file.write(tensor.detach().reshape(-1).contiguous().view(torch.uint8).numpy().data)
         self.file.flush()  # a full disk is an error here; through the map it would be a crash
         self.used += -(-tensor.nbytes // 64) * 64
-        return _window(self.memory, start, tensor, is_read_only=False)
+        return _window(self.memory, start, tensor.dtype, tensor.shape, is_read_only=False)
 
 # %% ../../nbs/api/models/paging.ipynb #be95ae03
 _SLACK = 64_000_000
@@ -132,17 +133,26 @@ def paging_new_weights() -> AbstractContextManager:
     return register_module_parameter_registration_hook(page) if is_paging() else nullcontext()
 
 # %% ../../nbs/api/models/paging.ipynb #059d88e1
+_DTYPES = {"BF16": torch.bfloat16, "BOOL": torch.bool, "U8": torch.uint8, "F8_E4M3": torch.float8_e4m3fn}
+_DTYPES |= {f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)}
+_DTYPES |= {f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)}
+_NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE: without it, a file larger than memory cannot be mapped privately
+
+
 def mapped_tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
     "Each tensor of a safetensors file, to be read only."
-    with path.open("rb") as file, safe_open(path, "pt") as checked:
+    with path.open("rb") as file, safe_open(path, "np") as checked:
         header = json.loads(file.read(length := int.from_bytes(file.read(8), "little")))
-        memory, pager = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), _pager.get()
-        if pager:
-            pager.note(memory)
-        for key in checked.offset_keys():
-            tensor, start = checked.get_tensor(key), 8 + length + header[key]["data_offsets"][0]
-            # Windows cannot move a file while it is mapped.
-            yield key, _window(memory, start, tensor, True) if tensor.numel() and not psutil.WINDOWS else tensor
+        entries = {key: header[key] for key in checked.offset_keys()}
+        if not psutil.LINUX or any(entry["dtype"] not in _DTYPES for entry in entries.values()):
+            yield from load_file(path).items()
+            return
+        memory = mmap.mmap(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    if pager := _pager.get():
+        pager.note(memory)
+    for key, entry in entries.items():
+        dtype, shape, start = _DTYPES[entry["dtype"]], torch.Size(entry["shape"]), 8 + length + entry["data_offsets"][0]
+        yield key, _window(memory, start, dtype, shape, True) if shape.numel() else torch.empty(shape, dtype=dtype)
 
 
 def is_read_only(model: nn.Module) -> bool:

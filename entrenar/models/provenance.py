@@ -50,13 +50,18 @@ def _bases(name: str, card: dict[str, Any]) -> list[str]:
     return [name] if hub_name(name) else [base for base in named if not any((up / base).exists() for up in near)]
 
 
+_HISTORY = ("pruned", "distilled", "fine-tuned", "quantized", "merge")  # what our cards say that weights went through
+
+
 def provenance(sources: Sequence[str]) -> dict[str, Any]:
-    "The card's `base_model` and licence keys, for a model that was made from `sources`."
+    "The card's `base_model`, licence keys and inherited tags, for a model that was made from `sources`."
     cards, keys = {name: read_card(name) for name in sources}, ("license", "license_name", "license_link")
     bases = list(dict.fromkeys(base for name, card in cards.items() for base in _bases(name, card)))
     licensed = [card for card in cards.values() if _texts(card.get("license"))]
     front = {key: card[key] for card in licensed[:1] for key in keys if _texts(card.get(key))}
     others = sorted({name for card in licensed for name in _texts(card["license"])} - {*_texts(front.get("license"))})
+    ours = [listed for listed in (_texts(card.get("tags")) for card in cards.values()) if "entrenar" in listed]
+    front |= {"tags": tags} if (tags := [tag for tag in _HISTORY if any(tag in listed for listed in ours)]) else {}
     return front | ({"other_licenses": others} if others else {}) | ({"base_model": bases} if bases else {})
 
 # %% ../../nbs/api/models/provenance.ipynb #140db12c

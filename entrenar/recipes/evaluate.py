@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..artifact import Artifact
-from ..errors import ConfigError
+from ..errors import ConfigError, ModelError
 from ..formats.base import FORMATS
 from ..options.schema import takes
 from ..options.verbs import EvaluateOptions
@@ -27,6 +27,8 @@ def _opened(model: Any, original: Artifact | None, trust: bool) -> Any:
     if isinstance(model, str | os.PathLike) and (path := Path(model).expanduser()).exists():
         others = [] if any(path.glob("model*.safetensors")) else FORMATS.members.values()
         return next(filter(None, (stored.open(path, original, trust) for stored in others)), model)
+    if isinstance(model, str | os.PathLike) and Path(model).suffix.removeprefix(".") in FORMATS.members:
+        raise ModelError(f"There is no file {model}.")
     return model
 
 # %% ../../nbs/api/recipes/evaluate.ipynb #2f5e45aa

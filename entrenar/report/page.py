@@ -214,7 +214,7 @@ def model_card(report: Report, artifact: Artifact) -> str:
         "library_name": format.library or (task.library or ["transformers"])[0],
         "pipeline_tag": task.pipeline_tag,
         **report.get("provenance", {}),
-        "tags": ["entrenar", *_tags(report)],
+        "tags": list(dict.fromkeys(["entrenar", *report.get("provenance", {}).get("tags", ()), *_tags(report)])),
     }
     summary = summary_text(report)
     code = "".join(f"\n```{language}\n{text}\n```\n" for language, text in format.usage(artifact).items())
