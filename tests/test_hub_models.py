@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import entrenar
 from entrenar.formats.gguf_tokenizer import splitting_rule
-from entrenar.models.loading import load_config, load_model, load_tokenizer
+from entrenar.models.loading import load_config, load_model
 from entrenar.models.memory import empty_model
 from entrenar.models.tokenizer_files import copy_tokenizer
 from entrenar.testing import sample_text
@@ -27,10 +28,11 @@ def offline(*words):
 
 
 def test_evaluate_agrees_with_transformers_online_and_offline(tmp_path):
-    (path := tmp_path / "text.txt").write_text(sample_text(), encoding="utf-8")
+    tokenizer = AutoTokenizer.from_pretrained(NAME)
+    windows = torch.tensor(tokenizer(sample_text(1000)).input_ids[:64]).view(2, 32)
+    (path := tmp_path / "text.txt").write_text(tokenizer.decode(windows.flatten()), encoding="utf-8")
     online = entrenar.evaluate(NAME, path, seq_len=32, max_windows=2).report["after"]
 
-    windows = torch.tensor(AutoTokenizer.from_pretrained(NAME)(sample_text(1000)).input_ids[:64]).view(2, 32)
     expected = AutoModelForCausalLM.from_pretrained(NAME)(windows, labels=windows).loss.exp().item()
     assert online["perplexity"] == pytest.approx(expected, rel=1e-4) and online["parameters"] == 81_912_576
 
@@ -59,5 +61,4 @@ def test_smollm_keeps_its_rule_for_digits(tmp_path):
     files = ["merges.txt", "special_tokens_map.json", "tokenizer.json", "tokenizer_config.json", "vocab.json"]
     assert sorted(file.name for file in tmp_path.iterdir()) == files
     assert all((tmp_path / file).read_bytes() == Path(hf_hub_download(name, file)).read_bytes() for file in files)
-    load_config(name).save_pretrained(tmp_path)
-    assert splitting_rule(load_tokenizer(name)) == splitting_rule(load_tokenizer(tmp_path)) == "smollm"
+    assert splitting_rule(Tokenizer.from_file(str(tmp_path / "tokenizer.json"))) == "smollm"

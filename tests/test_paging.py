@@ -64,7 +64,7 @@ def test_paged_and_resumed_equals_held(job, family, tmp_path, monkeypatch):
     def cut_off_after_two(self, index, block):
         save(self, index, block)
         finished.extend([index] if self.folder else [])
-        if len(finished) == 2:
+        if self.folder and len(finished) == 2:
             raise KeyboardInterrupt
 
     if job != "structured":  # which resumes by steps

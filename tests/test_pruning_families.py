@@ -81,7 +81,7 @@ def test_bart_as_a_classifier(tmp_path):
 
 
 def test_compress_needs_no_targets_and_its_packed_result_generates():
-    inputs, sizes = [f"What is {n}?" for n in range(20)], {"seq_len": 12, "steps": 1, "bits": 8}
+    inputs, sizes = [f"What is {n}?" for n in range(20)], {"seq_len": 12, "steps": 1, "bits": 8, "keep": 0.7}
     with patch("entrenar.report.page.figures_html", return_value=""):
         run = entrenar.compress(built("bart", "seq2seq", BART), inputs, tokenizer=tiny_tokenizer(), **sizes)
     before, after = run.report["before"], run.report["after"]

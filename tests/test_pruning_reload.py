@@ -116,7 +116,10 @@ def test_an_axis_from_outside_is_planned_measured_and_cut(tmp_path, outside_axis
     assert mixed.config.num_attention_heads < 4
     assert reloaded(tmp_path) == ["alone", "mixed"]
 
-    plans = prune_structured(original, [IDS], BudgetOptions(keep=0.6, shrink=("blocks", outside_axis))).details["plans"]
+    enough = [torch.randint(4, 260, (32, 64), generator=torch.Generator().manual_seed(0))]  # to judge blocks by
+    plans = prune_structured(original, enough, BudgetOptions(keep=0.6, shrink=("blocks", outside_axis))).details[
+        "plans"
+    ]
     assert len({plan["kl"] for plan in plans if "experts" in plan["plan"]}) == 2 and all(p["kl"] > 0 for p in plans)
     assert prune_structured(tiny_model(), [IDS]).pruned  # a model without the axis is pruned as before
 

@@ -116,7 +116,7 @@ def in_float32(model: nn.Module, device: Device = None) -> Iterator[None]:
 
     with (
         torch.no_grad(),
-        working_on(outside_blocks(model, blocks), target, keep=False),
+        copied(outside_blocks(model, blocks), target, torch.float32),
         holding([] if target.type == "cpu" else blocks, target),
         forwarding({block: partial(visit, block, block.forward) for block in blocks}),
     ):
@@ -127,7 +127,7 @@ def in_float32(model: nn.Module, device: Device = None) -> Iterator[None]:
 def for_timing(model: nn.Module, device: Device = None, dtype: torch.dtype = torch.float32) -> Iterator[None]:
     "A context in which `model` takes as long as it would whole on `device`. A large one gives meaningless outputs."
     blocks, lenders, size = blocks_of(model), dict[tuple, list[nn.Module]](), 0
-    with working_on(outside_blocks(model, blocks), device, dtype, keep=False), ExitStack() as held:
+    with copied(outside_blocks(model, blocks), device, dtype), ExitStack() as held:
         for block in blocks:
             tensors = [*block.parameters(), *block.buffers()]
             alike = lenders.setdefault(tuple((tensor.shape, tensor.dtype) for tensor in tensors), [])

@@ -197,7 +197,9 @@ class Quantize(Calibrated, QuantizationOptions):
         return replace(usual, memory=memory, flops=flops, solving=7e4 * shape.parameters)
 
     def adjust(self, context: Context) -> Context:
-        context = replace(context, in_blocks=context.in_blocks or not self.target.rounds_activations)
+        context = replace(
+            context, in_blocks=context.in_blocks or not (self.target.rounds_activations or self.target.runs_in_torch)
+        )
         return context.for_blocks_of(*self.target.block_sizes)
 
     @property
