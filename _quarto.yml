@@ -91,7 +91,7 @@ website:
               - api/evaluation/quality.ipynb
               - api/goals/candidates.ipynb
               - api/goals/trials.ipynb
-              - api/goals/pursue.ipynb
+              - api/goals/search.ipynb
       - section: Reference
         contents: reference/**
       - section: Every module
