@@ -151,7 +151,7 @@ def without(part: Part, held: Part, by_tokens: bool = True) -> np.ndarray:
     groups, sizes = np.unique(ours[:, 1], return_counts=True)
     common = [np.zeros(1, np.uint64), others[_is_common(counts, len(ours))], groups[sizes > max(len(ours) / 2, 4)]]
     shares = _among(ours[:, 1:], np.setdiff1d(theirs[:, 1:], np.concatenate(common)))
-    is_same = np.isin(ours[:, 0], theirs[:, 0])
+    is_same = np.isin(ours[:, 0], theirs[:, 0], kind="sort")  # the default of numpy 2.0 overflows on hashes
     is_near, repeats = shares[:, 0] | shares[:, 1], dict[int, list[np.ndarray]]()
     if by_tokens:
         runs, can_cut = _telling_runs(part, held), part.can_cut
@@ -177,7 +177,7 @@ def draw_by_position(part: Part, wanted: int, seed: int, grouped: bool) -> tuple
     order = np.random.default_rng(seed % 2**64).permutation(units.max() + 1)
     taken = np.cumsum(np.bincount(units, part.sizes)[order])
     last = min(int(np.searchsorted(taken, wanted)), len(order) - 1)
-    is_held, edge, excess = np.isin(units, order[: last + 1]), order[last], int(taken[last]) - wanted
+    is_held, edge, excess = np.isin(units, order[: last + 1], kind="sort"), order[last], int(taken[last]) - wanted
     left = spans[~is_held]
     if can_cut[edge] and excess >= (256 if len(left) else 2):
         document, start, stop = spans[edge]

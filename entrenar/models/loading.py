@@ -23,6 +23,7 @@ import transformers
 from accelerate.utils import patch_environment
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.models.auto.image_processing_auto import AutoImageProcessor  # 5.17's top-level one needs torchvision
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from ..console import log
@@ -168,9 +169,7 @@ def _load_image_processor(name: str | Path, trust_remote_code: bool) -> ImageTok
     if Path(name).is_dir() and not any(Path(name).glob("*processor_config.json")):
         raise ModelError(f"Cannot load {name}: it has no image processor. Save that beside the model.")
     with explained(name):
-        return ImageTokenizer(
-            transformers.AutoImageProcessor.from_pretrained(str(name), trust_remote_code=trust_remote_code)
-        )
+        return ImageTokenizer(AutoImageProcessor.from_pretrained(str(name), trust_remote_code=trust_remote_code))
 
 
 def load_tokenizer(name: str | Path, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
