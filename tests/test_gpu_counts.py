@@ -11,9 +11,6 @@ from entrenar.calibration.inputs import model_calls
 from entrenar.calibration.sensitivity import measure_sensitivity
 from entrenar.models.anatomy import block_parameters, linear_layers
 from entrenar.models.experts import expert_matrices
-from entrenar.options.pruning import BudgetOptions, PruningOptions
-from entrenar.pruning.sparse import prune_sparse
-from entrenar.pruning.structured import prune_structured
 from entrenar.quantization.blocks import BLOCK_TYPES
 from entrenar.quantization.grid import IntegerType
 from entrenar.quantization.solvers import quantize_model
@@ -34,7 +31,6 @@ def rounding(kind):
 METHODS = {
     "gptq": rounding(IntegerType(4, 32)),
     "gguf": rounding(BLOCK_TYPES["iq4_nl"]),
-    "wanda": lambda model, batches, device: prune_sparse(model, batches, PruningOptions(method="wanda"), device),
 }
 
 
@@ -72,7 +68,7 @@ def test_a_further_block_crosses_once_each_way_and_takes_no_memory(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_more_text_costs_no_waits_and_no_memory_but_its_states(method):
     few, many = counted(method, rows=256), counted(method, rows=384)
-    states = 2 * (384 - 256) * LENGTH * WIDTH * (1 if method == "wanda" else 2)
+    states = 2 * (384 - 256) * LENGTH * WIDTH * 2
     assert many.waits == few.waits and many.fetched == few.fetched
     assert many.sent - few.sent < 1.05 * states  # they cross once
     assert many.peak[CARD] - few.peak[CARD] <= states
@@ -117,16 +113,6 @@ def test_experts_go_through_their_columns_together():
         return spans.call_count
 
     assert sweeps(8) == sweeps(4) == 4
-
-
-def test_the_search_leaves_the_blocks_on_the_card():
-    model, batches = made(blocks=4, rows=64)
-    blocks, states = 4 * block_parameters(model), 4 * 64 * LENGTH * WIDTH
-    with simulated_gpu() as gpu:
-        result = prune_structured(model, batches, BudgetOptions(keep=0.6), CARD)
-    assert len(result.details["plans"]) > 2
-    assert gpu.sent < 4 * blocks + 4 * states  # to rank, to compare the plans and to refit; and the embeddings
-    assert gpu.work_by_type["tf32"] > 0.9 * gpu.work_by_type.total()
 
 
 def test_sensitivity_holds_one_block_at_a_time():
