@@ -36,6 +36,7 @@ from .models.surgery import by_stack, stack_depths
 from .models.tokenizer_files import TOKENIZER_FILES, save_tokenizer
 from .models.vocabulary import embedding_rows, keep_tokens, trimmed_config
 from .models.weight_files import check_weights, prefix_length
+from .pruning.schedules import ScheduledPruning
 from .quantization.solvers import Quantization
 from .scratch import Scratch, scratch_folder
 from .store import files_key, key_of
@@ -76,9 +77,6 @@ class Maker(Protocol):
 
     name: ClassVar[str]
 
-    @property
-    def is_final(self) -> bool: ...
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Stored:
@@ -94,6 +92,8 @@ class _Stored:
     kept_blocks: list[int] | None = None  # which of the original's blocks it has
     kept_tokens: list[int] | None = None  # which of its tokens; files that still have them all are cut as they load
     kept_share: float = 1.0  # of its blocks' parameters, by steps that have been checked but have not run yet
+    plans_prefix: bool = False  # whether such a step will train a prefix for it
+    schedule: Callable[[PreTrainedModel], ScheduledPruning] | None = None  # pruning that is left for training to do
     answers: Tensor | None = None  # its logits on a few tokens, taken while it was in memory
     parent: "Artifact | None" = None
     made_by: Maker | None = None

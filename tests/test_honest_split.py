@@ -42,8 +42,6 @@ class Seen(Exception):
 class Look(Step):
     "Keeps the context that a step which learns and chooses is given."
 
-    learns = True
-
     def adjust(self, context):
         return context.with_validation()
 

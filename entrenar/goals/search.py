@@ -32,7 +32,7 @@ from ..pipeline.plan import plan, trimming
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
 from ..steps import Context, Evaluate, Export, Step
-from ..steps.base import Cost, model_shape, pass_flops, writing_cost
+from ..steps.base import Cost, Traits, model_shape, pass_flops, writing_cost
 from ..store import Store
 
 # %% ../../nbs/api/goals/search.ipynb #c3b8e8ba
@@ -40,7 +40,7 @@ from ..store import Store
 class Search(Step):
     "List the candidates for the goals in `settings`, and estimate their damage. It leaves the model as it is."
 
-    name, calls = "meeting the goal", ("metric", "callbacks")
+    name, traits = "meeting the goal", Traits(calls=("metric", "callbacks"))
     settings: CompressOptions
     _listed: dict[int, tuple[Predictor, list[Candidate]]] = field(default_factory=dict)  # by the size of the vocabulary
 

@@ -36,8 +36,6 @@ from .resume import earlier_report, holds_other_model
 from ..scratch import Scratch
 from ..steps.base import Step, model_shape, works_in_bf16
 from ..steps.context import Context, WrittenFile, window_length
-from ..steps.evaluate import Evaluate
-from ..steps.merge import Merge
 from ..steps.teacher import load_teacher
 from ..store import check_same, key_of
 
@@ -71,7 +69,7 @@ def tokens_to_write(steps: Sequence[Step], context: Context, to_learn: bool = Tr
     options, held_out = context.options, context.original.task.held_out_tokens
     if to_learn:
         read = 4096.0
-        for step in (step for step in steps if step.learns and read < math.inf):
+        for step in (step for step in steps if step.traits.learns and read < math.inf):
             read = max(read, 1.17 * step.cost(context.models[0], context).tokens)
     else:
         read = (options.max_windows or 0) * context.window or held_out
@@ -81,7 +79,7 @@ def tokens_to_write(steps: Sequence[Step], context: Context, to_learn: bool = Tr
 
 # %% ../../nbs/api/pipeline/generated.ipynb #c5d09ea5
 def _precision(steps: Sequence[Step]) -> str:
-    return next((step.teacher_precision for step in steps if hasattr(step, "teacher_precision")), "auto")
+    return next((training.teacher_precision for step in steps if (training := step.traits.training)), "auto")
 
 
 def _writer(author: Author, steps: Sequence[Step], context: Context) -> BatchedGenerator:
@@ -202,10 +200,10 @@ class WrittenData(GeneratedData):
     def _plan(self) -> dict[str, list[Record] | None]:
         "The sources that must be written, each with its prompts if it has any."
         context, steps, sources, missing = self.context, self.steps, self.sources, dict[str, list[Record] | None]()
-        if not context.original.task.continues_text or any(isinstance(step, Merge) for step in steps):
+        if not context.original.task.continues_text or steps[0].traits.phase == "merge":
             return missing
-        learns, earlier = any(step.learns for step in steps), _earlier(context)
-        compares = (context.student or len(steps) > 1) and any(isinstance(s, Evaluate) and not s.brief for s in steps)
+        learns, earlier = any(step.traits.learns for step in steps), _earlier(context)
+        compares = (context.student or len(steps) > 1) and any(step.traits.reads == "held_out" for step in steps)
         for name in ["eval_data"] if not learns and sources["eval_data"] is not None else sources:
             if earlier is not None and name not in earlier:
                 continue
@@ -281,7 +279,7 @@ class WrittenData(GeneratedData):
     def generate(self, preview: Context) -> Context:
         records, original = self.protocol["written"], self.context.original
         for name, author in self.authors.items():
-            to_learn = name == "data" and any(step.learns for step in self.steps)
+            to_learn = name == "data" and any(step.traits.learns for step in self.steps)
             tokens = tokens_to_write(self.steps, preview, to_learn, author.count if isinstance(author, Answerer) else 0)
             author = _for_a_batch(author, tokens)
             how = [records[name], author.kind, author.length, author.seed, preview.options.use_chat_template, tokens]

@@ -158,7 +158,7 @@ def check_outputs(context: Context, steps: Sequence[Step], files: Sequence[Path]
         *named,
         *(file for source in data for file in data_files(source)),
     ]
-    for cache in (Path(name).expanduser() for step in steps if (name := getattr(step, "cache", None))):
+    for cache in (path for step in steps if step.traits.training for path in step.inputs()):
         if any(ours.resolve().is_relative_to(cache.resolve()) for ours in (out / "checkpoints", out / "adapter")):
             raise StorageError(
                 f"The cache {cache} and the run in {out} would share a folder. Give {spell('cache')} another."

@@ -75,7 +75,7 @@ class Job:
     def place(self, step: Step, after: StepResult, code: str | None = None) -> StepResult:
         "The key and the context of `step`, if it follows `after`. `code` is the hash of a user's step."
         context = step.enter(after.context)
-        calls = self.keys if code else {name: key for name, key in self.keys.items() if name in step.calls}
+        calls = self.keys if code else {name: key for name, key in self.keys.items() if name in step.traits.calls}
         depends_on = [after.key, step.name, step.identity(context) | calls | ({"code": code} if code else {})]
         context = replace(context, workspace=self.store.entry(step.name, depends_on).folder)
         return StepResult(after.artifact, step=step, key=key_of(depends_on), context=context)
@@ -109,9 +109,10 @@ class Job:
         return results[1:]
 
     def report(self, results: Sequence[StepResult], **head: Any) -> dict[str, Any]:
-        "The report of `results`. The plan's steps that did not run may still conclude."
-        steps = [result.step for result in [*results, *self.plan[len(results) :]]]
-        return assemble(self.head | head, steps, results, self.notes)
+        "The report of `results`. That of a failure also has what the checks knew of the steps that did not run."
+        planned = {key: value for placed in self.plan for key, value in placed.artifact.findings.items()}
+        head = self.head | head | (planned if "error" in head else {})
+        return assemble(head, [result.step for result in results], results, self.notes)
 
     def finish(
         self, results: Sequence[StepResult], amend: Callable[[dict[str, Any]], Mapping[str, Any]] = lambda _: {}
@@ -141,7 +142,7 @@ class Job:
             forget_result(folder, keep=[Path(report.get("export", {}).get("file", ""))])
         write_report(folder, report, artifact)
         if not options.keep_intermediate:
-            clear_work(folder, [result.context.workspace for result in results if result.step.is_kept])
+            clear_work(folder, [result.context.workspace for result in results if result.step.traits.is_kept])
         separate(folder)
 
 

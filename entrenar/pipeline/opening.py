@@ -22,7 +22,6 @@ from ..options.verbs import PipelineOptions
 from .resume import earlier_report
 from ..steps.aligned import reads_apart, refuse_apart, with_translator
 from ..steps.base import Step
-from ..steps.calibrated import Calibrated
 from entrenar.steps.context import (
     Context,
     Served,
@@ -32,9 +31,6 @@ from entrenar.steps.context import (
     with_fitting_window,
     with_splits,
 )
-from ..steps.distill import Distill
-from ..steps.evaluate import Evaluate
-from ..steps.export import Export
 from ..steps.references import with_inputs
 
 # %% ../../nbs/api/pipeline/opening.ipynb #eb93f29a
@@ -117,7 +113,7 @@ def _check_apart(context: Context, steps: Sequence[Step]) -> Artifact:
     if context.options.chat_template:
         refuse_apart(context, "chat_template", f"Drop {spell('chat_template')}: each model reads chats in its own.")
     for step in steps:
-        if not (isinstance(step, Distill | Evaluate) or (isinstance(step, Export) and step.target.runs_in_torch)):
+        if not (step.traits.training or step.traits.phase in ("write", "measure")):
             refuse_apart(context, repr(step), "Run that step on the student alone.")
     check_comparable(context.original)
     return check_comparable(context.models[0])
@@ -125,16 +121,17 @@ def _check_apart(context: Context, steps: Sequence[Step]) -> Artifact:
 
 def with_data(context: Context, steps: Sequence[Step], data: Any, eval_data: Any) -> Context:
     "The context with its window and its data."
-    if not all(isinstance(step, Evaluate) for step in steps):
+    reads = {step.traits.reads for step in steps}
+    if any(step.traits.phase != "measure" for step in steps):
         check_no_prefix(context)
-    options, learns = context.options, any(step.learns for step in steps)
-    needs_data = learns or any(isinstance(step, Evaluate) and not step.brief for step in steps)
+    options, learns = context.options, any(step.traits.learns for step in steps)
+    needs_data = reads != {"nothing"}
     if not needs_data and data is None and eval_data is None:
         return replace(context, window=window_length(None, *context.models))
     if learns:
         check_trainable(context)
     apart = needs_data and reads_apart(context)
-    if apart or any(step.rereads for step in steps):
+    if apart or "sources" in reads:
         data, eval_data = (list(one) if isinstance(one, Iterator) else one for one in (data, eval_data))
     reader = (
         _check_apart(context, steps) if apart else check_comparable(*context.models) if needs_data else context.original
@@ -149,9 +146,7 @@ def with_data(context: Context, steps: Sequence[Step], data: Any, eval_data: Any
             context, window=window, splits=Splits.read(reader, data, eval_data, options, learns, stored_verb)
         )
     check_embeddings(context)
-    context = with_fitting_window(
-        context, trains=any(step.learns and not isinstance(step, Calibrated) for step in steps)
-    )
+    context = with_fitting_window(context, trains=bool(reads & {"train", "sources"}))
     context = with_inputs(context, steps)
     for step in steps:
         context = step.adjust(context)

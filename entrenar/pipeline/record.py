@@ -20,6 +20,7 @@ from ..options.schema import Options
 from .results import Result
 from ..steps.base import Step
 from ..steps.context import Context
+from ..steps.prune import final_pruning_section
 from ..store import as_json
 
 # %% ../../nbs/api/pipeline/record.ipynb #bfe4dc78
@@ -36,6 +37,13 @@ def _as_paths(data: Any, flag: str) -> list[str] | str:
 def repeatable(options: Options) -> dict[str, Any]:
     "The options that a repeat of the run should have too."
     return {name: value for name, value in asdict(options).items() if name not in ("resume", "overwrite")}
+
+
+def model_names(context: Context) -> tuple[list[str], str | None]:
+    "Those of the originals and of the student, as the user gave them."
+    if context.served:
+        return [context.served.url], context.original.name
+    return [model.name for model in context.originals], context.student.name if context.student else None
 
 
 def run_config(
@@ -74,7 +82,7 @@ def side_hash(steps: Sequence[Step], context: Context) -> str:
 
 def opening(verb: str, options: Mapping[str, Any], context: Context, resumable: bool) -> dict[str, Any]:
     "The part of the report that no step writes."
-    (names, student), task, splits = context.names, context.original.task, context.splits
+    (names, student), task, splits = model_names(context), context.original.task, context.splits
     protocol: dict[str, Any] = {"seed": context.options.seed, "versions": versions()}
     protocol["split"] = "position" if splits and splits.stored_verb else "content"
     if resumable or len(context.originals) == 1:
@@ -92,8 +100,9 @@ def opening(verb: str, options: Mapping[str, Any], context: Context, resumable: 
     protocol |= {"served": context.served.record} if context.served else {}
     head = {"verb": verb, "status": "running", "source": names if len(names) > 1 else names[0]}
     head |= {"student": student} if student else {}
+    metrics = {**task.metrics, **({"metric": protocol["metric"]} if context.metric else {})}
     return as_json(
-        head | {"task": task.name, "unit": task.unit, "metrics": task.metrics, "protocol": protocol, "options": options}
+        head | {"task": task.name, "unit": task.unit, "metrics": metrics, "protocol": protocol, "options": options}
     )
 
 # %% ../../nbs/api/pipeline/record.ipynb #26f7e958
@@ -115,6 +124,6 @@ def assemble(
         entry = {"name": step.name, "options": as_json(step.options), "reused": result.reused}
         report["steps"].append(entry | {"findings": list(result.findings)})
     report["notes"] = list(dict.fromkeys([*notes, *(note for result in results for note in result.notes)]))
-    for step in steps:
-        report |= step.conclude(report)
+    if isinstance(report.get("pruning"), dict) and "target_sparsity" in report["pruning"]:
+        report["pruning"] = final_pruning_section(report)
     return report

@@ -98,13 +98,13 @@ def load_result(step: Step, parent: Artifact, context: Context) -> Result | None
     masks, grids = ({k[6:]: t for k, t in tensors.items() if k.startswith(kind)} for kind in ("masks/", "grids/"))
     quantization = content["quantization"] and Quantization.from_state_dict(grids, content["quantization"])
     known = {"masks": masks, "quantization": quantization, "kept_blocks": content["kept_blocks"], "dtype": "auto"}
-    known["answers"] = tensors.get("answers")
+    known |= {"answers": tensors.get("answers"), "schedule": None if step.traits.training else parent.schedule}
     artifact = replace(
         context.fitted(parent).planned(config=config, **known), made_by=step, findings=content["findings"]
     )
     notes = content["notes"]
     if (
-        step.learns
+        step.traits.learns
         and context.splits
         and context.data.valid
         and content["learnt_from"] != context.data.train.fingerprint
@@ -113,7 +113,7 @@ def load_result(step: Step, parent: Artifact, context: Context) -> Result | None
             *notes,
             f"The {step.name} was reused from a run that did not validate, so it may have seen the validation text.",
         ]
-    if step.is_kept and content["widths"] < context.width_multiple:
+    if step.traits.is_kept and content["widths"] < context.width_multiple:
         notes = [*notes, "The pruning was reused, so its widths were not chosen to suit this quantization or format."]
     return Result(artifact.stored(place / "model"), content["findings"], content["seconds"], notes, reused=True)
 
@@ -146,7 +146,7 @@ def result_of(step: Step, artifact: Artifact, context: Context) -> Result:
     context.wait()
     if result:
         log.info(f"Reusing the {step.name} that was done before.")
-    elif step.is_collective and context.processes > 1:
+    elif step.traits.is_collective and context.processes > 1:
         ranks = Ranks(dist.get_rank(), context.processes, context.device)
         result = run_step(step, artifact, replace(context, ranks=ranks))
     elif context.is_main:

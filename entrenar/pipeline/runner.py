@@ -12,14 +12,14 @@ from dataclasses import is_dataclass, replace
 from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 import torch.distributed as dist
 
 from ..console import collect_warnings
 from ..distillation.engine import make_accelerator
-from ..errors import ConfigError, called_as, spell
+from ..errors import ConfigError, called_as
 from ..models.loading import quiet_transformers
 from ..models.paging import paging
 from ..options.config import write_config
@@ -39,12 +39,13 @@ from entrenar.pipeline.guard import (
 from .job import Job, StepResult, check_plan, plan_costs, unkeyed_plan
 from .keys import code_inputs, source_inputs, step_name
 from .opening import with_folder, with_models, with_own
-from .record import opening, repeatable, run_config, side_hash
+from .record import model_names, opening, repeatable, run_config, side_hash
 from .resume import begin, failure, is_finished, keys_for, record_failure
 from .run import Run, become
 from .served import ServedData
 from ..scratch import scratch_folder
-from ..steps import Context, Cost, Distill, Evaluate, Export, Prune, Step
+from ..steps import Context, Cost, Evaluate, Export, Step
+from ..steps.base import Phase
 from ..steps.memory import memory_for_each_process
 from ..store import as_json
 
@@ -61,33 +62,21 @@ def _completed(steps: list[Step]) -> list[Step]:
             raise ConfigError(
                 f"A step is an instance of a dataclass under Step, such as Prune(keep=0.7), not {step!r}."
             )
-    if not any(isinstance(step, Export) for step in steps) and not all(isinstance(step, Evaluate) for step in steps):
-        steps = [*steps[:-1], Export(), steps[-1]] if isinstance(steps[-1], Evaluate) else [*steps, Export()]
-    steps = steps if steps and isinstance(steps[-1], Evaluate) else [*steps, Evaluate()]
-    if sum(isinstance(step, Export) for step in steps) > 1:
+    phases = [step.traits.phase for step in steps]
+    steps, last = (steps[:-1], steps[-1]) if phases[-1:] == ["measure"] else (steps, Evaluate())
+    if phases.count("write") > 1:
         raise ConfigError("A pipeline has one Export. For a second format, call export on its result.")
-    working = [step for step in steps if not isinstance(step, Evaluate)]
-    for step, following in pairwise(working):
-        if (
-            isinstance(step, Distill)
-            and step.is_final
-            and not (isinstance(following, Export) and following.target.runs_in_torch)
-        ):
-            raise ConfigError(
-                f"{step!r} must come after every step that changes the model, and only a transformers folder holds its "
-                f"prefix. {following!r} follows it. Train with {spell('finetune', 'lora')}, which is merged into the weights."
-            )
-        if step.is_final and (not following.is_final or isinstance(step, Export)):
+    if "write" not in phases and set(phases) - {"measure"}:
+        steps = [*steps, Export()]
+    order = get_args(Phase).index
+    for step, following in pairwise(step for step in steps if step.traits.phase != "measure"):
+        if following.traits.phase == "merge":
+            raise ConfigError(f"{following!r} reads the models that the run was given, so it must come first.")
+        if order(following.traits.phase) < order(step.traits.phase):
             raise ConfigError(
                 f"{step!r} must come after every step that changes the model, and {following!r} follows it."
             )
-        if isinstance(step, Prune) and step.schedule != "one-shot":
-            if not isinstance(following, Distill) or following.steps == 0:
-                raise ConfigError(
-                    f"The {step.schedule} schedule prunes during training. Put Distill straight after it."
-                )
-            following.needs_full_training(f"The {step.schedule} schedule")
-    return steps
+    return [*steps, last]
 
 # %% ../../nbs/api/pipeline/runner.ipynb #ef00cdbb
 def _check_stand_in(steps: Sequence[Step], context: Context) -> list[StepResult]:
@@ -180,8 +169,8 @@ class Pipeline:
     ) -> Iterator[Job]:
         "All of `run` but the work. The folder is held until the block ends."
         steps, settings, outcome = self.steps, self.options or PipelineOptions.from_mapping(options), Run({})
-        exports = [step for step in steps if isinstance(step, Export)]
-        files = [Path(step.file).expanduser() for step in exports if step.file]
+        exports = [step for step in steps if step.traits.phase == "write"]
+        files = [step.traits.file for step in exports if step.traits.file]
         has_folder = out is not None or len(files) < len(exports)
         keywords = keywords_of(PipelineOptions, *map(type, steps), arguments=["data", "out", "eval_data"])
         with (
@@ -202,7 +191,7 @@ class Pipeline:
             )
             held.enter_context(paging(existing_folder(place), budget))
             recorded = repeatable(settings) | ({} if self.options else _step_options(steps))
-            names, student_name = context.names
+            names, student_name = model_names(context)
             config = run_config(self.verb, names, settings, data, eval_data, student_name) | recorded
             claim = cache(partial(_claim, held, context, files, inputs, config))
 

@@ -13,7 +13,7 @@ from contextlib import closing
 from dataclasses import fields, replace
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ..console import collect_warnings, log
 from ..data.prompts import PromptLayout
@@ -33,8 +33,6 @@ from .resume import earlier_report
 from ..steps.base import Step
 from ..steps.context import Context, Served
 from ..steps.distill import Distill
-from ..steps.evaluate import Evaluate
-from ..steps.export import Export
 from ..store import check_same
 
 # %% ../../nbs/api/pipeline/served.ipynb #d253ce07
@@ -149,17 +147,15 @@ def _check_options(options: TrainerOptions) -> None:
 # %% ../../nbs/api/pipeline/served.ipynb #16c73ccc
 def _trainer(context: Context, steps: Sequence[Step]) -> Distill:
     "The one step that learns from the server."
-    student, working = context.original, [step for step in steps if not isinstance(step, Evaluate)]
+    student, working = context.original, [step for step in steps if step.traits.phase not in ("write", "measure")]
     if not student.task.continues_text:
         kind = with_article(student.task.name)
         raise ModelError(f"A server teaches only causal language models, and {student.name} is {kind} one.")
-    match working:
-        case [Distill() as step, Export() as export] if export.target.runs_in_torch:
-            _check_options(step)
-        case _:
-            raise ConfigError(
-                "A server can only be the teacher of distill, or of one Distill step. Run the rest on its result."
-            )
+    if len(working) != 1 or not working[0].traits.training:
+        raise ConfigError(
+            "A server can only be the teacher of distill, or of one Distill step. Run the rest on its result."
+        )
+    _check_options(step := cast(Distill, working[0]))
     if context.options.chat_template == "teacher":
         raise ConfigError(
             f"A server does not give its chat template. Drop {spell('chat_template')}: each model uses its own."

@@ -123,7 +123,7 @@ def estimate(
     run_options, steps = _planned(settings, original, has_student=start is not None)
     context = Context(verbs.PipelineOptions.of(run_options), [original], 0, student=start)
     with collect_warnings(echo=False):  # the verb's own checks, as far as they go with no data and no weights
-        if any(step.learns for step in steps):
+        if any(step.traits.learns for step in steps):
             check_trainable(context)
         check_comparable(*context.models)
         context = replace(context, window=window_length(settings.seq_len, *context.models))

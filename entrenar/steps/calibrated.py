@@ -14,7 +14,7 @@ from ..models.loading import context_length
 from ..models.memory import paged_memory
 from ..options.schema import option
 from ..options.verbs import CalibrationOptions
-from .base import Cost, Step, model_shape
+from .base import Cost, Step, Traits, model_shape
 from .context import Context
 
 # %% ../../nbs/api/steps/calibrated.ipynb #7d43836c
@@ -23,6 +23,10 @@ class Calibrated(Step, CalibrationOptions):
 
     calibration_seq_len: int | None = option(256, "None is the run's sequence length.", at_least=2)  # type: ignore[assignment]
     spread: bool = option(True, "Draw the windows from all over the data, and not from its start.")
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(reads="calibration")
 
     def _length(self, artifact: Artifact, context: Context) -> int:
         length = self.calibration_seq_len or context.options.seq_len or min(context.window, 512)

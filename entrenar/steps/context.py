@@ -200,13 +200,6 @@ class Context:
         return [self.student, *self.originals] if self.student else list(self.originals)
 
     @property
-    def names(self) -> tuple[list[str], str | None]:
-        "Those of the originals and of the student, as the user gave them."
-        if self.served:
-            return [self.served.url], self.original.name
-        return [model.name for model in self.originals], self.student.name if self.student else None
-
-    @property
     def device(self) -> torch.device:
         "Where this process works."
         return resolve_device(self.options.device)
@@ -215,7 +208,7 @@ class Context:
     def data(self) -> Splits:
         "The data, for a step that cannot do without."
         if self.splits is None:
-            raise DataError("This step needs data. Give some, or set `learns = True` on it for the default data.")
+            raise DataError("This step needs data. Give some, or set what it `reads` in its traits.")
         return self.splits
 
     @property

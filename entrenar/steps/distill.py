@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from ..artifact import Artifact
 from ..console import collect_warnings, format_bytes, log
@@ -38,11 +37,11 @@ from ..pruning.schedules import HoldMasks, ScheduledPruning
 from ..pruning.zeros import find_masks
 from ..quantization.training import QuantizationAware
 from .aligned import fidelity_of, teacher_fidelity, teacher_for
-from .base import Cost, Step, bf16_share, model_shape, pass_flops, require_data
+from .base import Cost, Phase, Step, Traits, bf16_share, model_shape, pass_flops, require_data
 from .context import Context, usual_length, window_length
 from .memory import advice, memory_for_each_process, memory_parts, method_of
 from .precision import Fidelity
-from .prune import Prune, pruning_findings
+from .prune import UNUSED_SCHEDULE, pruning_findings
 from .teacher import cached_window, checked_teacher, compare_base, open_cache, written_by_teacher
 from .trained import did_harm, plain_model, undone
 from .trial import check_options, try_training
@@ -152,11 +151,17 @@ class _TrainingPlan(Step, TeacherOptions, TrainerOptions):
 class Distill(_TrainingPlan):
     "Train for `steps` or `epochs`, with the run's originals as teachers."
 
-    name, calls = "training", ("callbacks",)
+    name = "training"
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         if self.steps == 0:
             return artifact
+        if artifact.plans_prefix:
+            raise ConfigError(f"A prefix must come after every step that changes the model, and {self!r} follows it.")
+        if artifact.schedule:
+            self.needs_full_training("Pruning on a schedule")
+            if artifact.parent and artifact.parent.schedule:
+                raise ConfigError(UNUSED_SCHEDULE)
         require_data(context, "Training")
         artifact.read()  # weights that do not load are refused now
         check_options(self, artifact, context)
@@ -177,18 +182,12 @@ class Distill(_TrainingPlan):
             train,
             self.packs(context),
         )
-        return artifact.planned()
-
-    def schedules(self, model: PreTrainedModel, artifact: Artifact, context: Context) -> list[ScheduledPruning]:
-        "The pruning that the step before has left to be done during training."
-        if not isinstance(earlier := artifact.made_by, Prune) or earlier.schedule == "one-shot":
-            return []
-        return [ScheduledPruning(model, earlier.batches(artifact, context), earlier, context.device)]
+        return artifact.planned(plans_prefix=self.finetune == "prefix", schedule=None)
 
     def trainer(self, artifact: Artifact, context: Context, validates: bool, fidelity: Fidelity) -> DistillationTrainer:
         "The trainer, with its student, its teacher and its callbacks."
         model, device = artifact.take(), context.device
-        schedules = self.schedules(model, artifact, context)
+        schedules = [artifact.schedule(model)] if artifact.schedule else []
         masks = {} if self.finetune == "prefix" else _masks(model, artifact, schedules)
         callbacks: list[object] = [*schedules, *context.callbacks]
         callbacks += [HoldMasks(masks)] if masks and self.finetune == "full" else []
@@ -241,7 +240,10 @@ class Distill(_TrainingPlan):
         model, drift = plain_model(trainer.student, dtype, self.finetune, artifact, context)
         if context.data.new_template:
             add_stop_token(model.generation_config, artifact.tokenizer)
-        trained, training = artifact.changed(model, masks=masks), findings["training"] | drift | fidelity.findings
+        trained, training = (
+            artifact.changed(model, masks=masks, schedule=None),
+            findings["training"] | drift | fidelity.findings,
+        )
         unseen = valid or Dataset(train.name, trainer.train.unread(training["steps"])) or train
         only_recovers = self.alpha == 1 and self.finetune != "prefix" and "pruning" not in findings
         if only_recovers and "kept_untrained" not in training and did_harm(trained, artifact, unseen, context):
@@ -256,12 +258,9 @@ class Distill(_TrainingPlan):
         return [Path(self.cache).expanduser()] if self.cache else []
 
     @property
-    def is_collective(self) -> bool:
-        return True
-
-    @property
-    def is_final(self) -> bool:
-        return self.finetune == "prefix"  # which cannot be merged, and fits no other weights
+    def traits(self) -> Traits:
+        phase: Phase = "finish" if self.finetune == "prefix" else "change"  # a prefix fits no other weights
+        return Traits(phase=phase, training=self, calls=("callbacks",), is_collective=True)
 
 # %% ../../nbs/api/steps/distill.ipynb #2d2caac2
 def _masks(model: nn.Module, artifact: Artifact, schedules: list[ScheduledPruning]) -> dict[str, Tensor]:

@@ -39,7 +39,7 @@ from ..models.memory import paged_memory
 from ..models.placement import for_timing
 from ..models.ranks import ALONE
 from .aligned import quality_apart
-from .base import Cost, Step, model_shape, pass_flops
+from .base import Cost, Step, Traits, model_shape, pass_flops
 from .context import Context
 from .scores import check_scores, scores
 from .verification import try_model
@@ -167,7 +167,7 @@ def _steady(findings: Findings) -> Findings:
 class Evaluate(Step):
     "Measure the model against the original."
 
-    name, learns = "evaluating", False
+    name = "evaluating"
     brief: bool = False  # no timings in torch, and no sample; and it does without data
 
     def check(self, artifact: Artifact, context: Context) -> None:
@@ -176,12 +176,8 @@ class Evaluate(Step):
         check_scores(artifact, context)
 
     @property
-    def is_collective(self) -> bool:
-        return True
-
-    def conclude(self, report: Mapping[str, Any]) -> dict[str, Any]:
-        name = report.get("protocol", {}).get("metric")
-        return {"metrics": {**report["metrics"], "metric": name}} if name else {}
+    def traits(self) -> Traits:
+        return Traits(phase="measure", reads="nothing" if self.brief else "held_out", is_collective=True)
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
         if not context.options.evaluate:

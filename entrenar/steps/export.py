@@ -11,18 +11,20 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from ..artifact import Artifact
-from ..errors import ConfigError, StorageError
+from ..errors import ConfigError, StorageError, spell
 from ..files import atomic, remove
 from ..formats.base import FORMATS, Format
 from ..manifest import drop_paths, file_sizes, replacing_result
 from ..models.memory import paged_memory
 from ..models.provenance import hub_name
 from ..models.tokenizer_files import save_tokenizer
-from .base import Cost, Step, model_shape
+from .aligned import refuse_apart
+from .base import Cost, Step, Traits, model_shape
 from .context import Context
+from .prune import UNUSED_SCHEDULE
 from .verification import probe_logits, probe_tokens, verify
 
 # %% ../../nbs/api/steps/export.ipynb #b25096a7
@@ -48,7 +50,7 @@ def _replacing(file: Path) -> Iterator[Path]:
 class Export(Step):
     "Write the model into the run's folder, or as the one `file`."
 
-    name, learns = "exporting", False
+    name = "exporting"
     format: str = "transformers"
     type: str | None = None  # how the weights are stored; by default as the format prefers
     file: str | Path | None = None
@@ -64,17 +66,18 @@ class Export(Step):
         return FORMATS[self.format]
 
     @property
-    def is_collective(self) -> bool:
-        return True
-
-    @property
-    def is_final(self) -> bool:
-        return True
+    def traits(self) -> Traits:
+        file = Path(self.file).expanduser() if self.file else None
+        return Traits(phase="write", reads="nothing", file=file, is_collective=True)
 
     def adjust(self, context: Context) -> Context:
         return context.for_blocks_of(*self.target.block_sizes)
 
     def check(self, artifact: Artifact, context: Context) -> None:
+        if artifact.schedule:
+            raise ConfigError(UNUSED_SCHEDULE)
+        if not self.target.runs_in_torch:
+            self._check_leaves_torch(artifact, context)
         self.target.check(artifact, kind := self.target.type_of(self.type))
         made = artifact.quantization
         if (
@@ -85,8 +88,19 @@ class Export(Step):
             raise ConfigError(
                 f"The model is quantized for {made.format}, as {made.details['type']}. Export it as that."
             )
-        if any(earlier.made_by and not earlier.made_by.is_final for earlier in artifact.history):
+        if any(earlier.made_by and not cast(Step, earlier.made_by).traits.is_final for earlier in artifact.history):
             self.target.rehearse(context.models[0])
+
+    def _check_leaves_torch(self, artifact: Artifact, context: Context) -> None:
+        if artifact.plans_prefix or artifact.prefix_length:
+            raise ConfigError(
+                f"Only a transformers folder holds a trained prefix, and {self!r} would lose it. "
+                f"Train with {spell('finetune', 'lora')}, which is merged into the weights."
+            )
+        if context.served:
+            raise ConfigError("A server can only be the teacher of distill. Export its result.")
+        if context.translator:
+            refuse_apart(context, repr(self), "Run that step on the student alone.")
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
         shape = model_shape(artifact)
@@ -101,7 +115,7 @@ class Export(Step):
         return written, found
 
     def _place(self, context: Context) -> Path:
-        return Path(self.file).expanduser() if self.file else context.folder / self.target.file_name
+        return self.traits.file or context.folder / self.target.file_name
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         name, findings = self.target.file_name, dict[str, Any]()

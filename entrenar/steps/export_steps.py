@@ -43,9 +43,9 @@ def export_steps(
         other = spell("method", "rtn") if is_quantized else spell("type", target.type_of(type))
         raise OptionError("steps", f"trains the scales of a calibrated file, which {other} does not make. Drop one.")
     quantize = Quantize(format=format, type=type, size=size, method=method or "gptq", **options)
-    if not is_quantized or (method == "rtn" and not size and quantize.is_final):
+    if not is_quantized or (method == "rtn" and not size and quantize.traits.is_final):
         return [*training, export]
-    if not quantize.is_final:
+    if not quantize.traits.is_final:
         return [quantize, *training, export]
     return [*training, quantize, *([TuneScales(steps=steps, lr=lr)] if steps else []), export]
 

@@ -16,7 +16,7 @@ from ..models.memory import paged_memory
 from ..options.schema import Options, option
 from ..pruning.blockwise import find_layout, fit_blocks
 from ..pruning.zeros import find_masks
-from .base import Cost, Step, bf16_share, model_shape
+from .base import Cost, Step, Traits, bf16_share, model_shape
 from .calibrated import Calibrated
 from .context import Context
 
@@ -24,13 +24,9 @@ from .context import Context
 class FitBlocks(Step, Options):
     "Fit each MLP of a pruned model to the original's residual stream, on about `tokens` tokens."
 
-    name = "fitting"
+    name, traits = "fitting", Traits(is_collective=True)
     tokens: int = option(131_072, "How many to fit on, drawn from all over the data.", at_least=1)
     calibration_seq_len: int = option(256, "The length of each sequence.", at_least=2)
-
-    @property
-    def is_collective(self) -> bool:
-        return True
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         if artifact.quantization:

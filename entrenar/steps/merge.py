@@ -16,7 +16,7 @@ from torch.nn.functional import normalize
 
 from ..artifact import Artifact
 from ..console import collect_warnings
-from ..errors import ConfigError, ModelError
+from ..errors import ModelError
 from ..evaluation.comparison import Findings, merged, on_data, on_prose
 from ..evaluation.cost import weight_bytes
 from ..files import atomic
@@ -27,7 +27,7 @@ from ..models.memory import paged_memory
 from ..models.sentence_modules import SentenceModules
 from ..options.verbs import MergingOptions
 from ..scratch import Scratch
-from .base import Cost, Step, model_shape
+from .base import Cost, Step, Traits, model_shape
 from .context import Context
 from .evaluate import Evaluate, comparing, sizes
 from .verification import probe_logits, probe_tokens
@@ -48,7 +48,7 @@ def _check_modules(first: Artifact, other: Artifact) -> None:
 class Merge(Step, MergingOptions):
     "Merge the models that the run was given. The result takes the config and the tokenizer of the first."
 
-    name, learns = "merging", False
+    name, traits = "merging", Traits(phase="merge", reads="nothing")
     base_name: str | None = None  # what the report calls the base, if not by its place
 
     def merger(self, context: Context, quiet: bool = True) -> Merger:
@@ -65,8 +65,6 @@ class Merge(Step, MergingOptions):
         return Cost(paged_memory(shape), disk=shape.stored)
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
-        if artifact.parent:
-            raise ConfigError("Merge reads the models that the run was given, so it must come first.")
         self.merger(context, quiet=False)
         for other in context.originals[1:]:
             _check_modules(artifact, other)
@@ -96,8 +94,8 @@ class EvaluateMerge(Evaluate):
     merge: Merge
 
     @property
-    def is_collective(self) -> bool:
-        return False
+    def traits(self) -> Traits:
+        return replace(super().traits, is_collective=False)
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         models = self.merge.merger(context).models

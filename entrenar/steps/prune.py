@@ -7,10 +7,11 @@ __all__ = ['Prune', 'TakeBlocks']
 
 # %% ../../nbs/api/steps/prune.ipynb #a62c97e4
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedModel
 
 from ..artifact import Artifact
 from ..errors import ConfigError
@@ -21,21 +22,28 @@ from ..options.schema import option
 from ..options.verbs import StudentOptions
 from ..pruning.metrics import PruningMetrics, PruningResult, PruningStage
 from ..pruning.plans import Plan, as_budget
+from ..pruning.schedules import ScheduledPruning
 from ..pruning.sparse import prune_sparse, sparse_layers
 from ..pruning.structured import check_prunable, prune_structured
-from .base import Step, require_data
+from .base import Step, Traits, require_data
 from .calibrated import Calibrated
 from .context import Context
 from .verification import check_layers_run
 
 # %% ../../nbs/api/steps/prune.ipynb #ce9002fd
+UNUSED_SCHEDULE = "A gradual or cubic schedule prunes during training. Put Distill straight after it."
+
+
 def pruning_findings(target: float, result: PruningResult) -> dict[str, Any]:
     "What pruning did, for the report."
     metrics = result.fill(PruningMetrics(target)).to_dict()
     return {"pruning": metrics | {"details": result.details, "kept_blocks": result.kept_blocks}}
 
 
-def _completed(report: Mapping[str, Any]) -> dict[str, Any]:
+def final_pruning_section(report: Mapping[str, Any]) -> dict[str, Any]:
+    "The report's `pruning`, with the perplexities, losses and times of the steps after it."
+    if report["status"] == "failed":
+        return report["pruning"] | {"stage": PruningStage.FAILED}
     metrics = PruningMetrics(**{name: report["pruning"][name] for name in PruningMetrics(0).to_dict()})
     if report["before"].get("perplexity") and report["after"].get("perplexity"):
         metrics.set_pre_prune_ppl(report["before"]["perplexity"])
@@ -84,12 +92,8 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
         return 1 - self.keep if self.keep else self.sparsity or 0.0
 
     @property
-    def is_kept(self) -> bool:
-        return bool(self.keep)
-
-    @property
-    def is_collective(self) -> bool:
-        return True
+    def traits(self) -> Traits:
+        return Traits(reads="calibration", is_collective=True, is_kept=bool(self.keep))
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         if artifact.quantization:
@@ -100,7 +104,14 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
         if not (self.keep or self.structured):
             check_layers_run(sparse_layers(artifact.read(), self), artifact, context)
         left = as_budget(settings, artifact.read()).keep if self.keep or self.structured else 1
-        return artifact.planned(kept_share=artifact.kept_share * left)
+        planned = artifact.planned(kept_share=artifact.kept_share * left, **self._left_for_training(artifact, context))
+        return replace(planned, findings={"pruning": PruningMetrics(self.target).to_dict()})  # for a failure's report
+
+    def _left_for_training(self, artifact: Artifact, context: Context) -> dict[str, Any]:
+        def schedule(model: PreTrainedModel) -> ScheduledPruning:
+            return ScheduledPruning(model, self.batches(artifact, context), self, context.device)
+
+        return {} if self.schedule == "one-shot" else {"schedule": schedule}
 
     def shrunk(self, model: Any, batches: Any, context: Context) -> PruningResult:
         "Change the shapes of `model`."
@@ -108,7 +119,7 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         if self.schedule != "one-shot":
-            return artifact.planned(), {}
+            return artifact.planned(**self._left_for_training(artifact, context)), {}
         model, settings, batches = artifact.take(paged=True), self.settings(context), self.batches(artifact, context)
         if isinstance(settings, PruningOptions) and not settings.structured:
             result = prune_sparse(
@@ -120,11 +131,6 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
             known = _with_blocks(artifact, result.kept_blocks or [])
         return artifact.changed(model, **known), pruning_findings(self.target, result)
 
-    def conclude(self, report: Mapping[str, Any]) -> dict[str, Any]:
-        if report["status"] == "failed":
-            return {"pruning": report.get("pruning", PruningMetrics(self.target).to_dict()) | {"stage": "failed"}}
-        return {"pruning": _completed(report)}
-
 # %% ../../nbs/api/steps/prune.ipynb #9a0b52b6
 class PruneTo(Prune):
     "Prune to `plan`, with no search."
@@ -134,8 +140,8 @@ class PruneTo(Prune):
     dropped: tuple[int, ...] = ()  # the blocks that it loses
 
     @property
-    def is_kept(self) -> bool:
-        return False  # other options start another search
+    def traits(self) -> Traits:
+        return replace(super().traits, is_kept=False)  # other options start another search
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         return artifact.planned(kept_share=artifact.kept_share * (self.keep or 1))

@@ -38,7 +38,7 @@ from ..quantization.dynamic import TOLERANCE, Int8Trial, choose_float_layers
 from ..quantization.grid import GridType
 from ..quantization.solvers import Quantization, quantize_model
 from ..quantization.training import trainable_scales
-from .base import Cost, Step, model_shape, pass_flops
+from .base import Cost, Step, Traits, model_shape, pass_flops
 from .calibrated import Calibrated
 from .context import Context, read_corpus
 from .distill import trainer_config
@@ -203,16 +203,13 @@ class Quantize(Calibrated, QuantizationOptions):
         return context.for_blocks_of(*self.target.block_sizes)
 
     @property
-    def learns(self) -> bool:  # type: ignore[override]
-        return self.method != "rtn" or not self.is_final
-
-    @property
-    def is_collective(self) -> bool:
-        return self.method != "rtn" and not self.target.rounds_activations
-
-    @property
-    def is_final(self) -> bool:
-        return self.target.trainable != "weights"
+    def traits(self) -> Traits:
+        is_final, only_rounds = self.target.trainable != "weights", self.method == "rtn"
+        return Traits(
+            phase="finish" if is_final else "change",
+            reads="nothing" if is_final and only_rounds else "calibration",
+            is_collective=not (only_rounds or self.target.rounds_activations),
+        )
 
 
 def _tokens(batches: list[Batch]) -> int:
@@ -222,7 +219,7 @@ def _tokens(batches: list[Batch]) -> int:
 class TuneScales(Step, Options):
     "Train the scales and norms of a quantized model towards the original. Every weight keeps its code."
 
-    name = "tuning the scales"
+    name, traits = "tuning the scales", Traits(phase="finish", is_collective=True)
     steps: int = option(100, "Training steps.", at_least=0)
     lr: float = option(FormatOptions.lr, "The peak learning rate, as a share of each scale.", above=0)
 
@@ -268,11 +265,3 @@ class TuneScales(Step, Options):
 
     def identity(self, context: Context) -> dict[str, Any]:
         return super().identity(context) | {"batch_size": context.options.batch_size}
-
-    @property
-    def is_collective(self) -> bool:
-        return True
-
-    @property
-    def is_final(self) -> bool:
-        return True

@@ -68,7 +68,7 @@ def with_inputs(context: Context, steps: Sequence[Step]) -> Context:
         prefixes = (
             encode(splits.tokenizer, [task["prefix"].strip() for task in known if task.get("prefix")]) or prefixes
         )
-    most = max([0, *(getattr(step, "generate", 0) for step in steps)]) or 1024
+    most = max([0, *(training.generate for step in steps if (training := step.traits.training))]) or 1024
     seed = None if splits.whole.by_position else options.seed
     held_out = _posed(splits.held_out, context, options.max_windows or 128, seed, prefixes)
     train = held_out if splits.train is splits.held_out else _posed(splits.train, context, most, options.seed, prefixes)
@@ -102,7 +102,7 @@ def with_references(context: Context, steps: Sequence[Step]) -> Context:
     }
     if not waiting or context.evaluation is None:
         return context
-    asked = [step.max_new_tokens for step in steps if isinstance(step, TransferOptions)]
+    asked = [training.max_new_tokens for step in steps if (training := step.traits.training)]
     new_tokens = min(max(asked, default=TransferOptions.max_new_tokens), context.window - 1)
     model = load_teacher(context.original, "auto", context.device, shared=True).to(context.device)
     stores = {part.fitter: part for part in waiting.values()}  # the parts of one corpus share a store

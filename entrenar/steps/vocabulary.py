@@ -30,7 +30,7 @@ from ..models.vocabulary import Pieces, embedding_rows, required_ids, trim_token
 from ..options.pruning import BudgetOptions
 from ..options.schema import Options, option
 from ..pruning.vocabulary import choose_tokens
-from .base import Step, require_data
+from .base import Step, Traits, require_data
 from .context import Context, read_corpus
 from .verification import difference, failing_as, probe_tokens
 
@@ -113,7 +113,7 @@ def retokenized(context: Context, first: Context, reader: Artifact) -> Context:
 class TrimVocabulary(Step, Options):
     "Keep `size` tokens, or else the share `keep` of them; and never fewer than the training data uses."
 
-    name, rereads = "trimming the vocabulary", True
+    name, traits = "trimming the vocabulary", Traits(reads="sources")
     size: int | None = option(None, "How many tokens to keep.", at_least=1)
     keep: float = option(BudgetOptions.keep, "The share of the tokens that stays.", above=0, at_most=1)
 
