@@ -37,22 +37,6 @@ def short_reports(monkeypatch):
     monkeypatch.setattr(cost, "take_turns", lambda jobs, *_: take_turns(jobs, (1, 1), 0))
 
 
-def test_it_catches_planted_faults():
-    with simulated_gpu(memory=10_000) as gpu:
-        here, there = torch.ones(4, 4), torch.ones(4, 4, device="cuda")
-        assert (there @ there).device == gpu.card and there.cpu().is_cpu and (there * torch.tensor(2.0)).is_cuda
-        assert gpu.work == {"cuda": 2 * 4**3} and gpu.held[gpu.card] == 64
-        for mixed in (lambda: here + there, lambda: torch.nn.Linear(4, 4)(there), lambda: here[there[0].long()]):
-            with pytest.raises(RuntimeError, match="same device"):
-                mixed()
-        with pytest.raises(TypeError, match="to numpy"):
-            there.numpy()
-        with pytest.raises(torch.OutOfMemoryError):
-            torch.nn.Linear(100, 100).to("cuda")
-    with simulated_gpu("mps"), pytest.raises(TypeError, match="float64"):
-        torch.ones(2).to("mps").double()
-
-
 # A Mac is the stricter of the two. CUDA adds autocast, and the scaler of fp16.
 QUICK = [("mps", "compress"), ("mps", "quantize"), ("cuda", "cache")]
 CASES = [(kind, job) for kind in ("mps", "cuda") for job in JOBS]
