@@ -23,7 +23,7 @@ from entrenar.distillation.trainer import DistillationTrainer
 from entrenar.models.anatomy import find_blocks, linear_layers
 from entrenar.models.experts import Matrix
 from entrenar.models.loading import load_model
-from entrenar.options.quantization import FormatOptions
+from entrenar.options.verbs import ExportOptions
 from entrenar.quantization.blocks import BLOCK_TYPES, BlockGrid, fit_grid
 from entrenar.quantization.rounding import round_model
 from entrenar.quantization.training import trainable_scales
@@ -101,7 +101,7 @@ def main() -> None:
     seconds = time.process_time() - began
     rows = [["GPTQ", divergence(model, original, scored), round(seconds)]]
 
-    tune, began = FineTuneConfig(learning_rate=FormatOptions.lr, batch_size=1, dropout=False), time.process_time()
+    tune, began = FineTuneConfig(learning_rate=ExportOptions.lr, batch_size=1, dropout=False), time.process_time()
     trainer = DistillationTrainer(TrainerConfig(fine_tune=tune, max_steps=args.steps, device="cpu"), original, model)
     with trainable_scales(model, grids):
         trainer.fit(Dataset("calibration", [Example(ids) for ids in windows.tolist()]))

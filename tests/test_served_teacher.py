@@ -24,7 +24,7 @@ from entrenar.distillation.engine import Engine
 from entrenar.errors import ModelError, StorageError
 from entrenar.formats.gguf_file import write_gguf
 from entrenar.generation.server import Server
-from entrenar.options.training import ServerOptions
+from entrenar.options.training import TeacherOptions
 from entrenar.testing import MockServer, completion, save_tiny, tiny_chat_model
 
 KEY = "sk-test-4f9c2b7e"
@@ -300,7 +300,7 @@ def llama(tmp_path_factory):
 def test_llama_server_gives_the_probabilities_of_transformers(llama):
     (url, model, tokenizer), chat = llama, [{"role": "user", "content": "Why?"}]
     request = {"messages": chat, "max_tokens": 12, "temperature": 0.5, "seed": 1, "top_logprobs": 5}
-    answer = Server(url, ServerOptions()).answer(request)
+    answer = Server(url, TeacherOptions()).answer(request)
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     with torch.no_grad():
         logits = model(torch.tensor([prompt + tokenizer(answer.text).input_ids])).logits[0, len(prompt) - 1 :]

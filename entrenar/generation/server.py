@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 
 from ..console import log
 from ..errors import ConfigError, ModelError, require, spell
-from ..options.training import ServerOptions, base_url
+from ..options.training import TeacherOptions, base_url
 
 # %% ../../nbs/api/generation/server.ipynb #1829e858
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class _RejectedError(ModelError):
 
 
 class _Connection:
-    def __init__(self, url: str, options: ServerOptions) -> None:
+    def __init__(self, url: str, options: TeacherOptions) -> None:
         self.url, self.options, self._openai = base_url(url), options, require("openai", "server")
         self._variable, self._logged = key_variable(url), set[int | None]()
         self._key = os.environ.get(self._variable, "").strip()

@@ -13,12 +13,13 @@ from .schema import Options, option
 
 # %% ../../nbs/api/options/data.ipynb #c238f6b8
 class DataOptions(Options):
-    "Reading the data"
+    "How the user's files are read."
 
     data_format: str | None = option(
         None,
         "The format of the data files. By default, it is taken from their names.",
         choices=("text", "jsonl", "json", "csv", "tsv", "parquet", "conll"),
+        heading="Reading the data",
     )
     encoding: str | None = option(
         None, "The text encoding of the data files, such as cp1252. By default, it is detected."
@@ -74,11 +75,12 @@ class DataOptions(Options):
 
 # %% ../../nbs/api/options/data.ipynb #44f1c9e1
 class WritingOptions(Options):
-    "Generated data"
+    "How much data a model writes."
 
     write_tokens: int | None = option(
         None,
         "About how many tokens of data the model generates, when there is no --data or it has only prompts. By "
         "default, as many as the run reads, up to 65,536.",
         at_least=1,
+        heading="Generated data",
     )

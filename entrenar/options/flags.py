@@ -15,11 +15,15 @@ from .schema import Options, value_type
 
 # %% ../../nbs/api/options/flags.ipynb #bcf170e8
 def option_groups(options: type[Options]) -> dict[str, list[dataclasses.Field]]:
-    "The fields of `options`, under the heading of the class that first declares each."
+    "The fields of `options`, under their headings."
+    headings, heading = dict[str, str](), ""
+    for owner in reversed(options.__mro__):
+        for name in vars(owner).get("__annotations__", {}):
+            if field := getattr(owner, "__dataclass_fields__", {}).get(name):
+                headings.setdefault(name, heading := field.metadata["heading"] or heading)
     groups: dict[str, list[dataclasses.Field]] = {}
     for field in dataclasses.fields(options):
-        owners = [owner for owner in options.__mro__ if field.name in vars(owner).get("__annotations__", {})]
-        groups.setdefault(str(owners[-1].__doc__).partition(".")[0], []).append(field)
+        groups.setdefault(headings[field.name], []).append(field)
     return groups
 
 

@@ -28,6 +28,7 @@ def option(
     default: Any,
     help: str,  # a sentence or two, for `--help` and the reference
     *,
+    heading: str = "",  # in `--help`, of this field and those after it in its class
     choices: Sequence[str | int] = (),  # the only values allowed
     examples: Sequence[str] = (),  # values to show in `--help`, where a plug-in may add others
     at_least: float | None = None,
@@ -39,7 +40,7 @@ def option(
     bounds = zip(_LIMITS, (at_least, above, at_most, below), strict=True)
     limits = {name: bound for name, bound in bounds if bound is not None}
     return dataclasses.field(
-        default=default, metadata={"help": help, "choices": choices, "examples": examples, **limits}
+        default=default, metadata={"help": help, "heading": heading, "choices": choices, "examples": examples, **limits}
     )
 
 

@@ -26,7 +26,7 @@ from ..generation.authors import openings
 from ..generation.sampling import loops
 from ..generation.server import Answer, Request, Server
 from ..models.loading import context_length
-from ..options.verbs import TrainerOptions
+from ..options.training import TrainerOptions
 from .generated import GeneratedData
 from .opening import with_data
 from .resume import earlier_report

@@ -18,7 +18,7 @@ from ..artifact import Artifact
 from ..errors import DataError, spell
 from ..models.memory import ModelShape, empty_model
 from ..options.schema import Options
-from ..options.verbs import TrainerOptions
+from ..options.training import TrainerOptions
 from ..processor import is_quick_in_bf16
 from .context import Context
 

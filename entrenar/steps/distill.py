@@ -32,7 +32,8 @@ from ..losses.features import AttentionTransfer, ProgressiveDistillation
 from ..losses.logits import DistillationLoss
 from ..models.adapters import attach
 from ..options.common import CommonOptions
-from ..options.verbs import FREE_TO_CHANGE, RunOptions, TeacherOptions, TrainerOptions
+from ..options.training import TeacherOptions, TrainerOptions
+from ..options.verbs import FREE_TO_CHANGE, RunOptions
 from ..pruning.schedules import HoldMasks, ScheduledPruning
 from ..pruning.zeros import find_masks
 from ..quantization.training import QuantizationAware

@@ -19,7 +19,7 @@ from ..models.anatomy import find_blocks
 from ..models.surgery import check_keep_blocks, is_encoder_decoder, keep_blocks, stack_depths
 from ..options.pruning import BudgetOptions, PruningOptions
 from ..options.schema import option
-from ..options.verbs import StudentOptions
+from ..options.training import StudentOptions
 from ..pruning.metrics import PruningMetrics, PruningResult, PruningStage
 from ..pruning.plans import Plan, as_budget
 from ..pruning.schedules import ScheduledPruning

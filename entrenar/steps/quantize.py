@@ -29,9 +29,9 @@ from ..models.anatomy import LinearView
 from ..models.experts import Matrix
 from ..models.memory import paged_memory
 from ..options.common import bytes_of
-from ..options.quantization import FormatOptions, QuantizationOptions
+from ..options.quantization import QuantizationOptions
 from ..options.schema import Options, one_of, option
-from ..options.verbs import RunOptions
+from ..options.verbs import ExportOptions, RunOptions
 from ..quantization.allocation import Slot, choose_types, sensitivities_of, slot_damages
 from ..quantization.blocks import BlockGrid
 from ..quantization.dynamic import TOLERANCE, Int8Trial, choose_float_layers
@@ -221,7 +221,7 @@ class TuneScales(Step, Options):
 
     name, traits = "tuning the scales", Traits(phase="finish", is_collective=True)
     steps: int = option(100, "Training steps.", at_least=0)
-    lr: float = option(FormatOptions.lr, "The peak learning rate, as a share of each scale.", above=0)
+    lr: float = option(ExportOptions.lr, "The peak learning rate, as a share of each scale.", above=0)
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         if not self.steps:

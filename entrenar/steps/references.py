@@ -20,7 +20,7 @@ from ..data.splitting import cut_spans
 from ..data.tokenizing import Document, TokenStore, encode
 from ..errors import spell
 from ..generation.sampling import complete
-from ..options.training import TransferOptions
+from ..options.training import TrainerOptions
 from .base import Step
 from .context import Context
 from .teacher import load_teacher
@@ -103,7 +103,7 @@ def with_references(context: Context, steps: Sequence[Step]) -> Context:
     if not waiting or context.evaluation is None:
         return context
     asked = [training.max_new_tokens for step in steps if (training := step.traits.training)]
-    new_tokens = min(max(asked, default=TransferOptions.max_new_tokens), context.window - 1)
+    new_tokens = min(max(asked, default=TrainerOptions.max_new_tokens), context.window - 1)
     model = load_teacher(context.original, "auto", context.device, shared=True).to(context.device)
     stores = {part.fitter: part for part in waiting.values()}  # the parts of one corpus share a store
     fitters = {fitter: _answered(part, model, context.data.tokenizer, new_tokens) for fitter, part in stores.items()}

@@ -22,7 +22,7 @@ from ..errors import spell
 from ..files import read_json, write_json
 from ..models.modes import forked_rng
 from ..models.quantized import freeze_quantized
-from ..options.verbs import TrainerOptions
+from ..options.training import TrainerOptions
 from .context import Context
 from .precision import Fidelity
 

@@ -36,7 +36,7 @@ from ..models.loading import pad_id
 from ..models.memory import available_memory
 from ..models.modes import forked_rng
 from ..models.quantized import freeze_quantized
-from ..options.verbs import TrainerOptions
+from ..options.training import TrainerOptions
 from .aligned import check_apart, fidelity_of, teacher_fidelity, teacher_for
 from .base import model_shape
 from .context import Context
