@@ -25,7 +25,6 @@ from entrenar.models.loading import (
     check_kind,
     load_config,
     load_model,
-    load_tokenizer,
     model_folder,
     quiet_transformers,
 )
@@ -33,7 +32,7 @@ from .models.memory import empty_model
 from .models.paging import is_paging, is_read_only, own_weights
 from .models.provenance import is_for_card, licence_files
 from .models.surgery import by_stack, stack_depths
-from .models.tokenizer_files import TOKENIZER_FILES, save_tokenizer
+from .models.tokenizer_files import TOKENIZER_FILES, load_and_note, save_tokenizer
 from .models.vocabulary import embedding_rows, keep_tokens, trimmed_config
 from .models.weight_files import check_weights, prefix_length
 from .pruning.schedules import ScheduledPruning
@@ -106,7 +105,7 @@ class _Stored:
     ) -> PreTrainedModel:
         "A fresh copy, in eval mode. With no location, it has shapes and no storage."
         if self.location is None:
-            return empty_model(self.config, self.trust)
+            return empty_model(self.config, self.trust, shared=False)
         model = load_model(self.location, dtype, device, self.trust, mapped)
         if self.kept_tokens and embedding_rows(model.config) != embedding_rows(self.config):
             keep_tokens(model, self.kept_tokens, self.trust)
@@ -221,7 +220,7 @@ class Artifact(_Stored):
         if tokenizer is None and not is_name and not model.name_or_path:
             raise ModelError(f"This {name} was not loaded from anywhere, so it has no tokenizer. Pass tokenizer=.")
         if tokenizer is None or isinstance(tokenizer, str | os.PathLike):
-            tokenizer = load_tokenizer(location_of(tokenizer or name), trust)
+            tokenizer = load_and_note(location_of(tokenizer or name), trust)
         if is_name:
             check_weights(location_of(name))
             return cls(name, location_of(name), config, tokenizer, trust)

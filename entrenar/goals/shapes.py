@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/api/goals/shapes.ipynb #60e7b542
-import copy
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -78,7 +77,7 @@ class Shapes:
     def empty(self, plan: Plan) -> PreTrainedModel:
         "The model of `plan`, without storage."
         if plan not in self._empty:
-            self._empty[plan] = self.cut(empty_model(copy.deepcopy(self.artifact.config), self.artifact.trust), plan)
+            self._empty[plan] = self.cut(empty_model(self.artifact.config, self.artifact.trust, shared=False), plan)
             self._empty[plan].config.dtype = self.artifact.config.dtype
         return self._empty[plan]
 

@@ -14,7 +14,8 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
-from functools import partial
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -233,6 +234,24 @@ def build_model(config: PretrainedConfig, **arguments: Any) -> Any:
     return model
 
 
+@dataclass(frozen=True)
+class _Recipe:
+    settings: tuple[type, type, str]
+    trust: bool
+    config: PretrainedConfig = field(compare=False)
+
+
+@lru_cache(maxsize=64)
+def _build_on_meta(recipe: _Recipe) -> PreTrainedModel:
+    with torch.device("meta"), torch.inference_mode(False):
+        return build_model(copy.deepcopy(recipe.config), trust_remote_code=recipe.trust)
+
+
+def shared_skeleton(config: PretrainedConfig, trust: bool) -> PreTrainedModel:
+    "The model of a config on the meta device, built once for all equal configs. It must not be changed."
+    return _build_on_meta(_Recipe((type(config), auto_class(config), repr(config.to_dict())), trust, config))
+
+
 def _says_tied(config: PretrainedConfig) -> bool:
     return any(getattr(part, "tie_word_embeddings", False) for part in (config, config.get_text_config()))
 
@@ -244,8 +263,8 @@ def _flagged(config: PretrainedConfig, tied: bool) -> PretrainedConfig:
 
 def _ties(config: PretrainedConfig, trust: bool) -> tuple[str, list[str], set[str]]:
     "In a stock model: the head's key, the keys that its tensor may also be stored under, and the other tied keys."
-    with torch.device("meta"):
-        model = auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust)
+    vars(stock := copy.copy(config)).pop("separate_head", None)
+    model = shared_skeleton(stock, trust)
     named, layer = dict(model.named_parameters(remove_duplicate=False)), model.get_output_embeddings()
     head = next((f"{name}.weight" for name, module in model.named_modules() if module is layer), "")
     same = [key for key, tensor in named.items() if tensor is named.get(head) and key != head]
@@ -272,12 +291,9 @@ def _from_mapped_files(
     if not (files := stored_files(folder)) or (folder / "adapter_config.json").exists():
         return auto_class(config).from_pretrained(name, trust_remote_code=trust_remote_code, **arguments)
     state = {key: tensor for file in files for key, tensor in mapped_tensors(file)}
-    with torch.device("meta"):
-        kind = type(auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code))
-    with (
-        paging_new_weights(),
-        patch_environment(HF_DEACTIVATE_ASYNC_LOAD=1),
-    ):  # or threads convert all before one is paged
+    kind = type(shared_skeleton(config, trust_remote_code))
+    # Loading in threads would convert every tensor before the first is paged.
+    with paging_new_weights(), patch_environment(HF_DEACTIVATE_ASYNC_LOAD=1):
         model, info = kind.from_pretrained(None, config=config, state_dict=state, **arguments)
     model.name_or_path = model.config.name_or_path = name
     if model.can_generate() and (folder / "generation_config.json").exists():

@@ -7,20 +7,22 @@ __all__ = ['MemoryEstimate', 'empty_model', 'ModelShape', 'inference_memory', 't
            'available_memory']
 
 # %% ../../nbs/api/models/memory.ipynb #be3235a7
+import copy
 from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import psutil
 import torch
 from torch import nn
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import ConfigError
 from .adapters import Full, LoRA, Method, QLoRA
 from .anatomy import block_stacks
-from .loading import build_model, explained
+from .loading import build_model, explained, shared_skeleton
 
 # %% ../../nbs/api/models/memory.ipynb #e6a65b00
 @dataclass
@@ -41,12 +43,19 @@ class MemoryEstimate:
         return self.total() <= available
 
 # %% ../../nbs/api/models/memory.ipynb #b26d7f8d
-def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
+def empty_model(
+    config: PretrainedConfig,
+    trust_remote_code: bool = False,
+    shared: bool = True,  # False gives a model of your own, with a copy of the config, which you may change
+) -> PreTrainedModel:
     "The model of a config, without storage."
-    with torch.device("meta"), explained(config.name_or_path or config.model_type):
-        return build_model(config, trust_remote_code=trust_remote_code)
+    with explained(config.name_or_path or config.model_type):
+        if shared:
+            return shared_skeleton(config, trust_remote_code)
+        with torch.device("meta"):
+            return build_model(copy.deepcopy(config), trust_remote_code=trust_remote_code)
 
-
+# %% ../../nbs/api/models/memory.ipynb #7743951b
 @dataclass
 class ModelShape:
     "What the estimates need to know of a model."

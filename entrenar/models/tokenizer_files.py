@@ -8,8 +8,11 @@ __all__ = []
 # %% ../../nbs/api/models/tokenizer_files.ipynb #dbe3c3de
 import json
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 from tokenizers import Tokenizer
@@ -61,40 +64,79 @@ def copy_tokenizer(source: str | Path, folder: Path) -> None:
             (folder / place).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, folder / place)
 
+# %% ../../nbs/api/models/tokenizer_files.ipynb #48414ee5
+class _State(NamedTuple):
+    rule: object  # by which it cuts text
+    digest: int  # of that and all the rest
+
+
+def _rule(backend: Tokenizer) -> object:
+    return None if backend.pre_tokenizer is None else backend.pre_tokenizer.__getstate__()
+
+
+def _state(tokenizer: PreTrainedTokenizerBase) -> _State:
+    names = ("chat_template", "special_tokens_map", "padding_side", "truncation_side", "model_max_length")
+    settings = repr([getattr(tokenizer, name) for name in names])
+    if not tokenizer.is_fast:
+        return _State(None, hash((frozenset(tokenizer.get_vocab().items()), settings)))
+    _, _, core = tokenizer.backend_tokenizer.to_str().partition('"added_tokens"')  # each call sets what comes before
+    return _State(_rule(tokenizer.backend_tokenizer), hash((core, settings)))
+
+
+def _local_file(source: str, name: str) -> Path:
+    "A file in a folder, or in the Hub's cache. It may not exist."
+    with suppress(ValueError):  # it is no Hub name
+        if not Path(source).exists():
+            return Path(str(try_to_load_from_cache(source, name)))
+    return Path(source, name)
+
+
+def _origin(tokenizer: PreTrainedTokenizerBase) -> tuple[object, ...]:
+    config = _local_file(source := tokenizer.name_or_path, "config.json")  # on the Hub, its path names the commit
+    files = sorted(_files(source, ["config.json", *TOKENIZER_FILES]).values()) if Path(source).is_dir() else []
+    return (
+        type(tokenizer),
+        source,
+        config.absolute(),
+        *((s.st_ino, s.st_size, s.st_mtime_ns) for s in map(Path.stat, files)),
+    )
+
+
+_AS_LOADED: dict[tuple[object, ...], _State] = {}
+
+
+def load_and_note(name: str | Path, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+    "`load_tokenizer`, for a tokenizer that may be saved or exported later."
+    if not isinstance(tokenizer := load_tokenizer(name, trust_remote_code), ImageTokenizer):
+        _AS_LOADED[_origin(tokenizer)] = _state(tokenizer)
+    return tokenizer
+
+
+def _state_on_disk(tokenizer: PreTrainedTokenizerBase, load: Callable[[str], PreTrainedTokenizerBase]) -> _State:
+    with quiet_transformers():
+        return _AS_LOADED.get(_origin(tokenizer)) or _state(load(tokenizer.name_or_path))
+
 # %% ../../nbs/api/models/tokenizer_files.ipynb #d4000e96
 def as_published(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
     "A copy of the tokenizer's backend that cuts text as its own `tokenizer.json` says."
-
-    def rule(backend: Tokenizer) -> object:
-        return json.loads(backend.to_str())["pre_tokenizer"]
-
-    backend, name = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str()), tokenizer.name_or_path
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     backend.no_padding()
     backend.no_truncation()
-    file = Path(name, "tokenizer.json")
-    if not Path(name).exists():
-        with suppress(ValueError):  # it is no Hub name
-            file = Path(str(try_to_load_from_cache(name, "tokenizer.json")))
-    if name and file.is_file() and rule(published := Tokenizer.from_file(str(file))) != rule(backend):
-        with quiet_transformers():
-            if rule(type(tokenizer).from_pretrained(name).backend_tokenizer) == rule(backend):
-                backend.pre_tokenizer, backend.normalizer = published.pre_tokenizer, published.normalizer
+    if tokenizer.name_or_path and (file := _local_file(tokenizer.name_or_path, "tokenizer.json")).is_file():
+        published, rule = Tokenizer.from_file(str(file)), _rule(backend)
+        if _rule(published) != rule and _state_on_disk(tokenizer, type(tokenizer).from_pretrained).rule == rule:
+            backend.pre_tokenizer, backend.normalizer = published.pre_tokenizer, published.normalizer
     return backend
 
 # %% ../../nbs/api/models/tokenizer_files.ipynb #2f1b8ab6
-def _state(tokenizer: PreTrainedTokenizerBase) -> tuple:
-    names = ("chat_template", "special_tokens_map", "padding_side", "truncation_side", "model_max_length")
-    core = as_published(tokenizer).to_str() if tokenizer.is_fast else tokenizer.get_vocab()
-    return core, *(getattr(tokenizer, name) for name in names)
-
-
 def save_tokenizer(tokenizer: PreTrainedTokenizerBase, folder: Path, trust_remote_code: bool = False) -> None:
     "Put `tokenizer` in `folder`, as its own files if it has not changed since it was loaded."
     if isinstance(tokenizer, ImageTokenizer):
         tokenizer.save_pretrained(folder)
         return
     with suppress(ModelError):  # its files are gone
-        if (name := tokenizer.name_or_path) and _state(load_tokenizer(name, trust_remote_code)) == _state(tokenizer):
+        load = partial(load_tokenizer, trust_remote_code=trust_remote_code)
+        if (name := tokenizer.name_or_path) and _state_on_disk(tokenizer, load) == _state(tokenizer):
             copy_tokenizer(name, folder)
             return
     tokenizer.save_pretrained(folder)

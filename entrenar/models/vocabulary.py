@@ -89,7 +89,7 @@ def _tensors(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 def keep_tokens(model: PreTrainedModel, kept: Sequence[int], trust_remote_code: bool = False) -> None:
     "Cut `model`, in place, down to the tokens `kept`."
     rows, config = embedding_rows(model.config), trimmed_config(model.config, kept)
-    before, after = (empty_model(copy.deepcopy(version), trust_remote_code) for version in (model.config, config))
+    before, after = (empty_model(version, trust_remote_code, shared=False) for version in (model.config, config))
     index, ours = torch.tensor([old for old in kept if old < rows]), dict(_tensors(model))
     for (name, old), (_, new) in zip(_tensors(before), _tensors(after), strict=True):
         for dim, sizes in enumerate(zip(old.shape, new.shape, strict=True)):
