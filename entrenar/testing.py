@@ -71,7 +71,7 @@ def tiny_model(
     config = AutoConfig.for_model(family, **{**ids, **_SIZES.get(family, _GROUPED), **overrides})
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return getattr(transformers, TASKS[task].auto_class).from_config(config).eval()
+        return getattr(transformers, TASKS[task].loading.auto_class).from_config(config).eval()
 
 # %% ../nbs/api/testing.ipynb #21243f92
 _CHAT_TEMPLATE = (

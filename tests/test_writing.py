@@ -20,8 +20,8 @@ from entrenar.data.corpus import load_corpus
 from entrenar.errors import ConfigError, DataError, ModelError, StorageError
 from entrenar.generation.authors import more_openings, openings
 from entrenar.generation.batched import BatchedGenerator
+from entrenar.models.loading import context_length
 from entrenar.steps import Distill
-from entrenar.tasks.base import task_for
 from entrenar.testing import save_tiny, tiny_chat_model
 
 SIZES = {"samples": 2, "seq_len": 96, "max_windows": 2, "device": "cpu", "method": "wanda", "write_tokens": 1000}
@@ -158,7 +158,7 @@ def test_evaluate_has_the_original_write_and_plain_text_serves_where_templates_d
 def test_calibration_reads_short_chats_whole():
     model, tokenizer = tiny_chat_model()
     chats = [[{"role": "user", "content": "?" * n}, {"role": "assistant", "content": "Yes."}] for n in range(1, 30)]
-    batches = task_for(model).calibration_batches(load_corpus(chats, tokenizer), 8, 32, 0, True)
+    batches = load_corpus(chats, tokenizer).calibration_batches(8, 32, 0, True, 0, context_length(model.config))
     rows = [
         ids[real.bool()].tolist()
         for one in batches

@@ -7,7 +7,7 @@ __all__ = ['Corpus', 'Reader', 'load_corpus']
 
 # %% ../../nbs/api/data/corpus.ipynb #bc1add68
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, Protocol
@@ -197,6 +197,27 @@ class Reader:
     layout: DataLayout = DataLayout()
     encoder: Callable[[RecordReader, Any], DocumentEncoder] = DocumentEncoder
     fitter: type[Fitter] = Fitter
+    usual_length: int | None = None  # the tokens that its users give the model, if less than it has room for
+    probe_tokens: int = 512  # the fewest on which pruning can tell two candidates apart
+    held_out_tokens: int = 8192  # the most that a run sets aside for its report
+
+    @property
+    def label_names(self) -> Sequence[str]:
+        "The model's classes, in the order of its outputs, if it has any."
+        return self.layout.label_names or ()
+
+    def record_keys(self, examples: Dataset) -> Iterable[Hashable]:
+        "A key for each example. Those that are scored together share one, so an interval resamples them together."
+        return range(len(examples))
+
+    def prose_records(self, question: str, sentences: list[str], in_pairs: bool) -> list[dict[str, Any]]:
+        "Records from one passage of the built-in prose. `in_pairs` says that the user's texts come in pairs."
+        if not self.layout.whole_texts:
+            return [{"text": " ".join(sentences)}]
+        if not in_pairs:
+            return [{"text": sentence} for sentence in sentences]
+        pairs = zip(sentences[::2], sentences[1::2], strict=False)
+        return [{"text": text, "text_pair": b} for a, b in pairs for text in (a, f"{a} {b}")]
 
     def read(
         self,

@@ -99,7 +99,7 @@ class Learner(nn.Module):
 
     def ask(self, teacher: Teacher, item: Item) -> list[TeacherOutput]:
         "What this loss needs of the teacher. That is nothing, when only the labels count."
-        is_wide = self.problem_type and len(self.reader.model_task.label_names or ()) > 1
+        is_wide = self.problem_type and len(self.reader.model_task.reader.label_names) > 1
         if is_wide and isinstance(self.config.distillation_loss, DistillationLoss) and (item.targets != IGNORE).any():
             raise DataError(
                 f"A {self.problem_type} head with several outputs learns from its teacher alone. "

@@ -44,7 +44,7 @@ from ..models.loading import base_of, check_same_tokens, context_length, load_to
 from ..models.modes import forked_rng, fused_activations, recomputing, returning_attention
 from ..models.quantized import dequantizing
 from ..registry import TASKS
-from ..tasks.base import Item, Task, task_for
+from ..tasks.base import Item, Task, real_vocab_size, task_for
 
 # %% ../../nbs/api/distillation/setup.ipynb #0b1f67c4
 _STOCK = (ModuleTeacher, CachedTeacher)  # a user's own module or teacher may not expect bf16 on a CPU
@@ -127,7 +127,7 @@ def _models_of(teacher: Teacher) -> list[nn.Module]:
 
 def _problem_type(models: Sequence[nn.Module]) -> str | None:
     "What the outputs of these classifiers are, unless they are classes to pick one from."
-    configs = [task.config for task in map(task_for, models) if task.label_names]
+    configs = [task.config for task in map(task_for, models) if task.reader.label_names]
     named = [config.problem_type for config in configs if config.problem_type]
     kind = named[0] if named else "regression" if configs and configs[0].num_labels == 1 else None
     return None if kind == "single_label_classification" else kind
@@ -156,13 +156,15 @@ def _check_models(models: Sequence[nn.Module], tokenizer: Any) -> tuple[Any, int
                 f"Pass torch.nn.Sequential({other}) as the {other}, with a DataLoader of (inputs, labels). "
                 "The labels are then not shifted: put each under the output that predicts it."
             )
-        if theirs.auto_class != ours.auto_class:  # one head will do, whatever its config calls the outputs
+        if (
+            theirs.loading.auto_class != ours.loading.auto_class
+        ):  # one head will do, whatever its config calls the outputs
             Task.check_comparable(theirs, ours, ("the teacher", "The student"))
-    if len(counts := {len(task.label_names or ()) for task in tasks}) > 1:
+    if len(counts := {len(task.reader.label_names) for task in tasks}) > 1:
         raise ModelError(f"The student and the teacher have different numbers of classes: {sorted(counts)}.")
     if tokenizer is None and ours.config is not None:
         tokenizer = _shared_tokenizer(base_of(model).name_or_path for model in models)
-    return tokenizer, min(filter(None, (task_for(model, tokenizer).vocab_size for model in models)), default=None)
+    return tokenizer, min(filter(None, (real_vocab_size(task_for(model, tokenizer)) for model in models)), default=None)
 
 # %% ../../nbs/api/distillation/setup.ipynb #81cd34c6
 def _start_worker(config: TrainerConfig, student: nn.Module | None, cleanup: ExitStack) -> Worker:

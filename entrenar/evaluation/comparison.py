@@ -22,7 +22,7 @@ from .prose import prose_examples
 from .quality import Measured, measure_models, over_answers
 from ..models.ranks import ALONE, Ranks
 from ..options.verbs import PipelineOptions
-from ..tasks.base import Answers, Prediction, Task
+from ..tasks.base import Answers, Prediction, Task, figures_from
 
 # %% ../../nbs/api/evaluation/comparison.ipynb #2bb5193a
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def _text_distances(task: Task, ours: Answers, original: Answers) -> dict[str, f
     figures = task.distance_all(ours, original)
     if task.unit == "texts":
         rows = task.distance(*(Prediction(torch.cat(answers.logits)) for answers in (ours, original)))
-        figures |= task.figures({name: row.cpu().double().mean().item() for name, row in rows.items() if len(row)})
+        figures |= figures_from({name: row.cpu().double().mean().item() for name, row in rows.items() if len(row)})
     return figures
 
 # %% ../../nbs/api/evaluation/comparison.ipynb #85b0fb25

@@ -22,7 +22,7 @@ from ..losses.rows import Head
 from ..models.anatomy import HeadView, find_head
 from ..models.loading import base_of
 from ..processor import fast_products
-from ..tasks.base import Item, Task, task_for
+from ..tasks.base import Item, Task, task_for, unwanted_inputs
 
 # %% ../../nbs/api/evaluation/outputs.ipynb #994b356e
 @dataclass
@@ -66,7 +66,7 @@ class OutputReader:
 
     def __init__(self, model: nn.Module, task: Task | None = None) -> None:
         self.model, self.model_task = model, task or task_of_module(model)
-        self.task, self.unwanted = self.model_task.name, self.model_task.unwanted_inputs(base_of(model))
+        self.task, self.unwanted = self.model_task.name, unwanted_inputs(self.model_task, base_of(model))
         self.extra = {"use_cache": False} if self.model_task.generates else {}
         self.head: HeadView | None = None
         if self.model_task.predicts_tokens and hasattr(base_of(model), "get_output_embeddings"):
@@ -85,7 +85,7 @@ class OutputReader:
             raise ModelError(
                 f"{type(self.model).__name__} must return logits {(*item.targets.shape, 'classes')}, not {returned}."
             )
-        view, side = self.head, self.model_task.feature_prefix
+        view, side = self.head, "decoder_" * self.model_task.answers_inputs
         return Outputs(
             values.flatten(0, -2)[item.rows],
             Head(view.layer.weight, view.layer.bias, view.scale, view.softcap) if view else None,

@@ -43,7 +43,9 @@ def prose_examples(
     records = [
         record
         for passage in passages(part)[:count]
-        for record in task.prose_records(passage["question"], re.split(r"(?<=[.?!]) ", passage["text"]), in_pairs)
+        for record in task.reader.prose_records(
+            passage["question"], re.split(r"(?<=[.?!]) ", passage["text"]), in_pairs
+        )
     ]
     with collect_warnings(echo=False):  # such as that it has no labels, which the user can do nothing about
         examples = list(load_corpus(records, tokenizer, task=task).examples(window))

@@ -8,7 +8,6 @@ __all__ = ['measure_models', 'measure_quality']
 # %% ../../nbs/api/evaluation/quality.ipynb #209acf47
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +22,7 @@ from .intervals import Resampled, bootstrap, half_samples, numbered
 from .outputs import OutputReader, Outputs, device_of, task_of_module
 from ..models.loading import pad_id
 from ..models.ranks import ALONE, Ranks
-from ..tasks.base import Answers, Item, Prediction, Task
+from ..tasks.base import Answers, Item, Prediction, Task, figures_from, needs_answers, real_vocab_size
 
 # %% ../../nbs/api/evaluation/quality.ipynb #b3be5f55
 class _Means:
@@ -51,8 +50,8 @@ class _Means:
     def figures(self, task: Task, seed: int | None) -> dict[str, float]:
         means: dict[str, Any] = {} if seed is None else bootstrap(self._of, self.records, seed)
         draws = zip(*(mean.draws.tolist() for mean in means.values() if isinstance(mean, Resampled)), strict=True)
-        each = [task.figures(dict(zip(means, draw, strict=True))) for draw in draws]
-        figures = task.figures(self._of(np.arange(self.records)))
+        each = [figures_from(dict(zip(means, draw, strict=True))) for draw in draws]
+        figures = figures_from(self._of(np.arange(self.records)))
         return {key: Resampled(figures[key], [draw[key] for draw in each]) for key in figures} if each else figures
 
 
@@ -62,6 +61,7 @@ def _by_record(
     "Runs of up to 16 rows within one record, which fit a processor's cache: the record, each model's rows, and their targets."
     for rows in (slice(row, row + 256) for row in range(0, item.count, 256)):
         logits = [output.logits(rows)[:, :vocab_size].to(device) for output in outputs]
+        item.check_targets(min(part.shape[1] for part in logits))
         shared, runs = min(part.shape[1] for part in logits), owners[rows].unique_consecutive(return_counts=True)[1]
         sizes = [min(16, run - start) for run in runs.tolist() for start in range(0, run, 16)]
         columns = (*(part[:, :shared] for part in logits), item.row_targets[rows].to(device), owners[rows])
@@ -90,7 +90,7 @@ def over_answers(
     if seed is None or {len(kept.logits) for kept in answers} != {len(answers[0].examples)}:
         return figures(*answers)
     examples = [list(kept.examples) for kept in answers]
-    records = numbered(starmap(task.record_of, enumerate(examples[0])))
+    records = numbered(task.reader.record_keys(answers[0].examples))
 
     def statistic(chosen: np.ndarray) -> dict[str, float]:
         rows = np.flatnonzero(np.isin(records, chosen)).tolist()
@@ -122,9 +122,9 @@ def measure_models(
     readers = [
         OutputReader(model, task_of_module(model, tokenizer)) for model in (*models, against) if model is not None
     ]
-    vocab_size, keeps = None if tokenizer is None else task.vocab_size, keep_answers or task.keeps_answers
+    vocab_size, keeps = None if tokenizer is None else real_vocab_size(task), keep_answers or needs_answers(task)
     collate = DistillationCollator(pad_id(models[0]), max_length=2**31)
-    records, count = numbered(starmap(task.record_of, enumerate(dataset))), 0
+    records, count = numbered(task.reader.record_keys(dataset)), 0
     means, answers = [_Means(len(set(records))) for _ in readers], [Answers(dataset, [], []) for _ in readers]
     starts, ranks = (ALONE if keeps else ranks).share(range(0, len(dataset), batch_size))
     for start in progress(starts, "evaluating"):
@@ -136,7 +136,7 @@ def measure_models(
         owners = torch.from_numpy(records)[start + item.rows // item.counted[0].numel()]
         for record, predictions, targets in _by_record(outputs, item, owners, vocab_size, device):
             for number, (mean, prediction) in enumerate(zip(means, predictions, strict=True)):
-                mean.add(record, task.score(prediction, targets))
+                mean.add(record, {name: rows[~rows.isnan()] for name, rows in task.score(prediction, targets).items()})
                 if against is not None and number < len(models):
                     mean.add(record, task.distance(prediction, predictions[-1]))
     ranks.add_up(total := torch.tensor(count))

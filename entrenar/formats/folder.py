@@ -155,8 +155,11 @@ class TransformersFolder(Format):
         return load_prefix(artifact.read(stored or dtype), artifact.folder / "adapter")
 
     def usage(self, artifact: Artifact) -> dict[str, str]:
-        library, loader = artifact.task.library or ("transformers", artifact.task.auto_class)
-        call, trust = loader if artifact.task.library else f"{loader}.from_pretrained", ", trust_remote_code=True"
+        library, loader = artifact.task.loading.library or ("transformers", artifact.task.loading.auto_class)
+        call, trust = (
+            loader if artifact.task.loading.library else f"{loader}.from_pretrained",
+            ", trust_remote_code=True",
+        )
         lines = [f"from {library.replace('-', '_')} import {loader}", ""]
         lines.append(f'model = {call}("path/to/this/folder"{trust * hasattr(artifact.config, "auto_map")})')
         if artifact.prefix_length:

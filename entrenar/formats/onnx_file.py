@@ -27,6 +27,7 @@ from ..models.loading import context_length
 from ..models.memory import ModelShape, empty_model
 from ..quantization.dynamic import worth_rounding
 from ..scratch import Scratch
+from ..tasks.base import unwanted_inputs
 
 # %% ../../nbs/api/formats/onnx_file.ipynb #a0b67a1d
 def _fresh(artifact: Artifact) -> PreTrainedModel:
@@ -69,12 +70,16 @@ class ONNX(RunsInOnnxRuntime):
         if not task.reads_text:
             example, arguments = 'Image.new("RGB", (224, 224))', ""
             return {"python": _USAGE.format(imports="from PIL import Image\n", example=example, arguments=arguments)}
-        limits = [context_length(artifact.config), tokenizer.model_max_length, task.library and task.usual_length]
+        limits = [
+            context_length(artifact.config),
+            tokenizer.model_max_length,
+            task.loading.library and task.reader.usual_length,
+        ]
         longest = min([limit for limit in limits if limit and limit < 10**9], default=None)
         arguments = "padding=True, " + f"truncation=True, max_length={longest}, " * bool(longest)
-        example = '("Your query.", "Your text.")' if task.pipeline_tag in _PAIRS else '"Your text."'
+        example = '("Your query.", "Your text.")' if task.loading.pipeline_tag in _PAIRS else '"Your text."'
         code = _USAGE.format(imports="", example=example, arguments=arguments)
-        return {"python": code + _POOLING * (task.pipeline_tag == "sentence-similarity")}
+        return {"python": code + _POOLING * (task.loading.pipeline_tag == "sentence-similarity")}
 
     def check(self, artifact: Artifact, type: str) -> None:
         super().check(artifact, type)
@@ -133,7 +138,7 @@ class ONNX(RunsInOnnxRuntime):
         self, before: Artifact, theirs: Dataset, after: Artifact, ours: Dataset, device: torch.device
     ) -> dict[str, dict[str, Any]]:
         groups, original = serving_groups(ours.lengths[: len(theirs)]), before.read(torch.float32).cpu()
-        batches = batch_inputs(theirs, groups, before.task, before.task.unwanted_inputs(original))
+        batches = batch_inputs(theirs, groups, before.task, unwanted_inputs(before.task, original))
         work = {
             ("after", "examples_per_second"): (self.load(after), batch_inputs(ours, groups, after.task)),
             ("before", "torch_examples_per_second"): (original, batches),

@@ -104,7 +104,7 @@ def _remove_notes(message: Any) -> None:
 
 
 def _tensors(model: nn.Module, task: Task, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    spare = [f"{name}_output" for name in task.spare_modules]  # such a module may never have been trained
+    spare = [f"{name}_output" for name in task.loading.spare_modules]  # such a module may never have been trained
     return {name: value for name, value in model(**inputs).items() if isinstance(value, Tensor) and name not in spare}
 
 

@@ -182,7 +182,9 @@ def _describe(model: PreTrainedModel, packed: Collection[str], scheme: Any, fold
     # sentence-transformers calls `forward` itself, and so passes by the hook that unpacks the weights on first use.
     # Its CrossEncoder takes any classifier of text. `generate` does the same when it runs an encoder.
     task = task_for(model)
-    is_passed_by = task.library or task.pipeline_tag == "text-classification" or model.config.is_encoder_decoder
+    is_passed_by = (
+        task.loading.library or task.loading.pipeline_tag == "text-classification" or model.config.is_encoder_decoder
+    )
     if packing_fault(model, [name for name in linear if name in packed]) or is_passed_by:
         content = json.loads((folder / "config.json").read_bytes())
         content["quantization_config"]["dequantize"] = True

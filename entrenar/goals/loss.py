@@ -28,7 +28,7 @@ from ..tasks.base import Task
 
 # %% ../../nbs/api/goals/loss.ipynb #28110669
 def _leading(task: type[Task], figures: Mapping[str, Any]) -> str:
-    return next(key for key in ("metric", *task.metrics, *task.limits, *task.distances) if key in figures)
+    return next(key for key in ("metric", *task.metrics, *task.grading.limits, *task.distances) if key in figures)
 
 
 def _lost(before: Mapping[str, Any], after: Mapping[str, Any], key: str, sign: int) -> float:
@@ -44,7 +44,7 @@ def _lost(before: Mapping[str, Any], after: Mapping[str, Any], key: str, sign: i
 def relative_loss(task: type[Task], before: Mapping[str, Any], after: Mapping[str, Any]) -> tuple[str, float]:
     "The key of the figure that counts, and the share of it that was lost. One that is not a number loses all."
     lead = _leading(task, after)
-    sign = 1 if lead in task.lower_is_better else -1
+    sign = 1 if lead in task.grading.lower_is_better else -1
     losses = {key: _lost(before, after, key, sign) for key in (lead, f"prose_{lead}") if key in after}
     return max(losses.items(), key=lambda pair: pair[1])
 
@@ -53,7 +53,7 @@ def check_baseline(task: Task, before: Mapping[str, Any], name: str) -> None:
     "Refuse to limit the loss of the model called `name`, if its figures `before` leave nothing to lose."
     if (key := next((key for key in ("metric", *task.metrics) if key in before), None)) is None:
         return
-    score, labels, limit = math.nan if before[key] is None else before[key], task.label_names, spell("max_loss")
+    score, labels, limit = math.nan if before[key] is None else before[key], task.reader.label_names, spell("max_loss")
     if key == "metric":
         if not (score and math.isfinite(score)):
             raise GoalError(f"{limit} is a share of the original's score, and `metric` gives {name} {score:g}.")

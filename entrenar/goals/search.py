@@ -113,7 +113,7 @@ class Search(Step):
                 f"A goal runs in one process. Start it without a launcher, or give {spell('keep')} alone."
             )
         if self.settings.max_loss:  # a small loss shows only on much data
-            context = context.with_validation(0.1, 2 * context.original.task.held_out_tokens)
+            context = context.with_validation(0.1, 2 * context.original.task.reader.held_out_tokens)
         if self.settings.time and not context.options.max_windows:
             context = replace(context, options=replace(context.options, max_windows=_windows_in(self.limit, context)))
         context = context.with_validation()
@@ -162,7 +162,7 @@ def _windows_in(seconds: float, context: Context) -> int | None:
     token_seconds = current_clock().seconds(Cost(flops=pass_flops(model_shape(context.original), 1)), context)
     with collect_warnings(echo=False):
         lengths = context.data.held_out.examples(context.window).lengths
-    if (tokens := max(0.1 * seconds / (5 * token_seconds), 1024)) < min(sum(lengths), 4 * task.held_out_tokens):
+    if (tokens := max(0.1 * seconds / (5 * token_seconds), 1024)) < min(sum(lengths), 4 * task.reader.held_out_tokens):
         most.append(math.ceil(tokens * len(lengths) / sum(lengths)))
     if task.continues_text and 80_000 * token_seconds > seconds / 3:
         most.append(4)  # and so fewer, shorter answers

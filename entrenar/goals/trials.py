@@ -35,7 +35,7 @@ def trials_cost(predict: Predictor, candidates: Sequence[Candidate], samples: in
     likely = min((candidate for candidate in candidates if candidate.meets), key=lambda candidate: candidate.damage)
     if likely.keep == 1 and artifact.task.continues_text and not options.max_loss:
         plans = set()  # the trial of its types will most likely rule them out
-    tokens, probe = samples * options.calibration_seq_len, artifact.task.probe_tokens
+    tokens, probe = samples * options.calibration_seq_len, artifact.task.reader.probe_tokens
     dropped = shape.layers - min((plan.depth for plan in plans), default=shape.layers)
     passes = 3 * 2048 + len(plans) * max(tokens / 8, probe) + bool(dropped) * probe * (shape.layers / 2 + 2 * dropped)
     flops = pass_flops(shape, passes) + 2.8 * 2 * tokens * shape.linear_weights * bool(plans)
@@ -45,7 +45,7 @@ def trials_cost(predict: Predictor, candidates: Sequence[Candidate], samples: in
 def trial_samples(predict: Predictor, candidates: Sequence[Candidate], context: Context, seconds: float) -> int:
     "How many sequences the trials read, if they have `seconds`. A quarter of those is the probe."
     options, clock = predict.options, current_clock()
-    needed = math.ceil(4 * context.original.task.probe_tokens / options.calibration_seq_len)
+    needed = math.ceil(4 * context.original.task.reader.probe_tokens / options.calibration_seq_len)
     sizes = [max(needed, min(size, options.calibration_samples)) for size in (48, 32, 24, 16)]
     affordable = (size for size in sizes if clock.seconds(trials_cost(predict, candidates, size), context) < seconds)
     return next(affordable, min(12, sizes[-1]))

@@ -91,7 +91,7 @@ def attach(
     import peft  # slow to import, and full training does without it
 
     if isinstance(method, PrefixTuning):
-        kind = TASKS[task_of(model)].peft_task_type if hasattr(model, "config") else None
+        kind = TASKS[task_of(model)].loading.peft_task_type if hasattr(model, "config") else None
         if kind is None:
             raise ModelError(f"Prefix tuning needs a model that generates, not {type(model).__name__}. Use LoRA.")
         config = peft.PrefixTuningConfig(task_type=kind, num_virtual_tokens=method.prefix_length)

@@ -152,7 +152,7 @@ def task_of(source: PretrainedConfig | PreTrainedModel) -> str:
 
 def auto_class(config: PretrainedConfig) -> Any:
     "The stock transformers class that loads a model with this config."
-    return getattr(transformers, TASKS[task_of(config)].auto_class)
+    return getattr(transformers, TASKS[task_of(config)].loading.auto_class)
 
 
 def context_length(config: PretrainedConfig) -> int | None:
@@ -330,7 +330,7 @@ def load_model(
             trust_remote_code=trust_remote_code,
             **extra,
         )
-    spare = {key for key in info["missing_keys"] if key.split(".")[0] in TASKS[task_of(config)].spare_modules}
+    spare = {key for key in info["missing_keys"] if key.split(".")[0] in TASKS[task_of(config)].loading.spare_modules}
     for key in spare:
         model.get_parameter(key).data.zero_()
     if missing := sorted(set(info["missing_keys"]) - spare):

@@ -66,7 +66,7 @@ MOST_TOKENS = 65_536
 
 def tokens_to_write(steps: Sequence[Step], context: Context, to_learn: bool = True, prompts: int = 0) -> int:
     "`write_tokens`; or by default what `steps` will read, to learn on or else to measure on."
-    options, held_out = context.options, context.original.task.held_out_tokens
+    options, held_out = context.options, context.original.task.reader.held_out_tokens
     if to_learn:
         read = 4096.0
         for step in (step for step in steps if step.traits.learns and read < math.inf):

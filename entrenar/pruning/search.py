@@ -19,7 +19,7 @@ from ..errors import ModelError
 from ..models.placement import outside_blocks, working_on
 from .axes.base import Axis, Fit, applied
 from .plans import Plan
-from ..tasks.base import Task, real_rows, task_for
+from ..tasks.base import Task, divergence, real_rows, task_for
 
 # %% ../../nbs/api/pruning/search.ipynb #c1bdfc63
 def split_calls(
@@ -42,7 +42,7 @@ def split_calls(
 def can_judge_blocks(task: Task, calls: Sequence[Call]) -> bool:
     "Whether a probe, which is a quarter of `calls`, can show what a lost block costs. A label is one prediction a text."
     has_texts = not task.reader.layout.reads_labels or sum(len(call.ids) for call in calls) >= 512
-    return has_texts and sum(call.ids.numel() for call in calls) >= 3 * task.probe_tokens
+    return has_texts and sum(call.ids.numel() for call in calls) >= 3 * task.reader.probe_tokens
 
 
 class Probe:
@@ -66,7 +66,7 @@ class Probe:
                 expected = self._rows(call, original)
                 for number, states in enumerate(candidates):
                     with applied(*(endings[number] if endings else ())):  # what it changes after the last block
-                        totals[number] += self.task.divergence(self._rows(call, states[call]), expected)
+                        totals[number] += divergence(self.task, self._rows(call, states[call]), expected)
                 count += len(expected)
         self.recording.ranks.add_up(totals, count)
         return (totals.nan_to_num(1e30) / int(count)).tolist()

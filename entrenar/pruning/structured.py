@@ -60,7 +60,10 @@ class PlanSearch:
     def __init__(self, model: PreTrainedModel, batches: Iterable[Any], device: Device, ranks: Ranks) -> None:
         self.model, self.shape, self.calls, self.ranks = model, shape_of(model), calls_of(model, batches), ranks
         self.recording, self.axes = recorded(model, self.calls[:1], device), dict[str, Axis]()
-        self.tokens, self.probe_tokens = sum(call.ids.numel() for call in self.calls), task_for(model).probe_tokens
+        self.tokens, self.probe_tokens = (
+            sum(call.ids.numel() for call in self.calls),
+            task_for(model).reader.probe_tokens,
+        )
 
     def prepare(self, plans: Sequence[Plan]) -> None:
         "Make ready the axes that `plans` need."

@@ -19,7 +19,7 @@ from ..console import progress
 from ..errors import NumericalError
 from ..evaluation.outputs import device_of
 from ..models.anatomy import LinearView
-from ..tasks.base import Item, Task, real_rows
+from ..tasks.base import Item, Task, divergence, real_rows, unwanted_inputs
 
 # %% ../../nbs/api/quantization/dynamic.ipynb #86ab99eb
 def rounded_weight(weight: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ class Int8Trial:
             self.expected = [self._rows(item) for item in progress(self.items, "Running in float")]
 
     def _rows(self, item: Item) -> Tensor:
-        unwanted = self.task.unwanted_inputs(self.model)
+        unwanted = unwanted_inputs(self.task, self.model)
         inputs = {name: value for name, value in item.inputs.items() if name not in unwanted}
         rows = real_rows(self.task.read_output(self.model(**inputs), inputs), item.real)
         return rows[:: 1 + rows.numel() // 2**21].clone()  # a head may be as wide as the vocabulary
@@ -86,10 +86,10 @@ class Int8Trial:
         total, parts, count = 0.0, torch.zeros_like(gains), sum(map(len, self.expected))
         with _rounding(layers, gains), torch.set_grad_enabled(blame):
             for item, expected in zip(progress(self.items, "Trying int8"), self.expected, strict=True):
-                divergence = self.task.divergence(self._rows(item), expected) / count
-                total += divergence.item()
-                if divergence.requires_grad:
-                    parts += torch.autograd.grad(divergence, gains, materialize_grads=True)[0] / 2
+                kl = divergence(self.task, self._rows(item), expected) / count
+                total += kl.item()
+                if kl.requires_grad:
+                    parts += torch.autograd.grad(kl, gains, materialize_grads=True)[0] / 2
         if not parts.sum().add(total).isfinite():
             raise NumericalError("The model gives NaN or infinity on the calibration data. Check its weights.")
         return max(total, 0.0), {layer.name: part for layer, part in zip(layers, parts.tolist(), strict=True)}

@@ -163,7 +163,7 @@ def _read_for(model: str | Path, source: Any, options: DataOptions) -> dict[str,
     task = task_for(getattr(model, "config", None) or load_config(name))
     tokenizer = task.tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
     if not task.reads_text:
-        return _describe_images(task.reader.read(source, tokenizer, options), task.label_names or []) | {
+        return _describe_images(task.reader.read(source, tokenizer, options), list(task.reader.label_names)) | {
             "model": str(model)
         }
     if task.continues_text and (report := _as_prompts(source, options)):

@@ -152,7 +152,7 @@ def plot_frontier(report: Report, ax: Axes | None = None, against: str = "bytes"
 def plot_runs(reports: Mapping[str, Report], ax: Axes | None = None) -> Axes:
     "The leading figure that all the named `reports` have, against their size."
     first, results = next(iter(reports.values())), {name: one["after"] for name, one in reports.items()}
-    leading = ("chat_kl", *task_in(first).limits, *task_in(first).distances, *task_in(first).metrics)
+    leading = ("chat_kl", *task_in(first).grading.limits, *task_in(first).distances, *task_in(first).metrics)
     key = next((key for key in leading if all(is_number(one.get(key)) for one in results.values())), None)
     if key is None:
         raise NothingToPlot("These runs have no measure of quality in common, so there is a table but no figure.")

@@ -176,7 +176,7 @@ def report_html(report: Report) -> str:
     "The whole report as one self-contained page."
     task, summary = task_in(report), summarize(report)
     readings = [
-        task.distances.keys() & report.get("after", {}) and task.explanation,
+        task.distances.keys() & report.get("after", {}) and task.grading.explanation,
         summary.level and limits_text(report),
     ]
     sections = {name: report.get(name) or {} for name in _SECTIONS} | other_findings(report)
@@ -211,8 +211,8 @@ def model_card(report: Report, artifact: Artifact) -> str:
     format, task = FORMATS[report.get("export", {}).get("format", "transformers")], artifact.task
     front = {
         "format_version": 1,
-        "library_name": format.library or (task.library or ["transformers"])[0],
-        "pipeline_tag": task.pipeline_tag,
+        "library_name": format.library or (task.loading.library or ["transformers"])[0],
+        "pipeline_tag": task.loading.pipeline_tag,
         **report.get("provenance", {}),
         "tags": list(dict.fromkeys(["entrenar", *report.get("provenance", {}).get("tags", ()), *_tags(report)])),
     }

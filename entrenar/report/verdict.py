@@ -41,7 +41,9 @@ def _broken(report: Report, key: str) -> int:
 def _grades(report: Report) -> Iterator[_Grade]:
     "Each figure that counts, the leading one first."
     task, after, before, known = task_in(report), report["after"], report["before"], quantities(report)
-    for key, name in [(prefix + name, name) for prefix in _TEXTS for name in task.limits if prefix + name in after]:
+    for key, name in [
+        (prefix + name, name) for prefix in _TEXTS for name in task.grading.limits if prefix + name in after
+    ]:
         label, show = known.get(key, (key, str))
         value = show(after[key]) if is_number(after[key]) else "not finite"
         ends = f" ({' to '.join(map(show, bounds))})" if (bounds := interval_in(report, "after", key)) else ""
@@ -49,12 +51,12 @@ def _grades(report: Report) -> Iterator[_Grade]:
             label.replace(" from original", "").replace(", on", " on").replace("original", f"the {_original(report)}")
         )
         words = f"{label} is {value}{ends}"
-        yield _Grade(_level(after[key], *task.limits[name]), key, words)
+        yield _Grade(_level(after[key], *task.grading.limits[name]), key, words)
     for key in (f"{prefix}perplexity" for prefix in _TEXTS):
-        if "kl" in task.limits and is_number(before.get(key)) and key in after:
+        if "kl" in task.grading.limits and is_number(before.get(key)) and key in after:
             ratio = after[key] / before[key] if is_number(after[key]) else math.inf
             words = f"{known[key][0].replace(', on', ' on')} is {ratio:,.2f} times the {_original(report)}'s"
-            yield _Grade(_level(math.log(ratio), *task.limits["kl"]), key, words)
+            yield _Grade(_level(math.log(ratio), *task.grading.limits["kl"]), key, words)
     if "broken_answers" in before and not within_noise(report, "broken_answers"):
         ours, theirs, count = _broken(report, "after"), _broken(report, "before"), len(report["answers"]["prompts"])
         if level := _level((ours - theirs) / count, *_BROKEN):
@@ -119,13 +121,13 @@ def judge(report: Report) -> dict[str, Any]:
 def limits_text(report: Report) -> str:
     "The limits behind the verdict on `report`."
     task, known, after, parts = task_in(report), quantities(report), report.get("after") or {}, []
-    for key, (close, damaged) in task.limits.items():
+    for key, (close, damaged) in task.grading.limits.items():
         if any(prefix + key in after for prefix in _TEXTS):
             show, way = "{:.0%}".format if key in task.shares else str, "up" if damaged > close else "down"
             label = task.distances.get(key) or known[key][0]
             parts.append(f"{label} is close {way} to {show(close)}, and damaged beyond {show(damaged)}")
-    if "kl" in task.limits and any(f"{prefix}perplexity" in after for prefix in _TEXTS):
-        close, damaged = map(math.exp, task.limits["kl"])
+    if "kl" in task.grading.limits and any(f"{prefix}perplexity" in after for prefix in _TEXTS):
+        close, damaged = map(math.exp, task.grading.limits["kl"])
         parts.append(f"perplexity is close up to {close:.2f} times the original's, and damaged beyond {damaged:.2f}")
     if "broken_answers" in after:
         parts.append(

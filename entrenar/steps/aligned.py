@@ -25,6 +25,7 @@ from ..evaluation.intervals import bootstrap, derived
 from ..options.verbs import TrainerOptions
 from .context import Context
 from .precision import Fidelity
+from ..tasks.base import real_vocab_size
 
 # %% ../../nbs/api/steps/aligned.ipynb #1e962fa6
 def reads_apart(context: Context) -> bool:
@@ -86,7 +87,7 @@ def teacher_fidelity(fidelity: Fidelity, context: Context) -> Fidelity:
     examples = [context.translator(example)[0] for example in fidelity.train.shuffle().take(8)]
     translated.task, translated.vocab_size, translated.train = (
         task,
-        task.vocab_size,
+        real_vocab_size(task),
         Dataset("", list(filter(len, examples))),
     )
     return translated

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..artifact import Artifact
 from ..data.collator import Batch
-from ..models.loading import context_length
+from ..models.loading import context_length, pad_id
 from ..models.memory import paged_memory
 from ..options.schema import option
 from ..options.verbs import CalibrationOptions
@@ -42,7 +42,8 @@ class Calibrated(Step, CalibrationOptions):
     def batches(self, artifact: Artifact, context: Context) -> list[Batch]:
         "The calibration data."
         samples, length, seed = self.calibration_samples, self._length(artifact, context), context.options.seed
-        return artifact.task.calibration_batches(context.data.train, samples, length, seed, self._spreads(context))
+        padding, longest = pad_id(artifact.task), context_length(artifact.config)
+        return context.data.train.calibration_batches(samples, length, seed, self._spreads(context), padding, longest)
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
         shape, tokens = model_shape(artifact), self.calibration_samples * self._length(artifact, context)

@@ -35,6 +35,7 @@ from ..models.memory import ModelShape, empty_model, inference_memory, training_
 from ..models.ranks import ALONE, Ranks
 from ..options.data import DataOptions
 from ..options.verbs import PipelineOptions
+from ..tasks.base import reads_segments
 
 # %% ../../nbs/api/steps/context.ipynb #762bc829
 def check_comparable(first: Artifact, *others: Artifact) -> Artifact:
@@ -48,7 +49,7 @@ def check_comparable(first: Artifact, *others: Artifact) -> Artifact:
         return first
     for other in others:
         check_same_tokens(other.tokenizer, first.tokenizer, (other.name, first.name))
-    return min((first, *others), key=lambda model: (len(model.tokenizer), not model.task.reads_segments))
+    return min((first, *others), key=lambda model: (len(model.tokenizer), not reads_segments(model.task)))
 
 # %% ../../nbs/api/steps/context.ipynb #c4c23b1d
 def window_length(seq_len: int | None, *sources: Artifact, reserved: int = 0) -> int:
@@ -61,7 +62,7 @@ def window_length(seq_len: int | None, *sources: Artifact, reserved: int = 0) ->
                 f"seq_len is {seq_len or 'at least 2'}, but {name} has room for {max(limit, 0)} tokens. "
                 f"Lower {spell('seq_len')}."
             )
-    return seq_len or min([512, *limits.values(), *filter(None, (model.task.usual_length for model in sources))])
+    return seq_len or min([512, *limits.values(), *filter(None, (model.task.reader.usual_length for model in sources))])
 
 # %% ../../nbs/api/steps/context.ipynb #ff5f4e50
 class WrittenFile(str):
@@ -128,7 +129,7 @@ class Splits:
                 log.warning(f"All of {train.name} is in {spell('eval_data')} too, so a part of it is held out instead.")
                 given = (data, None)
         if learns and given[1] is None:
-            train, held_out = train.split(0.1, reader.task.held_out_tokens, options.seed, options.seq_len or 0)
+            train, held_out = train.split(0.1, reader.task.reader.held_out_tokens, options.seed, options.seq_len or 0)
         is_default = data is None or is_builtin(data)
         return cls(
             reader.tokenizer,
@@ -137,7 +138,7 @@ class Splits:
             held_out,
             is_builtin=is_default,
             given=given,
-            measured_tokens=4 * reader.task.held_out_tokens,
+            measured_tokens=4 * reader.task.reader.held_out_tokens,
             stored_verb=stored_verb,
         )
 
@@ -275,7 +276,7 @@ def with_fitting_window(context: Context, trains: bool) -> Context:
     if options.seq_len or splits.stored_verb or not context.original.task.reads_text:
         return context
     limits = [limit - model.prefix_length for model in context.models if (limit := context_length(model.config))]
-    limits += filter(None, (model.task.usual_length for model in context.models))
+    limits += filter(None, (model.task.reader.usual_length for model in context.models))
     longest = min([max(splits.train.longest, splits.held_out.longest), *limits])
     if longest <= context.window:
         return context

@@ -44,7 +44,7 @@ from .context import Context
 from .scores import check_scores, scores
 from .verification import try_model
 from .vocabulary import has_only_trimmed, on_trimmed_data
-from ..tasks.base import Task
+from ..tasks.base import Task, reads_segments
 
 # %% ../../nbs/api/steps/evaluate.ipynb #f9c040b0
 def sizes(artifact: Artifact) -> dict[str, int]:
@@ -78,7 +78,7 @@ def comparing(
         {"device": str(context.device), "dtype": "float32"},
     )
     # Models that share their tokens all read the result's layout of a chat, and keep a pair's segments if any wants them.
-    reader = next((artifact for artifact in (result, *artifacts.values()) if artifact.task.reads_segments), result)
+    reader = next((artifact for artifact in (result, *artifacts.values()) if reads_segments(artifact.task)), result)
     with ExitStack() as held:
 
         @cache  # a student may start as its teacher
@@ -241,5 +241,5 @@ def _bounds(task: Task, key: str, value: float) -> tuple[float, float]:
     key = key.removeprefix("chat_").removeprefix("prose_")
     if key in (*task.shares, "broken_answers"):
         return 0, 1
-    is_score = key in task.metrics | task.distances and key not in task.lower_is_better
+    is_score = key in task.metrics | task.distances and key not in task.grading.lower_is_better
     return -math.inf if is_score or value < 0 else 0, 1 if is_score and value <= 1 else math.inf

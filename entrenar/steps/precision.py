@@ -21,7 +21,7 @@ from ..data.examples import Dataset, Example
 from ..errors import ModelError
 from ..evaluation.outputs import OutputReader, device_of
 from ..models.loading import pad_id
-from ..tasks.base import Task
+from ..tasks.base import Task, divergence, real_vocab_size
 
 # %% ../../nbs/api/steps/precision.ipynb #52963aef
 def shortened(example: Example, length: int, task: Task) -> Example:
@@ -38,12 +38,14 @@ def shortened(example: Example, length: int, task: Task) -> Example:
 # %% ../../nbs/api/steps/precision.ipynb #d8a54204
 def mean_divergence(task: Task, ours: Tensor, original: Tensor) -> float:
     "The task's divergence between two tables of outputs, for one row."
-    return task.divergence(ours, original).item() / len(ours)
+    return divergence(task, ours, original).item() / len(ours)
 
 
 def named_for(task: Task, key: str) -> str:
     "A report's `key` for a KL, or for the divergence that `task` has in its place."
-    return key if task.divergence_unit == Task.divergence_unit else f"{key.removesuffix('kl')}divergence"
+    return (
+        key if task.grading.divergence_unit == Task.grading.divergence_unit else f"{key.removesuffix('kl')}divergence"
+    )
 
 # %% ../../nbs/api/steps/precision.ipynb #3747e7f6
 class Fidelity:
@@ -53,7 +55,7 @@ class Fidelity:
 
     def __init__(self, models: Sequence[Artifact], train: Dataset) -> None:
         self.task, self.train, self.findings = models[0].task, train, dict[str, float]()
-        self.vocab_size = min(filter(None, (model.task.vocab_size for model in models)), default=None)
+        self.vocab_size = min(filter(None, (real_vocab_size(model.task) for model in models)), default=None)
 
     @torch.no_grad()
     def logits(self, model: nn.Module) -> Tensor:
@@ -71,7 +73,7 @@ class Fidelity:
             return
         after = self.logits(model)
         kl = mean_divergence(self.task, after, before) if after.isfinite().all() else math.inf
-        key, unit = named_for(self.task, key), self.task.divergence_unit
+        key, unit = named_for(self.task, key), self.task.grading.divergence_unit
         damage = f"is {kl:.2f} {unit} from itself as stored" if kl < math.inf else "gives NaN or infinity"
         if kl > self.USELESS:
             raise ModelError(f"{what} {damage}, so it cannot be used in so few bits. {remedy}")

@@ -82,7 +82,7 @@ def did_harm(trained: Artifact, untrained: Artifact, unseen: Dataset, context: C
         measured = [compare_outputs(comparison, {"after": dataset})[0] for dataset in datasets if len(dataset)]
     if (key := next((key for key in task.distances if key in measured[0]["after"]), None)) is None:
         return False
-    worst, sign = (max, 1) if key in task.lower_is_better else (min, -1)
+    worst, sign = (max, 1) if key in task.grading.lower_is_better else (min, -1)
     was, now = (worst(findings[model][key] for findings in measured) for model in ("before_training", "after"))
     harm = derived(lambda after, before: sign * (after - before), now, was)
     low, _ = interval(harm) or (harm * task.predicts_tokens, None)  # one record gives no interval, but many tokens

@@ -33,6 +33,7 @@ from ..pruning.vocabulary import choose_tokens
 from .base import Step, Traits, require_data
 from .context import Context, read_corpus
 from .verification import difference, failing_as, probe_tokens
+from ..tasks.base import reads_segments
 
 # %% ../../nbs/api/steps/vocabulary.ipynb #a93080a4
 def _tokens(corpus: Corpus, window: int = 2**30) -> Iterator[int]:
@@ -146,7 +147,7 @@ class TrimVocabulary(Step, Options):
         originals = [model.with_tokens(kept, tokenizer) for model in context.originals]
         student = context.student and context.student.with_tokens(kept, tokenizer)
         trimmed = replace(context, originals=originals, student=student)
-        return retokenized(trimmed, context, min(trimmed.models, key=lambda model: not model.task.reads_segments))
+        return retokenized(trimmed, context, min(trimmed.models, key=lambda model: not reads_segments(model.task)))
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         assert context.untrimmed

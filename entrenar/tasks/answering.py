@@ -10,7 +10,7 @@ import json
 import re
 import string
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import mean
@@ -25,13 +25,13 @@ from transformers import PretrainedConfig
 from ..console import log
 from ..data.corpus import Reader
 from ..data.documents import DocumentEncoder
-from ..data.examples import IGNORE, Example
+from ..data.examples import IGNORE, Dataset, Example
 from ..data.fitting import Fitter
 from ..data.questions import QuestionsOrText
 from ..data.records import Record
 from ..data.tokenizing import Document, encode, encode_with_offsets
 from ..errors import ConfigError, DataError, ModelError, spell
-from .base import Answers, Item, Prediction, Task, unpack
+from .base import Answers, Grading, Item, Loading, Prediction, Task, unpack
 from .tagging import check_reads_text
 
 # %% ../../nbs/api/tasks/answering.ipynb #27b24963
@@ -160,19 +160,27 @@ def _answered(answers: Answers) -> list[tuple[str, Any]]:
     return results
 
 # %% ../../nbs/api/tasks/answering.ipynb #555bc5c3
+class _QuestionReader(Reader):
+    def record_keys(self, examples: Dataset) -> Iterable[Hashable]:
+        return [getattr(example, "question", index) for index, example in enumerate(examples)]
+
+    def prose_records(self, question: str, sentences: list[str], in_pairs: bool) -> list[dict[str, Any]]:
+        return [{"question": question, "context": " ".join(sentences)}]
+
+
 class QuestionAnswering(Task):
     "Predicts where in a context the answer starts, and where it ends."
 
-    name, auto_class, pipeline_tag = "question-answering", "AutoModelForQuestionAnswering", "question-answering"
-    unit, keeps_answers, probe_tokens, held_out_tokens = "starts and ends", True, 4096, 24_576
+    name, unit = "question-answering", "starts and ends"
+    loading = Loading("AutoModelForQuestionAnswering", name)
     metrics = {"answer_f1": "answer F1", "exact_match": "exact match"}
     distances = Task.distances | {"same_answer": "same answer", "f1_with_original": "answer F1 with original"}
     shares = (*metrics, "top1_agreement", "same_answer", "f1_with_original")
-    limits = {"f1_with_original": (0.95, 0.8)}
-    explanation = (
+    grading = Grading(
+        {"f1_with_original": (0.95, 0.8)},
         "Exact match and answer F1 compare a model's answers with the data's, as SQuAD does: the same words, and the share "
         "of words in common. The other figures compare it with the original: its answers, and for each start and end its "
-        "distribution over the tokens (KL, in nats; lower is closer) and its likeliest token."
+        "distribution over the tokens (KL, in nats; lower is closer) and its likeliest token.",
     )
 
     @classmethod
@@ -181,23 +189,17 @@ class QuestionAnswering(Task):
 
     @cached_property
     def reader(self) -> Reader:
-        return Reader(self.name, QuestionsOrText(whole_texts=True, grouped=True), _QuestionEncoder, _WindowFitter)
-
-    @property
-    def usual_length(self) -> int:
-        "What models are commonly fine-tuned on."
-        return 384
+        layout = QuestionsOrText(whole_texts=True, grouped=True)
+        sizes = {"usual_length": 384, "probe_tokens": 4096, "held_out_tokens": 24_576}  # most are fine-tuned on 384
+        return _QuestionReader(self.name, layout, _QuestionEncoder, _WindowFitter, **sizes)
 
     def check(self, name: str) -> None:
         check_reads_text(self, name)
         stock = transformers.MODEL_FOR_QUESTION_ANSWERING_MAPPING.get(type(self.config), None)
-        if self.auto_class not in getattr(self.config, "auto_map", ()) and not (
+        if self.loading.auto_class not in getattr(self.config, "auto_map", ()) and not (
             stock and self.matches(self.config, stock.__name__)
         ):
             raise ModelError(f"{name} does not answer with the start and the end of a span of plain text.")
-
-    def prose_records(self, question: str, sentences: list[str], in_pairs: bool) -> list[dict[str, Any]]:
-        return [{"question": question, "context": " ".join(sentences)}]
 
     def prepare(self, raw: Any, seed: int = 0) -> Item:
         "A batch of your own may have `start_positions` and `end_positions`."
@@ -219,9 +221,6 @@ class QuestionAnswering(Task):
 
     def score(self, ours: Prediction, targets: Tensor) -> dict[str, Tensor]:
         return {}
-
-    def record_of(self, index: int, example: Example) -> Hashable:
-        return getattr(example, "question", index)
 
     def score_all(self, ours: Answers) -> dict[str, float]:
         pairs = [(answer, right) for answer, right in _answered(ours) if right is not None]

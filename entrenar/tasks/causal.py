@@ -25,7 +25,7 @@ from ..data.fitting import NO_FRAME, Fitter, Frames
 from ..data.records import Record
 from ..data.splitting import cut_spans
 from ..data.tokenizing import Document, Frame, TokenStore
-from .base import Item, Task, unpack
+from .base import Item, Loading, Task, unpack
 
 # %% ../../nbs/api/tasks/causal.ipynb #e88b3823
 def _delimited(stretches: Iterable[list[int]], opening: list[int], closing: list[int]) -> Iterator[list[int]]:
@@ -126,7 +126,7 @@ class _CausalFitter(Fitter):
 class CausalLM(Task):
     "Predicts each next token."
 
-    name, auto_class, pipeline_tag, peft_task_type = "causal", "AutoModelForCausalLM", "text-generation", "CAUSAL_LM"
+    name, loading = "causal", Loading("AutoModelForCausalLM", "text-generation", "CAUSAL_LM")
     predicts_tokens = generates = continues_text = True
 
     @classmethod

@@ -20,16 +20,14 @@ from ..data.examples import IGNORE
 from ..data.records import DataLayout
 from ..errors import ModelError
 from ..models.sentence_modules import SentenceModules
-from .base import Item, Prediction, Task, unpack
+from .base import Grading, Item, Loading, Prediction, Task, unpack, where_labelled
 
 # %% ../../nbs/api/tasks/classification.ipynb #29419bf0
 class Classification(Task):
     "Predicts one class for each text."
 
-    name, auto_class, pipeline_tag = "classification", "AutoModelForSequenceClassification", "text-classification"
-    unit, probe_tokens = "texts", 4096
-    metrics = {"accuracy": "accuracy"}
-    limits = {"top1_agreement": (0.97, 0.85)}
+    name, loading = "classification", Loading("AutoModelForSequenceClassification", "text-classification")
+    unit, metrics, grading = "texts", {"accuracy": "accuracy"}, Grading({"top1_agreement": (0.97, 0.85)})
 
     @classmethod
     def matches(cls, config: PretrainedConfig, architecture: str) -> bool:
@@ -37,10 +35,12 @@ class Classification(Task):
 
     @cached_property
     def reader(self) -> Reader:
-        return Reader(self.name, DataLayout(whole_texts=True, reads_labels=True, label_names=self.label_names))
+        layout = DataLayout(whole_texts=True, reads_labels=True, label_names=self.label_names)
+        return Reader(self.name, layout, probe_tokens=4096)
 
     @property
     def label_names(self) -> list[str] | None:
+        "Its classes, in the order of its outputs."
         return None if self.config is None else [name for _, name in sorted(self.config.id2label.items())]
 
     @property
@@ -66,7 +66,7 @@ class Classification(Task):
         return super().probe_inputs(tokens)
 
     def score(self, ours: Prediction, targets: Tensor) -> dict[str, Tensor]:
-        return {"accuracy": (ours.choice == targets)[ours.labelled(targets)]}
+        return {"accuracy": where_labelled(ours.choice == targets, targets)}
 
     def check(self, name: str) -> None:
         if getattr(self.config, "pad_token_id", None) is None:
@@ -74,7 +74,7 @@ class Classification(Task):
 
     def check_comparable(self, other: Task, names: tuple[str, str]) -> None:
         super().check_comparable(other, names)
-        ours, theirs = ([label.lower() for label in task.label_names or []] for task in (self, other))
+        ours, theirs = ([label.lower() for label in task.reader.label_names] for task in (self, other))
         if len(ours) != len(theirs) or (ours != theirs and set(ours) == set(theirs)):
             raise ModelError(
                 f"{names[0]} has the classes {ours} and {names[1]} has {theirs}. They must be the same, in order."

@@ -8,7 +8,7 @@ __all__ = ['Embedding']
 # %% ../../nbs/api/tasks/embedding.ipynb #06bdad4b
 import math
 import zlib
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -25,7 +25,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 from ..console import log
 from ..data.corpus import Corpus, Reader
 from ..data.documents import DocumentEncoder
-from ..data.examples import IGNORE, Example
+from ..data.examples import IGNORE, Dataset, Example
 from ..data.fitting import Fitter
 from ..data.questions import Questions
 from ..data.records import DataLayout, Record, RecordReader
@@ -35,7 +35,7 @@ from ..losses.logits import DistillationLoss
 from ..models.loading import load_tokenizer
 from ..models.sentence_modules import SentenceModules
 from ..models.tokenizer_files import save_tokenizer
-from .base import Answers, Item, Prediction, Task, unpack
+from .base import Answers, Grading, Item, Loading, Prediction, Task, unpack
 
 # %% ../../nbs/api/tasks/embedding.ipynb #f616c88c
 _PAIRS = (
@@ -97,10 +97,17 @@ class _SeparateTexts(Fitter):
         return Example(ids, scores=self.store.scores[span[0]].tolist() if span[1] else None)
 
 
-def embedder_reader(name: str, settings: Mapping[str, Any]) -> Reader:
+class _TextReader(Reader):
+    def record_keys(self, examples: Dataset) -> Iterable[Hashable]:
+        "The second text of a pair holds its score."
+        return [index - math.isfinite((example.scores or [math.nan])[0]) for index, example in enumerate(examples)]
+
+
+def embedder_reader(name: str, settings: Mapping[str, Any], longest: int | None = None) -> Reader:
     "Reads each text of a record as an example of its own. `settings` are the model's, as sentence-transformers stores them."
     layout = _Unnested(whole_texts=True, reads_scores=True, pair_columns=_PAIRS)
-    return Reader(name, layout, partial(_PromptingEncoder, settings=settings), _SeparateTexts)
+    encoder, length = partial(_PromptingEncoder, settings=settings), settings.get("max_seq_length") or longest
+    return _TextReader(name, layout, encoder, _SeparateTexts, usual_length=length, probe_tokens=2048)
 
 # %% ../../nbs/api/tasks/embedding.ipynb #82842b90
 def _distance(ours: Tensor, original: Tensor) -> Tensor:
@@ -122,18 +129,20 @@ def _overlap(ours: Tensor, original: Tensor) -> float:
 
 # %% ../../nbs/api/tasks/embedding.ipynb #c8082413
 class _VectorMeasures(Task):
-    metrics, divergence_unit = {"spearman": "Spearman"}, "in relative squared distance"
+    metrics = {"spearman": "Spearman"}
     distances = {
         "cosine": "cosine to original",
         "neighbours": "10 nearest kept",
         "neighbours_in_index": "10 nearest kept, old index",
     }
-    lower_is_better, shares, keeps_answers = (), ("neighbours", "neighbours_in_index"), True
-    limits = {"cosine": (0.98, 0.9), "neighbours": (0.85, 0.6)}
-    explanation = (
+    shares = ("neighbours", "neighbours_in_index")
+    grading = Grading(
+        {"cosine": (0.98, 0.9), "neighbours": (0.85, 0.6)},
         "Cosine to original is between a text's two vectors. 10 nearest kept is the share of each text's ten nearest "
         "neighbours, among the others measured, that stay so: with all texts embedded anew, or searching the original's "
-        "vectors. Spearman is the rank correlation of the pairs' scores with their cosines."
+        "vectors. Spearman is the rank correlation of the pairs' scores with their cosines.",
+        lower_is_better=(),
+        divergence_unit="in relative squared distance",
     )
 
     def score(self, ours: Prediction, targets: Tensor) -> dict[str, Tensor]:
@@ -144,10 +153,6 @@ class _VectorMeasures(Task):
             "cosine": F.cosine_similarity(ours.logits, original.logits),
             "divergence": _distance(ours.logits, original.logits),
         }
-
-    def record_of(self, index: int, example: Example) -> Hashable:
-        "The second text of a pair holds its score."
-        return index - math.isfinite((example.scores or [math.nan])[0])
 
     def score_all(self, ours: Answers) -> dict[str, float]:
         scores = torch.tensor([(example.scores or [math.nan])[0] for example in ours.examples])
@@ -183,9 +188,12 @@ def _no_labels() -> OptionError:
 class Embedding(_VectorMeasures):
     "Gives one vector for each text."
 
-    name, pipeline_tag, unit, probe_tokens = "embedding", "sentence-similarity", "texts", 2048
-    library = ("sentence-transformers", "SentenceTransformer")
-    defaults, spare_modules = {"batch_size": 32, "lr": 3e-4}, ("pooler",)
+    name, unit, defaults = "embedding", "texts", {"batch_size": 32, "lr": 3e-4}
+    loading = Loading(
+        pipeline_tag="sentence-similarity",
+        library=("sentence-transformers", "SentenceTransformer"),
+        spare_modules=("pooler",),
+    )
 
     @classmethod
     def matches(cls, config: PretrainedConfig, architecture: str) -> bool:
@@ -200,15 +208,11 @@ class Embedding(_VectorMeasures):
 
     @cached_property
     def reader(self) -> Reader:
-        return embedder_reader(self.name, self.modules.settings)
+        return embedder_reader(self.name, self.modules.settings, getattr(self.tokenizer, "model_max_length", None))
 
     @property
     def side_files(self) -> Mapping[str, Path]:
         return self.modules.files
-
-    @property
-    def usual_length(self) -> int | None:
-        return self.modules.settings.get("max_seq_length") or getattr(self.tokenizer, "model_max_length", None)
 
     def prepare(self, raw: Any, seed: int = 0) -> Item:
         batch, inputs, real = unpack(raw)

@@ -20,7 +20,7 @@ from ..data.images import ImageReader
 from ..data.records import DataLayout
 from ..errors import DataError, ModelError
 from ..models.loading import context_length
-from .base import Item, Task
+from .base import Item, Loading, Task
 from .classification import Classification
 from .module import PlainModule
 
@@ -28,8 +28,8 @@ from .module import PlainModule
 class ImageClassification(Classification):
     "Predicts one class for each image."
 
-    name = pipeline_tag = "image-classification"
-    auto_class, unit, reads_text, probe_tokens = "AutoModelForImageClassification", "images", False, 4096
+    name, unit, reads_text = "image-classification", "images", False
+    loading = Loading("AutoModelForImageClassification", name)
 
     @classmethod
     def matches(cls, config: PretrainedConfig, architecture: str) -> bool:
@@ -42,6 +42,7 @@ class ImageClassification(Classification):
         return ImageReader(
             self.name,
             DataLayout(reads_labels=True, label_names=self.label_names),
+            probe_tokens=4096,
             patches=patches,
             mode=mode,
         )

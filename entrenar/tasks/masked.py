@@ -15,13 +15,13 @@ from transformers import PretrainedConfig
 
 from ..data.examples import IGNORE
 from ..errors import ConfigError
-from .base import Item, Task, unpack
+from .base import Item, Loading, Task, unpack
 
 # %% ../../nbs/api/tasks/masked.ipynb #6c2638e1
 class MaskedLM(Task):
     "Predicts the tokens behind blanks."
 
-    name, auto_class, pipeline_tag, predicts_tokens = "masked", "AutoModelForMaskedLM", "fill-mask", True
+    name, loading, predicts_tokens = "masked", Loading("AutoModelForMaskedLM", "fill-mask"), True
 
     @classmethod
     def matches(cls, config: PretrainedConfig, architecture: str) -> bool:

@@ -8,10 +8,10 @@ __all__ = ['PlainModule']
 # %% ../../nbs/api/tasks/module.ipynb #17792164
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..data.corpus import Reader
 from ..data.examples import IGNORE
@@ -19,6 +19,11 @@ from ..errors import ConfigError, DataError
 from .base import Item, Task
 
 # %% ../../nbs/api/tasks/module.ipynb #22fe979a
+class _NoReader(Reader):
+    def read(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ConfigError("task cannot be 'module': a plain module reads no corpus. Give the trainer a DataLoader.")
+
+
 class PlainModule(Task):
     "Predicts a class for each row of a batch, or for each of its labels."
 
@@ -41,9 +46,6 @@ class PlainModule(Task):
         counted = labels != IGNORE if labels.ndim > 1 else torch.ones_like(labels, dtype=torch.bool)
         return Item(inputs, labels, counted, args=args)
 
-    def unwanted_inputs(self, model: nn.Module) -> tuple[str, ...]:
-        return ()
-
     @cached_property
     def reader(self) -> Reader:
-        raise ConfigError("task cannot be 'module': a plain module reads no corpus. Give the trainer a DataLoader.")
+        return _NoReader(self.name)

@@ -28,7 +28,7 @@ from ..data.records import Record
 from ..data.sources import DataSource
 from ..errors import DataError
 from ..options.data import DataOptions
-from .base import Answers, Prediction
+from .base import Answers, Grading, Prediction
 from .regression import OutputColumns, OutputScores, SeparateOutputs, outputs_and_labels
 
 # %% ../../nbs/api/tasks/multilabel.ipynb #c8b63450
@@ -121,11 +121,12 @@ class MultiLabel(SeparateOutputs):
         "macro_f1_to_original": "macro F1 against original",
         "same_labels": "texts with the same labels",
     }
-    lower_is_better, shares = ("kl",), (*metrics, *list(distances)[1:])
-    limits = {"micro_f1_to_original": (0.95, 0.8)}
-    explanation = (
+    shares = (*metrics, *list(distances)[1:])
+    grading = Grading(
+        {"micro_f1_to_original": (0.95, 0.8)},
         "A label applies if its probability is above a half. KL is in nats, for one label of one text. "
-        "F1 against the original takes its decisions as the truth; the other F1 takes the data's labels."
+        "F1 against the original takes its decisions as the truth; the other F1 takes the data's labels.",
+        lower_is_better=("kl",),
     )
 
     @classmethod
@@ -134,9 +135,8 @@ class MultiLabel(SeparateOutputs):
 
     @cached_property
     def reader(self) -> Reader:
-        return Reader(
-            self.name, _LabelLists(whole_texts=True, reads_scores=True, label_names=self.label_names), _LabelScores
-        )
+        layout = _LabelLists(whole_texts=True, reads_scores=True, label_names=self.label_names)
+        return Reader(self.name, layout, _LabelScores, probe_tokens=4096)
 
     def each(self, logits: Tensor) -> Tensor:
         return F.pad(logits.reshape(-1, 1), (1, 0))
@@ -146,7 +146,10 @@ class MultiLabel(SeparateOutputs):
 
     def distance(self, ours: Prediction, original: Prediction) -> dict[str, Tensor]:
         kl = super().distance(*(Prediction(self.each(prediction.logits)) for prediction in (ours, original)))["kl"]
-        return {"kl": kl, "same_labels": ((ours.logits > 0) == (original.logits > 0)).all(-1)}
+        return {
+            "kl": kl.view(ours.logits.shape).mean(-1),
+            "same_labels": ((ours.logits > 0) == (original.logits > 0)).all(-1),
+        }
 
     def score_all(self, ours: Answers) -> dict[str, float]:
         outputs, labels = outputs_and_labels(ours)

@@ -30,7 +30,7 @@ from ..data.sources import DataSource
 from ..errors import DataError
 from ..losses.logits import DistillationLoss
 from ..options.data import DataOptions
-from .base import Answers, Item, Prediction
+from .base import Answers, Grading, Item, Prediction
 from .classification import Classification
 
 # %% ../../nbs/api/tasks/regression.ipynb #4243917b
@@ -94,13 +94,10 @@ class _ScoredItem(Item):
 class SeparateOutputs(Classification):
     "A head whose outputs each stand alone."
 
-    keeps_answers = True
-
     @cached_property
     def reader(self) -> Reader:
-        return Reader(
-            self.name, OutputColumns(whole_texts=True, reads_scores=True, label_names=self.label_names), OutputScores
-        )
+        layout = OutputColumns(whole_texts=True, reads_scores=True, label_names=self.label_names)
+        return Reader(self.name, layout, OutputScores, probe_tokens=4096)
 
     def prepare(self, raw: Any, seed: int = 0) -> Item:
         item, scores = super().prepare(raw, seed), getattr(raw, "scores", None)
@@ -149,18 +146,19 @@ def correlations(ours: np.ndarray, reference: np.ndarray) -> dict[str, float]:
 class Regression(SeparateOutputs):
     "Predicts numbers."
 
-    name, divergence_unit = "regression", "in half the squared error"
+    name = "regression"
     metrics = {"spearman": "Spearman", "pearson": "Pearson", "absolute_error": "mean absolute error"}
     distances = {
         "score_error": "error from original",
         "spearman_to_original": "Spearman with original",
         "pearson_to_original": "Pearson with original",
     }
-    lower_is_better = ("absolute_error", "score_error")
-    limits = {"pearson_to_original": (0.99, 0.9)}
-    explanation = (
+    grading = Grading(
+        {"pearson_to_original": (0.99, 0.9)},
         "The error from the original is the mean absolute difference of the two models' outputs, in their own units. "
-        "Figures that do not name the original compare a model with the data's labels."
+        "Figures that do not name the original compare a model with the data's labels.",
+        lower_is_better=("absolute_error", "score_error"),
+        divergence_unit="in half the squared error",
     )
 
     @classmethod

@@ -6,7 +6,7 @@
 __all__ = ['Reranking']
 
 # %% ../../nbs/api/tasks/reranking.ipynb #24eab74f
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -24,7 +24,7 @@ from ..data.examples import Dataset, Example
 from ..data.fitting import Fitter
 from ..data.pairs import PairEncoder, QueryLayout
 from ..errors import DataError, ModelError, spell
-from .base import Answers, Task
+from .base import Answers, Grading, Loading, Task
 from .classification import Classification
 from .regression import Regression, correlations, outputs_and_labels
 
@@ -40,6 +40,19 @@ class _PairFitter(Fitter):
         return _Pair(
             **vars(super().example(span, seq_len)), query=hash(tuple(self.store.read(*span))) if is_pair else None
         )
+
+
+@dataclass(frozen=True)
+class _PairReader(Reader):
+    needs_pairs: bool = False
+
+    def record_keys(self, examples: Dataset) -> Iterable[Hashable]:
+        return [getattr(example, "query", None) or index for index, example in enumerate(examples)]
+
+    def prose_records(self, question: str, sentences: list[str], in_pairs: bool) -> list[dict[str, Any]]:
+        if in_pairs or self.needs_pairs:
+            return [{"query": question, "passages": sentences}]
+        return super().prose_records(question, sentences, in_pairs)
 
 
 def _lists(examples: Dataset) -> list[list[int]]:
@@ -81,18 +94,19 @@ def _means(rows: list[dict[str, float]]) -> dict[str, float]:
 class Reranking(Regression):
     "Scores a passage for a query."
 
-    name, pipeline_tag = "reranking", "text-ranking"
-    library = ("sentence-transformers", "CrossEncoder")
-    held_out_tokens = 32_768
+    name = "reranking"
+    loading = Loading(Regression.loading.auto_class, "text-ranking", library=("sentence-transformers", "CrossEncoder"))
     metrics = {"ndcg": "nDCG@10", "mrr": "MRR@10", "spearman": "Spearman", "pearson": "Pearson"}
     distances = {"kendall_to_original": "Kendall's tau with original", "same_best": "same best passage"}
     distances |= Regression.distances
     shares, defaults = ("same_best",), {"batch_size": 16, "lr": 2e-5}
-    limits = {"kendall_to_original": (0.9, 0.7), **Regression.limits}
-    explanation = (
+    grading = Grading(
+        {"kendall_to_original": (0.9, 0.7), **Regression.grading.limits},
         "Kendall's tau compares the order of each query's passages with the original's: 1 is the same, and 0 is chance. "
         "The error from the original is the mean absolute difference of the raw scores. nDCG and MRR use the labels, "
-        "and rank only the passages that are paired with a query."
+        "and rank only the passages that are paired with a query.",
+        lower_is_better=Regression.grading.lower_is_better,
+        divergence_unit=Regression.grading.divergence_unit,
     )
 
     @classmethod
@@ -103,8 +117,15 @@ class Reranking(Regression):
     @cached_property
     def reader(self) -> Reader:
         layout = QueryLayout(whole_texts=True, reads_scores=True, grouped=True, label_names=self.label_names)
-        return Reader(
-            self.name, layout, partial(PairEncoder, needs_pairs=self.needs_pairs, prompt=self.prompt), _PairFitter
+        encoder = partial(PairEncoder, needs_pairs=self.needs_pairs, prompt=self.prompt)
+        return _PairReader(
+            self.name,
+            layout,
+            encoder,
+            _PairFitter,
+            probe_tokens=4096,
+            held_out_tokens=32_768,
+            needs_pairs=self.needs_pairs,
         )
 
     @property
@@ -138,11 +159,6 @@ class Reranking(Regression):
         settings = self.modules.settings
         return (settings.get("prompts") or {}).get(settings.get("default_prompt_name")) or ""
 
-    def prose_records(self, question: str, sentences: list[str], in_pairs: bool) -> list[dict[str, Any]]:
-        if in_pairs or self.needs_pairs:
-            return [{"query": question, "passages": sentences}]
-        return super().prose_records(question, sentences, in_pairs)
-
     def check_comparable(self, other: Task, names: tuple[str, str]) -> None:
         super().check_comparable(other, names)
         ours, theirs = (getattr(task, "activation", None) or "Sigmoid" for task in (self, other))
@@ -159,9 +175,6 @@ class Reranking(Regression):
                 "If the model predicts the labels themselves, set problem_type to regression in its config."
             )
         return F.binary_cross_entropy_with_logits(outputs, labels, reduction="sum")
-
-    def record_of(self, index: int, example: Example) -> Hashable:
-        return getattr(example, "query", None) or index
 
     def score_all(self, ours: Answers) -> dict[str, float]:
         (scores, labels), lists = outputs_and_labels(ours), _lists(ours.examples)

@@ -7,7 +7,7 @@ __all__ = ['Seq2Seq']
 
 # %% ../../nbs/api/tasks/seq2seq.ipynb #24072266
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -28,7 +28,7 @@ from ..data.sources import DataSource
 from ..data.tokenizing import Document, Frame, TokenStore, encode
 from ..errors import DataError
 from ..options.data import DataOptions
-from .base import Item, Task, unpack
+from .base import Grading, Item, Loading, Task, unpack
 
 # %% ../../nbs/api/tasks/seq2seq.ipynb #6e505911
 class _Inputs(DataLayout):
@@ -98,18 +98,28 @@ class _TargetFitter(Fitter):
         return Example(text.around(ids, [], seq_len)[0], target_ids=target.around(second, [], seq_len)[0])
 
 # %% ../../nbs/api/tasks/seq2seq.ipynb #ea876335
+@dataclass(frozen=True)
+class _TargetReader(Reader):
+    prefixes: tuple[str, ...] = ("",)  # T5 is told what to do by a prefix, and its config lists those that it knows
+
+    def prose_records(self, question: str, sentences: list[str], in_pairs: bool) -> list[dict[str, Any]]:
+        "The completion is a placeholder."
+        prefix = self.prefixes[len(question) % len(self.prefixes)]
+        return [{"prompt": prefix + " ".join(sentences[:2]), "completion": question}]
+
+
 class Seq2Seq(Task):
     "Predicts each token of a target, from an input and the target so far."
 
-    name, auto_class, peft_task_type, feature_prefix = "seq2seq", "AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM", "decoder_"
+    name, loading = "seq2seq", Loading("AutoModelForSeq2SeqLM", peft_task_type="SEQ_2_SEQ_LM")
     predicts_tokens = generates = answers_inputs = True
-    probe_tokens = 1024  # of inputs, whose targets may be short
     metrics = Task.metrics | {"exact_match": "exact match", "rouge_l": "ROUGE-L"}
     distances = Task.distances | {"same_output": "same output as original"}
     shares = (*Task.shares, "exact_match", "rouge_l", "same_output")
-    explanation = (
-        f"{Task.explanation} Exact match and ROUGE-L compare what a model writes, greedily, with the targets. "
-        "Where the data has none, the targets are the original's own outputs."
+    grading = Grading(
+        Task.grading.limits,
+        f"{Task.grading.explanation} Exact match and ROUGE-L compare what a model writes, greedily, with the targets. "
+        "Where the data has none, the targets are the original's own outputs.",
     )
 
     @classmethod
@@ -117,15 +127,12 @@ class Seq2Seq(Task):
         other_head = architecture.endswith(("ForSequenceClassification", "ForMaskedLM", "ForPreTraining"))
         return getattr(config, "is_encoder_decoder", False) and not other_head
 
-    def prose_records(self, question: str, sentences: list[str], in_pairs: bool) -> list[dict[str, Any]]:
-        "T5 is told what to do by a prefix, and its config lists those that it knows. The completion is a placeholder."
-        known = (getattr(self.config, "task_specific_params", None) or {}).values()
-        prefixes = [settings["prefix"] for settings in known if settings.get("prefix")] or [""]
-        return [{"prompt": prefixes[len(question) % len(prefixes)] + " ".join(sentences[:2]), "completion": question}]
-
     @cached_property
     def reader(self) -> Reader:
-        return Reader(self.name, _Inputs(reads_completions=True), _TargetEncoder, _TargetFitter)
+        known = (getattr(self.config, "task_specific_params", None) or {}).values()
+        prefixes = tuple(settings["prefix"] for settings in known if settings.get("prefix")) or ("",)
+        layout = _Inputs(reads_completions=True)
+        return _TargetReader(self.name, layout, _TargetEncoder, _TargetFitter, probe_tokens=1024, prefixes=prefixes)
 
     def prepare(self, raw: Any, seed: int = 0) -> Item:
         batch, inputs, _ = unpack(raw)

@@ -28,7 +28,7 @@ from ..data.records import Record, RecordReader
 from ..data.tokenizing import Document, encode_with_offsets
 from ..data.words import TaggedWords
 from ..errors import ConfigError, DataError, ModelError, did_you_mean, spell
-from .base import Answers, Item, Prediction, Task, unpack
+from .base import Answers, Grading, Item, Loading, Prediction, Task, unpack
 from .classification import Classification
 from .module import PlainModule
 
@@ -247,9 +247,8 @@ class _WordFitter(Fitter):
 class Tagging(Classification):
     "Predicts a class for each token."
 
-    name, auto_class, pipeline_tag = "tagging", "AutoModelForTokenClassification", "token-classification"
+    name, unit, loading = "tagging", "tokens", Loading("AutoModelForTokenClassification", "token-classification")
     defaults = {"batch_size": 16}  # sentences are short
-    unit, keeps_answers, held_out_tokens = "tokens", True, 24_576
     metrics = {
         "entity_f1": "entity F1",
         "precision": "entity precision",
@@ -258,11 +257,11 @@ class Tagging(Classification):
     }
     distances = Task.distances | {"entity_agreement": "entity F1 with original"}
     shares = (*metrics, "top1_agreement", "entity_agreement")
-    limits = {"entity_agreement": (0.95, 0.8), **Classification.limits}
-    explanation = (
+    grading = Grading(
+        {"entity_agreement": (0.95, 0.8), **Classification.grading.limits},
         "An entity is right if its type and both its ends are. Entity F1, precision and recall compare a model with the "
         "data's tags, and so does accuracy, which counts words. The other figures compare it with the original: its "
-        "entities, and at each token its distribution (KL, in nats; lower is closer) and its likeliest tag."
+        "entities, and at each token its distribution (KL, in nats; lower is closer) and its likeliest tag.",
     )
 
     @classmethod
@@ -271,7 +270,8 @@ class Tagging(Classification):
 
     @cached_property
     def reader(self) -> Reader:
-        return Reader(self.name, TaggedWords(whole_texts=True, label_names=self.label_names), TagEncoder, _WordFitter)
+        layout = TaggedWords(whole_texts=True, label_names=self.label_names)
+        return Reader(self.name, layout, TagEncoder, _WordFitter, probe_tokens=4096, held_out_tokens=24_576)
 
     def check(self, name: str) -> None:
         check_reads_text(self, name)
