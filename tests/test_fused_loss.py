@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from entrenar import fused_distillation_loss
-from entrenar.losses.fused import _compiled_rows
+from entrenar.console import collect_warnings
 
 
 def reference(leaves, teacher, targets, real, o):
@@ -44,10 +44,10 @@ def check(seed, rows, real, spare, ignored, options, dtype=torch.float32, tolera
         leaf.requires_grad_()
     targets = torch.randint(real, (rows,)).masked_fill(torch.rand(rows) < ignored, -100)
     heads = {"student_bias": leaves[2], "teacher_bias": teacher[2], "vocab_size": real}
-    found = fused_distillation_loss(*leaves[:2], *teacher[:2], targets, **heads, **options, **how, return_parts=True)
+    fused = fused_distillation_loss(*leaves[:2], *teacher[:2], targets, **heads, **options, **how, return_parts=True)
     expected = reference(leaves, teacher, targets, real, options)
-    assert_close(tuple(found), expected, atol=2e-5, rtol=2e-4, check_dtype=False)
-    for ours, exact in zip(*(torch.autograd.grad(3 * loss[0], leaves) for loss in (found, expected)), strict=True):
+    assert_close(tuple(fused), expected, atol=2e-5, rtol=2e-4, check_dtype=False)
+    for ours, exact in zip(*(torch.autograd.grad(3 * loss[0], leaves) for loss in (fused, expected)), strict=True):
         assert ours.dtype == dtype
         assert (ours.double() - exact).norm() <= tolerance * exact.double().norm() + max(2e-5, tolerance / 50)
 
@@ -85,8 +85,9 @@ def test_values_and_gradients(seed, rows, real, spare, ignored, options, chunk_s
 def test_compiles_once_for_any_number_of_tokens():
     options = {"temperature": 2.0, "alpha": 0.3, "divergence": "jsd", "beta": 0.1}
     options |= {"student_scale": 0.25, "teacher_scale": 1.0, "student_softcap": 3.0, "teacher_softcap": None}
-    check(0, 11, 30, (1, 2), 0.0, options, compiled=True, chunk_size=8)
-    with torch.compiler.set_stance("fail_on_recompile"):
-        for rows in (1, 2, 7, 30, 41):
-            check(rows, rows, 30, (1, 2), 0.3, options, compiled=True, chunk_size=8)
-    assert _compiled_rows().function is not None  # it did not fall back
+    with collect_warnings(echo=False) as said:
+        check(0, 11, 30, (1, 2), 0.0, options, torch.bfloat16, 2e-2, compiled=True, chunk_size=8)
+        with torch.compiler.set_stance("fail_on_recompile"):
+            for rows in (1, 2, 7, 30, 41):
+                check(rows, rows, 30, (1, 2), 0.3, options, torch.bfloat16, 2e-2, compiled=True, chunk_size=8)
+    assert not said  # it did not fall back

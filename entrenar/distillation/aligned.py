@@ -71,7 +71,7 @@ class AlignedOutputs(Outputs):
             groups = ours[: logits.shape[1]], theirs[: teacher.shape[1]]
             return grouped_loss(logits, teacher, self.taught[rows], targets[rows], groups, objective).sum()
 
-        count, size = len(targets), chunk_rows(targets.device, max(len(ours), len(theirs)))
+        count, size = len(targets), min(512, chunk_rows(targets.device, max(len(ours), len(theirs))))
         if count <= size:
             return summed(student.values, slice(0, count)) / max(count, 1)
         parts = (slice(start, min(start + size, count)) for start in range(0, count, size))

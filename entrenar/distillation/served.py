@@ -151,7 +151,7 @@ def served_quality(model: nn.Module, teacher: ServedTeacher, dataset: Dataset, s
         item = reader.model_task.prepare(DistillationCollator(max_length=len(example))([example])).to(device_of(model))
         (top, is_aligned), logits = teacher.rows(item), reader.read(item).logits()[:, : len(teacher.spellings)].float()
         plain = Head(logits.new_empty(logits.shape[1], 0))
-        rows, _, _ = row_terms(logits, plain, top, item.row_targets, DistillationLoss(1, 1), need_grad=False)
+        rows, _, _ = row_terms(logits, plain, top, item.row_targets, DistillationLoss(1, 1))
         totals += [(rows[is_aligned].sum().item(), int(is_aligned.sum()))] if is_aligned.any() else []
     if not totals:
         return {}

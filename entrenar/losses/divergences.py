@@ -24,6 +24,9 @@ class Distribution(NamedTuple):
 
 def softmax_pair(logits: Tensor, temperature: float = 1.0) -> Distribution:
     "The softmax and the log-softmax of `logits / temperature`."
+    if not logits.is_cpu or torch.compiler.is_compiling():  # a GPU's own kernel reads the logits less often
+        log_probs = (logits / temperature).log_softmax(-1)
+        return Distribution(log_probs.exp(), log_probs)
     to_bits = math.log2(math.e) / temperature
     bits = torch.add(logits.detach().amax(-1, keepdim=True) * -to_bits, logits, alpha=to_bits)
     weights = bits.exp2()

@@ -8,26 +8,59 @@ __all__ = ['chunk_rows', 'head_loss', 'fused_distillation_loss']
 # %% ../../nbs/api/losses/fused.ipynb #7dce36dd
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from operator import itemgetter
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import ConfigError
 from .divergences import as_tensor
 from .logits import IGNORE, DistillationLoss, LossParts, checked_targets
-from .rows import CompiledRows, Head, TeacherRows, TopK, row_terms
-from ..processor import fast_products
+from .rows import Compiled, Head, TeacherRows, TopK, compiled_terms, narrow_terms, row_terms, rows_of
+from ..processor import add_product, fast_products, send
 
 # %% ../../nbs/api/losses/fused.ipynb #94ca4baf
 def chunk_rows(device: torch.device, vocab_size: int) -> int:
-    "How many rows to project at a time: as many as fit a buffer of 72 MB on a CPU, or 256 MB on a GPU."
+    "How many rows to project at a time: 2,048 on a CUDA card if a sixteenth of it holds them, and 72 MB on a CPU."
+    if device.type == "cuda":
+        return min(2048, max(64, torch.cuda.mem_get_info(device)[1] // (16 * 10 * vocab_size)))
     return max(64, (72_000_000 if device.type == "cpu" else 256_000_000) // (4 * vocab_size))
 
 # %% ../../nbs/api/losses/fused.ipynb #ffd8f829
-_SLICE_VALUES = 420_000  # logits in one slice of the row arithmetic, on a CPU
-_compiled_rows = cache(CompiledRows)
+def _empty(like: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+    "numpy asks Linux for huge pages, which makes the first write to a large buffer several times quicker."
+    if like.is_cpu and rows * columns > 2**20:
+        return torch.from_numpy(np.empty((rows, columns * dtype.itemsize), np.uint8)).view(dtype)
+    return like.new_empty(rows, columns, dtype=dtype)
+
+
+def _add_in_bf16(total: Tensor, left: Tensor, right: Tensor, beta: int) -> None:
+    "`add_product` with a product that is rounded, a slab at a time so that it is added while it is in the cache."
+    for part, rows in zip(total.split(2048), left.split(2048), strict=True):
+        part.add_(rows @ right) if beta else part.copy_(rows @ right)
+
+# %% ../../nbs/api/losses/fused.ipynb #ff373faf
+@dataclass
+class _Plan:
+    loss: DistillationLoss
+    head: Head  # cut to the vocabulary, detached, and in the type that products take
+    teacher: TeacherRows | None
+    targets: Tensor
+    words: int  # real tokens
+    chunk: int
+    compiled: bool
+    grad_dtype: torch.dtype | None  # what the gradient's two products take; None if no gradient is wanted
+    boost: float
+
+
+@cache
+def _compiled(*settings: object) -> Compiled:
+    "One for each set of settings, since each is compiled into the kernel."
+    return Compiled(narrow_terms, "the loss")
 
 
 @cache
@@ -36,100 +69,59 @@ def _keep_temporaries_mapped() -> None:
     torch.empty(30_000_000, dtype=torch.uint8)
 
 
-@dataclass
-class _Plan:
-    loss: DistillationLoss
-    head: Head  # cut to the vocabulary, detached, and in the type that products take
-    teacher: TeacherRows | None
-    targets: Tensor
-    chunk: int
-    compiled: bool
-    record: bool  # whether gradients are wanted at all
-    backward: torch.dtype  # what the gradient's two products take
-
-
-def _rows_of(teacher: TeacherRows | None, rows: Tensor | slice) -> TeacherRows | None:
-    if isinstance(teacher, TopK):
-        return TopK(teacher.indices[rows], teacher.log_probs[rows])
-    return None if teacher is None else (teacher[0][rows], teacher[1])
-
-# %% ../../nbs/api/losses/fused.ipynb #3f8d11b0
-@cache
-def _widens(device: torch.device, dtype: torch.dtype) -> bool:
-    try:
-        ones = torch.ones(8, 8, device=device, dtype=dtype)
-        return torch.mm(ones, ones, out_dtype=torch.float32).dtype == torch.float32
-    except RuntimeError:
-        return False
-
-
-def _product(a: Tensor, b: Tensor, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
-    "`a @ b` in `dtype`, which may be wider than theirs."
-    if a.itemsize == 2 and dtype == torch.float32 and _widens(a.device, a.dtype):
-        result = torch.mm(a, b, out_dtype=dtype)
-        return result if out is None else out.copy_(result)
-    return torch.mm(a.to(dtype), b.to(dtype), out=out)
-
-
-def _add_product(total: Tensor, a: Tensor, b: Tensor, dtype: torch.dtype) -> None:
-    "`total += a @ b`. A CPU adds a slab at a time, while it is still in the cache."
-    slab = 2048 if total.is_cpu else len(total)
-    for part, rows in zip(total.split(slab), a.split(slab), strict=True):
-        part.add_(_product(rows, b, dtype))
+def _chunk_terms(plan: _Plan, products: Tensor, teacher: TeacherRows | None, targets: Tensor) -> tuple[Tensor, ...]:
+    "The soft and hard loss of each row, and their gradient if it is wanted."
+    dtype = (
+        plan.grad_dtype if plan.grad_dtype and plan.head.bias is None else products.dtype
+    )  # a bias sums it unrounded
+    settings = (plan.head, plan.loss, plan.words, plan.boost, plan.grad_dtype and dtype)
+    if plan.compiled:
+        compiled = _compiled(repr(plan.loss), plan.words, plan.head[2:], plan.head.weight.dtype)
+        return compiled_terms(compiled, products, teacher, targets, *settings)
+    if not products.is_cpu:
+        return narrow_terms(products, teacher, targets, *settings)
+    _keep_temporaries_mapped()
+    grad = products if dtype == products.dtype else _empty(products, len(products), plan.words, dtype)
+    losses = products.new_empty(2, len(products))
+    for start in range(0, len(products), height := max(1, 420_000 // plan.words)):
+        rows = slice(start, start + height)
+        theirs = rows_of(teacher, itemgetter(rows))
+        terms = row_terms(products[rows], plan.head, theirs, targets[rows], plan.loss, plan.boost)
+        losses[0, rows], losses[1, rows], grad[rows] = terms
+    return *losses, grad
 
 # %% ../../nbs/api/losses/fused.ipynb #9eea7fda
-def _chunk_terms(
-    plan: _Plan, products: Tensor, teacher: TeacherRows | None, targets: Tensor, sums: Tensor, need_grad: bool
-) -> Tensor:
-    "Add the chunk's losses to `sums`, and return its gradient."
-    if plan.compiled or not products.is_cpu:
-        terms = _compiled_rows() if plan.compiled else row_terms
-        soft, hard, grad = terms(products, plan.head, teacher, targets, plan.loss, need_grad)
-        sums += torch.stack([soft.sum(), hard.sum()])
-        return grad
-    _keep_temporaries_mapped()
-    step = max(1, _SLICE_VALUES // products.shape[1])
-    for start in range(0, len(products), step):
-        rows = slice(start, start + step)
-        theirs = _rows_of(teacher, rows)
-        soft, hard, grad = row_terms(products[rows], plan.head, theirs, targets[rows], plan.loss, need_grad)
-        sums += torch.stack([soft.sum(), hard.sum()])
-        if need_grad:
-            products[rows] = grad
-    return products
-
-
-def _sweep(plan: _Plan, hidden: Tensor, grads: list[Tensor | None], boost: float) -> Tensor:
-    "The summed soft and hard losses. Fills `grads` (hidden, weight, bias) with `boost` times the summed gradient."
+def _sweep(plan: _Plan, hidden: Tensor, grads: list[Tensor | None]) -> Tensor:
+    "The summed soft and hard losses. Fills `grads` (hidden, weight, bias) with `plan.boost` times the summed gradient."
     weight, (for_hidden, for_weight, for_bias) = plan.head.weight, grads
-    need_grad, wide = any(grad is not None for grad in grads), torch.promote_types(weight.dtype, torch.float32)
-    counted = (plan.targets != IGNORE).nonzero()[:, 0]
-    chunks = counted.tensor_split(math.ceil(len(counted) / plan.chunk)) if len(counted) else ()
-    dense = plan.teacher is not None and not isinstance(plan.teacher, TopK)
-    buffers = [hidden.new_empty(len(chunks[0]), len(weight), dtype=wide) for _ in range(1 + dense) if chunks]
+    height, wide = math.ceil(len(hidden) / math.ceil(len(hidden) / plan.chunk)), _wide(weight.dtype)
+    dense = None if isinstance(plan.teacher, TopK) else plan.teacher
+    buffers = [_empty(hidden, height, len(weight), wide) for _ in range(2 if dense else 1)]
     sums = hidden.new_zeros(2, dtype=torch.float32 if hidden.is_mps else torch.float64)
-    rounded = weight.to(plan.backward) if need_grad else weight
-    result = wide if rounded.dtype == weight.dtype else rounded.dtype
-    for rows in chunks:
-        inputs, teacher = hidden[rows].to(weight.dtype), _rows_of(plan.teacher, rows)
-        products = _product(inputs, weight.T, wide, buffers[0][: len(rows)])
-        if teacher is not None and not isinstance(teacher, TopK):
-            states, head = teacher
-            teacher = (_product(states.to(head.weight.dtype), head.weight.T, wide, buffers[1][: len(rows)]), head)
-        grad = _chunk_terms(plan, products, teacher, plan.targets[rows], sums, need_grad)
-        if not need_grad:
-            continue
-        grad = grad if boost == 1 else grad.mul_(boost)
+    rounded = weight.to(plan.grad_dtype or weight.dtype)
+    multiply = add_product if rounded.dtype == weight.dtype else _add_in_bf16
+    for start in range(0, len(hidden), height):
+        rows = slice(start, start + height)
+        inputs, teacher = hidden[rows].to(weight.dtype), rows_of(plan.teacher, itemgetter(rows))
+        add_product(products := buffers[0][: len(inputs)], inputs, weight.T, 0)
+        if dense:
+            states, head = dense
+            add_product(theirs := buffers[1][: len(inputs)], states[rows].to(head.weight.dtype), head.weight.T, 0)
+            teacher = (theirs, head)
+        soft, hard, *grad = _chunk_terms(plan, products, teacher, plan.targets[rows])
+        sums += torch.stack([soft.sum(), hard.sum()])
         if for_bias is not None:
-            for_bias[: len(weight)] += grad.sum(0)
-        grad, inputs = grad.to(rounded.dtype), inputs.to(rounded.dtype)
+            for_bias[: plan.words] += grad[0][:, : plan.words].sum(0)
         if for_hidden is not None:
-            for_hidden[rows] = _product(grad, rounded, result).to(wide)
-        if for_weight is not None and rounded.dtype == wide:
-            for_weight[: len(weight)].addmm_(grad.T, inputs)
-        elif for_weight is not None:
-            _add_product(for_weight[: len(weight)], grad.T, inputs, result)
+            multiply(for_hidden[rows], grad[0].to(rounded.dtype), rounded, 0)
+        if for_weight is not None:
+            multiply(for_weight[: len(weight)], grad[0].to(rounded.dtype).T, inputs.to(rounded.dtype), int(start > 0))
+        del grad  # or two would be held at once
     return sums
+
+
+def _wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
 
 # %% ../../nbs/api/losses/fused.ipynb #6a9a9f04
 def _graph_is_kept() -> bool:
@@ -140,31 +132,37 @@ def _graph_is_kept() -> bool:
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, plan: _Plan) -> tuple[Tensor, ...]:
-        dtype, loss = plan.head.weight.dtype, plan.loss
-        wide = torch.promote_types(dtype, torch.float32)
-        grads = [
-            torch.zeros_like(tensor, dtype=wide) if tensor is not None and needed and plan.record else None
-            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        ]
-        boost = 256 / (max(loss.temperature, 1) * plan.head.scale) if dtype == torch.float16 else 1
+        count, wide, loss, used = len(hidden), _wide(plan.head.weight.dtype), plan.loss, len(plan.head.weight)
+        wanted = [needed and plan.grad_dtype is not None for needed in ctx.needs_input_grad]
+        for_hidden = hidden.new_empty(hidden.shape, dtype=wide) if wanted[0] else None
+        for_weight = _empty(weight, max(len(weight), used), weight.shape[1], wide) if wanted[1] else None
+        for_bias = torch.zeros_like(bias, dtype=wide) if bias is not None and wanted[2] else None
         with torch.autocast(hidden.device.type, enabled=False), fast_products([] if plan.compiled else [weight]):
-            sums = _sweep(plan, hidden, grads, boost)
-        count = (plan.targets != IGNORE).sum().clamp(min=1).to(wide)
-        soft, hard = ((part / count).to(wide) for part in sums)
-        ctx.save_for_backward(count * boost, *grads)
+            sums = _sweep(plan, hidden, [for_hidden, for_weight, for_bias]) if count else hidden.new_zeros(2)
+        if for_weight is not None:
+            for_weight[used if count else 0 :] = 0
+            for_weight = for_weight[: len(weight)]
+        soft, hard = ((part / max(count, 1)).to(wide) for part in sums)
+        ctx.divisor, ctx.dtypes = max(count, 1) * plan.boost, (hidden.dtype, weight.dtype, wide)
+        ctx.save_for_backward(for_hidden, for_weight, for_bias)
         ctx.mark_non_differentiable(soft, hard)
         return soft.clone() if loss.alpha == 1 else loss.alpha * soft + (1 - loss.alpha) * hard, soft, hard
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        divisor, *grads = ctx.saved_tensors
-        scale = torch.mul if _graph_is_kept() else Tensor.mul_  # in place spares a copy of the head's gradient
-        return *(None if grad is None else scale(grad, upstream / divisor) for grad in grads), None
+        def scaled(grad: Tensor, dtype: torch.dtype) -> Tensor:
+            in_place = dtype == grad.dtype and not _graph_is_kept()
+            return torch.mul(
+                grad, upstream / ctx.divisor, out=grad if in_place else torch.empty_like(grad, dtype=dtype)
+            )
+
+        grads = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        return *(None if grad is None else scaled(grad, dtype) for grad, dtype in grads), None
 
 # %% ../../nbs/api/losses/fused.ipynb #e1aa43b5
 def _prepared(name: str, hidden: Tensor, head: Head, rows: int, vocab_size: int) -> Head:
-    "Check a head against its hidden states; then cut, detach and cast it."
+    "Check a head against its hidden states; then cut, detach, cast and pad it."
     if hidden.ndim != 2 or head.weight.ndim != 2 or hidden.shape != (rows, head.weight.shape[1]):
         shapes = f"{tuple(hidden.shape)} and {tuple(head.weight.shape)}"
         raise ConfigError(f"{name}_hidden must be ({rows}, H) and {name}_weight (V, H), not {shapes}.")
@@ -180,7 +178,10 @@ def _prepared(name: str, hidden: Tensor, head: Head, rows: int, vocab_size: int)
     if torch.is_autocast_enabled(device) and dtype != torch.float64:
         dtype = torch.float32 if device == "cpu" else torch.get_autocast_dtype(device)
     weight, bias, scale, softcap = head.first(vocab_size)
-    return Head(weight.detach().to(dtype), None if bias is None else bias.detach(), scale, softcap)
+    weight = weight.detach().to(dtype)
+    if hidden.is_cuda and vocab_size % 8:  # for the tensor cores
+        weight = F.pad(weight, (0, 0, 0, -vocab_size % 8))
+    return Head(weight, None if bias is None else bias.detach(), scale, softcap)
 
 
 def head_loss(
@@ -204,16 +205,28 @@ def head_loss(
     ready = _prepared("student", hidden, head, len(hidden), vocab_size)
     if dense:
         teacher = (dense[0].detach(), _prepared("teacher", *dense, len(hidden), vocab_size))
-    targets = checked_targets(targets, hidden.shape[:1], vocab_size).to(hidden.device)
-    chunk = chunk_size or chunk_rows(hidden.device, vocab_size)
-    compiled = hidden.is_cuda if compiled is None else compiled
+    targets = checked_targets(targets, hidden.shape[:1], vocab_size)
+    if len(counted := (targets != IGNORE).nonzero()[:, 0]) < len(targets):
+        select = partial(torch.index_select, dim=0, index=send(counted, hidden.device))
+        hidden, teacher, targets = select(hidden), rows_of(teacher, select), targets[counted]
+    dtype, trained = ready.weight.dtype, (hidden, head.weight, head.bias)
     in_bf16 = hidden.is_cpu and torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
-    backward = torch.bfloat16 if in_bf16 and ready.weight.dtype == torch.float32 else ready.weight.dtype
-    plan = _Plan(loss, ready, teacher, targets, chunk, compiled, torch.is_grad_enabled(), backward)
-    return LossParts(*_FusedLoss.apply(hidden, head.weight, head.bias, plan))
+    needs_grad = torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in trained)
+    plan = _Plan(
+        loss,
+        ready,
+        teacher,
+        send(targets, hidden.device),
+        vocab_size,
+        chunk=chunk_size or chunk_rows(hidden.device, vocab_size),
+        compiled=hidden.is_cuda if compiled is None else compiled,
+        grad_dtype=(torch.bfloat16 if in_bf16 and dtype == torch.float32 else dtype) if needs_grad else None,
+        boost=256 / (max(loss.temperature, 1) * head.scale) if dtype == torch.float16 else 1,
+    )
+    return LossParts(*_FusedLoss.apply(*trained, plan))
 
 # %% ../../nbs/api/losses/fused.ipynb #eb102b7c
-def _floats(values: Any, name: str) -> Any:
+def _floats(values: Tensor | None, name: str) -> Any:
     tensor = None if values is None else as_tensor(values, name)
     return tensor if tensor is None or tensor.is_floating_point() else tensor.float()
 

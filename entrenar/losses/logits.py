@@ -16,6 +16,7 @@ from torch import Tensor
 from ..errors import ConfigError
 from .divergences import as_tensor, distribution, divergence_terms, widened
 from ..options.training import ObjectiveOptions
+from ..processor import send
 
 # %% ../../nbs/api/losses/logits.ipynb #9a8a0adb
 IGNORE = -100  # torch's `ignore_index`. `data` has the same constant, but the two layers may not import each other.
@@ -30,8 +31,8 @@ class LossParts(NamedTuple):
 
 
 def checked_targets(targets: Any, rows: torch.Size, classes: int) -> Tensor:
-    "`targets` as class numbers of shape `rows`, each in range or -100."
-    targets = as_tensor(targets, "targets")
+    "`targets` as class numbers of shape `rows`, each in range or -100. They are checked, and returned, on the host."
+    targets = as_tensor(targets, "targets").cpu()
     if targets.shape != rows or (targets.numel() and targets.is_floating_point()):
         raise ConfigError(
             f"targets must be whole numbers of shape {tuple(rows)}, not {targets.dtype} {tuple(targets.shape)}."
@@ -70,8 +71,8 @@ class DistillationLoss:
         "The loss with its soft and hard terms."
         student, teacher = _paired(student_logits, teacher_logits)
         targets = _as_labels(targets, student)
-        counted = targets != IGNORE
-        student, teacher, targets = student[counted], teacher[counted], targets[counted]
+        if targets.ndim != 1 or (targets == IGNORE).any():
+            student, teacher, targets = (values[targets != IGNORE] for values in (student, teacher, targets))
         soft = self.soft_loss(student, teacher)
         hard = label_loss(student, targets) / max(len(targets), 1)
         total = soft if self.alpha == 1 else self.alpha * soft + (1 - self.alpha) * hard
@@ -90,7 +91,7 @@ def _paired(student_logits: Any, teacher_logits: Any) -> tuple[Tensor, Tensor]:
 
 
 def _as_labels(targets: Any, logits: Tensor) -> Tensor:
-    rows, classes, targets = logits.shape[:-1], logits.shape[-1], as_tensor(targets, "targets").to(logits.device)
+    rows, classes, targets = logits.shape[:-1], logits.shape[-1], as_tensor(targets, "targets").cpu()
     if classes == 1 and targets.is_floating_point() and targets.shape == rows:
         return targets
     return checked_targets(targets, rows, max(classes, 2))
@@ -103,8 +104,8 @@ def _not_negative(rows: Tensor) -> Tensor:
 # %% ../../nbs/api/losses/logits.ipynb #b10147ef
 def label_loss(logits: Tensor, targets: Tensor) -> Tensor:
     "The hard term, summed over the rows (N, V) that have a target."
+    targets = send(_as_labels(targets, logits), logits.device)
     if logits.shape[-1] > 1:
         return F.cross_entropy(logits, targets, reduction="sum")
-    kept = _as_labels(targets, logits) != IGNORE
     error = F.mse_loss if targets.is_floating_point() else F.binary_cross_entropy_with_logits
-    return error(logits[kept, 0], targets[kept].to(logits), reduction="sum")
+    return error(logits[:, 0], targets.to(logits), reduction="none").where(targets != IGNORE, 0).sum()
