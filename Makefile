@@ -3,6 +3,7 @@ PYTHON ?= python3
 TOOLS ?= .tools
 OLDEST ?= .venv-oldest
 OLDEST_PYTHON ?= python3.12
+OUT ?= runs/gpu
 SHELL := bash
 .SHELLFLAGS := -eu -o pipefail -c
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
@@ -28,7 +29,7 @@ SITE_SETTINGS := "skip_procs = add_show_docs,exec_show_docs,rm_export,hide_,add_
 	"procs = definitions:Definitions $(addprefix nbdev.processors:,exec_show_docs rm_export hide_)"
 
 .PHONY: help install tools demo test test-notebooks test-python test-oldest test-package sweep tutorials $(TUTORIALS) \
-	lint lint-code lint-export lint-readme export readme docs
+	gpu gpu-check gpu-speed lint lint-code lint-export lint-readme export readme docs
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{ printf "%-14s%s\n", $$1, $$2 }'
@@ -73,6 +74,18 @@ test-package: $(INSTALLED) ## Build a wheel from the sdist and run it in a new e
 
 sweep: $(INSTALLED) ## Run every verb on a tiny model of every family
 	pytest -m "sweep or not sweep" tests/test_families.py tests/test_pruning_families.py tests/test_axes.py tests/test_devices.py
+
+# These install nothing: they use .venv if there is one, and otherwise the machine's own Python.
+on_gpu = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/gpu.py $(1) --out "$(OUT)" $(ARGS)
+
+gpu: ## On a CUDA card, run gpu-check and gpu-speed. Nothing is downloaded
+	$(call on_gpu,check speed)
+
+gpu-check: ## Check every verb and task on the card against the CPU
+	$(call on_gpu,check)
+
+gpu-speed: ## Time large jobs on the card, beside the peers that are installed
+	$(call on_gpu,speed)
 
 tutorials: $(TUTORIALS) ## Run every tutorial at reduced size (downloads models)
 	@test -n "$^" || { echo "There are no tutorials." >&2; exit 1; }

@@ -52,6 +52,13 @@ def in_own_process(function: Callable[..., Any], *args: Any) -> Any:
         return pool.submit(function, *args).result()
 
 
+def clock(device: str = "cpu") -> float:
+    "The time in seconds, once the device has done all that it was given."
+    if device.startswith("cuda"):
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
 def reset_peak(device: str = "cpu") -> int:
     "Forget the peak so far (on a GPU, or on Linux), and return the bytes in use now."
     if device.startswith("cuda"):

@@ -6,12 +6,11 @@ Needs the peers: pip install liger-kernel trl
 import argparse
 import itertools
 import statistics
-import time
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from harness import hardware, in_own_process, peak_bytes, print_table, reset_peak
+from harness import clock, hardware, in_own_process, peak_bytes, print_table, reset_peak
 from torch import Tensor
 
 from entrenar.losses.fused import chunk_rows, fused_distillation_loss
@@ -19,6 +18,7 @@ from entrenar.processor import fast_products
 
 TEMPERATURE, ALPHA = 2.0, 0.7
 PEER_BETA = {"forward_kl": 0.0, "reverse_kl": 1.0, "jsd": 0.5}
+TOLERANCE = {"float32": 1e-3, "bfloat16": 5e-2}
 
 
 def ours(inputs: list[Tensor], divergence: str, alpha: float = ALPHA) -> Tensor:
@@ -80,7 +80,8 @@ def make_inputs(args: argparse.Namespace, tokens: int) -> list[Tensor]:
     torch.manual_seed(0)
     *widths, vocabulary = args.shape
     sizes = [(n, width, std) for width in widths for n, std in ((tokens, 1.0), (vocabulary, 0.05))]
-    inputs = [torch.randn(n, width).mul_(std).to(args.device, getattr(torch, args.dtype)) for n, width, std in sizes]
+    dtype = getattr(torch, args.dtype)
+    inputs = [torch.randn(n, width, device=args.device).mul_(std).to(dtype) for n, width, std in sizes]
     for tensor in inputs[:2]:
         tensor.requires_grad_()
     return [*inputs, torch.randint(vocabulary, (tokens,)).to(args.device)]
@@ -102,21 +103,14 @@ def measure(name: str, divergence: str, tokens: int, args: argparse.Namespace) -
     inputs, times = make_inputs(args, tokens), []
     held = reset_peak(args.device)
     for _ in range(1 if name == "trl" and not on_gpu else args.repeats):  # TRL's CPU fallback is slow
-        start = time.perf_counter()
+        start = clock(args.device)
         results = run_once(function, inputs, divergence)
-        if on_gpu:
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
+        times.append(clock(args.device) - start)
     measured = {"seconds": statistics.median(times), "bytes": peak_bytes(args.device) - held}
-    if name == "trl":
-        measured["ours"] = [result.numpy() for result in run_once(ours, inputs, divergence, 1.0)]
-    return {**measured, "results": [result.numpy() for result in results]}
-
-
-def disagreement(theirs: dict, our_run: dict) -> float:
-    "The largest relative difference from ours, over the loss and both gradients."
-    pairs = zip(theirs["results"], theirs.get("ours", our_run["results"]), strict=True)
-    return max((((a - b) ** 2).sum() / (b**2).sum()) ** 0.5 for a, b in pairs)
+    if name not in ("entrenar", "floor"):  # the largest relative difference from ours, over the loss and both gradients
+        pairs = zip(results, run_once(ours, inputs, divergence, 1.0 if name == "trl" else ALPHA), strict=True)
+        measured["gap"] = torch.stack([(theirs - our).norm() / our.norm() for theirs, our in pairs]).max().item()
+    return measured
 
 
 def main() -> None:
@@ -130,14 +124,13 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", default=list(CONTENDERS)[1:], choices=list(CONTENDERS)[1:])
     args = parser.parse_args()
 
-    rows, tolerance = [], 1e-3 if args.dtype == "float32" else 5e-2
+    rows = []
     for shape, tokens in itertools.product(args.shapes, args.tokens):
         args.shape = list(map(int, shape.split(",")))
         for divergence in args.divergences:
             runs = {name: in_own_process(measure, name, divergence, tokens, args) for name in ["entrenar", *args.peers]}
             for name, run in runs.items():
-                gap = None if name in ("entrenar", "floor") else disagreement(run, runs["entrenar"])
-                if gap is not None and not gap < tolerance:
+                if (gap := run.get("gap")) is not None and not gap < TOLERANCE[args.dtype]:
                     raise SystemExit(f"{name} and entrenar disagree on {divergence}, by {gap:.1e}.")
                 ratio = run["seconds"] / runs["entrenar"]["seconds"]
                 cells = [f"{run['seconds']:.3g}", f"{ratio:.2f}", f"{run['bytes'] / 1e6:,.0f}"]

@@ -1,17 +1,14 @@
 """A whole distillation step: a plain transformers loop against the trainer, with and without a teacher cache."""
 
 import argparse
-import statistics
 import tempfile
-import time
-from itertools import pairwise
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
-from harness import hardware, in_own_process, peak_bytes, print_table
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from harness import clock, hardware, in_own_process, peak_bytes, print_table
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from entrenar import DistillationLoss, DistillationTrainer, Example, FineTuneConfig, TrainerConfig
 from entrenar.distillation.cache import CachedTeacher
@@ -21,7 +18,7 @@ from entrenar.testing import sample_text
 TEMPERATURE, ALPHA = 2.0, 0.7
 
 
-def load(name: str, device: str) -> Any:
+def load(name: str, device: str) -> PreTrainedModel:
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device).eval()
 
 
@@ -39,15 +36,31 @@ def fill(kind: str, args: argparse.Namespace) -> None:
     cached(kind, args).fill([CausalLM().prepare(batch_of(args))], torch.device(args.device))
 
 
-def plain_loop(args: argparse.Namespace) -> tuple[list[float], float]:
-    "When each step ended, and the first loss."
-    teacher, student, ids = (
-        load(args.teacher, args.device),
-        load(args.student, args.device),
-        batch_of(args).to(args.device),
-    )
-    optimizer, ends, losses = torch.optim.AdamW(student.parameters(), lr=1e-4, fused=True), [], []
+@dataclass
+class Run:
+    "How a loop runs. It is also the callback that times the steps after the warm-up, and waits for a card only twice."
 
+    device: str
+    steps: int
+    warm_up: int = 1
+    precision: str = "no"
+    done: int = 0
+    seconds: float = 0.0  # of a step
+
+    def on_step(self, trainer: DistillationTrainer | None = None) -> None:
+        self.done += 1
+        if self.done == self.warm_up:
+            self.began = clock(self.device)
+        elif self.done == self.warm_up + self.steps:
+            self.seconds = (clock(self.device) - self.began) / self.steps
+
+
+def plain_loop(teacher: PreTrainedModel, student: PreTrainedModel, ids: torch.Tensor, run: Run) -> tuple[float, float]:
+    "The seconds of a step, and the first loss."
+    teacher, student, ids = teacher.to(run.device), student.to(run.device), ids.to(run.device)
+    optimizer, losses = torch.optim.AdamW(student.parameters(), lr=1e-4, fused=True), []
+
+    @torch.autocast(ids.device.type, torch.bfloat16, enabled=run.precision == "bf16")
     def loss_of() -> torch.Tensor:
         with torch.no_grad():
             log_p = F.log_softmax(teacher(ids, use_cache=False).logits[:, :-1].flatten(0, 1) / TEMPERATURE, -1)
@@ -55,37 +68,35 @@ def plain_loop(args: argparse.Namespace) -> tuple[list[float], float]:
         soft = F.kl_div(F.log_softmax(logits / TEMPERATURE, -1), log_p, reduction="batchmean", log_target=True)
         return ALPHA * TEMPERATURE**2 * soft + (1 - ALPHA) * F.cross_entropy(logits, ids[:, 1:].flatten())
 
-    for _ in range(args.steps + 1):
+    for _ in range(run.warm_up + run.steps):
         (loss := loss_of()).backward()
         torch.nn.utils.clip_grad_norm_(student.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(loss.item())
-        ends.append(time.perf_counter())
-    return ends, losses[0]
+        losses.append(loss.detach())
+        run.on_step()
+    return run.seconds, losses[0].item()
 
 
-def our_loop(kind: str, args: argparse.Namespace) -> tuple[list[float], float]:
-    ends = []
-
-    class Clock:
-        def on_step(self, trainer: DistillationTrainer) -> None:
-            ends.append(time.perf_counter())
-
-    tune = FineTuneConfig(batch_size=args.batch_size, max_seq_length=args.seq_len, mixed_precision="no", dropout=False)
-    config = TrainerConfig(
-        DistillationLoss(TEMPERATURE, ALPHA), fine_tune=tune, max_steps=args.steps + 1, device=args.device
+def our_loop(
+    teacher: PreTrainedModel | CachedTeacher, student: PreTrainedModel, ids: torch.Tensor, run: Run, **settings: str
+) -> tuple[float, float]:
+    "The same, by the trainer. `settings` are those of FineTuneConfig."
+    rows, length = ids.shape
+    tune = FineTuneConfig(
+        batch_size=rows, max_seq_length=length, mixed_precision=run.precision, dropout=False, **settings
     )
-    teacher = load(args.teacher, args.device) if kind == "entrenar" else cached(kind, args)
-    trainer = DistillationTrainer(config, teacher, load(args.student, args.device), callbacks=[Clock()])
-    state = trainer.fit([Example(row) for row in batch_of(args)])
-    return ends, state.loss_history[0][1]
+    objective, steps = DistillationLoss(TEMPERATURE, ALPHA), run.warm_up + run.steps
+    config = TrainerConfig(objective, fine_tune=tune, max_steps=steps, device=run.device)
+    state = DistillationTrainer(config, teacher, student, callbacks=[run]).fit([Example(row) for row in ids])
+    return run.seconds, state.loss_history[0][1]
 
 
 def measure(kind: str, args: argparse.Namespace) -> tuple[float, int, float]:
     "Tokens a second after the first step, the process's peak memory, and the first loss."
-    ends, loss = plain_loop(args) if kind == "plain" else our_loop(kind, args)
-    seconds = statistics.median(end - start for start, end in pairwise(ends))
+    teacher = load(args.teacher, args.device) if kind in ("plain", "entrenar") else cached(kind, args)
+    loop = plain_loop if kind == "plain" else our_loop
+    seconds, loss = loop(teacher, load(args.student, args.device), batch_of(args), Run(args.device, args.steps))
     return args.batch_size * args.seq_len / seconds, peak_bytes(args.device), loss
 
 

@@ -49,10 +49,13 @@ CPU_ONLY = names("numpy __array__ histogram apply_ map_ pin_memory")
 
 
 def tensors_in(value):
-    if isinstance(value, torch.Tensor):
-        return [value]
-    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return [tensor for part in parts for tensor in tensors_in(part)]
+    tensors = []
+    for part in value if isinstance(value, (list, tuple)) else value.values() if isinstance(value, dict) else (value,):
+        if isinstance(part, torch.Tensor):
+            tensors.append(part)
+        elif isinstance(part, (list, tuple, dict)):
+            tensors += tensors_in(part)
+    return tensors
 
 
 def place_of(tensor):
@@ -248,7 +251,7 @@ class SimulatedGPU(TorchFunctionMode):
 
     def named(self, device):
         device = torch.device(self.kind, device) if isinstance(device, int) else torch.device(device)
-        return self.card if device == torch.device(self.kind) else device
+        return self.card if device.type == self.kind else device
 
     def put(self, tensor, card):
         if card.type != self.kind or hasattr(storage := tensor.untyped_storage(), "card"):
@@ -351,9 +354,10 @@ class SimulatedGPU(TorchFunctionMode):
             return self.moved(*args, *[name] * (name in ("cpu", "cuda")), name=name, **kwargs)
         if name == "is_pinned":
             return hasattr(args[0].untyped_storage(), "pinned")
-        given, pins = tensors_in([args, kwargs]), kwargs.pop("pin_memory", False)
-        cards = {place for place in map(place_of, given) if place.type == self.kind}
-        if cards and name not in FROM_DATA:
+        given, pins = tensors_in((*args, *kwargs.values())), kwargs.pop("pin_memory", False)
+        places = set(map(place_of, given))
+        cards = places & {self.card}
+        if cards and (len(places) > 1 or name in CPU_ONLY) and name not in FROM_DATA:
             self.check_devices(name, args, kwargs, given, cards)
         if name == "pin_memory":
             return self.pinned(args[0].clone())
@@ -384,7 +388,7 @@ class SimulatedGPU(TorchFunctionMode):
         results = tensors_in(result)
         if name in NO_KERNEL:
             return result
-        if results and (pins or target.type == self.kind):
+        if pins or (target.type == self.kind and not all(hasattr(new.untyped_storage(), "card") for new in results)):
             old = {id(tensor.untyped_storage()) for tensor in given}
             for tensor in results:
                 if id(tensor.untyped_storage()) not in old:

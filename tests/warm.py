@@ -1,12 +1,16 @@
-"""Import once what most tests need, and then let the garbage collector pass it by.
+"""Set up a process of pytest or of the notebook tests: hide any GPU, and import once what most tests need.
 
-torch and transformers make millions of objects that never die, and each full collection would walk through them all.
+The tests assert a CPU's numbers. They meet a card only through simulated_gpu.py, and `make gpu` checks a real one.
+torch and transformers make millions of objects that never die, so the garbage collector is told to pass them by.
 """
 
 import gc
 import importlib
+import os
 
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # which holds for the programs that a test starts, too
 gc.disable()
+importlib.import_module("torch").backends.mps.is_available = lambda: False
 for name in ("matplotlib.pyplot", "scipy.stats", "peft", "compressed_tensors", "torch.distributed.fsdp"):
     importlib.import_module(name)
 for family in ("llama", "gpt2", "bert"):

@@ -1,0 +1,117 @@
+"""Every job of jobs.py on a card and on the CPU: the two results must be as far from the original."""
+
+import gc
+import logging
+import math
+import shutil
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from harness import peak_bytes, reset_peak
+from jobs import JOBS, Inputs
+from transformers import AutoModelForCausalLM
+from workers import SkippedError
+
+import entrenar
+from entrenar.cli import parse
+from entrenar.errors import MissingExtraError
+from entrenar.losses.rows import Compiled
+from entrenar.processor import adds_in_float32
+
+HEADER = ["Job", "Distance", "CPU", "Card", "Card's seconds", "Card's MB", "Fast paths"]
+IN_PLACE = {f"{job}, in place": job for job in ("compress", "quantize", "prune wanda")}  # of a model loaded on the card
+TOLERANCE = 1.1  # the most that the larger distance may be of the smaller
+# These sample text, or plan by the clock, so the two devices do different work.
+UNLIKE, LOOSE_TOLERANCE = {"distill on-policy", "quantize with no data", "compress to a size"}, 2.0
+NOISE = 1e-6  # of a distance in float32
+
+
+@contextmanager
+def fast_paths(device: str) -> Iterator[Counter[str]]:
+    "Count the uses of each fast path, and each message that one has fallen back."
+    used, replay, call = Counter[str](), torch.cuda.CUDAGraph.replay, Compiled.__call__
+
+    def replaying(graph: torch.cuda.CUDAGraph) -> None:
+        used["CUDA graph"] += 1
+        replay(graph)
+
+    def calling(compiled: Compiled, *args: Any) -> Any:
+        result = call(compiled, *args)
+        used[f"{'compiled' if compiled.fast else 'NOT COMPILED:'} {compiled.name.removeprefix('the ')}"] += 1
+        return result
+
+    def listening(record: logging.LogRecord) -> bool:
+        if "more slowly" in record.getMessage():
+            used[f"FELL BACK: {record.getMessage()}"] = 1
+        return True
+
+    logger, asked = logging.getLogger("entrenar"), sum(adds_in_float32.cache_info()[:2])
+    with ExitStack() as undo:
+        undo.enter_context(patch.object(torch.cuda.CUDAGraph, "replay", replaying))
+        undo.enter_context(patch.object(Compiled, "__call__", calling))
+        logger.addFilter(listening)
+        undo.callback(logger.removeFilter, listening)
+        yield used
+    card = torch.empty(0, device=device).device
+    if card.type == "cuda" and sum(adds_in_float32.cache_info()[:2]) > asked:
+        used["out_dtype on offer" if adds_in_float32(card, torch.bfloat16) else "FELL BACK: no out_dtype"] = 1
+
+
+def listed(used: Counter[str]) -> str:
+    return "; ".join(name if count == 1 else f"{name} x {count}" for name, count in sorted(used.items()))
+
+
+def run_job(words: list[str], device: str, in_place: bool = False) -> entrenar.Run:
+    "Run the command through its Python function. With `in_place` its model is loaded on the device first."
+    command = parse([*words, "--device", device])
+    model, keywords = command.subject, command.keywords
+    if in_place:
+        model, keywords = AutoModelForCausalLM.from_pretrained(model).to(device), keywords | {"inplace": True}
+    try:
+        run = getattr(entrenar, command.function)(model, **keywords)
+    except MissingExtraError as error:
+        raise SkippedError(str(error)) from None
+    if in_place:  # this fails if a tensor was left on another device
+        ids = torch.tensor([[5, 6, 7]], device=device)
+        if model is not run.model or not model(ids).logits.isfinite().all():
+            raise AssertionError("The model that was given has not become the result.")
+    return run
+
+
+def distance(run: entrenar.Run) -> tuple[str, float]:
+    "The name and the value of how far the result is from the original."
+    after = run.report["after"]
+    name = next(name for name in ("kl", "cosine", "score_error") if name in after)
+    return ("1 - cosine", 1 - after[name]) if name == "cosine" else (name, after[name])
+
+
+def check(name: str, inputs: Inputs, device: str, folder: Path) -> tuple[list[str], str]:
+    "A job's cells, and what is wrong with them."
+    job, folder = JOBS[IN_PLACE.get(name, name)], folder / name
+    folder.mkdir(parents=True)
+    gc.collect()
+    held, began = reset_peak(device), time.perf_counter()
+    with fast_paths(device) as used:
+        ours = run_job([*inputs.command(job, folder / "card"), "--max-windows", "64"], device, name in IN_PLACE)
+    seconds, peak = time.perf_counter() - began, peak_bytes(device) - held
+    reference = run_job([*inputs.command(job, folder / "cpu"), "--max-windows", "64"], "cpu")
+
+    (kind, on_cpu), (_, on_card) = distance(reference), distance(ours)
+    tolerance, problems = LOOSE_TOLERANCE if name in UNLIKE else TOLERANCE, []
+    if not math.isfinite(on_cpu + on_card) or max(on_cpu, on_card) > tolerance * min(on_cpu, on_card) + NOISE:
+        problems.append(f"one distance is over {tolerance} times the other")
+    if device.startswith("cuda") and not peak and "--format onnx" not in job:  # onnxruntime runs on the CPU
+        problems.append("nothing ran on the card")
+    if (folder / "card").is_dir():  # a single file has been read back for its report
+        weights = entrenar.Run.open(folder / "card").model.parameters()
+        if not all(weight.isfinite().all() for weight in weights):
+            problems.append("a saved weight is not finite")
+    shutil.rmtree(folder)
+    cells = [kind, f"{on_cpu:.4g}", f"{on_card:.4g}", f"{seconds:.1f}", f"{peak / 1e6:,.0f}", listed(used)]
+    return cells, "; ".join(problems)
