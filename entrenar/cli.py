@@ -347,6 +347,7 @@ def main(words: Sequence[str] | None = None) -> int:
     if words[0] in VERBS and {"-h", "--help"} & set(words):
         print(short_help(words[0]))
         return 0
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch asks Linux for huge pages, which are quicker to fill
     first_rank, verbose = os.environ.get("RANK", "0") == "0", "--verbose" in words
     try:
         with called_as(keywords_of(arguments=VERBS[words[0]].keywords if words[0] in VERBS else []), uses_flags=True):

@@ -19,7 +19,7 @@ from ..losses.logits import DistillationLoss
 from ..models.adapters import Full, Method
 from ..models.memory import MemoryEstimate, ModelShape, training_memory
 from ..options.schema import Options, option
-from ..options.training import PRECISIONS, TRACKERS
+from ..options.training import COMPILING, PRECISIONS, TRACKERS
 
 # %% ../../nbs/api/distillation/config.ipynb #09931281
 class FineTuneConfig(Options, kw_only=False):
@@ -37,6 +37,7 @@ class FineTuneConfig(Options, kw_only=False):
     gradient_checkpointing: bool = False
     mixed_precision: str = option("auto", "The type that passes run in.", choices=PRECISIONS)
     dropout: bool = True
+    compile: str = option("auto", "Whether to compile the blocks.", choices=COMPILING)
 
     def rate_at(self, step: int, total_steps: int) -> float:
         "The learning rate of a step, counted from 0: a straight rise, then a cosine down to a tenth."
@@ -83,6 +84,7 @@ class TrainerConfig(Options, kw_only=False):
         names = ("epochs", "steps_per_epoch", "max_steps", "max_grad_norm", "seed", "patience")
         settings = {name: getattr(self, name) for name in names}
         settings |= {item.name: getattr(tune, item.name) for item in fields(tune)} | {"method": repr(tune.method)}
+        del settings["compile"]  # it changes only the last bits
         settings |= asdict(loss) if is_dataclass(loss) and not isinstance(loss, type) else {}
         settings |= {
             name: getattr(self.progressive, name, None) for name in ("hidden_weight", "layer_mapping", "normalize")

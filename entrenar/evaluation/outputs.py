@@ -21,6 +21,7 @@ from ..losses.divergences import widened
 from ..losses.rows import Head
 from ..models.anatomy import HeadView, find_head
 from ..models.loading import base_of
+from ..models.modes import padded_right
 from ..processor import fast_products
 from ..tasks.base import Item, Task, task_for, unwanted_inputs
 
@@ -77,7 +78,9 @@ class OutputReader:
         wanted = {name: True for name, on in (("output_hidden_states", hidden), ("output_attentions", attention)) if on}
         inputs = {name: value for name, value in item.inputs.items() if name not in self.unwanted}
         stop_short: Any = self.head.intercepted() if self.head else nullcontext()
-        with stop_short as taken, fast_products(self.model.parameters()):
+        mask = item.host.inputs.get("attention_mask") if self.model_task.continues_text else None
+        padding = padded_right if mask is not None and (mask[:, 1:] <= mask[:, :-1]).all() else nullcontext
+        with stop_short as taken, padding(), fast_products(self.model.parameters()):
             output = self.model(*item.args, **inputs, **self.extra, **wanted)
         values = taken[0] if self.head else self.model_task.read_output(output, inputs)
         if not isinstance(values, Tensor) or values.shape[:-1] != item.targets.shape:
@@ -87,7 +90,7 @@ class OutputReader:
             )
         view, side = self.head, "decoder_" * self.model_task.answers_inputs
         return Outputs(
-            values.flatten(0, -2)[item.rows],
+            values.flatten(0, -2).index_select(0, item.rows.to(values.device)),
             Head(view.layer.weight, view.layer.bias, view.scale, view.softcap) if view else None,
             getattr(output, f"{side}hidden_states") if hidden else (),
             # A trained prefix adds keys in front, which the other model does not have.

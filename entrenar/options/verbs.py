@@ -54,6 +54,7 @@ class RunOptions(TrainerOptions, PipelineOptions):
 # %% ../../nbs/api/options/verbs.ipynb #df26774d
 FREE_TO_CHANGE = {"resume", "overwrite", "device", "trust_remote_code", "memory_check", "max_memory", "tracker"}
 FREE_TO_CHANGE |= {"save_every", "keep_checkpoints", "keep_intermediate", "concurrency", "retries", "request_timeout"}
+FREE_TO_CHANGE |= {"compile"}
 
 # %% ../../nbs/api/options/verbs.ipynb #102b9062
 class CompressOptions(RunOptions, CalibrationOptions, BudgetOptions, FileOptions, GoalOptions):
