@@ -17,7 +17,7 @@ import gpu_check
 import gpu_speed
 import torch
 from harness import hardware
-from jobs import JOBS, Inputs, Size
+from jobs import Inputs, Size
 from workers import Table, Worker
 
 CHECKED = Size(
@@ -34,10 +34,8 @@ def check(args: argparse.Namespace, scratch: Path) -> bool:
     title = f"Each job on {hardware(args.device)}, against the CPU"
     table = Table(args.out / "check.md", title, gpu_check.HEADER, args.seconds)
     inputs, waiting = Inputs(scratch / "inputs", Size() if args.toy else CHECKED), SimpleQueue[str]()
-    for name in chosen([*JOBS, *gpu_check.IN_PLACE], args):
-        inputs.command(
-            JOBS[gpu_check.IN_PLACE.get(name, name)], scratch
-        )  # or two processes might make one model at once
+    for name in chosen(list(gpu_check.CHECKS), args):
+        inputs.command(gpu_check.CHECKS[name][0], scratch)  # or two processes might make one model at once
         waiting.put(name)
 
     def work() -> None:

@@ -3,7 +3,7 @@
 import gc
 import logging
 import math
-import shutil
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -25,7 +25,12 @@ from entrenar.losses.rows import Compiled
 from entrenar.processor import adds_in_float32
 
 HEADER = ["Job", "Distance", "CPU", "Card", "Card's seconds", "Card's MB", "Fast paths"]
-IN_PLACE = {f"{job}, in place": job for job in ("compress", "quantize", "prune wanda")}  # of a model loaded on the card
+# Each check is a job, with more flags for its run on the card. IN_PLACE gives the Python function a model that is there.
+IN_PLACE = ["in place"]
+CHECKS = {name: (job, []) for name, job in JOBS.items()}
+CHECKS |= {f"{name}, in place": (JOBS[name], IN_PLACE) for name in ("compress", "quantize", "prune wanda")}
+CHECKS["distill compiled"] = JOBS["distill"], ["--compile", "always"]
+CHECKS["distill fp16"] = JOBS["distill"], ["--mixed-precision", "fp16"]
 TOLERANCE = 1.1  # the most that the larger distance may be of the smaller
 # These sample text, or plan by the clock, so the two devices do different work.
 UNLIKE, LOOSE_TOLERANCE = {"distill on-policy", "quantize with no data", "compress to a size"}, 2.0
@@ -91,27 +96,39 @@ def distance(run: entrenar.Run) -> tuple[str, float]:
     return ("1 - cosine", 1 - after[name]) if name == "cosine" else (name, after[name])
 
 
-def check(name: str, inputs: Inputs, device: str, folder: Path) -> tuple[list[str], str]:
-    "A job's cells, and what is wrong with them."
-    job, folder = JOBS[IN_PLACE.get(name, name)], folder / name
-    folder.mkdir(parents=True)
-    gc.collect()
-    held, began = reset_peak(device), time.perf_counter()
-    with fast_paths(device) as used:
-        ours = run_job([*inputs.command(job, folder / "card"), "--max-windows", "64"], device, name in IN_PLACE)
-    seconds, peak = time.perf_counter() - began, peak_bytes(device) - held
-    reference = run_job([*inputs.command(job, folder / "cpu"), "--max-windows", "64"], "cpu")
+def run_check(name: str, inputs: Inputs, device: str, out: Path) -> entrenar.Run:
+    job, flags = CHECKS[name]
+    words = [*inputs.command(job, out), "--max-windows", str(2 * inputs.size.samples)]
+    if flags is IN_PLACE:
+        return run_job(words, device, in_place=True)
+    return run_job(words if device == "cpu" else [*words, *flags], device)
 
-    (kind, on_cpu), (_, on_card) = distance(reference), distance(ours)
-    tolerance, problems = LOOSE_TOLERANCE if name in UNLIKE else TOLERANCE, []
-    if not math.isfinite(on_cpu + on_card) or max(on_cpu, on_card) > tolerance * min(on_cpu, on_card) + NOISE:
+
+def problems_of(name: str, run: entrenar.Run, reference: entrenar.Run) -> list[str]:
+    "What is wrong with a run on the card, beside the same on the CPU."
+    distances, problems = [distance(run)[1], distance(reference)[1]], []
+    tolerance = LOOSE_TOLERANCE if name in UNLIKE else TOLERANCE
+    if not math.isfinite(sum(distances)) or max(distances) > tolerance * min(distances) + NOISE:
         problems.append(f"one distance is over {tolerance} times the other")
-    if device.startswith("cuda") and not peak and "--format onnx" not in job:  # onnxruntime runs on the CPU
-        problems.append("nothing ran on the card")
-    if (folder / "card").is_dir():  # a single file has been read back for its report
-        weights = entrenar.Run.open(folder / "card").model.parameters()
+    if run.folder and (run.folder / "config.json").exists():  # any other format was read back for its report
+        weights = entrenar.Run.open(run.folder).model.parameters()
         if not all(weight.isfinite().all() for weight in weights):
             problems.append("a saved weight is not finite")
-    shutil.rmtree(folder)
+    return problems
+
+
+def check(name: str, inputs: Inputs, device: str, folder: Path) -> tuple[list[str], str]:
+    "A row's cells, and what is wrong with them."
+    gc.collect()
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        held, began = reset_peak(device), time.perf_counter()
+        with fast_paths(device) as used:
+            run = run_check(name, inputs, device, Path(scratch, "card"))
+        seconds, peak = time.perf_counter() - began, peak_bytes(device) - held
+        reference = run_check(name, inputs, "cpu", Path(scratch, "cpu"))
+        problems = problems_of(name, run, reference)
+    if device.startswith("cuda") and not peak and name != "export onnx":  # onnxruntime runs on the CPU
+        problems.append("nothing ran on the card")
+    (kind, on_cpu), (_, on_card) = distance(reference), distance(run)
     cells = [kind, f"{on_cpu:.4g}", f"{on_card:.4g}", f"{seconds:.1f}", f"{peak / 1e6:,.0f}", listed(used)]
     return cells, "; ".join(problems)

@@ -117,7 +117,9 @@ def gptq(bench: Bench, contender: str) -> Result:
 
 def whole_command(job: str, size: Size, model: str, bench: Bench, contender: str) -> Result:
     inputs = bench.inputs(size, model)
-    words = inputs.command(job.replace("85MB", "{five_bits}") if bench.toy else job, bench.folder / "out")
+    words = inputs.command(
+        job.replace("85MB", "{five_bits} --write-tokens {tokens}") if bench.toy else job, bench.folder / "out"
+    )
     start = bench.start()
     report = run_job(words, bench.device).report
     seconds, peak = bench.since(start)

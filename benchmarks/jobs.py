@@ -49,6 +49,9 @@ JOBS = {
     "prune width": f"prune {{llama}} {TEXT} {CALIBRATE} --method width --sparsity 0.25",
     "prune hidden": f"prune {{llama}} {TEXT} {CALIBRATE} --method hidden --sparsity 0.25",
     "prune experts": f"prune {{mixtral}} {TEXT} {CALIBRATE} --method experts --sparsity 0.25",
+    "prune t5": f"prune {{t5}} --data {{completions}} {CALIBRATE} --sparsity 0.5",
+    "prune bert": f"prune {{classification}} --data {{labelled}} {CALIBRATE} --sparsity 0.5",
+    "prune mixtral": f"prune {{mixtral}} {TEXT} {CALIBRATE} --sparsity 0.5 --exclude experts",
     "quantize": f"quantize {{llama}} {TEXT} {CALIBRATE} --group-size 32",
     "quantize rtn": f"quantize {{llama}} {TEXT} --method rtn --group-size 32",
     "quantize and train": f"quantize {{llama}} {TEXT} {CALIBRATE} --group-size 32 --steps {{steps}}",
@@ -116,7 +119,7 @@ class Size:
     samples: int = 8  # windows to calibrate on
     steps: int = 2
     dtype: torch.dtype = torch.float32
-    config: dict[str, Any] = field(default_factory=dict)  # more values for the config of each model
+    config: dict[str, Any] = field(default_factory=dict, hash=False)  # more values for the config of each model
 
 
 def shape(family: str, size: Size) -> dict[str, Any]:

@@ -1,27 +1,31 @@
-"""Every verb on a simulated CUDA card and on a simulated Mac: no mixed devices, and the work lands on the card."""
+"""Every verb on a simulated CUDA card and on a simulated Mac: no mixed devices, the work on the card, and a CPU's result.
+
+The jobs are those of `make gpu`, whose own code runs here at a toy size.
+"""
 
 import gc
+import os
+import time
+from functools import cache
+from unittest.mock import patch
 
+import gpu as make_gpu
+import gpu_check
+import gpu_speed
 import pytest
 import torch
+from jobs import Inputs, Size, byte_pair_tokenizer
 from simulated_gpu import simulated_gpu
+from workers import Table, Worker
 
 import entrenar
-from entrenar.evaluation import answers, cost
+from entrenar.cli import parse
+from entrenar.evaluation import answers, cost, prose
 from entrenar.steps import Evaluate, trained
 from entrenar.testing import sample_text, save_tiny
 
 TEXT, SHORT = [{"text": sample_text()}], {"seq_len": 32, "max_windows": 2, "batch_size": 2}
 TRAIN = {"steps": 2, "student_layers": 2}
-JOBS = {
-    "compress": (entrenar.compress, {"keep": 0.6, "steps": 2, "calibration_samples": 8, "width_multiple": 8}),
-    "hidden": (entrenar.prune, {"method": "hidden", "sparsity": 0.25, "samples": 4}),
-    "sparse": (entrenar.prune, {"sparsity": 0.5, "samples": 4}),
-    "quantize": (entrenar.quantize, {"samples": 4, "group_size": 32, "steps": 1}),
-    "lora": (entrenar.distill, TRAIN | {"finetune": "lora"}),
-    "cache": (entrenar.distill, TRAIN | {"cache": "cache", "hidden_weight": 0}),
-    "gguf": (entrenar.export, {"type": "q4_0", "samples": 8, "steps": 1, "out": "model.gguf"}),
-}
 
 
 @pytest.fixture(scope="module")
@@ -29,63 +33,60 @@ def model(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    return Inputs(tmp_path_factory.mktemp("inputs"), Size())
+
+
 @pytest.fixture(autouse=True)
 def short_reports(monkeypatch):
-    "The simulation is slow, and a second token or round of timing shows all that a later one would."
-    write, take_turns = answers._write, cost.take_turns
+    "The simulation is slow, and a second token, passage or round of timing shows all that a later one would."
+    write, take_turns, passages = answers._write, cost.take_turns, prose.passages
     monkeypatch.setattr(answers, "_write", lambda runnable, inputs, limit: write(runnable, inputs, min(limit, 2)))
     monkeypatch.setattr(cost, "take_turns", lambda jobs, *_: take_turns(jobs, (1, 1), 0))
+    monkeypatch.setattr(prose, "passages", lambda *part: passages(*part)[:2])
+    monkeypatch.setattr("entrenar.report.page.figures_html", lambda _: "")
 
 
-# A Mac is the stricter of the two. CUDA adds autocast, and the scaler of fp16.
-QUICK = [("mps", "compress"), ("mps", "quantize"), ("cuda", "cache")]
-CASES = [(kind, job) for kind in ("mps", "cuda") for job in JOBS]
+@cache
+def on_cpu(name, inputs):
+    return gpu_check.run_check(name, inputs, "cpu", inputs.folder / f"{name} on a CPU")
+
+
+# A Mac is the stricter of the two. CUDA adds autocast, graphs, and the scaler of fp16.
+QUICK = [
+    ("mps", "compress"),
+    ("mps", "quantize and train"),
+    ("cuda", "distill cache"),
+    ("cuda", "prune wanda, in place"),
+]
+QUICK += [("cuda", name) for name in ("seq2seq", "bart classifier", "compress experts", "prune t5", "prune bert")]
+CASES = [
+    (kind, name) for kind in ("mps", "cuda") for name in gpu_check.CHECKS if (kind, name) != ("mps", "distill fp16")
+]
 
 
 @pytest.mark.parametrize(
-    ("kind", "job"), [pytest.param(*one, marks=[pytest.mark.sweep] * (one not in QUICK)) for one in CASES]
+    ("kind", "name"), [pytest.param(*case, marks=[pytest.mark.sweep] * (case not in QUICK)) for case in CASES]
 )
-def test_the_work_lands_on_the_card(kind, job, model, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    verb, options = JOBS[job]
-    with simulated_gpu(kind, has_bf16=job != "cache") as gpu:
-        report = verb(model, TEXT, **options, **SHORT).report
-    assert report["protocol"]["device"] == f"{kind}:0" and report["protocol"]["dtype"] == "float32"
-    assert 0 < report["after"]["kl"] < 1
-    assert gpu.work[kind] > 3 * gpu.work["cpu"]  # the rest checks models on a few tokens
-
-
-TASKS = {
-    "t5": ("seq2seq", {"prompt": "Say {}.", "completion": "It is {}."}),
-    "bert": ("classification", {"text": "Number {} is here."}),
-    "mixtral": ("causal", {"text": "Number {} is here."}),
-}
-
-
-@pytest.mark.parametrize("job", ["compress", "sparse"])
-@pytest.mark.parametrize("family", TASKS)
-def test_other_kinds_of_model_give_on_a_card_what_they_give_on_a_cpu(family, job, tmp_path):
-    (task, record), (verb, options) = TASKS[family], JOBS[job]
-    model = save_tiny(tmp_path, family, task)
-    records = [{key: text.format(number) for key, text in record.items()} for number in range(96)]
-    options = (
-        options | SHORT | {"steps": 0} | ({"exclude": ["experts"]} if (family, job) == ("mixtral", "sparse") else {})
-    )
-    on_cpu = verb(model, records, device="cpu", **options)
-    with simulated_gpu() as gpu:
-        on_card = verb(model, records, **options)
-    assert gpu.work["cuda"] > gpu.work["cpu"]
-    assert on_card.report["after"]["kl"] == pytest.approx(on_cpu.report["after"]["kl"], rel=0.1, abs=1e-6)
+def test_the_work_lands_on_the_card_and_gives_what_a_cpu_gives(kind, name, inputs, tmp_path):
+    reference = on_cpu(name, inputs)
+    with simulated_gpu(kind, has_bf16=name != "distill cache") as gpu:
+        run = gpu_check.run_check(name, inputs, "auto" if "in place" not in name else kind, tmp_path / "out")
+    assert not gpu_check.problems_of(name, run, reference) and gpu_check.distance(run)[1] > 0
+    if name != "export onnx":
+        assert run.report["protocol"]["device"] == f"{kind}:0" and run.report["protocol"]["dtype"] == "float32"
+        assert gpu.work[kind] > 3 * gpu.work["cpu"]  # the rest checks models on a few tokens
 
 
 def test_a_card_that_holds_one_block_is_enough(tmp_path):
     model = save_tiny(tmp_path, hidden_size=64, intermediate_size=128, num_hidden_layers=16)
     options = {"sparsity": 0.5, "method": "wanda", "samples": 2, **SHORT}
-    on_cpu, size = entrenar.prune(model, TEXT, **options), (tmp_path / "model.safetensors").stat().st_size
+    on_host, size = entrenar.prune(model, TEXT, **options), (tmp_path / "model.safetensors").stat().st_size
     with simulated_gpu(memory=size // 2) as gpu:
         on_card = entrenar.prune(model, TEXT, **options)
     assert gpu.work["cuda"] and on_card.report["protocol"]["device"] == "cpu"
-    assert all(map(torch.equal, on_cpu.model.parameters(), on_card.model.parameters()))
+    assert all(map(torch.equal, on_host.model.parameters(), on_card.model.parameters()))
 
 
 @pytest.mark.parametrize("finetune", ["full", "lora"])
@@ -106,3 +107,59 @@ def test_training_leaves_the_card_to_the_evaluation(finetune, model, monkeypatch
         report = entrenar.distill(model, TEXT, finetune=finetune, **TRAIN, **SHORT).report
     assert held["evaluating"] < 0.2 * report["after"]["bytes"]  # no weights, and none of AdamW's state
     assert finetune == "full" or held["merging"] < report["before"]["bytes"] + 0.2 * report["after"]["bytes"]
+
+
+def test_every_job_is_a_valid_command(inputs, tmp_path):
+    for job, flags in gpu_check.CHECKS.values():
+        assert parse([*inputs.command(job, tmp_path / "out"), *flags * (flags is not gpu_check.IN_PLACE)]).subject
+    tokenizer = byte_pair_tokenizer(9000)
+    assert len(tokenizer) == 9000 and tokenizer.decode(tokenizer(sample_text()).input_ids) == sample_text()
+
+
+def test_the_check_names_the_fast_paths_and_sees_a_wrong_gram_matrix(inputs, tmp_path, monkeypatch):
+    def diagonal_only(total, left, right):
+        total.add_((left.float() @ right.float()) * (torch.eye(*total.shape, device="cuda") if total.is_cuda else 1))
+
+    with simulated_gpu():
+        cells, problems = gpu_check.check("quantize", inputs, "cuda", tmp_path)
+        assert not problems and "CUDA graph x" in cells[-1] and "FELL BACK" not in cells[-1]
+        monkeypatch.setattr("entrenar.calibration.statistics.add_product", diagonal_only)
+        with patch("torch.cuda.graph", side_effect=RuntimeError("no graphs here")):
+            cells, problems = gpu_check.check("quantize", inputs, "cuda", tmp_path)
+    assert "times the other" in problems and "FELL BACK" in cells[-1]
+
+
+@pytest.mark.parametrize("job", gpu_speed.SPEED_JOBS)
+def test_each_timed_job_runs_at_a_toy_size(job, tmp_path):
+    for contender in set(gpu_speed.SPEED_JOBS[job][1]) - set(gpu_speed.PACKAGES):
+        with simulated_gpu():
+            (seconds, _, floor, *_), problems = gpu_speed.measure(
+                job, contender, gpu_speed.Bench("cuda", tmp_path, True)
+            )
+        assert float(seconds) > 0 and not problems and (job.startswith("chat") or float(floor) > 0)
+
+
+def test_a_row_that_fails_crashes_or_hangs_loses_no_other(tmp_path):
+    table = Table(tmp_path / "table.md", "Rows", ["Name", "Cell"], seconds=600)
+    rows = {
+        "hangs": (0.1, time.sleep, 600),
+        "crashes": (60, os._exit, 1),
+        "raises": (60, int, "x"),
+        "is absent": (60, exec, "import workers; raise workers.SkippedError('no peer')"),
+        "is wrong": (60, tuple, [["1"], "too far"]),
+        "works": (60, tuple, [["2"], ""]),
+    }
+    with Worker(table.log) as worker:
+        for name, row in rows.items():
+            table.add(worker, [name], *row)
+            assert table.file.read_text().splitlines()[-1].startswith(f"| {name} |")
+    assert not table.finish() and "ValueError" in table.log.read_text()
+    assert table.file.read_text().endswith("| works | 2 | ok |\n\n1 ok, 1 skipped, 4 FAILED.\n")
+
+
+def test_the_command_fails_if_a_row_does(tmp_path, monkeypatch):
+    monkeypatch.setattr(Worker, "call", lambda worker, seconds, function, *args: function(*args))
+    words = ["check", "speed", "--device", "cpu", "--toy", "--out", str(tmp_path), "--only", "rtn", "GPTQ"]
+    monkeypatch.setitem(gpu_speed.PACKAGES, "llmcompressor", "no_such_package")
+    assert make_gpu.main(words) == 0 and "1 ok, 1 skipped, 0 FAILED" in (tmp_path / "speed.md").read_text()
+    assert make_gpu.main([*words, "--seconds", "0"]) == 1 and "no time was left" in (tmp_path / "check.md").read_text()
