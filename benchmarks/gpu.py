@@ -5,24 +5,27 @@ Each row is printed, and added to OUT/check.md or OUT/speed.md, as it comes. The
 
 import argparse
 import os
+import re
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from configparser import ConfigParser
 from contextlib import suppress
+from importlib.metadata import distributions
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from unittest.mock import patch
 
-import gpu_check
-import gpu_speed
-import torch
-from harness import hardware
-from jobs import Inputs, Size
-from workers import Table, Worker
+ROOT = Path(__file__).parent.parent
 
-CHECKED = Size(
-    width=256, blocks=4, vocabulary=1024, records=512, seq_len=64, samples=32, steps=20, dtype=torch.bfloat16
-)
+
+def missing_packages() -> list[str]:
+    "All that entrenar requires and this Python lacks, at once. For this check, the other imports wait."
+    settings = ConfigParser()
+    settings.read(ROOT / "settings.ini")
+    installed = {(package.name or "").lower().replace("_", "-") for package in distributions()}
+    required = settings["DEFAULT"]["requirements"].split()
+    return [each for each in required if re.split("[<>=]", each)[0].replace("_", "-") not in installed]
 
 
 def chosen(names: list[str], args: argparse.Namespace) -> list[str]:
@@ -31,9 +34,14 @@ def chosen(names: list[str], args: argparse.Namespace) -> list[str]:
 
 def check(args: argparse.Namespace, scratch: Path) -> bool:
     "The jobs are small, so several processes share the card."
+    import gpu_check
+    from harness import hardware
+    from jobs import Inputs, Size
+    from workers import Table, Worker
+
     title = f"Each job on {hardware(args.device)}, against the CPU"
     table = Table(args.out / "check.md", title, gpu_check.HEADER, args.seconds)
-    inputs, waiting = Inputs(scratch / "inputs", Size() if args.toy else CHECKED), SimpleQueue[str]()
+    inputs, waiting = Inputs(scratch / "inputs", Size() if args.toy else gpu_check.SIZE), SimpleQueue[str]()
     for name in chosen(list(gpu_check.CHECKS), args):
         inputs.command(gpu_check.CHECKS[name][0], scratch)  # or two processes might make one model at once
         waiting.put(name)
@@ -44,7 +52,8 @@ def check(args: argparse.Namespace, scratch: Path) -> bool:
                 table.add(worker, [name], 180, gpu_check.check, name, inputs, args.device, scratch)
 
     lanes = max(1, min(6, (os.cpu_count() or 1) // 2))
-    with patch.dict(os.environ, OMP_NUM_THREADS="2", ENTRENAR_BF16="0"), ThreadPoolExecutor(lanes) as threads:
+    settings = {"OMP_NUM_THREADS": "2", "TORCHINDUCTOR_COMPILE_THREADS": "1", "ENTRENAR_BF16": "0"}
+    with patch.dict(os.environ, settings), ThreadPoolExecutor(lanes) as threads:
         for lane in [threads.submit(work) for _ in range(lanes)]:
             lane.result()
     return table.finish()
@@ -52,6 +61,10 @@ def check(args: argparse.Namespace, scratch: Path) -> bool:
 
 def speed(args: argparse.Namespace, scratch: Path) -> bool:
     "Each job has the card, a process and a folder to itself."
+    import gpu_speed
+    from harness import hardware
+    from workers import Table, Worker
+
     table = Table(args.out / "speed.md", f"Times on {hardware(args.device)}", gpu_speed.HEADER, args.seconds)
     for job in chosen(list(gpu_speed.SPEED_JOBS), args):
         _, contenders, seconds = gpu_speed.SPEED_JOBS[job]
@@ -73,6 +86,10 @@ def main(words: list[str] | None = None) -> int:
     )
     parser.add_argument("--toy", action="store_true", help="tiny models, for which a CPU will do")
     args = parser.parse_args(words)
+    if missing := missing_packages():
+        parser.error(f"{sys.executable} lacks {', '.join(missing)}. Install them, or put them on PYTHONPATH.")
+    import torch
+
     if args.device.startswith("cuda") and not torch.cuda.is_available():
         parser.error("torch sees no CUDA card. To try the jobs without one, give --device cpu --toy.")
     with tempfile.TemporaryDirectory() as scratch, patch.dict(os.environ, HF_HUB_OFFLINE="1"):

@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import torch
 from harness import peak_bytes, reset_peak
-from jobs import JOBS, Inputs
+from jobs import JOBS, Inputs, Size
 from transformers import AutoModelForCausalLM
 from workers import SkippedError
 
@@ -25,11 +25,12 @@ from entrenar.losses.rows import Compiled
 from entrenar.processor import adds_in_float32
 
 HEADER = ["Job", "Distance", "CPU", "Card", "Card's seconds", "Card's MB", "Fast paths"]
+SIZE = Size(width=256, blocks=4, vocabulary=1024, records=512, seq_len=64, samples=32, steps=20, dtype=torch.bfloat16)
 # Each check is a job, with more flags for its run on the card. IN_PLACE gives the Python function a model that is there.
 IN_PLACE = ["in place"]
-CHECKS = {name: (job, []) for name, job in JOBS.items()}
+CHECKS = {"distill compiled": (JOBS["distill"], ["--compile", "always"])}  # the slowest goes first
+CHECKS |= {name: (job, []) for name, job in JOBS.items()}
 CHECKS |= {f"{name}, in place": (JOBS[name], IN_PLACE) for name in ("compress", "quantize", "prune wanda")}
-CHECKS["distill compiled"] = JOBS["distill"], ["--compile", "always"]
 CHECKS["distill fp16"] = JOBS["distill"], ["--mixed-precision", "fp16"]
 TOLERANCE = 1.1  # the most that the larger distance may be of the smaller
 # These sample text, or plan by the clock, so the two devices do different work.

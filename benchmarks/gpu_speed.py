@@ -158,7 +158,8 @@ def training_step(bench: Bench, contender: str) -> Result:
 
 
 EXPORT = "export {llama} --data {text} --type q4_k_m --samples {samples} --seq-len {seq_len} --no-evaluate"
-PRUNE = "compress {llama} --data {text} --keep 0.75 --steps 0 --calibration-samples {samples} --no-evaluate"
+PRUNE = "compress {llama} --data {text} --keep 0.75 --steps 0 --no-evaluate"
+PRUNE += " --calibration-samples {samples} --calibration-seq-len {seq_len}"
 CHAT = "compress {chat} --size 85MB --format gguf"
 # Each job's function, its contenders, and the most seconds for one of them.
 SPEED_JOBS: dict[str, tuple[Callable[[Bench, str], Result], list[str], int]] = {

@@ -62,6 +62,7 @@ def clock(device: str = "cpu") -> float:
 def reset_peak(device: str = "cpu") -> int:
     "Forget the peak so far (on a GPU, or on Linux), and return the bytes in use now."
     if device.startswith("cuda"):
+        torch.cuda.synchronize(device)  # which also starts CUDA
         torch.cuda.reset_peak_memory_stats(device)
         return torch.cuda.memory_allocated(device)
     if sys.platform == "linux":

@@ -34,10 +34,10 @@ class Worker:
     def call(self, seconds: float, function: Callable[..., Any], *args: Any) -> Any:
         "`function(*args)`, or a TimeoutError after these seconds."
         deadline = time.monotonic() + seconds
-        if self.pool is None:
-            self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _write_to, (self.log,))
-            self.pid = self.pool.submit(os.getpid).result()
         try:
+            if self.pool is None:
+                self.pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _write_to, (self.log,))
+                self.pid = self.pool.submit(os.getpid).result()
             return self.pool.submit(function, *args).result(deadline - time.monotonic())
         except SkippedError:
             raise
