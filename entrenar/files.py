@@ -10,6 +10,7 @@ import errno
 import json
 import math
 import os
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -139,18 +140,13 @@ def locked(folder: Path, name: str = "") -> Iterator[None]:
         lock.release()
 
 # %% ../nbs/api/files.ipynb #8acec454
-_WINDOWS = "cp1252 cp1250 cp1251 cp1253 cp1254 cp1255 cp1256 cp874 cp932 cp949 cp950 gb18030"
-_OLDER = "koi8_r cp866 iso8859_2 euc_jp cp850"  # one of these must be the only fit
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
 
 
-def likely_encodings(sample: bytes) -> list[str]:
-    "Those that suit a file which opens with `sample`, the best first. If none does it is UTF-8, whose decoder says where it fails."
-    text = sample.decode(unicode := json.detect_encoding(sample), errors="replace")
-    if unicode != "utf-8" or 2 * text.count("\ufffd") <= len(text) - len(text.encode("ascii", errors="ignore")):
-        return [unicode]
-    fits = list(from_bytes(sample, cp_isolation=f"{_WINDOWS} {_OLDER}".split(), preemptive_behaviour=False))
-    fits = [fit for fit in fits if fit.chaos <= min(other.chaos for other in fits) + 0.05]
-    names = ["cp1252" if "cp1252" in fit.could_be_from_charset else fit.encoding for fit in fits]
-    if "cp1252" in names or (names and names[0] in _OLDER.split()):
-        return sorted(names, key="cp1252".__ne__)
-    return [fit.encoding for fit in fits if fit.coherence > fits[0].coherence - 0.02] or [unicode]
+def encoding_of(sample: bytes) -> str | None:
+    "The encoding of a file that holds `sample`, or None. It is UTF-8 if its first character beyond ASCII is."
+    if not re.match(r"[\1-\x7f]*[\0\udc80-\udcff]", sample.decode(errors="surrogateescape")):
+        return "utf_8"
+    choices = _ENCODINGS if b"\0" in sample else ["utf_16", "cp1252"]  # a wide encoding has a zero in each line end
+    best = from_bytes(sample, cp_isolation=choices, preemptive_behaviour=False).best()
+    return None if best is None else best.encoding

@@ -91,16 +91,19 @@ REVIEWS = {
 
 
 @pytest.mark.parametrize("encoding", REVIEWS)
-def test_a_file_in_a_code_page_gives_its_own_letters(encoding):
+def test_a_code_page_gives_its_own_letters_or_is_asked_for(encoding):
     Path("a.tsv").write_bytes(f"text\tlabel\n{REVIEWS[encoding]}\t1\n".encode(encoding))
-    report = entrenar.describe_data("a.tsv").report
+    if encoding != "cp1252":
+        with pytest.raises(DataError, match="not Unicode or Windows-1252.*encoding"):
+            entrenar.describe_data("a.tsv")
+    report = entrenar.describe_data("a.tsv", **({} if encoding == "cp1252" else {"encoding": encoding})).report
     assert report["first_records"][0][0][1][:60] == REVIEWS[encoding][:60]
 
 
-def test_code_pages_that_cannot_be_told_apart_are_named():
+def test_a_code_page_that_passes_for_windows_1252_is_warned_of():
     text = "Ten film był naprawdę świetny, choć trochę za długi."
     Path("a.txt").write_bytes(text.encode("cp1250"))
-    assert "cp1250" in entrenar.describe_data("a.txt").report["notes"][0]
+    assert "read as Windows-1252" in entrenar.describe_data("a.txt").report["notes"][0]
     assert entrenar.describe_data("a.txt", encoding="cp1250").report["first_records"] == [[["text", text]]]
 
 
@@ -108,30 +111,21 @@ def test_code_pages_that_cannot_be_told_apart_are_named():
     ("encoding", "line"),
     [
         ("cp1252", "Die Straße führt über die Brücke zur Universität, schön grün."),
-        ("cp1250", "Zażółć gęślą jaźń. Wczoraj poszedłem do sklepu i kupiłem świeże jabłka oraz mąkę."),
-        (
-            "euc_jp",
-            "私たちは昨日の夜、駅の近くにある新しい映画館でこの作品を見ました。物語はゆっくり進みますが、音楽はとても美しい。",
-        ),
-        ("cp1251", "Вчера я пошёл в магазин и купил свежие яблоки."),
+        ("cp1252", "It’s what they’re after, isn’t it?"),  # as valid in the Japanese and Chinese code pages
+        ("utf-8", "watched\u200bwas"),
+        ("utf-8", "Вчера я пошёл в магазин и купил свежие яблоки."),
     ],
 )
-def test_one_foreign_line_among_english_ones_keeps_its_letters(encoding, line):
+def test_one_line_among_plain_ones_keeps_its_letters(encoding, line):
     Path("a.tsv").write_bytes(
         ("text\tlabel\n" + f"{line}\t1\n" + "A plain line of text here.\t0\n" * 200).encode(encoding)
     )
     assert entrenar.describe_data("a.tsv").report["first_records"][0][0][1][:40] == line[:40]
 
 
-def test_a_tie_between_other_code_pages_is_refused():
-    Path("a.txt").write_bytes("昨日は店に行って新鮮なりんごを買いました。\n".encode("cp932"))
-    with pytest.raises(DataError, match="equally well as .*cp932.*encoding"):
-        entrenar.describe_data("a.txt")
-
-
-def test_bytes_of_no_known_encoding_are_refused_with_their_line():
+def test_bytes_of_no_known_encoding_are_refused():
     Path("a.txt").write_bytes(b"fine\n" + bytes(random.Random(0).choices(range(128, 256), k=400)))
-    with pytest.raises(DataError, match="line 2: this is not valid utf-8.*encoding"):
+    with pytest.raises(DataError, match="not Unicode or Windows-1252.*encoding"):
         entrenar.describe_data("a.txt")
 
 

@@ -23,7 +23,7 @@ import ijson
 
 from ..console import log
 from ..errors import DataError, spell
-from ..files import likely_encodings
+from ..files import encoding_of
 
 # %% ../../nbs/api/data/decoding.ipynb #e25762f7
 MAX_RECORD = 10_000_000
@@ -57,25 +57,20 @@ _BINARY = re.compile(
 def find_encoding(path: Path) -> str:
     "The encoding of a text file."
     with open_bytes(path) as stream:
-        blocks = iter(lambda: stream.read(1 << 20) + stream.readline(1 << 10), b"")
+        blocks = iter(partial(stream.read, 1 << 20), b"")
         head = next(blocks, b"")
-        sample = head if b"\0" in head else next((block for block in chain([head], blocks) if not block.isascii()), b"")
-    lines = [sample] if b"\0" in sample else [line for line in sample.splitlines(True) if not line.isascii()]
-    encoding, *rivals = likely_encodings(b"".join(lines))
-    if _BINARY.match(head) or (not encoding.startswith(("utf-16", "utf-32")) and head.count(0) > 4 + len(head) // 50):
+        sample = next((block for block in chain([head], blocks) if b"\0" in block or not block.isascii()), b"")
+        encoding = encoding_of(sample + stream.read(4))  # a block may end inside its only letter
+    if _BINARY.match(head) or (encoding in (None, "utf_8", "cp1252") and head.count(0) > 4 + len(head) // 50):
         raise DataError(
             f"{path} is not a text file. Unpack it, or export it as text, CSV, JSONL or Parquet. "
             f"If it is text after all, name its {spell('encoding')}."
         )
-    if rivals and encoding != "cp1252":
-        raise DataError(
-            f"{path} is not UTF-8, and reads equally well as {' or '.join([encoding, *rivals[:3]])}. "
-            f"Save it as UTF-8, or name its {spell('encoding')}."
-        )
-    if rivals:
+    if encoding is None:
+        raise DataError(f"{path} is not Unicode or Windows-1252. Save it as UTF-8, or name its {spell('encoding')}.")
+    if encoding == "cp1252":
         log.warning(
-            f"{path} is not UTF-8. It was read as {encoding}, and could as well be {' or '.join(rivals[:3])}. "
-            f"Save it as UTF-8, or name its {spell('encoding')}."
+            f"{path} is not UTF-8, and was read as Windows-1252. If its letters look wrong, name its {spell('encoding')}."
         )
     return encoding
 

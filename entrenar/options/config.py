@@ -14,7 +14,7 @@ import yaml
 
 from ..console import format_bytes
 from ..errors import ConfigError, did_you_mean
-from ..files import jsonable, likely_encodings, write_text
+from ..files import encoding_of, jsonable, write_text
 
 # %% ../../nbs/api/options/config.ipynb #5c95b3a1
 FORMAT_VERSION = 2
@@ -86,7 +86,7 @@ def _text(path: Path) -> str:
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path} is over {format_bytes(MAX_BYTES)}, the limit for a config file. Is it data?")
     try:
-        return raw.decode(likely_encodings(raw)[0])
+        return raw.decode(encoding_of(raw) or "utf_8")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not valid {error.encoding}. Save the file as UTF-8.") from None

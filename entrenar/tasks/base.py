@@ -29,6 +29,7 @@ from ..errors import DataError, ModelError, spell, with_article
 from ..losses.divergences import Distribution, distribution, divergence_terms
 from ..losses.logits import DistillationLoss
 from ..models.loading import base_of, task_of
+from ..processor import send
 from ..registry import TASKS
 
 # %% ../../nbs/api/tasks/base.ipynb #671201fe
@@ -72,10 +73,7 @@ class Item:
             return self
 
         def move(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            is_queued = device.type == "cuda" and value.device.type == "cpu"
-            return value.pin_memory().to(device, non_blocking=True) if is_queued else value.to(device)
+            return send(value, device) if isinstance(value, Tensor) else value
 
         moved = copy.copy(self)
         vars(moved).update({name: move(value) for name, value in vars(self).items()}, _host=self.host)
