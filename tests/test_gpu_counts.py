@@ -119,7 +119,7 @@ def test_sensitivity_holds_one_block_at_a_time():
     def peak(blocks):
         model, batches = made(blocks=blocks, rows=1, intermediate_size=16 * WIDTH)
         with simulated_gpu() as gpu:
-            measured = measure_sensitivity(model, model_calls(model, batches), [], device=CARD)
+            measured = dict(measure_sensitivity(model, model_calls(model, batches), [], device=CARD))
         assert measured["lm_head.weight"].rows.sum() > 0
         return gpu.peak[CARD], 4 * block_parameters(model) // blocks
 

@@ -43,8 +43,8 @@ class LayerActivationStats(LayerStats):
             raise ConfigError(f"rows for {self.name} must have width {self.input_dim}, not shape {list(rows.shape)}.")
         if not (rows := rows.reshape(-1, self.input_dim)).square().sum(0).isfinite().all():
             raise self._not_finite()
-        self._sum("values", rows, 1).add_(rows.sum(0))
-        self._sum("sizes", rows, 1).add_(rows.abs().sum(0))
+        self._sum("values", rows).add_(rows.sum(0))
+        self._sum("sizes", rows).add_(rows.abs().sum(0))
         self.add(rows)
 
     def mean(self) -> Tensor:

@@ -7,7 +7,6 @@ __all__ = ['Graphs']
 
 # %% ../../nbs/api/calibration/graphs.ipynb #80e1def8
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ class Graphs:
     "Runs functions that change their first tensor in place: on a CUDA card as graphs, one for each set of shapes."
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, tuple[Any, list[Tensor]] | None] = {}
+        self._known: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor]] | None] = {}
 
     def run(self, work: Callable[..., None], *tensors: Tensor, **constants: Hashable) -> None:
         "`work(*tensors, **constants)`."
@@ -37,11 +36,13 @@ class Graphs:
 
     def _captured(
         self, work: Callable[..., None], tensors: tuple[Tensor, ...], constants: dict[str, Hashable]
-    ) -> tuple[Any, list[Tensor]] | None:
+    ) -> tuple[torch.cuda.CUDAGraph, list[Tensor]] | None:
         held = [tensor.clone() for tensor in tensors]
         work(expected := held[0].clone(), *held[1:], **constants)  # which also loads the kernels
         try:
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            # A capture that fails does not leave its stream, and one in the default mode fails if NCCL's thread stirs.
+            graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(held[0].device)
+            with torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                 work(*held, **constants)
             held[0].copy_(tensors[0])
             graph.replay()

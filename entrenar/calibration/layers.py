@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from .inputs import Call, measuring, model_calls, real_rows
-from .recording import Recording, StopForward, first_input, record
-from .routing import Problem, expert_problems, routing_of
+from .recording import Recording, StopForward, record
+from .routing import Problem, Routing, expert_problems, routing_of
 from .statistics import LayerStats
 from .walk import FinishedBlocks, Visit, walk_blocks
 from ..console import log
@@ -61,52 +61,64 @@ def input_groups(model: nn.Module, call: Call, layers: Sequence[LinearView]) -> 
     return [Group(group, all(runs[layer] == 1 for layer in group)) for group in groups.values()]
 
 # %% ../../nbs/api/calibration/layers.ipynb #277889b7
-def _measure(visit: Visit, groups: Sequence[Group]) -> list[LayerStats]:
-    "The statistics of each group's input. A single group gets its drift too, if there is a reference."
+def _measure_together(visit: Visit, groups: Sequence[Group]) -> list[LayerStats]:
     firsts, recording = [group.layers[0] for group in groups], visit.recording
     every = [LayerStats(layer.weight.shape[1], gram=True, name=layer.name) for layer in firsts]
     may_stop = all(group.runs_once for group in groups)
 
-    def note(stats: LayerStats, real: Tensor | None, before: Tensor | None, _: nn.Module, args: tuple) -> None:
-        stats.add(real_rows(args[0], real), before)
+    def note(stats: LayerStats, real: Tensor | None, _: nn.Module, args: tuple[Tensor, ...]) -> None:
+        stats.add(real_rows(args[0], real))
         if may_stop and stats is every[-1]:
             raise StopForward
 
+    visit.restart()
     with recording.running():
         for number, call in enumerate(recording.calls):
-            before = None
-            if visit.original and may_stop and len(groups) == 1:
-                before = real_rows(first_input(firsts[0].module, partial(visit.original.run, number))[0], call.real)
             with ExitStack() as hooks, suppress(StopForward):
                 for layer, stats in zip(firsts, every, strict=True):
-                    hooks.enter_context(layer.module.register_forward_pre_hook(partial(note, stats, call.real, before)))
-                visit.run(number)
+                    hooks.enter_context(layer.module.register_forward_pre_hook(partial(note, stats, call.real)))
+                recording.run(visit.index, number)
     if idle := [stats.name for stats in every if not stats.count]:
         raise ModelError(f"{idle[0]} never runs on the calibration data. Leave it out with exclude.")
     return [stats.total(recording.ranks) for stats in every]
 
-
-def _finished_parts(block: nn.Module, group: Group, waiting: set[nn.Module]) -> Iterator[nn.Module]:
-    "The largest parts of `block` that hold the layers of `group`, and none that is `waiting` to change."
-    for layer in group.layers:
-        parts = (part for part in block.modules() if layer.module in set(part.modules()))
-        yield next(part for part in parts if waiting.isdisjoint(part.modules()))
-
 # %% ../../nbs/api/calibration/layers.ipynb #5a0d3e33
+def _measure_next(visit: Visit, group: Group, is_last: bool) -> LayerStats:
+    (layer, *others), original = group.layers, visit.original
+    stats = LayerStats(layer.weight.shape[1], gram=True, name=layer.name)
+    narrows = not others and len(layer.weight) < stats.input_dim  # then its outputs give the drift for less work
+    for number, call in enumerate(visit.recording.calls):
+        known = None
+        if original:
+            known = original.run_until(number, layer.module, after=narrows)
+            known = real_rows(known if narrows else known[0], call.real)
+            known = known - layer.bias if narrows and layer.bias is not None else known
+        stats.add(real_rows(visit.run_until(number, layer.module)[0], call.real), known)
+        if original and is_last:
+            original.finish(number)
+    return stats.total(visit.recording.ranks)
+
+
 def _rounds(
-    visit: Visit, groups: list[Group], mixtures: list[Experts], borrowers: list[str]
+    visit: Visit, groups: list[Group], mixtures: list[Experts], in_turn: bool, borrowers: list[str]
 ) -> Iterator[list[list[Problem]]]:
     "Yield what can be solved side by side in a block, as stacks of problems that have one shape."
-    for number, batch in enumerate([[group] for group in groups] if visit.original else [groups] * bool(groups), 1):
-        yield [[(group.layers, stats)] for group, stats in zip(batch, _measure(visit, batch), strict=True)]
-        if visit.original and not mixtures and number < len(groups) and all(group.runs_once for group in groups):
-            waiting = {layer.module for group in groups[number:] for layer in group.layers}
-            for side in (visit, visit.original):
-                side.remember(_finished_parts(visit.block, batch[0], waiting))
+    recording = visit.recording
+    if groups and not in_turn:
+        yield [[(group.layers, stats)] for group, stats in zip(groups, _measure_together(visit, groups), strict=True)]
+    for group in groups if in_turn else ():
+        if group.runs_once:
+            yield [[(group.layers, _measure_next(visit, group, group is groups[-1]))]]
+        else:
+            yield [[(group.layers, _measure_together(visit, [group])[0])]]
     for experts in mixtures:
-        with visit.recording.running():
-            routing = routing_of(experts, visit.recording.calls, visit.run)
-        yield from ([stack] for stack in expert_problems(experts, routing, borrowers, visit.recording.ranks))
+        if in_turn:
+            given = (visit.run_until(number, experts.module) for number in range(len(recording.calls)))
+            routing = Routing.joined(given, recording.calls)
+        else:
+            with recording.running():
+                routing = routing_of(experts, recording.calls, partial(recording.run, visit.index))
+        yield from ([stack] for stack in expert_problems(experts, routing, borrowers, recording.ranks))
 
 # %% ../../nbs/api/calibration/layers.ipynb #38a9743b
 class _WholeModel(Recording):
@@ -141,15 +153,14 @@ def _solved(solve: Solver, stacks: list[list[Problem]], ranks: Ranks) -> Iterato
     if ranks.count == 1:
         yield from (pair for stack in stacks for pair in zip(matrices_of(stack), solve(stack), strict=True))
         return
-    shares = [
-        [(group[n :: ranks.count], stats) for group, stats in stack] for stack in stacks for n in range(ranks.count)
-    ]
+    count = ranks.count
+    shares = [[(group[n::count], stats) for group, stats in stack] for stack in stacks for n in range(count)]
     shares = [share for share in shares if matrices_of(share)]
     for share, sent in zip(shares, ranks.take_turns([partial(flat, share) for share in shares]), strict=True):
         for n, matrix in enumerate(matrices_of(share)):
             yield matrix, {key.partition("/")[2]: tensor for key, tensor in sent.items() if key.startswith(f"{n}/")}
 
-
+# %% ../../nbs/api/calibration/layers.ipynb #16cfed84
 def solve_layers(
     model: nn.Module,  # changed in place
     batches: Iterable[Any],  # as for `model_calls`
@@ -160,6 +171,7 @@ def solve_layers(
     device: Device = None,  # where a block is worked on; by default where it is
     finished: FinishedBlocks | None = None,
     ranks: Ranks = ALONE,  # the processes that make this call together
+    in_turn: bool = False,  # whether a block's layers are measured so even with no reference
 ) -> dict[str, dict[str, Tensor]]:
     "Solve every matrix in turn. Returns what `solve` gave besides the weight, on the host, by the matrix's name."
     calls, finished, borrowers = model_calls(model, batches), finished or FinishedBlocks(), list[str]()
@@ -170,8 +182,7 @@ def solve_layers(
 
     walks = []
     if recording := reference.afresh() if reference else record(model, calls, device, ranks):
-        is_native = recording.device.type == "cuda" and next(recording.blocks[0].parameters()).dtype == torch.bfloat16
-        dtype, inside = None if is_native else torch.float32, set(nn.ModuleList(recording.blocks).modules())
+        dtype, inside = recording.quick_dtype, set(nn.ModuleList(recording.blocks).modules())
         walks.append(walk_blocks(recording, reference, dtype=dtype, finished=finished, label="Calibrating blocks"))
         modules = [module for module in modules if module not in inside]
     if modules:
@@ -181,7 +192,9 @@ def solve_layers(
         for visit in (visit for walk in walks for visit in walk):
             parts = set(visit.block.modules())
             here = [group for group in (group.within(parts) for group in groups) if group.layers]
-            for stacks in _rounds(visit, here, [experts for experts in mixtures if experts.module in parts], borrowers):
+            experts = [experts for experts in mixtures if experts.module in parts]
+            pauses = (in_turn or bool(reference)) and visit.recording is recording
+            for stacks in _rounds(visit, here, experts, pauses, borrowers):
                 for matrix, result in _solved(solve, stacks, ranks):
                     matrix.weight.copy_(result.pop("weight").to(stored[matrix.parameter]))
                     finished.note(matrix.name, result)

@@ -15,13 +15,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .inputs import Call, joined, measuring
+from .inputs import Call, joined, measuring, sent
 from ..models.anatomy import block_stacks, find_blocks
 from ..models.memory import available_memory
 from ..models.modes import forwarding, tensor_cores
 from ..models.paging import spilled
 from ..models.placement import Device
 from ..models.ranks import ALONE, Ranks
+from ..processor import is_quick_in_bf16
 
 # %% ../../nbs/api/calibration/recording.ipynb #db803967
 class StopForward(Exception):
@@ -75,14 +76,24 @@ class Recording:
     arguments: list[list[tuple[tuple, dict[str, Any]]]] = field(default_factory=list)  # the others, by call and block
     stays: bool = False  # whether the states are kept on a card
 
-    def on(self, calls: Sequence[Call], ranks: Ranks = ALONE) -> Self:
-        "A recording of the same model on other calls, which `ranks` share."
+    def on(self, calls: Sequence[Call], ranks: Ranks = ALONE, tokens: int = 8192) -> Self:
+        "A recording of the same model on other calls, which `ranks` share. A card joins them, up to `tokens`."
         calls, ranks = ranks.share(calls)
         if self.device.type == "cpu":
             return replace(self, calls=calls, ranks=ranks).afresh()
-        room = available_memory(self.device) // (4 * self.hidden[0].shape[2:].numel())  # in tokens of float32 states
-        stays = 8 * sum(call.ids.numel() for call in calls) < room
-        return replace(self, calls=joined(calls, min(room // 128, 8192)), ranks=ranks, stays=stays).afresh()
+        # The batches follow the card's size and not its free memory, so that every recording and a resume have the same.
+        size = torch.cuda.mem_get_info(self.device)[1] if self.device.type == "cuda" else 2**33
+        state, pad_id = 4 * self.hidden[0].shape[2:].numel(), getattr(self.model.config, "pad_token_id", 0) or 0
+        calls = joined(calls, min(size // (128 * state), tokens), max(pad_id, 0))
+        stays = 8 * state * sum(call.ids.numel() for call in calls) < available_memory(self.device)
+        return replace(self, calls=calls, ranks=ranks, stays=stays).afresh()
+
+    @property
+    def quick_dtype(self) -> torch.dtype | None:
+        "To work on a block in: None, for its own, if that is bf16 and the device is quick in it; or else float32."
+        weights = list(self.blocks[0].parameters())
+        is_quick = is_quick_in_bf16(weights) if self.device.type == "cpu" else self.device.type == "cuda"
+        return None if is_quick and weights[0].dtype == torch.bfloat16 else torch.float32
 
     def afresh(self) -> Self:
         "Another recording of the same calls, at the first block."
@@ -112,21 +123,20 @@ class Recording:
 
     def kept(self, states: Tensor) -> Tensor:
         "`states`, where they wait for the next block."
-        return states.to(self.device) if self.stays else spilled(states.cpu())
+        return sent(states, self.device) if self.stays else spilled(states.cpu())
 
     def run(self, index: int, call: int, hidden: Tensor | None = None) -> Tensor:
         "The output of block `index` on `hidden` (by default the states held), on the block's device."
         like = next(self.blocks[index].parameters())
-        dtype = torch.float32 if like.dtype == torch.float32 else None
 
         def moved(tensor: Tensor) -> Tensor:
-            return tensor.to(like.device, dtype if tensor.is_floating_point() else None)
+            tensor = sent(tensor, like.device)
+            return tensor.float() if like.dtype == torch.float32 and tensor.is_floating_point() else tensor
 
+        hidden = self.hidden[call] if hidden is None else hidden
         args, kwargs = map_tensors(moved, self.arguments[call][index])
         with tensor_cores(like.device):
-            return hidden_of(
-                self.blocks[index](moved(self.hidden[call] if hidden is None else hidden), *args, **kwargs)
-            )
+            return hidden_of(self.blocks[index](moved(hidden), *args, **kwargs))
 
     def advance(self, index: int) -> None:
         "Replace the states held by the output of block `index`, so that there is only ever one copy."
@@ -148,7 +158,9 @@ class Recording:
         return nullcontext()
 
 # %% ../../nbs/api/calibration/recording.ipynb #bd84188b
-def record(model: nn.Module, calls: Sequence[Call], device: Device = None, ranks: Ranks = ALONE) -> Recording | None:
+def record(
+    model: nn.Module, calls: Sequence[Call], device: Device = None, ranks: Ranks = ALONE, tokens: int = 8192
+) -> Recording | None:
     "Record `calls`, or return None if running the blocks one by one is not what `model` does."
     if len(block_stacks(model)) != 1 or not calls[0].kwargs.keys() & {"input_ids", "pixel_values"}:
         return None
@@ -170,4 +182,4 @@ def record(model: nn.Module, calls: Sequence[Call], device: Device = None, ranks
         except (TypeError, ValueError, IndexError, AttributeError):  # the blocks hand on more than hidden states
             return None
     same = torch.allclose(trial.hidden[0], hidden_of(outputs[-1]).cpu(), rtol=1e-3, atol=1e-5, equal_nan=True)
-    return trial.on(calls, ranks) if same and len(outputs) == len(blocks) else None
+    return trial.on(calls, ranks, tokens) if same and len(outputs) == len(blocks) else None

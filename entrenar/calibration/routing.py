@@ -6,9 +6,10 @@
 __all__ = []
 
 # %% ../../nbs/api/calibration/routing.ipynb #b079a965
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -30,17 +31,26 @@ class Routing:
     chosen: Tensor  # (N, k): the experts of each token
     weights: Tensor  # (N, k)
 
+    @classmethod
+    def joined(cls, given: Iterable[Sequence[Tensor]], calls: Sequence[Call]) -> Self:
+        "That of the real tokens of `calls`, from the experts' arguments on each."
+        seen = [[real_rows(part, call.real) for part in args] for args, call in zip(given, calls, strict=True)]
+        return cls(*map(torch.cat, zip(*seen, strict=True)))
+
+    @cached_property
+    def _places(self) -> tuple[Tensor, ...]:
+        chosen = self.chosen.flatten()
+        return chosen.argsort(stable=True).split(chosen.bincount().tolist())  # one wait for a card serves every expert
+
     def of(self, expert: int) -> tuple[Tensor, Tensor]:
         "The rows that go to an expert: (n,), and their weights: (n, 1)."
-        rows, places = (self.chosen == expert).nonzero(as_tuple=True)
-        return rows, self.weights[rows, places, None].float()
+        places = self._places[expert] if expert < len(self._places) else self._places[0][:0]
+        return places // self.chosen.shape[1], self.weights.flatten()[places, None].float()
 
 
 def routing_of(experts: Experts, calls: Sequence[Call], run: Callable[[int], object]) -> Routing:
     "The routing of the real tokens of `calls`, where `run(0)`, `run(1)` and so on pass them through the experts."
-    given = (first_input(experts.module, partial(run, number)) for number in range(len(calls)))
-    seen = [[real_rows(part, call.real) for part in args] for args, call in zip(given, calls, strict=True)]
-    return Routing(*map(torch.cat, zip(*seen, strict=True)))
+    return Routing.joined((first_input(experts.module, partial(run, number)) for number in range(len(calls))), calls)
 
 # %% ../../nbs/api/calibration/routing.ipynb #df8d2aac
 Problem = tuple[Sequence[Matrix], LayerStats]  # matrices that share an input, and its statistics

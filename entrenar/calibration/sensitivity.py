@@ -6,8 +6,8 @@
 __all__ = ['measure_sensitivity']
 
 # %% ../../nbs/api/calibration/sensitivity.ipynb #ce76ba89
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -16,14 +16,14 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .inputs import Call, measuring, real_rows
-from .recording import first_input, record
+from .inputs import Call, measuring, sent
+from .recording import Recording, first_input, record
 from .routing import Routing
-from .statistics import LayerStats
-from .walk import Visit, walk_blocks
+from .walk import walk_blocks
 from ..errors import ModelError, NumericalError
-from ..models.anatomy import LinearView
-from ..models.experts import Experts, stacked_experts
+from ..models.experts import Experts, ExpertView, Matrix, stacked_experts
+from ..models.memory import available_memory
+from ..models.modes import tensor_cores
 from ..models.placement import Device, outside_blocks, working_on
 from ..models.ranks import ALONE, Ranks
 
@@ -33,43 +33,37 @@ class Sensitivity:
     "What errors in a matrix (out, in) cost."
 
     rows: Tensor  # (out,): in proportion to each row's share
-    squares: list[LayerStats]  # along the diagonal of H
+    squares: Tensor  # (in / n, n, n): along the diagonal of H, summed over the tokens
 
     @classmethod
     def empty(cls, weight: Tensor, device: Device = None, whole: bool = False) -> Self:
         "Before any token has been seen."
         (outputs, inputs), zeros = weight.shape, partial(torch.zeros, device=device or weight.device)
-        parts = zeros(inputs).chunk(1 if whole else -(-inputs // 512))
-        empty = cls(zeros(outputs), [LayerStats(len(part), gram=True) for part in parts])
-        empty.add(zeros(0, inputs), zeros(0, outputs))  # so that every process has sums to add up
-        return empty
-
-    def total(self, ranks: Ranks) -> Self:
-        "Add in the tokens that the other processes have seen."
-        ranks.add_up(self.rows)
-        for square in self.squares:
-            square.total(ranks)
-        return self
-
-    @property
-    def grams(self) -> list[Tensor]:
-        "Those squares, summed over the tokens."
-        return [square.gram().to(self.rows.device) * square.count for square in self.squares]
+        side = inputs if whole else max(side for side in range(1, 513) if inputs % side == 0)
+        return cls(zeros(outputs), zeros(inputs // side, side, side))
 
     def add(self, inputs: Tensor, gradient: Tensor) -> None:
         "Count the tokens of one batch, at a linear layer."
         energy = gradient.flatten(0, -2).square()
         self.rows += energy.sum(0)
-        weighted = inputs.flatten(0, -2) * energy.sum(1, keepdim=True).sqrt()
-        for square, part in zip(self.squares, weighted.split([s.input_dim for s in self.squares], dim=1), strict=True):
-            square.add(part)
+        weighted = inputs.flatten(0, -2) * energy.sum(1, keepdim=True).float().sqrt()
+        parts = weighted.unflatten(1, self.squares.shape[:2]).transpose(0, 1)
+        for square, part in zip(self.squares, parts, strict=True):
+            square.addmm_(part.T, part)
+
+    def total(self, ranks: Ranks) -> Self:
+        "Add in the tokens that the other processes have seen."
+        ranks.add_up(self.rows, self.squares)
+        if not self.squares.isfinite().all():
+            raise NumericalError("The model gives NaN or infinity on the calibration text. Check its weights.")
+        return self
 
 # %% ../../nbs/api/calibration/sensitivity.ipynb #4bfac748
 def _add_experts(experts: Experts, three: Sequence[Sensitivity], routing: Routing, gradient: Tensor) -> None:
     "Count one batch in the sensitivities of the gate, up and down stacks. `gradient` is at the module's output."
     for expert, (gate, up, down) in enumerate(experts.matrices):
         rows, weights = routing.of(expert)
-        tokens, at_output = routing.tokens[rows], gradient[rows] * weights
+        tokens, at_output = routing.tokens[rows], (gradient[rows] * weights).to(gradient)
         halves = [(tokens @ matrix.weight.T).requires_grad_() for matrix in (gate, up)]
         with torch.enable_grad():
             inner = experts.activate(*halves)
@@ -77,92 +71,117 @@ def _add_experts(experts: Experts, three: Sequence[Sensitivity], routing: Routin
         for sensitivity, inputs, at in zip(three, (tokens, tokens, inner.detach()), gradients, strict=True):
             sensitivity.add(inputs, at)
 
+
+def _key(matrix: Matrix) -> str:
+    return matrix.stack if isinstance(matrix, ExpertView) else matrix.parameter_name
+
+
+@contextmanager
+def _watching(layers: Mapping[nn.Module, Sensitivity], mixtures: Mapping[Experts, list[Sensitivity]]) -> Iterator[None]:
+    "A context in which a backward pass is counted in these sensitivities."
+
+    def watch(layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+        output.register_hook(partial(layers[layer].add, args[0].detach()))
+
+    def watch_experts(experts: Experts, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+        routing = Routing(*(part.detach() for part in args))
+        output.register_hook(partial(_add_experts, experts, mixtures[experts], routing))
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(watch))
+        for experts in mixtures:
+            hooks.enter_context(experts.module.register_forward_hook(partial(watch_experts, experts)))
+        yield
+
 # %% ../../nbs/api/calibration/sensitivity.ipynb #107b474a
 def _embedding_hook(
     embedding: nn.Module, sensitivity: Sensitivity, is_tied: bool, _: nn.Module, args: tuple[Tensor], output: Tensor
 ) -> Tensor:
-    gain = output.norm() / embedding.get_parameter("weight")[args[0]].norm()  # some models scale it
+    gain = output.float().norm() / embedding.get_parameter("weight")[args[0]].float().norm()  # some models scale it
 
     def note(gradient: Tensor) -> None:
-        rows = gain * gradient.flatten(0, -2)
-        sensitivity.squares[0].add(torch.cat([rows, rows.norm(dim=0).diag()]) / 2**0.5)  # the diagonal counts twice
+        rows, square = gain * gradient.flatten(0, -2).float(), sensitivity.squares[0]
+        square.addmm_(rows.T, rows, alpha=0.5).diagonal().add_(rows.square().sum(0), alpha=0.5)
         sensitivity.rows.index_add_(0, args[0].flatten(), rows.square().sum(1) * (not is_tied))
 
     output.requires_grad_().register_hook(note)
     return output.clone()
 
 
-def _draw_and_go_back(logits: Tensor, call: Call, seed: int) -> None:
+def _from_the_head(recording: Recording, seed: int, number: int, hidden: Tensor) -> None:
     "Back-propagate the log-probability of a token that is drawn from the model at each real position."
-    scores = real_rows(logits, call.real).log_softmax(-1)
-    totals = scores.detach().exp().cumsum_(-1)
-    if not totals[:, -1].isfinite().all():
-        raise NumericalError("The model gives NaN or infinity on the calibration text. Check its weights.")
+    call, logits = recording.calls[number], recording.finish(number, hidden).logits
     generator = torch.Generator().manual_seed(seed + int(call.ids.sum()))
-    draws = torch.rand(len(totals), 1, generator=generator).to(totals) * totals[:, -1:]
-    scores.gather(1, torch.searchsorted(totals, draws)).sum().backward()
+    draws = sent(torch.rand(*logits.shape[:2], 1, generator=generator), logits.device)
+    gradient = logits.detach().softmax(-1, dtype=torch.float32)
+    totals = gradient.cumsum(-1)
+    drawn = torch.searchsorted(totals, draws * totals[..., -1:]).clamp_(max=totals.shape[-1] - 1)
+    del totals
+    gradient = gradient.scatter_(-1, drawn, gradient.gather(-1, drawn) - 1).to(logits)
+    logits.backward(gradient if call.real is None else gradient.mul_(sent(call.real, logits.device)[..., None]))
 
 # %% ../../nbs/api/calibration/sensitivity.ipynb #5c8f8f78
+def _go_back(recording: Recording, states: list[Tensor], backward: Callable[[int, Tensor], None]) -> list[Tensor]:
+    "The gradient at each of `states`."
+    with torch.enable_grad(), tensor_cores(recording.device):
+        for call, hidden in enumerate(states):
+            backward(call, leaf := sent(hidden, recording.device).detach().requires_grad_())
+            states[call] = recording.kept(leaf.grad)  # type: ignore[arg-type]
+    return states
+
+
+def _back_through_blocks(
+    recording: Recording, inputs: list[list[Tensor]], gradients: list[Tensor], matrices: Collection[Matrix]
+) -> Iterator[tuple[str, Sensitivity]]:
+    "Turn the `gradients` after the last block into those before the first."
+    order, dtype, mixtures = range(len(inputs))[::-1], recording.quick_dtype, stacked_experts(recording.model)
+
+    def backward(index: int, call: int, hidden: Tensor) -> None:
+        recording.run(index, call, hidden).backward(sent(gradients[call], hidden.device))
+
+    for visit in walk_blocks(recording, kept=order, changes=False, dtype=dtype, label="Measuring sensitivity"):
+        weights = set(visit.block.parameters())
+        here = {_key(matrix): matrix for matrix in matrices if matrix.parameter in weights}
+        measured = {name: Sensitivity.empty(matrix.weight) for name, matrix in here.items()}
+        layers = {m.module: measured[name] for name, m in here.items() if not isinstance(m, ExpertView)}
+        experts = {
+            mixture: [measured.get(view.stack) or Sensitivity.empty(view.weight) for view in mixture.matrices[0]]
+            for mixture in mixtures
+            if any(view.stack in here for view in mixture.matrices[0])
+        }
+        with _watching(layers, experts):
+            gradients[:] = _go_back(recording, inputs.pop(), partial(backward, visit.index))
+        yield from ((name, sensitivity.total(recording.ranks)) for name, sensitivity in measured.items())
+        visit.advance(lambda *_: None)
+
+# %% ../../nbs/api/calibration/sensitivity.ipynb #405f94aa
 def measure_sensitivity(
     model: PreTrainedModel,  # its parameters are left frozen
     calls: Sequence[Call],
-    layers: Iterable[LinearView],  # in the blocks
+    matrices: Collection[Matrix],  # in the blocks
     seed: int = 0,
     ranks: Ranks = ALONE,  # the processes that share the calls
     device: Device = None,  # where a block is worked on; by default where it is
-) -> dict[str, Sensitivity]:
-    "By parameter name, that of `layers`, the embedding, the head and the experts, summed over the tokens of `calls`."
-    if (recording := record(model.requires_grad_(False), calls, device, ranks)) is None:
+) -> Iterator[tuple[str, Sensitivity]]:
+    "Yield that of `matrices`, the embedding and the head, each under the name of its parameter or its stack of experts."
+    if (recording := record(model.requires_grad_(False), calls, device, ranks, tokens=2048)) is None:
         raise ModelError(f"The blocks of {type(model).__name__} cannot run one by one, so it cannot be calibrated.")
     embedding, head, place = model.get_input_embeddings(), model.get_output_embeddings(), recording.device
-    measured = {end.weight: Sensitivity.empty(end.weight, place, whole=True) for end in (embedding, head)}
-    measured |= {layer.module.weight: Sensitivity.empty(layer.weight, place) for layer in layers}
-    mixtures, outside, inputs = stacked_experts(model), outside_blocks(model, recording.blocks), []
-    stacks = {view.stack: Sensitivity.empty(view.weight, place) for experts in mixtures for view in experts.matrices[0]}
-
-    def watch(layer: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
-        if output.requires_grad:
-            output.register_hook(partial(measured[layer.weight].add, args[0].detach()))
-
-    def watch_experts(experts: Experts, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
-        if output.requires_grad:
-            three = [stacks[view.stack] for view in experts.matrices[0]]
-            output.register_hook(partial(_add_experts, experts, three, Routing(*(part.detach() for part in args))))
-
-    @torch.enable_grad()
-    def go_back(states: list[Tensor], backward: Callable[[int, Tensor], None]) -> list[Tensor]:
-        "The gradient at each of `states`."
-        for call, hidden in enumerate(states):
-            backward(call, leaf := hidden.to(place, torch.float32, copy=True).requires_grad_())
-            states[call] = recording.kept(leaf.grad)  # type: ignore[arg-type]
-        return states
-
-    with measuring(model), ExitStack() as hooks:
-        for module in model.modules():
-            if module is not embedding and getattr(module, "weight", None) in measured:
-                hooks.enter_context(module.register_forward_hook(watch))
-        for experts in mixtures:
-            hooks.enter_context(experts.module.register_forward_hook(partial(watch_experts, experts)))
-        for visit in walk_blocks(recording, changes=False):
+    ends = {end.weight: Sensitivity.empty(end.weight, place, whole=True) for end in (embedding, head)}
+    outside, dtype, inputs = outside_blocks(model, recording.blocks), recording.quick_dtype, []
+    recording.stays &= 4 * len(recording.blocks) * sum(h.nbytes for h in recording.hidden) < available_memory(place)
+    with measuring(model):
+        for visit in walk_blocks(recording, changes=False, dtype=dtype):
             inputs.append(list(recording.hidden))
             visit.advance()
-        with working_on(outside, place, keep=False):
-            gradients = go_back(
-                recording.hidden,
-                lambda call, leaf: _draw_and_go_back(recording.finish(call, leaf).logits, recording.calls[call], seed),
-            )
-        backwards = range(len(inputs))[::-1]
-        for visit in walk_blocks(recording, kept=backwards, changes=False, label="Measuring sensitivity"):
-            gradients = go_back(inputs.pop(), partial(_through_block, visit, gradients))
-            visit.advance(lambda *_: None)
-        note = partial(_embedding_hook, embedding, measured[embedding.weight], head.weight is embedding.weight)
-        with working_on(outside, place, keep=False), embedding.register_forward_hook(note), torch.enable_grad():
-            for call, gradient in zip(recording.calls, gradients, strict=True):
-                first_input(recording.blocks[0], partial(call.run, model))[0].backward(gradient.to(place))
-
-    named = {name: measured[weight] for name, weight in model.named_parameters() if weight in measured} | stacks
-    return {name: sensitivity.total(recording.ranks) for name, sensitivity in named.items()}
-
-
-def _through_block(visit: Visit, gradients: Sequence[Tensor], call: int, leaf: Tensor) -> None:
-    visit.recording.run(visit.index, call, leaf).backward(gradients[call].to(leaf.device))
+        with working_on(outside, place, dtype, keep=False), _watching({head: ends[head.weight]}, {}):
+            gradients = _go_back(recording, recording.hidden, partial(_from_the_head, recording, seed))
+        yield from _back_through_blocks(recording, inputs, gradients, matrices)
+        note = partial(_embedding_hook, embedding, ends[embedding.weight], head.weight is embedding.weight)
+        with working_on(outside, place, dtype, keep=False):
+            with embedding.register_forward_hook(note), torch.enable_grad(), tensor_cores(place):
+                for call, gradient in zip(recording.calls, gradients, strict=True):
+                    first_input(recording.blocks[0], partial(call.run, model))[0].backward(sent(gradient, place))
+            named = [(name, ends[weight]) for name, weight in model.named_parameters() if weight in ends]
+            yield from ((name, sensitivity.total(recording.ranks)) for name, sensitivity in named)

@@ -18,7 +18,7 @@ from ..models.ranks import ALONE, Ranks
 from ..processor import add_product, adds_in_float32
 
 # %% ../../nbs/api/calibration/statistics.ipynb #a061ef0c
-_STRIP = 256
+_STRIP = 192
 
 
 class LayerStats:
@@ -37,28 +37,30 @@ class LayerStats:
         "Forget every row."
         self.count, self._sums = 0, dict[str, Tensor]()
 
-    def _sum(self, name: str, like: Tensor, dimensions: int) -> Tensor:
+    def _sum(self, name: str, like: Tensor, *shape: int) -> Tensor:
         if name not in self._sums:
-            self._sums[name] = spilled(like.new_zeros([self.input_dim] * dimensions, dtype=torch.float32))
+            self._sums[name] = spilled(like.new_zeros(*shape, self.input_dim, dtype=torch.float32))
         return self._sums[name]
 
     def add(
         self,
         rows: Tensor,  # (n, input_dim)
-        original: Tensor | None = None,  # (n, input_dim): what the original model fed the layer
+        original: Tensor | None = None,  # the original model's inputs; or its outputs, less the bias, if they are fewer
     ) -> None:
         "Count `rows`."
-        self.count += len(rows)
+        self.count, width = self.count + len(rows), self.input_dim
         if not self.keeps_gram:
-            self._sum("squares", rows, 1).add_(rows.float().square().sum(0))
+            self._sum("squares", rows).add_(rows.float().square().sum(0))
             return
-        rows, upper = rows if adds_in_float32(rows.device, rows.dtype) else rows.float(), self._sum("upper", rows, 2)
-        strip = _STRIP if rows.is_cpu else _STRIP * max(self.input_dim // 2048, 1)  # a card wants large pieces
+        rows = rows if adds_in_float32(rows.device, rows.dtype) else rows.float()
+        upper = self._sum("upper", rows, width)
+        strip = _STRIP if rows.is_cpu else _STRIP * max(width // 1536, 4)  # a card wants large pieces
         with tensor_cores(rows.device):
-            for start in range(0, self.input_dim, strip):
+            for start in range(0, width, strip):
                 add_product(upper[start : start + strip, start:], rows[:, start : start + strip].T, rows[:, start:])
             if original is not None:
-                add_product(self._sum("drift", rows, 2), (original.to(rows) - rows).T, rows)
+                left = original.to(rows) - rows if original.shape == rows.shape else original.to(rows)
+                add_product(self._sum("drift", rows, left.shape[1]), left.T, rows)
 
     def total(self, ranks: Ranks = ALONE) -> Self:
         "Add in the rows that the other processes have seen, and refuse sums that are not finite."
@@ -91,6 +93,11 @@ class LayerStats:
             gram[start:, start - _STRIP : start] = gram[start - _STRIP : start, start:].T
         return gram
 
-    def drift(self) -> Tensor | None:
-        "The mean of (original - x) x^T, if the original's rows were given."
-        return self._mean("drift") if "drift" in self._sums else None
+    def drift(self, weight: Tensor, gram: Tensor) -> Tensor | None:
+        "The mean of (the original's output - `weight` x) x^T, if the original's rows were given."
+        if "drift" not in self._sums:
+            return None
+        if len(sums := self._mean("drift")) < self.input_dim:
+            return sums.addmm_(weight, gram, alpha=-1)  # the two nearly cancel, so this needs all of float32
+        with tensor_cores(weight.device):
+            return weight @ sums

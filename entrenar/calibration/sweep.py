@@ -62,6 +62,12 @@ def damped_cholesky(
     raise NumericalError(f"No damping makes the calibration statistics of {name} solvable. Leave it out with exclude.")
 
 # %% ../../nbs/api/calibration/sweep.ipynb #d893f14b
+def _rows_in(order: Tensor, stack: Tensor) -> Tensor:
+    "Each matrix of `stack` (..., rows, n), with its rows in its own `order` (..., rows)."
+    firsts = torch.arange(0, order.numel(), order.shape[-1], device=order.device).view(*order.shape[:-1], 1)
+    return stack.contiguous().flatten(0, -2).index_select(0, (order + firsts).flatten()).view(stack.shape)
+
+
 @dataclass
 class Factor:
     "A Gram matrix as R R^T, with its columns in the order that they are visited."
@@ -72,15 +78,15 @@ class Factor:
     @classmethod
     def of(cls, gram: Tensor, order: Tensor, damping: float, name: str) -> Self:
         backwards = order.flip(-1)
-        gram = gram.take_along_dim(backwards[..., :, None], -2).take_along_dim(backwards[..., None, :], -1)
+        gram = _rows_in(backwards, gram).gather(-1, backwards[..., None, :].expand_as(gram))
         gram = damped_cholesky(gram, damping, name)
         return cls(order, gram.flip(-2, -1))
 
     def stiffness(self) -> Tensor:
         "What a squared error costs in each column, once the later ones have made up for it."
-        return self.upper.diagonal(dim1=-2, dim2=-1).square().take_along_dim(self.order.argsort(), -1)
+        return self.upper.diagonal(dim1=-2, dim2=-1).square().gather(-1, self.order.argsort())
 
-
+# %% ../../nbs/api/calibration/sweep.ipynb #920c189f
 def settle_columns(
     present: Tensor,  # (..., k, out): the columns of a span, which are changed in place
     reply: Tensor,  # (..., k, k): how a change in each is passed on to the later ones
@@ -100,18 +106,17 @@ def sweep_spans(
     span: int = 128,
 ) -> Tensor:
     "The weight after every span has been settled."
-    columns = weight.float().mT.contiguous().take_along_dim(factor.order[..., None], -2)  # each is then contiguous
+    columns = _rows_in(factor.order, weight.float().mT)  # each is then contiguous
     change = torch.empty_like(columns)
     for start in range(0, weight.shape[-1], span):
         diagonal = factor.upper[..., (here := slice(start, start + span)), here]
-        inverse = torch.linalg.solve_triangular(
-            diagonal, torch.eye(diagonal.shape[-1], device=weight.device), upper=True
-        )
+        identity = torch.eye(diagonal.shape[-1], device=weight.device)
+        inverse = torch.linalg.solve_triangular(diagonal, identity, upper=True)
         present = columns[..., here, :] + inverse.mT @ (factor.upper[..., :start, here].mT @ change[..., :start, :])
         settle_span(here, present, (inverse * diagonal.diagonal(dim1=-2, dim2=-1)[..., None]).contiguous())
         change[..., here, :], columns[..., here, :] = columns[..., here, :] - present, present
     del change
-    return columns.take_along_dim(factor.order.argsort()[..., None], -2).mT
+    return _rows_in(factor.order.argsort(), columns).mT
 
 # %% ../../nbs/api/calibration/sweep.ipynb #e7dbd746
 Settle = Callable[[int, Tensor, Tensor], Tensor]

@@ -10,19 +10,22 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
+from greenlet import getcurrent, greenlet
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from .recording import Recording, map_tensors
+from .recording import Recording
 from ..console import progress
+from ..errors import ModelError
 from ..files import atomic
-from ..models.modes import forwarding
+from ..models.modes import tensor_cores
 from ..models.paging import paged
 from ..models.placement import copied, with_values, working_on
 
@@ -36,8 +39,9 @@ class Visit:
     original: "Visit | None" = None
     weights: dict[Tensor, Tensor] = field(default_factory=dict)  # to run with, in place of the block's own
     dropped: Sequence[int] = ()  # the blocks after it that are not visited, but that its states must pass
-    _outputs: dict[nn.Module, dict[int, Any]] = field(default_factory=dict)  # of each part that is remembered, by call
-    _room: int = 320_000_000
+    dtype: torch.dtype | None = torch.float32  # that those run in
+    _paused: dict[int, greenlet] = field(default_factory=dict)  # by call
+    _passed: set[int] = field(default_factory=set)  # the calls whose states are past the block
     _is_past: bool = False
 
     @property
@@ -45,52 +49,70 @@ class Visit:
         "The module."
         return self.recording.blocks[self.index]
 
-    def run(self, call: int) -> Tensor:
-        "The block's output on one call."
-        parts = {part: partial(self._once, known, call, part.forward) for part, known in self._outputs.items()}
-        with with_values(self.weights), forwarding(parts):
-            return self.recording.run(self.index, call)
-
     def outputs(self, states: Sequence[Tensor]) -> list[Tensor]:
         "What the block makes of other `states`, one for each call."
         return [self.recording.run(self.index, call, hidden) for call, hidden in enumerate(states)]
 
-    def remember(self, parts: Iterable[nn.Module]) -> None:
-        "Neither these parts of the block nor their inputs will change again, and each runs once in a pass."
-        if self.recording.device.type == "cpu":
-            self._outputs = {part: {} for part in parts} | self._outputs
+    @cached_property
+    def _room(self) -> int:
+        "How many calls may stay paused. Each holds the widest layer's input, and about three states."
+        widest = max((max(weight.shape[-2:]) for weight in self.block.parameters() if weight.ndim > 1), default=0)
+        sizes = [4 * (3 * state.numel() + widest * state.shape[:2].numel()) for state in self.recording.hidden]
+        return sum(total < 500e6 for total in accumulate(sizes)) * (self.recording.device.type == "cpu")
 
-    def _once(self, known: dict[int, Any], call: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        def copied(tensor: Tensor) -> Tensor:  # a block may add in place
-            self._room -= tensor.nbytes * (call not in known)
-            return tensor.clone()
+    def _go_on(self, call: int) -> Any:
+        if call not in self._paused:
+            self.restart(self._room)
+            self._paused[call] = greenlet(partial(self.recording.run, self.index, call))
+        with with_values(self.weights), tensor_cores(self.recording.device):
+            result = self._paused[call].switch()
+        if self._paused[call].dead:
+            del self._paused[call]
+        return result
 
-        if call in known:
-            return map_tensors(copied, known[call])
-        output = forward(*args, **kwargs)
-        if self._room > 0:
-            known[call] = map_tensors(copied, output)
-        return output
+    def run_until(self, call: int, module: nn.Module, after: bool = False) -> Any:
+        "Pause a call at `module`, and give its arguments; or `after` it, and give its output."
+        caller = getcurrent()
+
+        def pause(_: nn.Module, args: tuple[Tensor, ...], output: object = None) -> None:
+            caller.switch([output if after else args])
+
+        with (module.register_forward_hook if after else module.register_forward_pre_hook)(pause):
+            for _ in range(2):  # a paused pass may be beyond the module already
+                if isinstance(result := self._go_on(call), list):
+                    return result[0]
+        raise ModelError(f"A {type(module).__name__} of block {self.index} does not run on all the calibration data.")
+
+    def restart(self, first: int = 0) -> None:
+        "Drop the paused passes from call `first` on. That is due when a layer changes which they have gone through."
+        with tensor_cores(self.recording.device):  # they leave their own such context as they end
+            for call in [call for call in self._paused if call >= first]:
+                self._paused.pop(call).throw()
+
+    def finish(self, call: int) -> None:
+        "Take the states of one call past the block, unless that has been done."
+        if call not in self._passed:
+            self.recording.hidden[call] = self.recording.kept(self._go_on(call))
+            self._passed.add(call)
 
     def advance(self, shortcut: Callable[[Recording, int], object] | None = None) -> None:
-        "Take the states past the block, unless that has been done. A `shortcut` does so in place of running it."
-        recording, was_past, self._is_past, self._room = self.recording, self._is_past, True, 0
-        if was_past:
+        "Take all the states past the block, unless that has been done. A `shortcut` does so in place of running it."
+        if self._is_past:
             return
         if shortcut:
-            shortcut(recording, self.index)
-        for call in () if shortcut else range(len(recording.hidden)):
-            recording.hidden[call] = recording.kept(self.run(call))
-        self._outputs, self.weights = {}, {}
-        _pass_through(recording, self.dropped)
+            shortcut(self.recording, self.index)
+        for call in () if shortcut else range(len(self.recording.hidden)):
+            self.finish(call)
+        self._is_past, self.weights = True, {}
+        _pass_through(self.recording, self.dropped, self.dtype)
 
-
-def _pass_through(recording: Recording, indices: Iterable[int]) -> None:
+# %% ../../nbs/api/calibration/walk.ipynb #b43d0368
+def _pass_through(recording: Recording, indices: Iterable[int], dtype: torch.dtype | None) -> None:
     for index in indices:
-        with working_on(recording.blocks[index], recording.device, keep=False):
+        with working_on(recording.blocks[index], recording.device, dtype, keep=False):
             recording.advance(index)
 
-# %% ../../nbs/api/calibration/walk.ipynb #55dcbbb9
+# %% ../../nbs/api/calibration/walk.ipynb #da617255
 class FinishedBlocks:
     "Those in `folder`. With no folder, nothing is saved; of several processes, only one `saves`."
 
@@ -107,7 +129,7 @@ class FinishedBlocks:
     def save(self, index: int, block: nn.Module) -> None:
         "Block `index` is finished."
         writing = sum(weight.nbytes for weight in block.parameters()) / 200e6  # seconds, on a slow disk
-        if self.folder and self._saves and time.monotonic() - self._began > 4 * writing:
+        if self.folder and self._saves and (writing < 0.5 or time.monotonic() - self._began > 4 * writing):
             weights = {name: weight.data.cpu().contiguous() for name, weight in block.named_parameters()}
             notes = {f"{layer}/{key}": tensor for layer in self._new for key, tensor in self.layers[layer].items()}
             with atomic(self.folder / f"{index}.safetensors") as new:
@@ -132,6 +154,7 @@ def walk_blocks(
     kept: Sequence[int] | None = None,  # which of the original's blocks are visited, or are left in a cut model
     *,
     changes: bool = True,  # whether the loop's changes to a block are kept
+    reference_first: bool = False,  # the loop advances `original` before any change, so its weights need no copy
     dtype: torch.dtype | None = torch.float32,  # of the block at work; None is its own
     finished: FinishedBlocks | None = None,
     label: str | None = None,  # of a progress bar
@@ -141,17 +164,21 @@ def walk_blocks(
     is_cut = reference is not None and reference.model is not recording.model
     ends = [*kept[1:], len((reference or recording).blocks)]
     if reference:
-        _pass_through(reference, range(kept[0]))
+        _pass_through(reference, range(kept[0]), dtype)
     for place in progress(range(len(kept)), label) if label else range(len(kept)):
         visit = Visit(recording, place if is_cut else kept[place])
         with ExitStack() as here:
             here.enter_context((working_on if changes else copied)(visit.block, recording.device, dtype))
+            here.callback(visit.restart)
             if reference:
-                weights: dict[Tensor, Tensor] = (
-                    {} if is_cut else {weight: weight.data.clone() for weight in visit.block.parameters()}
+                changing = () if is_cut or reference_first else visit.block.parameters()
+                weights: dict[Tensor, Tensor] = {weight: weight.data.clone() for weight in changing}
+                visit.original = Visit(
+                    reference, kept[place], None, weights, range(kept[place] + 1, ends[place]), dtype
                 )
-                visit.original = Visit(reference, kept[place], None, weights, range(kept[place] + 1, ends[place]))
-                here.enter_context(working_on(visit.original.block, recording.device, dtype, keep=not is_cut))
+                if is_cut:
+                    here.enter_context(working_on(visit.original.block, recording.device, dtype, keep=False))
+                here.callback(visit.original.restart)
             if is_new := not finished.restore(visit.index, visit.block):
                 yield visit
             for side in (visit.original, visit) if place < len(kept) - 1 else ():

@@ -28,7 +28,7 @@ from ..models.anatomy import block_parameters
 from ..models.memory import ModelShape, empty_model
 from ..models.placement import for_timing, in_float32
 from ..options.schema import Options
-from ..quantization.allocation import Slot, choose_types, sensitivities_of, slot_damages
+from ..quantization.allocation import Slot, choose_types, sensitivities_of, slot_damage
 from ..quantization.dynamic import Int8Trial, worth_rounding
 from ..quantization.grid import Grid, GridType
 from ..quantization.solvers import quantize_model
@@ -198,7 +198,7 @@ Damage = Callable[
 
 def _mixed_damage(target: Format, model: PreTrainedModel, batches: Sequence[Batch]) -> Damage:
     slots, calls = target.slots(model, target.quantized_types[0]), model_calls(model, batches)
-    measured = slot_damages(model, slots, sensitivities_of(model, slots, calls))
+    measured = {name: slot_damage(model, slots[name], part) for name, part in sensitivities_of(model, slots, calls)}
 
     def damage(cut: Artifact, blocks: Sequence[int], type: str | None, size: int | None) -> float:
         offered = target.slots(empty_model(cut.config, cut.trust), target.type_of(type))
@@ -209,9 +209,9 @@ def _mixed_damage(target: Format, model: PreTrainedModel, batches: Sequence[Batc
             )
             scale = min(((known[k.name] * 4**k.bits) for k in slot.sizes if k.name in known), default=0)
             damages[name] = {kind.name: known.get(kind.name, scale / 4**kind.bits) for kind in slot.sizes}
-        chosen = {name: slot.usual.name for name, slot in offered.items()}
+        chosen = {name: slot.usual for name, slot in offered.items()}
         chosen = choose_types(offered, damages, size - target.fixed_size(cut)) if size else chosen
-        return sum(damages[name][kind] for name, kind in chosen.items()) / (2 * sum(call.tokens for call in calls))
+        return sum(damages[name][kind.name] for name, kind in chosen.items()) / (2 * sum(call.tokens for call in calls))
 
     return damage
 

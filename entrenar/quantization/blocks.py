@@ -6,14 +6,14 @@
 __all__ = []
 
 # %% ../../nbs/api/quantization/blocks.ipynb #7cc6b62a
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from .grid import ColumnRule, Grid, GridType, nearest_even
+from .grid import GRID_TYPES, ColumnRule, Grid, GridType, nearest_even, row_slices
 
 # %% ../../nbs/api/quantization/blocks.ipynb #e074c437
 @dataclass(frozen=True)
@@ -60,10 +60,6 @@ class BlockType(GridType):
         places = steps.sub(self.levels[0]).mul_(2).clamp_(0, len(table) - 1).int()
         return table.index_select(0, places.flatten()).view(steps.shape)
 
-    def nearest_value(self, weights: Tensor, inverse: Tensor, scale: Tensor) -> Tensor:
-        "The nearest level times its `scale`, for a type with no offsets."
-        return self.nearest(weights * inverse).mul_(scale)
-
 
 @cache
 def _nearest_levels(levels: tuple[int, ...], device: torch.device) -> Tensor:
@@ -72,6 +68,13 @@ def _nearest_levels(levels: tuple[int, ...], device: torch.device) -> Tensor:
     return values[(middles[:, None] - values).abs().argmin(1)].to(device)
 
 
+@cache
+def _nearest_uneven(levels: tuple[int, ...]) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    "One rule for all the types with these levels, so that their matrices can be stacked."
+    kind = next(kind for kind in GRID_TYPES.values() if isinstance(kind, BlockType) and kind.levels == levels)
+    return lambda weights, inverse, scale: kind.nearest(weights * inverse).mul_(scale)
+
+# %% ../../nbs/api/quantization/blocks.ipynb #4b4a1979
 _UNEVEN = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 BLOCK_TYPES = {
     kind.name: kind
@@ -127,13 +130,18 @@ class BlockGrid(Grid):
     def by_column(self) -> ColumnRule:
         (scales, offsets), levels = (part.values[..., 0].T for part in (self.scales, self.offsets)), self.kind.levels
         if not self.kind.is_even:
-            return ColumnRule(self.kind.nearest_value, torch.stack([inverse(scales), scales], 1))
+            return ColumnRule(_nearest_uneven(levels), torch.stack([inverse(scales), scales], 1))
         limits = (torch.full_like(scales, level) for level in (levels[0], levels[-1]))
-        return ColumnRule(nearest_even, torch.stack([inverse(scales), scales, offsets, *limits], 1))
+        parts = [inverse(scales), offsets * inverse(scales), *limits, scales, -offsets]
+        return ColumnRule(nearest_even, torch.stack(parts, 1))
 
     def state_dict(self) -> dict[str, Tensor]:
         "One tensor that holds its scales and its offsets, each as a unit followed by multiples."
         return {"grid": torch.stack([torch.cat([p.unit, p.multiple], -1) for p in (self.scales, self.offsets)])}
+
+    def rows(self, some: slice) -> "BlockGrid":
+        "The grid of some of the rows."
+        return BlockGrid(self.kind, *(Scales(p.unit[some], p.multiple[some]) for p in (self.scales, self.offsets)))
 
     def times(self, gains: Tensor) -> "BlockGrid":
         "The grid with the values of each block multiplied by its gain: (out, blocks)."
@@ -200,10 +208,11 @@ def fit_grid(
     "The grid of this type that holds `weight` with the least cost that the search finds."
     cost = torch.ones_like(weight[0]) if cost is None else cost
     shares = cost.view(-1, kind.group) / cost.view(-1, kind.group).sum(1, keepdim=True)
-    rows = max(2**17 // weight.shape[1], 1) if weight.is_cpu else len(weight)  # a CPU's pieces stay in its cache
-    pieces = weight.unflatten(1, (-1, kind.group)).split(rows)
-    scales, offsets = torch.cat([_best_fit(piece.contiguous(), shares, kind) for piece in pieces], dim=1)
-    grid = BlockGrid(kind, _stored(scales, kind), _stored(offsets, kind))
-    for part in ["scales"] * (kind.block > kind.group) + ["offsets"] * kind.has_offsets:
-        grid = _nudged(grid, part, weight, cost)
-    return grid
+    states = []
+    for piece in (weight[rows].contiguous() for rows in row_slices(weight)):
+        scales, offsets = _best_fit(piece.unflatten(1, (-1, kind.group)), shares, kind)
+        grid = BlockGrid(kind, _stored(scales, kind), _stored(offsets, kind))
+        for part in ["scales"] * (kind.block > kind.group) + ["offsets"] * kind.has_offsets:
+            grid = _nudged(grid, part, piece, cost)
+        states.append(grid.state_dict()["grid"])
+    return kind.restore({"grid": torch.cat(states, 1)})

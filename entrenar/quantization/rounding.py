@@ -7,6 +7,7 @@ __all__ = ['FitGrid', 'gptq', 'round_model']
 
 # %% ../../nbs/api/quantization/rounding.ipynb #af86edc0
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -24,17 +25,16 @@ from ..calibration.sweep import Factor, damped_cholesky, output_error, settle_co
 from ..calibration.walk import FinishedBlocks
 from ..models.anatomy import LinearView
 from ..models.experts import Experts, Matrix
-from ..models.modes import tensor_cores
 from ..models.placement import Device
 from ..models.ranks import ALONE, Ranks
-from .grid import ColumnRule, Grid
+from .grid import ColumnRule, Grid, row_slices
 
 # %% ../../nbs/api/quantization/rounding.ipynb #7543cb7b
 def _damped(gram: Tensor, share: float) -> AbstractContextManager[None]:
     "A context in which `gram` (..., in, in) is damped."
     energy = gram.diagonal(dim1=-2, dim2=-1)
     median, mean = energy.median(-1, keepdim=True).values, energy.mean(-1, keepdim=True)
-    return with_diagonal(gram, energy + (share * median.where(median > 0, mean.where(mean > 0, 1.0)) + 1e-4 * energy))
+    return with_diagonal(gram, energy + share * (median.where(median > 0, mean.where(mean > 0, 1.0)) + energy / 500))
 
 
 def _loudest_first(gram: Tensor, name: str) -> Factor:
@@ -44,22 +44,30 @@ def _loudest_first(gram: Tensor, name: str) -> Factor:
 
 # %% ../../nbs/api/quantization/rounding.ipynb #42906a80
 def _round_span(
-    present: Tensor, reply: Tensor, alive: Tensor, parameters: Tensor, nearest: Callable[..., Tensor]
+    present: Tensor, reply: Tensor, parameters: Tensor, *alive: Tensor, nearest: Callable[..., Tensor]
 ) -> None:
-    masks, by_step = alive.unbind(-2), list(zip(*(part.unbind(-2) for part in parameters.unbind(-2)), strict=True))
-    settle_columns(present, reply, lambda step, column: nearest(column * masks[step], *by_step[step]))
+    by_step = list(zip(*(part.unbind(-2) for part in parameters.unbind(-2)), strict=True))
+
+    def settle(step: int, column: Tensor) -> Tensor:
+        return nearest(column * alive[0][..., step, :] if alive else column, *by_step[step])
+
+    settle_columns(present, reply, settle)
 
 
 def _swept(weight: Tensor, factor: Factor, rule: ColumnRule, graphs: Graphs) -> Tensor:
     "For a stack: `weight` is (layers, out, in), and the rule's parameters are (layers, groups, how many, out)."
-    alive, layers = (weight != 0).mT.contiguous(), torch.arange(len(weight), device=weight.device)[:, None]
+    layers = torch.arange(len(weight), device=weight.device)[:, None]
     groups = factor.order // (weight.shape[-1] // rule.parameters.shape[1])
+    alive = [] if weight.all() else [(weight != 0).mT.contiguous()]  # only a pruned layer pays for its mask
 
-    def settle_span(here: slice, present: Tensor, reply: Tensor) -> None:
-        given = alive[layers, factor.order[:, here]].float(), rule.parameters[layers, groups[:, here]]
-        graphs.run(_round_span, present, reply, *given, nearest=rule.nearest)
+    def settle_span(rows: slice, here: slice, present: Tensor, reply: Tensor) -> None:
+        masks = [mask[..., rows][layers, factor.order[:, here]].float() for mask in alive]
+        parameters = rule.parameters[..., rows][layers, groups[:, here]]
+        graphs.run(_round_span, present, reply, parameters, *masks, nearest=rule.nearest)
 
-    return sweep_spans(weight, factor, settle_span)
+    span, slices = 64 if weight.is_cpu else 128, row_slices(weight, 2**23)
+    pieces = [sweep_spans(weight[:, rows], factor, partial(settle_span, rows), span).mT for rows in slices]
+    return (pieces[0] if len(pieces) == 1 else torch.cat(pieces, -1)).mT
 
 
 def gptq(
@@ -84,10 +92,9 @@ def column_costs(gram: Tensor, name: str = "a layer") -> Tensor:
     return _loudest_first(gram, name).stiffness()
 
 # %% ../../nbs/api/quantization/rounding.ipynb #1b8b1631
-def _refitted(weight: Tensor, gram: Tensor, pull: Tensor, name: str) -> Tensor:
-    "`pull` is the weight times the drift."
+def _refitted(weight: Tensor, gram: Tensor, drift: Tensor, name: str) -> Tensor:
     with _damped(gram, 0.5):
-        step = torch.cholesky_solve(pull.mT, damped_cholesky(gram, 0, name)).mT
+        step = torch.cholesky_solve(drift.mT, damped_cholesky(gram, 0, name)).mT
     return step.div_(2).add_(weight).mul_(weight != 0)
 
 # %% ../../nbs/api/quantization/rounding.ipynb #dbc0812c
@@ -103,32 +110,34 @@ def _rounded(
     graphs: Graphs,
 ) -> list[dict[str, Tensor]]:
     factor, sizes = _loudest_first(gram, layers[0][0].name), [len(matrix.weight) for matrix in layers[0]]
-    parts = [list(zip(row, rows.split(sizes), strict=True)) for row, rows in zip(layers, weight, strict=True)]
-    grids = [[fit(*part, costs) for part in row] for row, costs in zip(parts, factor.stiffness(), strict=True)]
-    rules = [[grid and grid.by_column() for grid in row] for row in grids]
-    results: list[list[dict[str, Tensor]]] = [[{"weight": matrix.weight} for matrix in row] for row in layers]
-    for nearest in dict.fromkeys(rule.nearest for rule in rules[0] if rule):  # usually one serves them all
-        places = [place for place, rule in enumerate(rules[0]) if rule and rule.nearest == nearest]
-        rows = weight if len(places) == len(sizes) else torch.cat([weight.split(sizes, 1)[p] for p in places], 1)
-        values = _swept(rows, factor, _stacked([[row[p] for p in places] for row in rules]), graphs)  # type: ignore[misc]
-        for layer, stacked in enumerate(values):
-            for place, new in zip(places, stacked.split([sizes[p] for p in places]), strict=True):
-                error = torch.tensor(output_error(parts[layer][place][1], new, gram[layer]))
-                results[layer][place] = {"weight": new, "error": error, **grids[layer][place].state_dict()}  # type: ignore[union-attr]
-    return [result for row in results for result in row]
+    parts, costs = weight.split(sizes, 1), factor.stiffness()
+    results = {matrix: {"weight": matrix.weight} for matrices in layers for matrix in matrices}
+    by_rule = defaultdict[Callable[..., Tensor], dict[int, list[ColumnRule]]](dict)  # usually one serves them all
+    for place, part in enumerate(parts):
+        for matrices, rows, cost in zip(layers, part, costs, strict=True):
+            if grid := fit(matrices[place], rows, cost):
+                results[matrices[place]] |= grid.state_dict()
+                by_rule[(rule := grid.by_column()).nearest].setdefault(place, []).append(rule)
+    for rules in by_rule.values():
+        rows = weight if len(rules) == len(parts) else torch.cat([parts[place] for place in rules], 1)
+        values = _swept(rows, factor, _stacked([*zip(*rules.values(), strict=True)]), graphs)
+        for place, part in zip(rules, values.split([sizes[place] for place in rules], 1), strict=True):
+            for matrices, new in zip(layers, part, strict=True):
+                results[matrices[place]]["weight"] = new
+            if isinstance(layer := layers[0][place], LinearView):
+                results[layer]["error"] = torch.tensor(output_error(parts[place][0], part[0], gram[0]))
+    return list(results.values())
 
 
 def _round_stack(stack: Sequence[Problem], fit: FitGrid, graphs: Graphs) -> list[dict[str, Tensor]]:
-    layers, name = [matrices for matrices, _ in stack], stack[0][0][0].name
+    layers = [matrices for matrices, _ in stack]
     weight = torch.stack([torch.cat([matrix.weight for matrix in matrices]) for matrices in layers]).float()
-    with tensor_cores(weight.device):
-        pull = None if (drift := stack[0][1].drift()) is None else weight @ drift  # only a lone layer has one
-    del drift
     gram = stack[0][1].gram()[None] if len(stack) == 1 else torch.stack([stats.gram() for _, stats in stack])
-    weight, pull = weight if pull is None else _refitted(weight, gram, pull, name), None
+    if (drift := stack[0][1].drift(weight[0], gram[0])) is not None:  # only a lone layer has one
+        weight, drift = _refitted(weight, gram, drift[None], layers[0][0].name), None
     return _rounded(layers, weight, gram, fit, graphs)
 
-
+# %% ../../nbs/api/quantization/rounding.ipynb #00c2d2e6
 def round_model(
     model: nn.Module,  # changed in place
     batches: Iterable[Any],  # calibration data
@@ -141,13 +150,13 @@ def round_model(
     finished: FinishedBlocks | None = None,
     ranks: Ranks = ALONE,  # the processes that make this call together
 ) -> dict[str, dict[str, Tensor]]:
-    "Round every matrix. By its name: its grid's `state_dict`, and the relative `error` of its output."
+    "Round every matrix. By its name: its grid's `state_dict`, and for a linear layer its output's `error`."
     calls, rounded, graphs = model_calls(model, batches), {}, Graphs()
     reference = record(model, calls, device, ranks) if drift else None
 
     def round_end(end: LinearView, gram: Tensor) -> dict[str, Tensor]:
         gram = gram.to(device or gram.device)
-        return _rounded([[end]], end.weight.to(gram)[None], gram[None], fit, Graphs())[0]
+        return _rounded([[end]], end.weight.to(gram.device).float()[None], gram[None], fit, Graphs())[0]
 
     with measuring(model):
         jobs = [partial(round_end, *pair) for pair in (ends or {}).items()]
@@ -155,4 +164,6 @@ def round_model(
             end.weight.copy_(result.pop("weight").to(end.weight.dtype))
             rounded[end.name] = {key: tensor.cpu() for key, tensor in result.items()}
     solve = partial(_round_stack, fit=fit, graphs=graphs)
-    return rounded | solve_layers(model, calls, layers, solve, mixtures, reference, device, finished, ranks)
+    return rounded | solve_layers(
+        model, calls, layers, solve, mixtures, reference, device, finished, ranks, in_turn=True
+    )

@@ -76,7 +76,8 @@ def quantize_model(
             result.pruned[matrix.name] = paged(zeros.cpu())
     if batches is None:
         for matrix, kind in progress(kinds.items(), "Rounding"):
-            matrix.weight.copy_((grid := kind.fit(matrix.weight)).snap(matrix.weight))
+            grid = kind.fit(weight := matrix.weight.to(device or matrix.weight.device))
+            matrix.weight.copy_(grid.snap(weight).to(weight.dtype))
             result.grids[matrix.name] = grid.to("cpu")
         return result
 

@@ -7,7 +7,6 @@ __all__ = ['Quantize', 'TuneScales']
 
 # %% ../../nbs/api/steps/quantize.ipynb #7c770825
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
@@ -17,8 +16,7 @@ from transformers import PreTrainedModel
 
 from ..artifact import Artifact
 from ..calibration.inputs import model_calls
-from ..calibration.sensitivity import Sensitivity
-from ..console import collect_warnings
+from ..console import collect_warnings, progress
 from ..data.collator import Batch
 from ..data.sources import is_builtin
 from ..distillation.callbacks import KeepUntrained
@@ -32,7 +30,15 @@ from ..options.common import bytes_of
 from ..options.quantization import QuantizationOptions
 from ..options.schema import Options, one_of, option
 from ..options.verbs import ExportOptions, RunOptions
-from ..quantization.allocation import Slot, choose_types, sensitivities_of, slot_damages
+from entrenar.quantization.allocation import (
+    Slot,
+    Slots,
+    choose_types,
+    sensitivities_of,
+    sensitivity_calls,
+    sensitivity_tokens,
+    slot_damage,
+)
 from ..quantization.blocks import BlockGrid
 from ..quantization.dynamic import TOLERANCE, Int8Trial, choose_float_layers
 from ..quantization.grid import GridType
@@ -71,43 +77,35 @@ class Quantize(Calibrated, QuantizationOptions):
             return artifact.planned(quantization=Quantization(details)), {}
         slots = self._slots(model := artifact.take(paged=True))
         batches = self._enough_batches(artifact, slots, context) if self.method == "gptq" else None
-        sensitivities = self._sensitivities(model, slots, batches, context) if artifact.task.continues_text else {}
-        chosen = self._choose(artifact, model, slots, sensitivities)
+        chosen, ends = self._choose(artifact, model, slots, batches if artifact.task.continues_text else None, context)
         kinds = {matrix: chosen[name] for name, slot in slots.items() for matrix in slot.matrices}
-        ends: dict[Any, Tensor] = {  # rounded first, so that the blocks can make up for them
-            slot.matrices[0]: sensitivities[name].grams[0]
-            for name, slot in slots.items()
-            if sensitivities and slot.is_end_of(model)
-        }
         result = quantize_model(model, kinds, batches, ends, context.device, context.finished_blocks(), context.ranks)
         result.details |= self._details | self.target.describe(chosen)
         result.details |= {"calibration_tokens": _tokens(batches)} if batches and artifact.task.reads_text else {}
         findings = {} if self.target.file_name else {"quantization": result.details}  # a file's go with its export
         return artifact.changed(model, quantization=result), findings
 
-    def _sensitivities(
-        self, model: PreTrainedModel, slots: Mapping[str, Slot], batches: list[Batch] | None, context: Context
-    ) -> dict[str, Sensitivity]:
-        "They are measured if there are types to choose, or an embedding to round."
-        has_embedding = any(slot.is_one_of(model.get_input_embeddings()) for slot in slots.values())
-        if not batches or not (self.target.mixes or has_embedding):
-            return {}
-        calls = model_calls(model, batches)
-        return sensitivities_of(model, slots, calls, context.options.seed, context.ranks, context.device)
-
     def _choose(
-        self, artifact: Artifact, model: PreTrainedModel, slots: Mapping[str, Slot], measured: Mapping[str, Sensitivity]
-    ) -> dict[str, GridType]:
-        if self.size:
-            budget = self._budget(replace(artifact, kept_share=1.0), model, slots)
-        elif measured and self._type in self.target.mixes:
-            budget = sum(slot.sizes[slot.usual] for slot in slots.values())
-        else:
-            return {name: slot.usual for name, slot in slots.items()}
-        names = choose_types(slots, slot_damages(model, slots, measured), budget)
-        return {name: next(kind for kind in slot.sizes if kind.name == names[name]) for name, slot in slots.items()}
+        self, artifact: Artifact, model: PreTrainedModel, slots: Slots, batches: list[Batch] | None, context: Context
+    ) -> tuple[dict[str, GridType], dict[LinearView, Tensor]]:
+        "The type of each slot; and the Gram matrices of the embedding and the head, if they are to be rounded."
+        allocates = bool(self.size or (batches and self._type in self.target.mixes))
+        damages, ends = dict[str, dict[str, float]](), dict[LinearView, Tensor]()
+        if batches and (allocates or any(slot.is_one_of(model.get_input_embeddings()) for slot in slots.values())):
+            wanted = {name: slot for name, slot in slots.items() if allocates or slot.is_end_of(model)}
+            calls, seed = sensitivity_calls(model, model_calls(model, batches)), context.options.seed
+            for name, sensitivity in sensitivities_of(model, wanted, calls, seed, context.ranks, context.device):
+                damages |= {name: slot_damage(model, slots[name], sensitivity)} if allocates else {}
+                if slots[name].is_end_of(model):
+                    ends[cast(LinearView, slots[name].matrices[0])] = sensitivity.squares[0]
+        if not allocates:
+            return {name: slot.usual for name, slot in slots.items()}, ends
+        damages = damages or {name: slot_damage(model, slots[name]) for name in progress(slots, "Choosing types")}
+        usual = sum(slot.sizes[slot.usual] for slot in slots.values())
+        budget = self._budget(replace(artifact, kept_share=1.0), model, slots) if self.size else usual
+        return choose_types(slots, damages, budget), ends
 
-    def _budget(self, artifact: Artifact, model: PreTrainedModel, slots: Mapping[str, Slot]) -> int:
+    def _budget(self, artifact: Artifact, model: PreTrainedModel, slots: Slots) -> int:
         "The bytes that `size` leaves for the slots, or an error if they cannot be that few."
         fixed, size, kept = self.target.fixed_size(artifact), bytes_of(str(self.size)), artifact.kept_share
         least = fixed + sum(
@@ -122,7 +120,7 @@ class Quantize(Calibrated, QuantizationOptions):
             )
         return size - fixed
 
-    def _enough_batches(self, artifact: Artifact, slots: Mapping[str, Slot], context: Context) -> list[Batch]:
+    def _enough_batches(self, artifact: Artifact, slots: Slots, context: Context) -> list[Batch]:
         "With fewer tokens than a layer has inputs, the solver would fit the accidents of the text. Built-in text fills up."
         batches, splits = self.batches(artifact, context), context.data
         needed = min(2048, max((slot.matrices[0].weight.shape[1] for slot in slots.values()), default=0))
@@ -192,9 +190,10 @@ class Quantize(Calibrated, QuantizationOptions):
             return Cost(paged_memory(shape), solving=5e3 * shape.parameters, disk=usual.disk)
         if not self.target.mixes:
             return usual
-        flops = 3.5 * 2 * usual.tokens * shape.linear_weights + 3 * pass_flops(shape, min(usual.tokens, 4096))
-        memory = {**usual.memory, "sensitivities": 4 * 512 * shape.fan // 2, "logits": 4 * 5 * 512 * shape.vocabulary}
-        return replace(usual, memory=memory, flops=flops, solving=7e4 * shape.parameters)
+        measured = sensitivity_tokens(int(usual.tokens), shape.width)
+        flops = 3 * 2 * usual.tokens * shape.linear_weights + 3 * pass_flops(shape, measured)
+        memory = {**usual.memory, "logits": 4 * 4 * 512 * shape.vocabulary}
+        return replace(usual, memory=memory, flops=flops, solving=3e4 * shape.parameters)
 
     def adjust(self, context: Context) -> Context:
         context = replace(
