@@ -30,7 +30,7 @@ from ..pipeline.job import Job, StepResult
 from ..pipeline.keys import first_key
 from ..pipeline.plan import plan, trimming
 from ..pipeline.run import Run
-from ..pipeline.runner import Pipeline
+from ..pipeline.runner import Arguments, Pipeline
 from ..steps import Context, Evaluate, Export, Step
 from ..steps.base import Cost, Traits, model_shape, pass_flops, writing_cost
 from ..store import Store
@@ -249,9 +249,9 @@ def goal_pipeline(options: CompressOptions) -> tuple[Pipeline, Search]:
 
 
 def reach_goal(options: CompressOptions, model: Any, data: Any, out: str | Path | None, **given: Any) -> Run:
-    "Make, write and evaluate the best model that meets the goals in `options`. `given` is for `Pipeline.open`."
+    "Make, write and evaluate the best model that meets the goals in `options`. `given` are its other `Arguments`."
     pipeline, search = goal_pipeline(options)
-    with pipeline.open(model, data, out, **given) as job:
+    with pipeline.open(Arguments(model, data, out, **given)) as job:
         if job.finished:
             return job.finish([])
         *_, searched = first = job.run_plan(until=search)

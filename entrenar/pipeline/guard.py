@@ -10,7 +10,8 @@ import glob
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -145,19 +146,46 @@ def run_file(file: Path, overwrite: bool) -> Iterator[None]:
         yield
 
 # %% ../../nbs/api/pipeline/guard.ipynb #0be848d5
-def may_replace_file(context: Context) -> bool:
-    "A resumed run writes its file again."
-    return context.options.overwrite or (context.options.resume and (context.folder / CONFIG_FILE).exists())
+@dataclass(frozen=True)
+class Outputs:
+    "Where a run writes, and what it reads and so must not replace."
+
+    context: Context
+    files: Sequence[Path]  # those that its steps write apart from the folder
+    inputs: Sequence[Path]
+    has_folder: bool  # whether its report, and any model that is not among `files`, go in the context's folder
+
+    @property
+    def may_replace_files(self) -> bool:
+        "A resumed run writes its file again."
+        options = self.context.options
+        return options.overwrite or (options.resume and (self.context.folder / CONFIG_FILE).exists())
+
+    @property
+    def file(self) -> Path | None:
+        "The first of `files`, if there are any."
+        return next(iter(self.files), None)
+
+    @property
+    def disk(self) -> Path:
+        "The nearest folder that exists already, at or above the result's place."
+        place = (self.file or self.context.folder).absolute()
+        return next(folder for folder in (place, *place.parents) if folder.is_dir())
+
+    def hold(self, held: ExitStack) -> None:
+        "Keep other runs out of the folder and the files, until `held` is closed."
+        options = self.context.options
+        held.enter_context(run_folder(self.context.folder, options.overwrite, options.resume, self.inputs))
+        for file in self.files:
+            held.enter_context(run_file(file, self.may_replace_files))
 
 
-def check_outputs(context: Context, steps: Sequence[Step], files: Sequence[Path], data: Sequence[Any]) -> list[Path]:
-    "Refuse a run whose folder, or one of whose `files`, would cost an input, and return the inputs. `data` may name more."
-    out, options, named = context.folder, context.options, [path for step in steps for path in step.inputs()]
-    inputs = [
-        *(model.folder for model in context.models),
-        *named,
-        *(file for source in data for file in data_files(source)),
-    ]
+def check_outputs(context: Context, steps: Sequence[Step], data: Sequence[Any], has_folder: bool) -> Outputs:
+    "Refuse a run whose folder or files would cost an input. `data` may name more inputs than the models and the steps do."
+    out, options = context.folder, context.options
+    inputs = [model.folder for model in context.models] + [path for step in steps for path in step.inputs()]
+    inputs += [file for source in data for file in data_files(source)]
+    outputs = Outputs(context, [file for step in steps if (file := step.traits.file)], inputs, has_folder)
     for cache in (path for step in steps if step.traits.training for path in step.inputs()):
         if any(ours.resolve().is_relative_to(cache.resolve()) for ours in (out / "checkpoints", out / "adapter")):
             raise StorageError(
@@ -165,19 +193,14 @@ def check_outputs(context: Context, steps: Sequence[Step], files: Sequence[Path]
             )
     if context.is_main:
         check_folder(out, options.overwrite, options.resume, inputs)
-        for file in files:
-            check_file(file, may_replace_file(context), inputs)
-    return inputs
+        for file in outputs.files:
+            check_file(file, outputs.may_replace_files, inputs)
+    return outputs
 
 # %% ../../nbs/api/pipeline/guard.ipynb #07c6e4ac
-def existing_folder(path: Path) -> Path:
-    "`path`, or the nearest folder above it that exists."
-    return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.is_dir())
-
-
-def check_room(costs: Sequence[Cost], out: Path, context: Context) -> None:
-    "Refuse a run whose files will not fit beside `out`."
-    name, device, folder = context.models[0].name, context.device, existing_folder(out)
+def check_room(costs: Sequence[Cost], folder: Path, context: Context) -> None:
+    "Refuse a run whose files will not fit in `folder`."
+    name, device = context.models[0].name, context.device
     need, free = sum(cost.disk for cost in costs) // 2, shutil.disk_usage(folder).free
     if free < need and not context.options.resume:
         raise StorageError(

@@ -65,7 +65,12 @@ def options_for(kind: type[VerbOptions], model: Any, given: Mapping[str, Any]) -
     options = kind.from_mapping(given)
     if is_url(model):
         return options.with_defaults(top_k=20, max_new_tokens=256)  # vLLM, as it comes, lists at most 20 tokens
-    defaults = dict(task.defaults) if (task := find_task(model, getattr(options, "trust_remote_code", False))) else {}
+    return with_task_defaults(options, find_task(model, getattr(options, "trust_remote_code", False)))
+
+
+def with_task_defaults(options: VerbOptions, task: Task | None) -> VerbOptions:
+    "`options`, with the defaults of `task` for those that were left out."
+    defaults = dict(task.defaults) if task else {}
     if getattr(options, "finetune", None) != "full":  # adapters have rates of their own
         defaults.pop("lr", None)
     return options.with_defaults(**defaults)

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/api/pipeline/record.ipynb #a883feba
-import hashlib
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
@@ -21,7 +20,7 @@ from .results import Result
 from ..steps.base import Step
 from ..steps.context import Context
 from ..steps.prune import final_pruning_section
-from ..store import as_json
+from ..store import as_json, bytes_key, file_digest
 
 # %% ../../nbs/api/pipeline/record.ipynb #bfe4dc78
 def _as_paths(data: Any, flag: str) -> list[str] | str:
@@ -34,9 +33,12 @@ def _as_paths(data: Any, flag: str) -> list[str] | str:
     return list(map(str, items)) if named else f"<the data was given in Python: name it with {flag}>"
 
 
-def repeatable(options: Options) -> dict[str, Any]:
-    "The options that a repeat of the run should have too."
-    return {name: value for name, value in asdict(options).items() if name not in ("resume", "overwrite")}
+def recorded_options(options: Options, steps: Sequence[Step] = ()) -> dict[str, Any]:
+    "Those that a repeat of the run should have too. The options of `steps` are flat, as a verb's are, and numbered."
+    recorded = {name: value for name, value in asdict(options).items() if name not in ("resume", "overwrite")}
+    named = {f"{type(step).__name__}{number}": step.options for number, step in enumerate(steps, 1)}
+    flat = {f"{step}.{name}": value for step, fields in named.items() for name, value in fields.items()}
+    return recorded | (as_json({"pipeline": list(named), **flat}) if steps else {})
 
 
 def model_names(context: Context) -> tuple[list[str], str | None]:
@@ -46,16 +48,15 @@ def model_names(context: Context) -> tuple[list[str], str | None]:
     return [model.name for model in context.originals], context.student.name if context.student else None
 
 
-def run_config(
-    verb: str, models: list[str], options: Options, data: Any, eval_data: Any = None, student: str | None = None
-) -> dict[str, Any]:
+def run_config(verb: str, context: Context, options: Mapping[str, Any], data: Any, eval_data: Any) -> dict[str, Any]:
     "What goes into `run_config.yaml`."
+    models, student = model_names(context)
     config: dict[str, Any] = {"verb": verb, "model": models} | ({"student": student} if student else {})
     if data is not None:
         config["data"] = _as_paths(data, "--data")
     if eval_data is not None:
         config["eval_data"] = _as_paths(eval_data, "--eval-data")
-    return config | repeatable(options)
+    return {**config, **options}
 
 # %% ../../nbs/api/pipeline/record.ipynb #c51e70bd
 def versions() -> dict[str, str]:
@@ -68,19 +69,23 @@ def hashes(report: Mapping[str, Any]) -> dict[str, str | None]:
     return {name: report["protocol"].get(name) for name in ("model_hash", "data_hash", "eval_hash")}
 
 
+def source_hashes(report: Mapping[str, Any]) -> dict[str, str | None]:
+    "Those, and the hashes of the models' other files: all that the first step's key needs."
+    protocol = report["protocol"]
+    sources = {"sources": key} if (key := protocol.get("keys", {}).get("sources")) else {}
+    return hashes(report) | {"side_hash": protocol.get("side_hash")} | sources
+
+
 def side_hash(steps: Sequence[Step], context: Context) -> str:
     "Of the other files that reach the result: the settings for generating, and any that a step reads."
     files = [context.models[0].folder / "generation_config.json", *(path for step in steps for path in step.inputs())]
-    digest = hashlib.sha256(context.translator.fingerprint.encode() if context.translator else b"")
-    if context.served and context.served.teacher:
-        digest.update(context.served.teacher.fingerprint.encode())
-    for path in filter(Path.is_file, files):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:32]
+    teachers = [context.translator, context.served.teacher if context.served else None]
+    return bytes_key(
+        *(teacher.fingerprint for teacher in teachers if teacher), *map(file_digest, filter(Path.is_file, files))
+    )
 
-
-def opening(verb: str, options: Mapping[str, Any], context: Context, resumable: bool) -> dict[str, Any]:
+# %% ../../nbs/api/pipeline/record.ipynb #98cdeeb3
+def report_head(verb: str, options: Mapping[str, Any], context: Context, resumable: bool) -> dict[str, Any]:
     "The part of the report that no step writes."
     (names, student), task, splits = model_names(context), context.original.task, context.splits
     protocol: dict[str, Any] = {"seed": context.options.seed, "versions": versions()}
@@ -92,11 +97,8 @@ def opening(verb: str, options: Mapping[str, Any], context: Context, resumable: 
         protocol |= {"eval_data": splits.held_out.summary | {"used": context.evaluation.summary}}
         protocol |= {"data_hash": splits.whole.fingerprint, "eval_hash": splits.held_out.fingerprint}
         protocol |= {"window": context.window, "device": str(context.device)}
-    protocol |= (
-        {"metric": getattr(context.metric, "__name__", "metric").replace("<lambda>", "metric")}
-        if context.metric
-        else {}
-    )
+    if context.metric:
+        protocol["metric"] = getattr(context.metric, "__name__", "metric").replace("<lambda>", "metric")
     protocol |= {"served": context.served.record} if context.served else {}
     head = {"verb": verb, "status": "running", "source": names if len(names) > 1 else names[0]}
     head |= {"student": student} if student else {}
@@ -109,9 +111,9 @@ def opening(verb: str, options: Mapping[str, Any], context: Context, resumable: 
 def assemble(
     head: Mapping[str, Any], steps: Sequence[Step], results: Sequence[Result], notes: Sequence[str]
 ) -> dict[str, Any]:
-    "The report of `steps`, of which the first few have `results`."
+    "The report of `steps` and their `results`."
     report: dict[str, Any] = {**head, "stage_seconds": {}, "steps": []}
-    for step, result in zip(steps, results, strict=False):
+    for step, result in zip(steps, results, strict=True):
         for number, earlier in enumerate(report["steps"], 1):
             for place, key in enumerate(earlier["findings"]):
                 if earlier["name"] == step.name and key in result.findings and key != "protocol":

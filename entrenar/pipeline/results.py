@@ -123,7 +123,8 @@ _REPORT_KEYS = ("verb", "status", "source", "task", "metrics", "options", "steps
 
 def run_step(step: Step, artifact: Artifact, context: Context) -> Result:
     "Do `step`, and save its result if it changed the model."
-    log.info(f"{step.name[0].upper()}{step.name[1:]}...")
+    if context.options.evaluate or step.traits.phase != "measure":
+        log.info(f"{step.name[0].upper()}{step.name[1:]}...")
     began = time.monotonic()
     with collect_warnings() as notes:
         returned = step.run(artifact, context)

@@ -30,6 +30,45 @@ from ..steps.context import Context
 from ..store import check_same, differences, files_key
 
 # %% ../../nbs/api/pipeline/resume.ipynb #09edc00d
+def _progress(folder: Path) -> dict[str, Any]:
+    path = folder / "checkpoints" / "progress.json"
+    return read_json(path, newest=2) if path.exists() else {}
+
+
+def complete_report(folder: Path) -> dict[str, Any] | None:
+    "The report in `folder`, if its run finished."
+    report = read_json(folder / "report.json") if (folder / "report.json").exists() else {}
+    return report if report.get("status") == "complete" else None
+
+
+def stored_report(folder: Path) -> dict[str, Any] | None:
+    "The opening part of the report of the unfinished run in `folder`, or else the report of the finished one."
+    return _progress(folder).get("report") or complete_report(folder)
+
+
+def earlier_report(context: Context) -> dict[str, Any] | None:
+    "The report of the run that is resumed, or its opening part. None if that run had not got so far."
+    return stored_report(context.folder) if context.options.resume else None
+
+
+def stored_options(folder: Path) -> dict[str, Any] | None:
+    "Those of the run in `folder`, finished or not. None if there is none."
+    return (stored_report(folder) or {}).get("options")
+
+
+def holds_other_model(folder: Path) -> bool:
+    "For a folder with no report: whether it has a model, and no run has begun to write data for a new one."
+    return (folder / "config.json").exists() and not any(folder.glob("checkpoints/writing-*"))
+
+
+def record_failure(context: Context, report: Mapping[str, Any], error: Exception, step: str) -> None:
+    "Write `report` with the error of `step`, unless an earlier model is still in the folder with its own."
+    cause = str(error) if isinstance(error, EntrenarError) else f"{type(error).__name__}: {error}"
+    with suppress(OSError):  # a full disk must not hide the first error
+        if context.is_main and not complete_report(context.folder):
+            write_json(context.folder / "report.json", {**report, "error": cause, "failed_in": step})
+
+# %% ../../nbs/api/pipeline/resume.ipynb #8aaaef29
 def run_identity(report: Mapping[str, Any]) -> dict[str, Any]:
     "What makes a run the one that it is."
     options = {name: value for name, value in report["options"].items() if name not in FREE_TO_CHANGE}
@@ -61,27 +100,6 @@ def _changes(earlier: Mapping[str, Any], head: Mapping[str, Any], context: Conte
     return changes
 
 
-def _progress(folder: Path) -> dict[str, Any]:
-    path = folder / "checkpoints" / "progress.json"
-    return read_json(path, newest=2) if path.exists() else {}
-
-
-def complete_report(folder: Path) -> dict[str, Any] | None:
-    "The report in `folder`, if its run finished."
-    report = read_json(folder / "report.json") if (folder / "report.json").exists() else {}
-    return report if report.get("status") == "complete" else None
-
-
-def stored_report(folder: Path) -> dict[str, Any] | None:
-    "The opening part of the report of the unfinished run in `folder`, or else the report of the finished one."
-    return _progress(folder).get("report") or complete_report(folder)
-
-
-def earlier_report(context: Context) -> dict[str, Any] | None:
-    "The report of the run that is resumed, or its opening part. None if that run had not got so far."
-    return stored_report(context.folder) if context.options.resume else None
-
-
 def keys_for(inputs: Mapping[str, str], context: Context) -> dict[str, str | None]:
     "What stands for `inputs` in the keys of this run, which may take that over from the run that it resumes."
     if not (earlier := earlier_report(context)):
@@ -89,30 +107,7 @@ def keys_for(inputs: Mapping[str, str], context: Context) -> dict[str, str | Non
     has_trained = earlier.get("status") == "complete" or any(context.folder.glob("checkpoints/training-*/result.json"))
     return shared_keys(inputs, earlier["protocol"], changed_inputs(earlier, inputs, context), has_trained)
 
-
-def recorded_options(folder: Path) -> dict[str, Any] | None:
-    "Those of the run in `folder`, finished or not. None if there is none."
-    return (stored_report(folder) or {}).get("options")
-
-
-def holds_other_model(folder: Path) -> bool:
-    "For a folder with no report: whether it has a model, and no run has begun to write data for a new one."
-    return (folder / "config.json").exists() and not any(folder.glob("checkpoints/writing-*"))
-
-
-def failure(error: Exception, step: str) -> dict[str, str]:
-    "What a report says of an error."
-    cause = str(error) if isinstance(error, EntrenarError) else f"{type(error).__name__}: {error}"
-    return {"status": "failed", "error": cause, "failed_in": step}
-
-
-def record_failure(context: Context, report: Mapping[str, Any]) -> None:
-    "Write a failed run's report, unless an earlier model is still in the folder with its own."
-    with suppress(OSError):  # a full disk must not hide the first error
-        if context.is_main and not complete_report(context.folder):
-            write_json(context.folder / "report.json", report)
-
-
+# %% ../../nbs/api/pipeline/resume.ipynb #139c8a75
 def is_finished(head: Mapping[str, Any], config: Mapping[str, Any], context: Context) -> bool:
     "Whether the run that opens with `head` resumes one that has finished, and whose model is still there."
     folder = context.folder

@@ -15,10 +15,11 @@ from ..formats.base import FORMATS
 from ..goals.search import dry_run, reach_goal
 from ..options.schema import one_of, takes
 from ..options.verbs import CompressOptions
-from ..pipeline.plan import find_task, options_for, plan
-from ..pipeline.resume import recorded_options
+from ..pipeline.plan import find_task, plan, with_task_defaults
+from ..pipeline.resume import stored_options
 from ..pipeline.run import Run, become
 from ..pipeline.runner import Pipeline
+from ..tasks.base import Task
 
 # %% ../../nbs/api/recipes/compress.ipynb #7ebe841e
 @takes(CompressOptions)
@@ -36,7 +37,9 @@ def compress(
     **options: Any,
 ) -> Run:
     "Make `model` smaller and faster: to a `size`, a `speedup` or a `max_loss`, or to the share `keep` of its blocks."
-    settings = compress_options(model, data, options)
+    settings = CompressOptions.from_mapping(options)
+    task = find_task(model, settings.trust_remote_code)
+    settings = compress_options(settings, task, data)
     if inplace and FORMATS[settings.format].rounds_activations:  # only its runtime can run it
         raise ConfigError(
             f"A loaded model cannot become a file of {settings.format}. Leave out inplace, and use the result's model."
@@ -47,14 +50,13 @@ def compress(
     if settings.has_goal or settings.time:
         run = _if_met(reach_goal(settings, model, data, out, **given))
         return become(model, run) if inplace else run
-    steps = plan(_as_stored(settings, out), task=find_task(model, settings.trust_remote_code))
+    steps = plan(_as_stored(settings, out), task=task)
     return Pipeline(steps, "compress", settings).run(model, data, out, inplace=inplace, **given)
 
 # %% ../../nbs/api/recipes/compress.ipynb #771c5660
-def compress_options(model: Any, data: Any, given: dict[str, Any]) -> CompressOptions:
-    "The options `given`, with the defaults that depend on the model, the data and the format."
-    options = options_for(CompressOptions, model, given)
-    task, target = find_task(model, options.trust_remote_code), FORMATS[options.format]
+def compress_options(given: CompressOptions, task: Task | None, data: Any) -> CompressOptions:
+    "The options `given`, with the defaults that depend on the model's task, the data and the format."
+    options, target = with_task_defaults(given, task), FORMATS[given.format]
     if options.type and options.size and target.mixes:
         raise one_of("type", "size")
     if options.bits and target.trainable != "weights":
@@ -88,7 +90,7 @@ def compress_options(model: Any, data: Any, given: dict[str, Any]) -> CompressOp
 
 def _as_stored(options: CompressOptions, out: str | Path | None) -> CompressOptions:
     "A run that was stored before blocks were fitted resumes without that step."
-    stored = recorded_options(Path(out).expanduser()) if options.resume and out is not None else None
+    stored = stored_options(Path(out).expanduser()) if options.resume and out is not None else None
     if stored and options.fit_tokens is None and stored.get("fit_tokens", 0) == 0:
         options.fit_tokens = 0
     return options

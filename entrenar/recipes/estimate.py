@@ -20,12 +20,12 @@ from ..models.loading import load_config
 from ..models.weight_files import check_weights
 from ..options import verbs
 from ..options.schema import Options, takes
-from ..pipeline.opening import check_trainable
+from ..pipeline.opening import check_comparable, check_trainable
 from ..pipeline.plan import options_for, plan
 from ..pipeline.runner import Pipeline
 from ..steps import Artifact, Context, Cost, Distill, Step
 from ..steps.base import model_shape
-from ..steps.context import check_comparable, window_length
+from ..steps.context import window_length
 from ..steps.memory import memory_for_each_process
 from ..steps.trial import check_options
 

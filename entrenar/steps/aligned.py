@@ -22,7 +22,7 @@ from ..distillation.aligned import AlignedTeacher
 from ..errors import ConfigError, DataError, spell
 from ..evaluation.bits import chunk_costs
 from ..evaluation.intervals import bootstrap, derived
-from ..options.verbs import TrainerOptions
+from ..options.training import TrainerOptions
 from .context import Context
 from .precision import Fidelity
 from ..tasks.base import real_vocab_size

@@ -12,8 +12,8 @@ from ..artifact import Artifact
 from ..data.collator import Batch
 from ..models.loading import context_length, pad_id
 from ..models.memory import paged_memory
+from ..options.quantization import CalibrationOptions
 from ..options.schema import option
-from ..options.verbs import CalibrationOptions
 from .base import Cost, Step, Traits, model_shape
 from .context import Context
 
