@@ -8,6 +8,7 @@ __all__ = ['VERBS', 'Argument', 'Verb', 'NoOptions', 'verb_parser', 'overview', 
 # %% ../nbs/api/cli.ipynb #b41645ab
 import argparse
 import dataclasses
+import gc
 import io
 import json
 import logging
@@ -17,7 +18,7 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -60,7 +61,7 @@ class Verb:
 class NoOptions(Options):
     "For a verb that has only arguments."
 
-
+# %% ../nbs/api/cli.ipynb #ad19c472
 _CHAT, _EMBEDDER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 _DATA = Argument(
     "data",
@@ -121,6 +122,10 @@ VERBS = {
         "bits method group_size samples steps data eval_data out resume",
         [f"{_CHAT} --bits 4 --out int4", f"{_CHAT} --bits 8 --method rtn --out int8"],
     ),
+}
+
+# %% ../nbs/api/cli.ipynb #9be750e1
+VERBS |= {
     "merge": Verb(
         "Combine checkpoints or LoRA adapters.",
         verbs.MergeOptions,
@@ -264,7 +269,7 @@ def _config(name: str, path: str) -> dict[str, Any]:
 def _listed(value: str | list[str] | None) -> list[str]:
     return [value] if isinstance(value, str) else value or []
 
-
+# %% ../nbs/api/cli.ipynb #3d444600
 def parse(words: Sequence[str]) -> Command:
     "The call that `words`, the arguments of the command, ask for."
     name = words[0]
@@ -336,9 +341,21 @@ def _complain(message: str, first_rank: bool) -> None:
     print("\n".join(map(printable, message.splitlines())), file=sys.stderr)
 
 
+def _load(function: str, owns_process: bool) -> Callable[..., Any]:
+    "Import a verb. torch and transformers make millions of objects that never die, so the collector is told to skip them."
+    if not owns_process:
+        return getattr(entrenar, function)
+    gc.disable()
+    try:
+        return getattr(entrenar, function)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+# %% ../nbs/api/cli.ipynb #b8d7bf5a
 def main(words: Sequence[str] | None = None) -> int:
     "Run the command, and return its exit status: 0, 2 for a mistake that the user can mend, or 130 if interrupted."
-    words = sys.argv[1:] if words is None else words
+    owns_process, words = words is None, sys.argv[1:] if words is None else words
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a sample may hold what the terminal cannot show
     if not words or words[0] in ("-h", "--help", "help", "--version"):
@@ -353,7 +370,7 @@ def main(words: Sequence[str] | None = None) -> int:
         with called_as(keywords_of(arguments=VERBS[words[0]].keywords if words[0] in VERBS else []), uses_flags=True):
             command = parse(words)
             with _only_results_on_stdout(), _quiet_libraries(verbose):
-                result = getattr(entrenar, command.function)(command.subject, **command.keywords)
+                result = _load(command.function, owns_process)(command.subject, **command.keywords)
         if first_rank:
             _show(result, command.json)
     except EntrenarError as error:

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/api/data/alignment.ipynb #495852a4
-import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
@@ -22,6 +21,7 @@ from .examples import Example
 from .records import RecordReader
 from .tokenizing import Document, Frame, TokenStore, encode
 from ..errors import DataError
+from ..store import bytes_key
 
 # %% ../../nbs/api/data/alignment.ipynb #c9273e1c
 END = b"\xff"
@@ -141,7 +141,7 @@ class Translator:
     @property
     def fingerprint(self) -> str:
         "A hash of their vocabulary, and of their layout of the chats."
-        return hashlib.sha256(repr((self.spellings[1], self.opening, self._chats.fingerprint)).encode()).hexdigest()
+        return bytes_key(repr((self.spellings[1], self.opening, self._chats.fingerprint)), digits=64)
 
     def groups(self) -> tuple[list[int], list[int]]:
         "The group of each of our tokens, and of each of theirs."

@@ -6,7 +6,6 @@
 __all__ = ['Corpus', 'Reader', 'load_corpus']
 
 # %% ../../nbs/api/data/corpus.ipynb #bc1add68
-import hashlib
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -27,6 +26,7 @@ from .tokenizing import TokenStore
 from ..errors import ConfigError, DataError, command, spell
 from ..options.data import DataOptions
 from ..registry import TASKS
+from ..store import bytes_key
 
 # %% ../../nbs/api/data/corpus.ipynb #e31ffba7
 def _window(fitter: Fitter, spans: np.ndarray, ends: np.ndarray, starts: np.ndarray, size: int, index: int) -> Example:
@@ -70,8 +70,8 @@ class Corpus:
     @cached_property
     def fingerprint(self) -> str:
         "A hash of the tokens, labels and boundaries. File names, formats and encodings do not enter into it."
-        content = f"{self.fitter.store.fingerprint} {self.reader.task} {self.fitter.frames}".encode()
-        return hashlib.sha256(content + self.spans.astype("<i8").tobytes()).hexdigest()[:32]
+        content = f"{self.fitter.store.fingerprint} {self.reader.task} {self.fitter.frames}"
+        return bytes_key(content, self.spans.astype("<i8").tobytes())
 
     @property
     def summary(self) -> dict[str, Any]:

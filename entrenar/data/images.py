@@ -7,7 +7,6 @@ __all__ = ['open_image', 'find_images', 'folder_classes', 'ImageCorpus', 'ImageR
 
 # %% ../../nbs/api/data/images.ipynb #89eb5338
 import glob
-import hashlib
 import os
 import random
 import re
@@ -31,6 +30,7 @@ from .sources import files_under
 from .tokenizing import Document, TokenStore
 from ..errors import DataError, spell
 from ..options.data import DataOptions
+from ..store import bytes_key
 
 # %% ../../nbs/api/data/images.ipynb #bd49a620
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM")
@@ -127,7 +127,7 @@ class ImageCorpus(Corpus):
 
     @cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256(f"{self.content} {super().fingerprint}".encode()).hexdigest()[:32]
+        return bytes_key(f"{self.content} {super().fingerprint}")
 
     def examples(self, seq_len: int, pack: bool = False, seed: int | None = None) -> Dataset:
         "One for each image. `seq_len` cuts only its blank tokens: the model always gets the whole picture."
@@ -153,8 +153,7 @@ def _pixels(processor: Any, mode: str, path: Path) -> Tensor:
 
 def _checked_hash(path: Path) -> bytes:
     open_image(path, rough=True)
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+    return bytes.fromhex(bytes_key(path, digits=64))
 
 
 @dataclass(frozen=True)
@@ -179,7 +178,7 @@ class ImageReader(Reader):
             Document([[0] * self.patches], None, label, False, keys=(key, key, 0), source=str(path.parent / "*"))
             for (_, label), path, key in zip(order, paths, keys, strict=True)
         )
-        content = hashlib.sha256(tokenizer.processor.to_json_string().encode() + b"".join(key for key, _ in order))
+        content = bytes_key(tokenizer.processor.to_json_string(), *(key for key, _ in order), digits=64)
         dropped = {"other_files": others, "duplicates": len(files) - len(order)}
         reading = {"name": name, "format": "images", "kind": "images", "columns": {}, "stopped_at_max_records": stopped}
         reading |= {"dropped": {cause: count for cause, count in dropped.items() if count}}
@@ -187,5 +186,5 @@ class ImageReader(Reader):
         spans = np.array([(document, 0, self.patches) for document in range(len(order))])
         return ImageCorpus(
             name, self, Fitter(store, tokenizer, self.layout), spans, reading, by_position=by_position,
-            paths=paths, content=content.hexdigest(), pixels=partial(_pixels, tokenizer, self.mode),
+            paths=paths, content=content, pixels=partial(_pixels, tokenizer, self.mode),
         )  # fmt: skip

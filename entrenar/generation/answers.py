@@ -6,7 +6,6 @@
 __all__ = ['AnswerCache', 'open_answers']
 
 # %% ../../nbs/api/generation/answers.ipynb #0395729f
-import hashlib
 import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -19,11 +18,12 @@ from ..console import log, progress
 from ..errors import ConfigError, ModelError, NewerFormatError, StorageError, did_you_mean, spell
 from ..files import locked, read_json, write_json, write_text
 from .server import Answer, Request, Server, address_of
+from ..store import CACHE_FILE, cache_identity, key_of
 
 # %% ../../nbs/api/generation/answers.ipynb #8835610d
 def request_key(request: Request) -> str:
     "A hash of all that is asked."
-    return hashlib.sha256(json.dumps(request, sort_keys=True).encode()).hexdigest()[:32]
+    return key_of(request, 32)
 
 
 def _name(request: Request) -> str:
@@ -64,7 +64,7 @@ class AnswerCache:
         "The cache in `folder`, if that holds any answer."
         if not any(folder.glob("answer-*.json")):
             return None
-        identity = read_json(folder / "cache.json")["identity"]
+        identity = read_json(folder / CACHE_FILE)["identity"]
         return cls(folder, identity["model"], identity.get("address"))
 
     def __getitem__(self, request: Request) -> Answer:
@@ -116,7 +116,7 @@ class AnswerCache:
             if (other := self.at(self.folder)) and other != self:
                 raise StorageError(f"Another run has just put its teacher's answers in {self.folder}. Run again.")
             identity = {"kind": "answers", "model": self.model, "address": self.address}
-            write_json(self.folder / "cache.json", {"identity": identity})
+            write_json(self.folder / CACHE_FILE, {"identity": identity})
             first = requests[:: -(-len(requests) // 16)]
             self._ask(server, [request for request in missing if request in first])
             if len(self.missing(first, or_empty=True)) == len(first):
@@ -126,7 +126,7 @@ class AnswerCache:
 
 # %% ../../nbs/api/generation/answers.ipynb #a0186b5b
 def _stored_caches(root: Path) -> list[AnswerCache]:
-    kind = read_json(root / "cache.json")["identity"].get("kind") if (root / "cache.json").exists() else None
+    kind = (cache_identity(root) or {}).get("kind")
     if kind != "answers" and (root.is_file() or any(not path.name.startswith(".") for path in root.glob("*"))):
         raise StorageError(
             f"{root} holds something that is not a server's answers. Give {spell('cache')} another folder."

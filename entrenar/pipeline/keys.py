@@ -26,7 +26,7 @@ from ..models.provenance import is_for_card
 from ..pruning.axes.base import AXES
 from ..steps.base import Step
 from ..steps.context import Context
-from ..store import bytes_key, files_key, key_of
+from ..store import CACHE_FILE, bytes_key, files_key, key_of
 
 # %% ../../nbs/api/pipeline/keys.ipynb #f36bd5c4
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
@@ -131,7 +131,7 @@ CALLBACKS, METRIC = "callbacks", "metric"
 
 def _folder_key(folder: Path) -> str | None:
     files = sorted(path for path in folder.rglob("[!.]*") if path.is_file())
-    is_cache = any(file.name == "cache.json" for file in files)  # which the run writes, and which has its own check
+    is_cache = any(file.name == CACHE_FILE for file in files)  # which the run writes, and which has its own check
     return (
         None
         if is_cache or not files
