@@ -88,3 +88,9 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     "`tensor` on `device`. A copy to a CUDA card is queued, where a plain one would wait for the card's work to end."
     is_queued = device.type == "cuda" and tensor.device.type == "cpu"
     return tensor.pin_memory().to(device, non_blocking=True) if is_queued else tensor.to(device)
+
+# %% ../nbs/api/processor.ipynb #77d5ca62
+def data_factor(device: torch.device) -> int:
+    "1 for a CPU; for a CUDA card a power of two, such as 2 for a T4 and 8 for an H100."
+    units = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 0
+    return 2 ** (max(units // 16, 1).bit_length() - 1)

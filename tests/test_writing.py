@@ -18,8 +18,8 @@ from entrenar import Run
 from entrenar.cli import main
 from entrenar.data.corpus import load_corpus
 from entrenar.errors import ConfigError, DataError, ModelError, StorageError
-from entrenar.generation.authors import more_openings, openings
-from entrenar.generation.batched import BatchedGenerator
+from entrenar.generation.authors import Author, more_openings, openings
+from entrenar.generation.sampling import BatchedGenerator
 from entrenar.models.loading import context_length
 from entrenar.steps import Distill
 from entrenar.testing import save_tiny, tiny_chat_model
@@ -29,7 +29,7 @@ PROMPTS = [{"prompt": f"What is {n} + {n}?"} for n in range(12)]
 
 
 def no_writing():
-    return patch.object(BatchedGenerator, "__call__", side_effect=AssertionError("the model wrote"))
+    return patch.object(Author, "writer", side_effect=AssertionError("the model wrote"))
 
 
 def lines(path):
@@ -54,15 +54,18 @@ def in_own_folder(tmp_path, monkeypatch):
 
 
 def test_a_run_killed_as_it_writes_resumes_exactly_and_keeps_its_data(model):
-    sizes, write, calls = SIZES | {"write_tokens": 6000, "steps": 1}, BatchedGenerator.__call__, []
+    sizes, write, calls = SIZES | {"write_tokens": 2500, "steps": 1}, BatchedGenerator.__call__, []
 
     def counted(self, scripts, *others):
-        calls.append(len(scripts))
+        calls.extend([len(scripts)] if self.top_k else [])  # the report's answers have no top k
         if len(calls) == stop_at:
             raise KeyboardInterrupt
         return write(self, scripts, *others)
 
-    with patch.object(BatchedGenerator, "__call__", counted):
+    with (
+        patch.object(BatchedGenerator, "__call__", counted),
+        patch.object(BatchedGenerator, "most_rows", lambda *_: 12),
+    ):
         stop_at = None
         entrenar.prune(model, out="run", **sizes)
         whole, text, result, stop_at = calls[:], lines("run/written.jsonl"), weights("run"), len(calls) + 2
@@ -75,7 +78,7 @@ def test_a_run_killed_as_it_writes_resumes_exactly_and_keeps_its_data(model):
     assert len(set(asked)) == len(asked) and set(asked) & {*openings(), *more_openings()}
     with no_writing():
         assert entrenar.prune(model, out="run", resume=True, **sizes | {"steps": 2}).report["training"]["steps"] == 2
-        with pytest.raises(StorageError, match="write_tokens was 6000"):
+        with pytest.raises(StorageError, match="write_tokens was 2500"):
             entrenar.prune(model, out="run", resume=True, **SIZES)
 
 

@@ -12,7 +12,7 @@ import random
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
-from functools import cache
+from functools import cache, cached_property
 from importlib.resources import files
 from itertools import groupby, islice
 from os.path import commonprefix
@@ -28,8 +28,7 @@ from ..data.records import Record
 from ..data.sources import builtin_text
 from ..data.tokenizing import Frame, encode
 from ..errors import DataError, spell
-from .batched import BatchedGenerator, Cue, Script
-from .sampling import loops
+from .sampling import BatchedGenerator, Cue, Script, loops
 
 # %% ../../nbs/api/generation/authors.ipynb #33076e11
 @cache
@@ -66,6 +65,10 @@ class Author:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, length: int, seed: int) -> None:
         self.tokenizer, self.length, self.seed = tokenizer, length, seed  # a record has at most `length` tokens
 
+    @cached_property
+    def _starts(self) -> tuple[list[int], list[str]]:
+        return Frame.of(self.tokenizer).prefix, openings(False, self.seed) + more_openings(False, self.seed)
+
     def writer(self, model: PreTrainedModel) -> BatchedGenerator:
         "What runs its scripts. Any special token ends a piece of writing."
         tokenizer, config = self.tokenizer, deepcopy(model.generation_config)
@@ -83,11 +86,16 @@ class Author:
 
     def script(self, number: int) -> Script:
         "It returns the record, or None if what was written is of no use."
-        opening = [*openings(False, self.seed), *more_openings(False, self.seed)][number : number + 1]
-        ids = encode(self.tokenizer, opening)[0][: self.length // 2] if opening else []
-        start = Frame.of(self.tokenizer).prefix or ([] if ids else [self.tokenizer.eos_token_id or 0])
-        written = yield Cue(start + ids, max(1, self.length - len(start + ids) - 1))
-        return {"text": text} if self.words(written) and (text := self.words(ids + written)) else None
+        prefix, lines = self._starts
+        ids = encode(self.tokenizer, [lines[number]])[0][: self.length // 2] if number < len(lines) else []
+        given = (prefix or ([] if ids else [self.tokenizer.eos_token_id or 0])) + ids
+        room, written, text = max(1, self.length - len(given) - 1), list[int](), ""
+        while most := min(48, room - len(written)):
+            written += (piece := (yield Cue([] if written else given, most)))
+            if not self.words(written) or (longer := self.words(ids + written)) in ("", text):
+                break
+            text, room = longer, room if len(piece) == most else len(written)
+        return {"text": text} if text else None
 
     def new(self, records: Iterable[dict[str, Any]], seen: set[str]) -> Iterator[tuple[dict[str, Any], int]]:
         "The records without what is in `seen`, each with its number of tokens. What they say is added to `seen`."
@@ -260,8 +268,7 @@ class Answerer(Author):
 def gather(
     author: Author,
     tokens: int,
-    most: int,  # rows in a batch
-    batch: Callable[[range], list[Any]],  # gives the records of these numbers
+    batch: Callable[[range], list[Any]],  # gives the records of the first of these numbers, as many as it likes
     avoid: Iterable[str] = (),  # questions that no chat may hold
 ) -> tuple[list[dict[str, Any]], int, int]:
     "The records that are kept, their tokens, and how many were tried."
@@ -269,9 +276,10 @@ def gather(
     bar = Progress("the original writes", tokens)
     try:
         while size < tokens and tried < author.count:
-            rows = min(author.count - tried, 1.05 * (tokens - size) / (size / tried if size else 0.9 * author.length))
-            count = min(author.count - tried, max(8, math.ceil(rows / math.ceil(rows / most))))
-            kept = list(author.new(filter(None, batch(range(tried, tried + count))), seen))
+            needed = (tokens - size) / (size / tried if size else 0.9 * author.length)
+            wanted = math.ceil(needed + math.sqrt(needed))  # a few rows to spare cost less than one more batch
+            written = batch(range(tried, min(tried + max(wanted, 8), author.count)))
+            count, kept = len(written), list(author.new(filter(None, written), seen))
             records, added = records + [record for record, _ in kept], sum(length for _, length in kept)
             bar.advance(min(added, tokens - size))
             size, tried = size + added, tried + count

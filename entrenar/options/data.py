@@ -80,7 +80,7 @@ class WritingOptions(Options):
     write_tokens: int | None = option(
         None,
         "About how many tokens of data the model generates, when there is no --data or it has only prompts. By "
-        "default, as many as the run reads, up to 65,536.",
+        "default, as many as the run reads, up to 65,536 on a CPU and more on a card.",
         at_least=1,
         heading="Generated data",
     )

@@ -11,7 +11,7 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import chain, islice
@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..console import collect_warnings, log
 from ..data.prompts import read_prompts
@@ -27,15 +28,18 @@ from ..errors import DataError, ModelError, spell
 from ..evaluation.prose import prompts as report_prompts
 from ..files import read_json, remove, write_json, write_text, writing
 from ..generation.authors import Answerer, Author, ChatAuthor, gather
-from ..generation.batched import BatchedGenerator
+from ..generation.sampling import BatchedGenerator
 from ..models.loading import context_length
 from ..models.memory import available_memory
+from ..models.placement import copied, working_on
 from .guard import check_file
 from .opening import with_data
 from .resume import earlier_report, holds_other_model
+from ..processor import data_factor
 from ..scratch import Scratch
 from ..steps.base import Step, model_shape, works_in_bf16
 from ..steps.context import Context, WrittenFile, window_length
+from ..steps.memory import memory_for_each_process
 from ..steps.teacher import load_teacher
 from ..store import check_same, key_of
 
@@ -64,6 +68,16 @@ class GeneratedData(ABC):
 MOST_TOKENS = 65_536
 
 
+def _precision(steps: Sequence[Step]) -> str:
+    return next((training.teacher_precision for step in steps if (training := step.traits.training)), "auto")
+
+
+def _writing_device(steps: Sequence[Step], context: Context) -> torch.device:
+    "The run's, unless the original does not fit there."
+    needed = 0 if _precision(steps).startswith("int") else 3 * model_shape(context.original).parameters
+    return context.device if needed <= available_memory(context.device) else torch.device("cpu")
+
+
 def tokens_to_write(steps: Sequence[Step], context: Context, to_learn: bool = True, prompts: int = 0) -> int:
     "`write_tokens`; or by default what `steps` will read, to learn on or else to measure on."
     options, held_out = context.options, context.original.task.reader.held_out_tokens
@@ -75,26 +89,22 @@ def tokens_to_write(steps: Sequence[Step], context: Context, to_learn: bool = Tr
         read = (options.max_windows or 0) * context.window or held_out
     if prompts and math.isinf(read):  # an epoch is a pass over all of them
         return options.write_tokens or prompts * context.window
-    return options.write_tokens or math.ceil(min(read, MOST_TOKENS))
+    return options.write_tokens or math.ceil(min(read, MOST_TOKENS * data_factor(_writing_device(steps, context))))
 
 # %% ../../nbs/api/pipeline/generated.ipynb #c5d09ea5
-def _precision(steps: Sequence[Step]) -> str:
-    return next((training.teacher_precision for step in steps if (training := step.traits.training)), "auto")
-
-
-def _writer(author: Author, steps: Sequence[Step], context: Context) -> BatchedGenerator:
-    precision = _precision(steps)
-    device, original = context.device, context.original
-    if (
-        device.type != "cpu"
-        and precision[:3] != "int"
-        and 3 * model_shape(original).parameters > available_memory(device)
-    ):
-        log.warning(f"{original.name} does not fit on {device}, so it writes on the CPU.")
-        device = type(device)("cpu")
+@contextmanager
+def _writer(author: Author, steps: Sequence[Step], context: Context) -> Iterator[tuple[BatchedGenerator, int]]:
+    "What runs the author's scripts, and how many of them fit in a batch."
+    precision, device, original = _precision(steps), _writing_device(steps, context), context.original
+    if device != context.device:
+        log.warning(f"{original.name} does not fit on {context.device}, so it writes on the CPU.")
     if precision == "auto" and works_in_bf16(model_shape(original), device):
         precision = "bf16"
-    return author.writer(load_teacher(original, precision, device, shared=True).to(device))
+    memory = min(1e9, memory_for_each_process(torch.device("cpu"), context.options.max_memory) / 4)
+    model = load_teacher(original, precision, device, shared=True)
+    is_small = device.type == "cpu" and model.get_memory_footprint() <= memory
+    with copied(model, device, None) if is_small else working_on(model, device, None, keep=False):
+        yield (writer := author.writer(model)), writer.most_rows(author.length, memory)
 
 # %% ../../nbs/api/pipeline/generated.ipynb #bc752cde
 def _save_records(records: Sequence[dict[str, Any]], file: Path) -> Path:
@@ -112,15 +122,18 @@ def write_records(
     file: Path,
 ) -> dict[str, Any] | None:
     "Have the original write about `tokens` into `file`. Returns the counts, or None if nothing is of use."
-    name, shape = context.original.name, model_shape(context.original)
-    most = int(np.clip(2.5e9 // (8 * shape.layers * shape.width * author.length), 8, 64))
-    writer = cache(lambda: _writer(author, steps, context))
+    name, held, sizes = context.original.name, ExitStack(), list[int]()
+    opened = cache(lambda: held.enter_context(_writer(author, steps, context)))
 
     def batch(numbers: range) -> list[Any]:
         if not (path := work / f"{numbers.start:08}.json").exists():
+            writer, fit = opened()
+            most = next((rows for rows in sizes if 0 < rows <= 1.5 * fit), fit)
+            numbers = numbers[: math.ceil(len(numbers) / math.ceil(len(numbers) / most))]  # batches of one size
             rngs = [np.random.default_rng([author.seed, number]) for number in numbers]
-            write_json(path, {"records": writer()([*map(author.script, numbers)], rngs, author.length)})
-        return read_json(path)["records"]
+            write_json(path, {"records": writer([*map(author.script, numbers)], rngs, author.length), "rows": most})
+        sizes.append((stored := read_json(path)).get("rows", 0))
+        return stored["records"]
 
     log.info(f"{name} writes the data: {author.kind}, up to about {tokens:,} tokens ({spell('write_tokens')})...")
     if context.is_main:
@@ -128,12 +141,11 @@ def write_records(
             work.mkdir(parents=True, exist_ok=True)
     else:
         context.wait()  # and then read what the first process wrote
-    records, size, tried = gather(author, tokens, most, batch, avoid=report_prompts("chat"))
+    with held:
+        records, size, tried = gather(author, tokens, batch, avoid=report_prompts("chat"))
     has_prompts = isinstance(author, Answerer)
     if (is_usable := bool(records) if has_prompts else size >= min(tokens, 2048)) and context.is_main:
         _save_records(records, file)
-    if writer.cache_info().currsize:
-        writer().model.cpu()
     if context.is_main:
         context.wait()
     lost = f"{tried - len(records):,} of {tried:,} {author.kind} were empty, looped or were not text"
@@ -181,9 +193,9 @@ def _earlier(context: Context) -> dict[str, Any] | None:
     return {} if context.options.resume and holds_other_model(context.folder) else None
 
 
-def _for_a_batch(author: Author, tokens: int) -> Author:
-    "A step of writing costs nearly as much for 8 rows as for 32, so a little data is written as more and shorter records."
-    if not isinstance(author, Answerer) and (length := max(tokens // 32, 192)) < author.length:
+def _for_a_batch(author: Author, tokens: int, rows: int = 32, least: int = 192) -> Author:
+    "Each step of writing reads all the weights, so a little data is written as about `rows` shorter records."
+    if not isinstance(author, Answerer) and (length := max(tokens // rows, least)) < author.length:
         with suppress(DataError):  # its template leaves no room
             return type(author)(author.tokenizer, length, author.seed)
     return author
@@ -287,6 +299,7 @@ class WrittenData(GeneratedData):
             stored = self._places(name, _digest([original.fingerprint, author.tokenizer.chat_template, *how]))
             if stored[0].exists() or (self.beside and stored[1].exists()):  # under the key of release 0.1.0
                 work, file = stored
+            author = _for_a_batch(author, tokens, 256, 256) if type(author) is Author else author  # many end early
             if self.beside and file.exists():
                 log.info(f"Reusing {file}, which {original.name} wrote before.")
             elif counts := write_records(author, tokens, self.steps, preview, work, file):
