@@ -8,16 +8,17 @@ __all__ = ['write_gguf', 'read_gguf']
 # %% ../../nbs/api/formats/gguf_file.ipynb #e0481609
 import copy
 import re
+import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.initialization import no_init_weights
 
@@ -25,15 +26,15 @@ from ..artifact import Artifact
 from ..console import log, progress
 from ..errors import ModelError, NumericalError, require, spell
 from ..files import atomic
+from .gguf_bytes import pack_blocks, pack_plainly, read_header
 from .gguf_layout import GGUFLayout, gguf_layout
-from .gguf_runtime import RunsInLlamaCpp, read_header
+from .gguf_runtime import RunsInLlamaCpp
 from .gguf_tokenizer import FileTokenizer, file_tokenizer
 from entrenar.formats.gguf_types import (
     FILE_TYPES,
     MIXES,
     file_shapes,
     gguf_slots,
-    pack_blocks,
     padded,
     tensor_size,
     usual_types,
@@ -49,10 +50,24 @@ from ..quantization.grid import Grid
 from ..scratch import Scratch
 
 # %% ../../nbs/api/formats/gguf_file.ipynb #9461702d
+_TOKENIZERS = WeakKeyDictionary[PreTrainedTokenizerBase, tuple[object, FileTokenizer]]()
+
+
 def _tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> FileTokenizer:
+    "Each step's check asks for this, so a tokenizer's last answer is kept while nothing about it has changed."
     stated = (model.generation_config.eos_token_id, model.config.eos_token_id)
     stops = [index for ids in stated for index in ([ids] if isinstance(ids, int) else ids or [])]
-    return file_tokenizer(tokenizer, model.config.vocab_size, stops)
+    rows, backend = model.config.vocab_size, getattr(tokenizer, "backend_tokenizer", None)
+    key = (
+        rows,
+        stops,
+        hash(backend and backend.to_str()),
+        str(tokenizer.chat_template),
+        str(tokenizer.special_tokens_map),
+    )
+    if _TOKENIZERS.get(tokenizer, [None])[0] != key:
+        _TOKENIZERS[tokenizer] = key, file_tokenizer(tokenizer, rows, stops)
+    return _TOKENIZERS[tokenizer][1]
 
 
 def _size_label(model: PreTrainedModel) -> str:
@@ -111,18 +126,17 @@ def _after_header(
         yield writer
 
 # %% ../../nbs/api/formats/gguf_file.ipynb #9445f399
-def _encode(name: str, tensor: Tensor, kind: str) -> np.ndarray:
-    gguf, tensor = require("gguf", "gguf"), tensor.detach().to("cpu", torch.float32).contiguous()
-    if kind in ("f32", "f16", "q8_0", "q4_0"):
-        return gguf.quantize(tensor.numpy(), gguf.GGMLQuantizationType[kind.upper()])
-    return pack_blocks(rows := tensor.flatten(0, -2), BLOCK_TYPES[kind].fit(rows)).numpy()
+def _encode(name: str, tensor: Tensor, kind: str) -> Tensor:
+    if kind in BLOCK_TYPES:
+        return pack_plainly(tensor.flatten(0, -2), BLOCK_TYPES[kind])
+    return tensor.float() if kind == "f32" else tensor.half()
 
 
-def _pack(layout: GGUFLayout, name: str, slot: Slot, grids: Mapping[str, Grid]) -> np.ndarray:
+def _pack(layout: GGUFLayout, name: str, slot: Slot, grids: Mapping[str, Grid], device: torch.device | str) -> Tensor:
     "A layout only moves whole rows, so it can arrange their bytes. Experts come in order."
-    rows = torch.cat([pack_blocks(matrix.weight, cast(BlockGrid, grids[matrix.name])) for matrix in slot.matrices])
-    first = slot.matrices[0]
-    return (rows if isinstance(first, ExpertView) else layout.arrange(name, first.stored(rows))).contiguous().numpy()
+    pairs = ((matrix.weight.to(device), grids[matrix.name].to(device)) for matrix in slot.matrices)
+    rows, first = torch.cat([pack_blocks(weight, cast(BlockGrid, grid)) for weight, grid in pairs]), slot.matrices[0]
+    return rows if isinstance(first, ExpertView) else layout.arrange(name, first.stored(rows))
 
 
 def write_gguf(
@@ -133,6 +147,7 @@ def write_gguf(
     types: Mapping[str, str] | None = None,  # of the tensors that do not have the usual one
     grids: Mapping[str, Grid] | None = None,  # by matrix, if the model has been quantized to those types
     source: str = "",  # the Hub name or the folder that the model came from, for its card
+    device: torch.device | str = "cpu",  # where each tensor is packed
 ) -> dict[str, Any]:
     "Write `model` and `tokenizer` to `path`, atomically, and say what was written."
     layout, stored, kinds = gguf_layout(model.config), _tokenizer(model, tokenizer), usual_types(model, file_type)
@@ -147,15 +162,16 @@ def write_gguf(
     with atomic(path) as temporary, _after_header(temporary, model, kinds, file_type, stored, source) as writer:
         # A tied head is listed once, as the embedding, and llama.cpp ties it again.
         for name, tensor in progress((layout.tensors(model) | layout.extra_tensors).items(), "Writing GGUF"):
-            largest = float(tensor.abs().max())
+            largest = float(torch.stack(tensor.aminmax()).abs().max())
             if not largest <= torch.finfo(torch.float32 if kinds[name] == "f32" else torch.float16).max:
                 raise NumericalError(
                     f"{name} holds {largest:g}, which {kinds[name]} cannot store. Check the model's weights."
                 )
             if grids and name in slots:
-                writer.write_tensor_data(_pack(layout, name, slots[name], grids))
+                data = _pack(layout, name, slots[name], grids, device)
             else:
-                writer.write_tensor_data(_encode(name, layout.arrange(name, tensor), kinds[name]))
+                data = _encode(name, layout.arrange(name, tensor.to(device)), kinds[name])
+            writer.write_tensor_data(data.contiguous().cpu().numpy())
     written = {"format": "gguf", "type": file_type, "architecture": layout.architecture, "types": kinds}
     return written | {
         "tensors": dict(Counter(kinds.values())),
@@ -163,20 +179,24 @@ def write_gguf(
     }
 
 # %% ../../nbs/api/formats/gguf_file.ipynb #840e06b5
-def read_gguf(path: str | Path, config: PretrainedConfig) -> PreTrainedModel:
-    "An fp32 model of this `config` with the weights that the file holds."
-    layout, stored = gguf_layout(config), read_header(Path(path)).tensors
+def _decoded(path: Path, model: PreTrainedModel, device: torch.device | str) -> Iterator[tuple[str, Tensor, Tensor]]:
+    "Yield each tensor's name in the file, its weights in `model`, and its values in the file, arranged like those."
+    layout, stored = gguf_layout(model.config), read_header(path).tensors
+    for name, weights in layout.tensors(model).items():
+        if name not in stored or stored[name].shape != layout.arrange(name, weights.to("meta")).shape:
+            raise ModelError(f"{path} has no {name} of the shape that this config needs. Give the config that made it.")
+        yield name, weights, layout.arrange(name, stored[name].read(path, device), undo=True)
+
+
+def read_gguf(path: str | Path, config: PretrainedConfig, device: torch.device | str = "cpu") -> PreTrainedModel:
+    "An fp32 model of this `config` on the host, with the weights that the file holds. They are decoded on `device`."
     config = copy.deepcopy(config)
-    config.tie_word_embeddings &= "output.weight" not in stored  # as in llama.cpp, a stored head wins
+    config.tie_word_embeddings &= "output.weight" not in read_header(Path(path)).tensors  # a stored head wins
     with no_init_weights(), paging_new_weights():
         model = auto_class(config).from_config(config, dtype=torch.float32)
     model.tie_weights()
-    for name, parameter in layout.tensors(model).items():
-        entry = stored.get(name)
-        values = None if entry is None else entry.read(Path(path))
-        if values is None or values.shape != layout.arrange(name, parameter.data).shape:
-            raise ModelError(f"{path} has no {name} of the shape that this config needs. Give the config that made it.")
-        parameter.data.copy_(layout.arrange(name, values, undo=True))
+    for _, weights, values in _decoded(Path(path), model, device):
+        weights.copy_(values)
     return model.eval()
 
 # %% ../../nbs/api/formats/gguf_file.ipynb #1d3c170c
@@ -217,7 +237,7 @@ def _commonest(model: PreTrainedModel, types: Mapping[str, str]) -> str:
     kind = weights.most_common(1)[0][0]
     return kind if kind in FILE_TYPES else f"{kind}_s"
 
-
+# %% ../../nbs/api/formats/gguf_file.ipynb #9d1deb54
 class GGUF(RunsInLlamaCpp):
     "One file for llama.cpp, with the tokenizer and the chat template in it."
 
@@ -256,24 +276,18 @@ class GGUF(RunsInLlamaCpp):
 
     def write(self, artifact: Artifact, place: Path, type: str) -> dict[str, Any]:
         model, quantization = self._unpacked(artifact), artifact.quantization
+        write = partial(write_gguf, model, artifact.tokenizer, place, source=artifact.name, device=self.device)
         if not quantization or quantization.format != self.name:
-            return {"method": "rtn"} | write_gguf(model, artifact.tokenizer, place, type, source=artifact.name)
+            return {"method": "rtn"} | write(type)
         types = quantization.details["types"]
         label = _commonest(model, types) if (type := quantization.details["type"]) == "mixed" else type
-        written = write_gguf(model, artifact.tokenizer, place, label, types, quantization.grids, artifact.name)
-        return written | {"type": type}
+        return write(label, types, quantization.grids) | {"type": type}
 
     def usage(self, artifact: Artifact) -> dict[str, str]:
         code = {
             "sh": 'llama-completion --model path/to/this/folder/model.gguf --jinja --prompt "Your text." -n 32 --single-turn'
         }
-        if artifact.config.model_type in (
-            "llama",
-            "qwen2",
-            "qwen3",
-            "phi3",
-            "gpt2",
-        ):  # those that transformers is tested to read
+        if artifact.config.model_type in ("llama", "qwen2", "qwen3", "phi3", "gpt2"):  # which transformers reads
             code["python"] = (
                 "from transformers import AutoConfig, AutoModelForCausalLM\n\n"
                 'config = AutoConfig.from_pretrained("path/to/this/folder")\n'
@@ -282,16 +296,20 @@ class GGUF(RunsInLlamaCpp):
         return code
 
     def load(self, artifact: Artifact, dtype: torch.dtype | str = "auto") -> PreTrainedModel:
-        return artifact.read_with(read_gguf)
+        return artifact.read_with(partial(read_gguf, device=self.device))
 
-    def verify(self, meant: Artifact, written: nn.Module, difference: float | None) -> None:
-        # Few bits can move the logits as far as a fault would, but even two move a tensor by only about a third.
-        for name, weight in self._unpacked(meant).named_parameters(remove_duplicate=False):
-            error = float(
-                (written.get_parameter(name).data - weight.data).norm() / weight.data.float().norm().clamp(min=1e-4)
-            )
-            if not error < 0.5:
+    def verify_file(self, meant: Artifact, written: Artifact, will_run: bool) -> bool:
+        model, layout = self._unpacked(meant), gguf_layout(meant.config)
+        tensors = _decoded(Path(str(written.location)), model, self.device)
+        if will_run and not shutil.which("llama-server"):  # the report will need it in torch, and shares this copy
+            loaded = layout.tensors(self.load(written))
+            tensors = ((name, weights, loaded[name]) for name, weights in layout.tensors(model).items())
+        limit = 0.05 if meant.quantization and meant.quantization.format == self.name else 0.5
+        for name, weights, values in tensors:
+            weights = weights.to(self.device).float()
+            if not (error := float(values.to(weights).dist(weights) / weights.norm().clamp(min=1e-4))) < limit:
                 raise ModelError(f"The file is not the one that was made: read back, {name} differs by {error:.0%}.")
+        return True
 
     def _unpacked(self, artifact: Artifact) -> PreTrainedModel:
         "The model to write, unpacked if it was packed."

@@ -195,6 +195,7 @@ def save_packed(
     model: PreTrainedModel,  # it is not changed
     grids: Mapping[str, Grid],  # by layer name: `Quantization.grids`
     folder: str | Path,
+    device: torch.device | str = "cpu",  # where each matrix is packed
 ) -> None:
     "Write the config and the weights of `model`: packed where there is a grid, and otherwise in their present type."
     state, experts, stored = model.state_dict(), expert_matrices(model), checkpoint_names(model)
@@ -205,13 +206,15 @@ def save_packed(
     scheme = _scheme(weights, grids, format := storage_format(model, grids, int(next(iter(grids.values())).kind.bits)))
     packer = require("compressed_tensors", "quantize").BaseCompressor.get_value_from_registry(format)
     for name in grids:
-        weight, tensors = weights[name].cpu(), {f"weight_{part}": t for part, t in grids[name].state_dict().items()}
-        exact = grids[name].snap(weight)
+        weight, grid = weights[name].to(device), grids[name].to(device)
+        exact, tensors = grid.snap(weight), {f"weight_{part}": tensor for part, tensor in grid.state_dict().items()}
         if not torch.allclose(exact, weight.float(), rtol=2**-7, atol=0):  # the slack is bfloat16's own rounding
             raise ModelError(f"The weights of {name} have left their grid since it was quantized. Quantize it again.")
         parts = packer.compress({"weight": exact, **tensors}, scheme)
         parts["weight_scale"] = tensors["weight_scale"].to(weight.dtype)
-        state |= {f"{stored.get(name, name)}.{part}": paged(tensor.contiguous()) for part, tensor in parts.items()}
+        state |= {
+            f"{stored.get(name, name)}.{part}": paged(tensor.contiguous().cpu()) for part, tensor in parts.items()
+        }
     with writing(Path(folder)), quiet_transformers():
         model.save_pretrained(folder, state_dict=state)
         _describe(model, grids, scheme, Path(folder))

@@ -110,9 +110,9 @@ class Export(Step):
         if artifact.parent is None and not self.target.file_name:  # no step has taken its answers
             answers = probe_logits(model := artifact.take(paged=True), artifact.task, probe_tokens(artifact, context))
             artifact = replace(artifact.changed(model), answers=answers)
-        found = self.target.write(artifact, place, self.target.type_of(self.type))
+        details = self.target.on(context.device).write(artifact, place, self.target.type_of(self.type))
         verify(artifact, written := artifact.planned().stored(place, self.format), context)
-        return written, found
+        return written, details
 
     def _place(self, context: Context) -> Path:
         return self.traits.file or context.folder / self.target.file_name
@@ -130,7 +130,7 @@ class Export(Step):
                 config.save_pretrained(staging)
             if not self.file:
                 artifact.task.save_side_files(staging)
-            written, found = self._write(artifact, staging / (place.name if self.file else name), context)
+            written, details = self._write(artifact, staging / (place.name if self.file else name), context)
             if not self.file:
                 drop_paths(staging)
                 save_tokenizer(artifact.tokenizer, staging, artifact.trust)
@@ -139,8 +139,8 @@ class Export(Step):
                 findings["files"] = file_sizes(staging)
         if name:
             made = artifact.quantization
-            found = made.details | found if made and made.format == self.format else found
-            findings["export"] = {"file": str(self.file or place), "format": self.format, **found}
+            details = made.details | details if made and made.format == self.format else details
+            findings["export"] = {"file": str(self.file or place), "format": self.format, **details}
         if artifact is not context.original:
             artifact.release()
         return replace(written.moved(place), parent=artifact), findings

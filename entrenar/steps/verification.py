@@ -149,7 +149,10 @@ def _drop_weights(block: nn.Module, *_: object) -> None:
 
 def verify(meant: Artifact, written: Artifact, context: Context) -> None:
     "Refuse a written model that does not load, is not finite, or is not the one that was meant."
-    stored, task, tokens = FORMATS[written.format], meant.task, probe_tokens(meant, context)
+    stored, task, tokens = FORMATS[written.format].on(context.device), meant.task, probe_tokens(meant, context)
+    will_run = context.options.evaluate and context.evaluation is not None
+    if (meant.answers is None or meant.answers.isfinite().all()) and stored.verify_file(meant, written, will_run):
+        return
     with failing_as("The model that was written does not load and run, so it is not kept"):
         model = stored.load(written)
         is_plain, examples = base_of(model) is model, context.evaluation
