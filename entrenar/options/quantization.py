@@ -66,7 +66,10 @@ class SampleOptions(Options):
     "How much a verb calibrates on."
 
     samples: int = option(
-        32, "Calibrate on this many sequences of --seq-len tokens.", at_least=1, heading="Calibration"
+        32,
+        "Calibrate on this many sequences of --seq-len tokens. Unless it is given, quantizing on a card takes more.",
+        at_least=1,
+        heading="Calibration",
     )
 
 
@@ -74,7 +77,10 @@ class CalibrationOptions(Options):
     "The same for a step, with the length of a sequence."
 
     calibration_samples: int = option(
-        128, "Calibrate on this many sequences, drawn from all over the data.", at_least=1, heading="Calibration"
+        128,
+        "Calibrate on this many sequences, drawn from all over the data. Unless it is given, quantizing on a card takes more.",
+        at_least=1,
+        heading="Calibration",
     )
     calibration_seq_len: int = option(
         256, "Length of a calibration sequence, in tokens, up to the model's context.", at_least=2

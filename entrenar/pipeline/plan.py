@@ -95,12 +95,13 @@ def plan_compress(
         steps.append(PruneTo.of(options, plan=shape, dropped=dropped) if shape else Prune.of(options))
         steps += [FitBlocks.of(options, tokens=tokens)] if (tokens := _tokens_to_fit(options, task)) else []
     if options.bits:
-        steps.append(Quantize.of(options))
+        steps.append(Quantize.of(options, grows="calibration_samples" not in options.given))
     trains = prunes or target.trainable == "weights"
     return steps + export_steps(
         options.format,
         training=[Distill.of(options)] if trains and options.steps != 0 else [],
         **{name: getattr(options, name) for name in _FOR_QUANTIZING},
+        grows="calibration_samples" not in options.given,
         **_tuning(options, trains),
     )
 
@@ -139,6 +140,14 @@ def _tuning(options: CompressOptions, trains: bool) -> dict[str, Any]:
     return {"steps": steps} | ({"lr": options.lr} if options.lr else {})
 
 # %% ../../nbs/api/pipeline/plan.ipynb #6fc0530c
+def _calibration(options: QuantizeOptions | ExportOptions) -> dict[str, Any]:
+    return {
+        "calibration_samples": options.samples,
+        "calibration_seq_len": None,
+        "grows": "samples" not in options.given,
+    }
+
+
 def _recovery(options: PruneOptions | QuantizeOptions) -> list[Step]:
     return [Distill.of(options)] if options.steps != 0 else []
 
@@ -152,7 +161,7 @@ def _plan_prune(options: PruneOptions) -> list[Step]:
 
 @plan.register
 def _plan_quantize(options: QuantizeOptions) -> list[Step]:
-    return [Quantize.of(options, calibration_samples=options.samples, calibration_seq_len=None), *_recovery(options)]
+    return [Quantize.of(options, **_calibration(options)), *_recovery(options)]
 
 
 @plan.register
@@ -167,8 +176,7 @@ def _plan_export(options: ExportOptions, only_rounds: bool = False, file: str | 
         **{name: getattr(options, name) for name in ("type", "size", "steps", "lr")},
         method=options.method or ("rtn" if only_rounds else None),
         file=file,
-        calibration_samples=options.samples,
-        calibration_seq_len=None,
+        **_calibration(options),
     )
     return [*steps, Evaluate(brief=True)]
 

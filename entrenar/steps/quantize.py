@@ -30,8 +30,8 @@ from ..options.common import bytes_of
 from ..options.quantization import QuantizationOptions
 from ..options.schema import Options, one_of, option
 from ..options.verbs import ExportOptions, RunOptions
+from ..processor import data_factor
 from entrenar.quantization.allocation import (
-    Slot,
     Slots,
     choose_types,
     sensitivities_of,
@@ -51,6 +51,7 @@ from .distill import trainer_config
 from .precision import Fidelity
 from .teacher import open_cache
 from .verification import check_layers_run
+from ..store import Store
 
 # %% ../../nbs/api/steps/quantize.ipynb #a6eb16d5
 class Quantize(Calibrated, QuantizationOptions):
@@ -61,6 +62,7 @@ class Quantize(Calibrated, QuantizationOptions):
     type: str | None = None  # by default the format's own
     size: str | None = None  # such as "85MB"
     tolerance: float = option(TOLERANCE, "The divergence above which layers stay in float, for ONNX.", at_least=0)
+    grows: bool = option(False, "Whether a card calibrates on more than `calibration_samples`, as its speed allows.")
 
     def __post_init__(self) -> None:
         self.target.type_of(self.type)
@@ -73,77 +75,17 @@ class Quantize(Calibrated, QuantizationOptions):
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         if self.target.rounds_activations:
-            details = self._details | self._float_layers(artifact, context)
+            details = self._details | _float_layers(self, artifact, context)
             return artifact.planned(quantization=Quantization(details)), {}
         slots = self._slots(model := artifact.take(paged=True))
-        batches = self._enough_batches(artifact, slots, context) if self.method == "gptq" else None
-        chosen, ends = self._choose(artifact, model, slots, batches if artifact.task.continues_text else None, context)
+        batches = _batches(self, artifact, slots, context) if self.method == "gptq" else None
+        chosen, ends = _choose(self, artifact, model, slots, batches if artifact.task.continues_text else None, context)
         kinds = {matrix: chosen[name] for name, slot in slots.items() for matrix in slot.matrices}
         result = quantize_model(model, kinds, batches, ends, context.device, context.finished_blocks(), context.ranks)
         result.details |= self._details | self.target.describe(chosen)
         result.details |= {"calibration_tokens": _tokens(batches)} if batches and artifact.task.reads_text else {}
         findings = {} if self.target.file_name else {"quantization": result.details}  # a file's go with its export
         return artifact.changed(model, quantization=result), findings
-
-    def _choose(
-        self, artifact: Artifact, model: PreTrainedModel, slots: Slots, batches: list[Batch] | None, context: Context
-    ) -> tuple[dict[str, GridType], dict[LinearView, Tensor]]:
-        "The type of each slot; and the Gram matrices of the embedding and the head, if they are to be rounded."
-        allocates = bool(self.size or (batches and self._type in self.target.mixes))
-        damages, ends = dict[str, dict[str, float]](), dict[LinearView, Tensor]()
-        if batches and (allocates or any(slot.is_one_of(model.get_input_embeddings()) for slot in slots.values())):
-            wanted = {name: slot for name, slot in slots.items() if allocates or slot.is_end_of(model)}
-            calls, seed = sensitivity_calls(model, model_calls(model, batches)), context.options.seed
-            for name, sensitivity in sensitivities_of(model, wanted, calls, seed, context.ranks, context.device):
-                damages |= {name: slot_damage(model, slots[name], sensitivity)} if allocates else {}
-                if slots[name].is_end_of(model):
-                    ends[cast(LinearView, slots[name].matrices[0])] = sensitivity.squares[0]
-        if not allocates:
-            return {name: slot.usual for name, slot in slots.items()}, ends
-        damages = damages or {name: slot_damage(model, slots[name]) for name in progress(slots, "Choosing types")}
-        usual = sum(slot.sizes[slot.usual] for slot in slots.values())
-        budget = self._budget(replace(artifact, kept_share=1.0), model, slots) if self.size else usual
-        return choose_types(slots, damages, budget), ends
-
-    def _budget(self, artifact: Artifact, model: PreTrainedModel, slots: Slots) -> int:
-        "The bytes that `size` leaves for the slots, or an error if they cannot be that few."
-        fixed, size, kept = self.target.fixed_size(artifact), bytes_of(str(self.size)), artifact.kept_share
-        least = fixed + sum(
-            min(slot.sizes.values()) * (1 if slot.is_end_of(model) else kept) for slot in slots.values()
-        )
-        if size < least:
-            raise OptionError(
-                "size",
-                f"is {self.size}, but the smallest file of this model is {'about ' * (kept < 1)}"
-                f"{math.ceil(least / 1000) / 1000:.3f}MB. Ask for that much, or prune too: "
-                f"{command('compress', format=self.format, size=str(self.size))}.",
-            )
-        return size - fixed
-
-    def _enough_batches(self, artifact: Artifact, slots: Slots, context: Context) -> list[Batch]:
-        "With fewer tokens than a layer has inputs, the solver would fit the accidents of the text. Built-in text fills up."
-        batches, splits = self.batches(artifact, context), context.data
-        needed = min(2048, max((slot.matrices[0].weight.shape[1] for slot in slots.values()), default=0))
-        if not artifact.task.continues_text or (missing := needed - _tokens(batches)) <= 0:
-            return batches
-        more = math.ceil(missing / self._length(artifact, context))
-        if splits.is_builtin or is_builtin(splits.given[1]):  # the report is measured on some of that
-            return replace(self, calibration_samples=self.calibration_samples + more).batches(artifact, context)
-        builtin = replace(context, splits=replace(splits, train=read_corpus(artifact, "builtin")))
-        return [*batches, *replace(self, calibration_samples=more).batches(artifact, builtin)]
-
-    def _float_layers(self, artifact: Artifact, context: Context) -> dict[str, Any]:
-        model, task = artifact.take(torch.float32).to(context.device).requires_grad_(False), artifact.task
-        with collect_warnings(echo=False):  # that long records are cut, which here costs the user nothing
-            batches = self._brief(artifact, context).batches(artifact, context)
-        items = [task.prepare(batch, context.options.seed) for batch in batches]
-        choice = choose_float_layers(Int8Trial(model, task, items), self.tolerance)
-        divergences = {"all_int8": choice.all_int8, "as_written": choice.divergence}
-        return {"float_layers": choice.names, "calibration_divergence": divergences}
-
-    def _brief(self, artifact: Artifact, context: Context) -> Calibrated:
-        samples = 32 if self.calibration_samples == Calibrated.calibration_samples else self.calibration_samples
-        return Calibrated(calibration_samples=samples, calibration_seq_len=min(128, self._length(artifact, context)))
 
     @property
     def target(self) -> Format:
@@ -158,7 +100,7 @@ class Quantize(Calibrated, QuantizationOptions):
     def _details(self) -> dict[str, Any]:
         return {"format": self.format} | ({"type": "mixed", "size": self.size} if self.size else {"type": self._type})
 
-    def _slots(self, model: PreTrainedModel) -> dict[str, Slot]:
+    def _slots(self, model: PreTrainedModel) -> Slots:
         return self.target.slots(model, self._type)
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
@@ -175,17 +117,16 @@ class Quantize(Calibrated, QuantizationOptions):
                     f"The weights of {matrix.name} hold NaN or infinity. Start from an undamaged model."
                 )
         if self.size:
-            self._budget(artifact, model, slots)
+            _budget(self, artifact, model, slots)
         calibrated = [matrix.name for matrix in matrices if isinstance(matrix, LinearView) and self.method == "gptq"]
         check_layers_run(calibrated, artifact, context)
         described = self.target.describe({name: slot.usual for name, slot in slots.items()})
         return artifact.planned(quantization=Quantization(self._details | described))
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
-        shape, usual = model_shape(artifact), super().cost(artifact, context)
+        shape, usual = model_shape(artifact), _calibration(self, artifact, context).cost(artifact, context)
         if self.target.rounds_activations:
-            tokens = self._brief(artifact, context).cost(artifact, context).tokens
-            return Cost({"weights": 8 * shape.parameters}, 4 * pass_flops(shape, tokens), tokens=tokens)
+            return Cost({"weights": 8 * shape.parameters}, 4 * pass_flops(shape, usual.tokens), tokens=usual.tokens)
         if self.method == "rtn":
             return Cost(paged_memory(shape), solving=5e3 * shape.parameters, disk=usual.disk)
         if not self.target.mixes:
@@ -196,10 +137,12 @@ class Quantize(Calibrated, QuantizationOptions):
         return replace(usual, memory=memory, flops=flops, solving=3e4 * shape.parameters)
 
     def adjust(self, context: Context) -> Context:
-        context = replace(
-            context, in_blocks=context.in_blocks or not (self.target.rounds_activations or self.target.runs_in_torch)
-        )
-        return context.for_blocks_of(*self.target.block_sizes)
+        in_blocks = context.in_blocks or not (self.target.rounds_activations or self.target.runs_in_torch)
+        return replace(context, in_blocks=in_blocks).for_blocks_of(*self.target.block_sizes)
+
+    def identity(self, context: Context) -> dict[str, Any]:
+        "A result is as good on any device, so the amount that one chose is not part of its key."
+        return {name: value for name, value in super().identity(context).items() if name != "grows"}
 
     @property
     def traits(self) -> Traits:
@@ -210,9 +153,90 @@ class Quantize(Calibrated, QuantizationOptions):
             is_collective=not (only_rounds or self.target.rounds_activations),
         )
 
+# %% ../../nbs/api/steps/quantize.ipynb #e5f74109
+def _calibration(step: Quantize, artifact: Artifact, context: Context) -> Calibrated:
+    "The step's samples and their length, for its format and on this device."
+    samples, length = step.calibration_samples, step._length(artifact, context)
+    if step.target.rounds_activations:
+        samples = 32 if samples == Calibrated.calibration_samples else samples
+        return Calibrated(calibration_samples=samples, calibration_seq_len=min(128, length))
+    if step.grows and artifact.task.continues_text:
+        there = context.data.train.tokens if context.splits and not context.data.is_stand_in else 2**18
+        samples = max(samples, min(samples * data_factor(context.device), min(there, 2**18) // length))
+    return Calibrated(calibration_samples=samples, calibration_seq_len=length, spread=step.spread)
+
 
 def _tokens(batches: list[Batch]) -> int:
     return sum(sum(batch.lengths) for batch in batches)
+
+
+def _batches(step: Quantize, artifact: Artifact, slots: Slots, context: Context) -> list[Batch]:
+    "With fewer tokens than a layer has inputs, the solver would fit the accidents of the text. Built-in text fills up."
+    calibration, splits = _calibration(step, artifact, context), context.data
+    samples = calibration.calibration_samples
+    if context.may_resume and context.processes == 1:
+        samples = Store(context.workspace).once("samples", lambda: calibration.calibration_samples)
+
+    def taking(samples: int, context: Context) -> list[Batch]:
+        return replace(calibration, calibration_samples=samples).batches(artifact, context)
+
+    batches, widest = taking(samples, context), max((s.matrices[0].weight.shape[1] for s in slots.values()), default=0)
+    if not artifact.task.continues_text or (missing := min(2048, widest) - _tokens(batches)) <= 0:
+        return batches
+    more = math.ceil(missing / step._length(artifact, context))
+    if splits.is_builtin or is_builtin(splits.given[1]):  # the report is measured on some of that
+        return taking(samples + more, context)
+    return batches + taking(more, replace(context, splits=replace(splits, train=read_corpus(artifact, "builtin"))))
+
+
+def _float_layers(step: Quantize, artifact: Artifact, context: Context) -> dict[str, Any]:
+    model, task = artifact.take(torch.float32).to(context.device).requires_grad_(False), artifact.task
+    with collect_warnings(echo=False):  # that long records are cut, which here costs the user nothing
+        batches = _calibration(step, artifact, context).batches(artifact, context)
+    items = [task.prepare(batch, context.options.seed) for batch in batches]
+    choice = choose_float_layers(Int8Trial(model, task, items), step.tolerance)
+    divergences = {"all_int8": choice.all_int8, "as_written": choice.divergence}
+    return {"float_layers": choice.names, "calibration_divergence": divergences}
+
+# %% ../../nbs/api/steps/quantize.ipynb #a2e2c853
+def _budget(step: Quantize, artifact: Artifact, model: PreTrainedModel, slots: Slots) -> int:
+    "The bytes that `size` leaves for the slots, or an error if they cannot be that few."
+    fixed, size, kept = step.target.fixed_size(artifact), bytes_of(str(step.size)), artifact.kept_share
+    least = fixed + sum(min(slot.sizes.values()) * (1 if slot.is_end_of(model) else kept) for slot in slots.values())
+    if size < least:
+        raise OptionError(
+            "size",
+            f"is {step.size}, but the smallest file of this model is {'about ' * (kept < 1)}"
+            f"{math.ceil(least / 1000) / 1000:.3f}MB. Ask for that much, or prune too: "
+            f"{command('compress', format=step.format, size=str(step.size))}.",
+        )
+    return size - fixed
+
+
+def _choose(
+    step: Quantize,
+    artifact: Artifact,
+    model: PreTrainedModel,
+    slots: Slots,
+    batches: list[Batch] | None,
+    context: Context,
+) -> tuple[dict[str, GridType], dict[LinearView, Tensor]]:
+    "The type of each slot, and the Gram matrices of the embedding and the head."
+    allocates = bool(step.size or (batches and step._type in step.target.mixes))
+    damages, ends = dict[str, dict[str, float]](), dict[LinearView, Tensor]()
+    if batches and (allocates or any(slot.is_one_of(model.get_input_embeddings()) for slot in slots.values())):
+        wanted = {name: slot for name, slot in slots.items() if allocates or slot.is_end_of(model)}
+        calls, seed = sensitivity_calls(model, model_calls(model, batches)), context.options.seed
+        for name, sensitivity in sensitivities_of(model, wanted, calls, seed, context.ranks, context.device):
+            damages |= {name: slot_damage(model, slots[name], sensitivity)} if allocates else {}
+            if slots[name].is_end_of(model):
+                ends[cast(LinearView, slots[name].matrices[0])] = sensitivity.squares[0]
+    if not allocates:
+        return {name: slot.usual for name, slot in slots.items()}, ends
+    damages = damages or {name: slot_damage(model, slots[name]) for name in progress(slots, "Choosing types")}
+    usual = sum(slot.sizes[slot.usual] for slot in slots.values())
+    budget = _budget(step, replace(artifact, kept_share=1.0), model, slots) if step.size else usual
+    return choose_types(slots, damages, budget), ends
 
 # %% ../../nbs/api/steps/quantize.ipynb #2dd4e0f3
 class TuneScales(Step, Options):
