@@ -25,6 +25,7 @@ from entrenar.testing import sample_text, save_images, tiny_image_processor, tin
 # A name in braces is a model of MODELS, a file of RECORDS, or a number of the Size. The amount of work is always given,
 # since its default may depend on the device.
 TEXT = "--data {text} --seq-len {seq_len} --batch-size 4"
+NO_DATA = "--write-tokens {tokens} --eval-data {text} --seq-len {seq_len}"
 CALIBRATE, TRAIN = "--samples {samples}", "--steps {steps} --lr 1e-3 --no-dropout"
 SHRINK = f"--keep 0.6 --width-multiple 8 --calibration-samples {{samples}} --fit-tokens {{tokens}} {TRAIN}"
 DISTILL = f"distill {{llama}} {TEXT} --student-layers {{half}} {TRAIN}"
@@ -55,7 +56,7 @@ JOBS = {
     "quantize": f"quantize {{llama}} {TEXT} {CALIBRATE} --group-size 32",
     "quantize rtn": f"quantize {{llama}} {TEXT} --method rtn --group-size 32",
     "quantize and train": f"quantize {{llama}} {TEXT} {CALIBRATE} --group-size 32 --steps {{steps}}",
-    "quantize with no data": f"quantize {{chat}} --seq-len {{seq_len}} {CALIBRATE} --group-size 32 --write-tokens {{tokens}}",
+    "quantize with no data": f"quantize {{chat}} {NO_DATA} {CALIBRATE} --group-size 32",
     "export q8_0": f"export {{llama}} {TEXT} --type q8_0",
     "export q4_k_m": f"export {{llama}} {TEXT} {CALIBRATE} --type q4_k_m",
     "export iq4_nl and train": f"export {{llama}} {TEXT} {CALIBRATE} --type iq4_nl --steps {{steps}}",

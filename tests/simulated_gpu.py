@@ -177,6 +177,8 @@ class SimulatedGPU(TorchFunctionMode):
         try:
             if name in ("backward", "grad"):
                 self.calling = None
+            if name == "histc" and place.type == "cuda":  # a CPU's takes no integers
+                return func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
             if name not in PRODUCTS:
                 return func(*args, **kwargs)
             if kwargs.get("out_dtype") and place.type == "cuda" and name in ("mm", "bmm", "addmm", "baddbmm"):
