@@ -35,6 +35,9 @@ class Callback:
     def on_fit_start(self, trainer: TrainingLoop) -> None:
         "The student is on its device, and the optimizer exists."
 
+    def on_resume(self, trainer: TrainingLoop) -> None:
+        "The weights and `trainer.state` have been restored from a checkpoint."
+
     def on_gradients(self, trainer: TrainingLoop) -> None:
         "A step's gradients are ready, and not yet clipped."
 
@@ -56,7 +59,8 @@ class StopOnNonFinite(Callback):
     "Stops the run after five skipped steps in a row."
 
     def on_step(self, trainer: TrainingLoop) -> None:
-        state = trainer.state
+        if (state := trainer.state).unread:
+            return
         in_a_row = state.global_step - (state.loss_history[-1][0] + 1 if state.loss_history else 0)
         if in_a_row >= (5 if trainer.worker.scaler is None else 20):
             raise NumericalError(
@@ -207,7 +211,8 @@ class ProgressBar(Callback):
         trainer.cleanup.callback(self.bar.close)
 
     def on_step(self, trainer: TrainingLoop) -> None:
-        state = trainer.state
+        if (state := trainer.state).unread:
+            return
         left = str(state.eta(trainer.total_steps)).split(".")[0]
         status = f"loss {state.avg_loss(10) or 0:.4f}, {_speed(state):,.0f} {trainer.train.task.unit}/s, ETA {left}"
         self.bar.advance(state.global_step - self.bar.done, status)
@@ -270,7 +275,7 @@ class LiveLoss(Callback):
         self.output: Any = None
 
     def on_step(self, trainer: TrainingLoop) -> None:
-        if not (self.is_wanted and trainer.state.loss_history) or time.monotonic() < self.drawn_at + 3:
+        if not (self.is_wanted and time.monotonic() >= self.drawn_at + 3 and trainer.state.loss_history):
             return
         from IPython.display import DisplayHandle, Image  # it is there if Jupyter is
 

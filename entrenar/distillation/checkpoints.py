@@ -105,11 +105,10 @@ def _with_state(callbacks: Iterable[object]) -> dict[str, Callback]:
 class Checkpoints(Callback):
     "Saves every so often, at the end, and before stopping for a signal."
 
-    def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
-        self.folder, self.settings, self.signal, self.saved_at = folder, settings, 0, 0
-
-    def claim(self, trainer: TrainingLoop, resume: bool) -> None:
+    def __init__(self, trainer: TrainingLoop, resume: bool) -> None:
         "Hold the folder, before any long work."
+        self.folder, self.settings = Path(str(trainer.config.output_dir), "checkpoints"), run_settings(trainer)
+        self.signal, self.saved_at = 0, 0
         if trainer.worker.is_main_process:
             trainer.cleanup.enter_context(locked(self.folder))
         if checkpoints_in(self.folder) and not resume:
@@ -132,7 +131,8 @@ class Checkpoints(Callback):
         step = trainer.state.global_step
         if step == self.saved_at:
             return
-        groups = {"weights": get_weights(trainer.engine), "optimizer": get_optimizer(trainer.engine)}
+        is_over = step == trainer.total_steps or trainer.state.stopped_early  # so no step will need the optimizer
+        groups = {"weights": get_weights(trainer.engine), "optimizer": {} if is_over else get_optimizer(trainer.engine)}
         groups |= {name: callback.state_dict() for name, callback in _with_state(trainer.active_callbacks).items()}
         tensors = {f"{group}/{name}": tensor for group, state in groups.items() for name, tensor in state.items()}
         if trainer.worker.is_main_process:
@@ -162,6 +162,7 @@ class Checkpoints(Callback):
                 callback.load_state_dict(groups[name])
         self.saved_at = trainer.state.global_step
         log.info(f"Resuming from step {self.saved_at}.")
+        trainer.emit("on_resume")
 
     def on_step(self, trainer: TrainingLoop) -> None:
         interrupted, terminated = trainer.engine.total(self.signal == signal.SIGINT, self.signal == signal.SIGTERM)

@@ -25,13 +25,14 @@ from ..losses.features import AttentionTransfer, ProgressiveDistillation, even_m
 from ..losses.fused import head_loss
 from ..losses.logits import DistillationLoss, label_loss
 from ..losses.rows import TopK
+from ..processor import send
 from ..tasks.base import Item
 
 # %% ../../nbs/api/distillation/learner.ipynb #9823ce18
 def logit_loss(
     ours: Outputs,
     theirs: Outputs | TopK | None,  # None when alpha is 0
-    targets: Tensor,  # (N,)
+    targets: Tensor,  # (N,) on the host, where they can be looked at without waiting for a GPU
     loss: Callable[[Tensor, Tensor, Tensor], Tensor],
     vocab_size: int | None = None,
     problem_type: str | None = None,  # of a classifier, as transformers names it
@@ -56,7 +57,7 @@ def logit_loss(
         targets = _for_each(targets.long() if (targets % 1 == 0).all() else targets, student)
         student, teacher = (nn.functional.pad(logits.reshape(-1, 1), (1, 0)) for logits in (student, teacher))
     if not isinstance(loss, DistillationLoss) or (targets != IGNORE).all():
-        return loss(student, teacher, targets)
+        return loss(student, teacher, targets if type(loss) is DistillationLoss else send(targets, student.device))
     if loss.alpha == 0 and (targets == IGNORE).all():
         raise ConfigError(f"alpha is 0, so only labels count, and this batch has none. Raise {spell('alpha')}.")
     hard = label_loss(student, targets) / len(targets)
@@ -100,7 +101,11 @@ class Learner(nn.Module):
     def ask(self, teacher: Teacher, item: Item) -> list[TeacherOutput]:
         "What this loss needs of the teacher. That is nothing, when only the labels count."
         is_wide = self.problem_type and len(self.reader.model_task.reader.label_names) > 1
-        if is_wide and isinstance(self.config.distillation_loss, DistillationLoss) and (item.targets != IGNORE).any():
+        if (
+            is_wide
+            and isinstance(self.config.distillation_loss, DistillationLoss)
+            and (item.host.targets != IGNORE).any()
+        ):
             raise DataError(
                 f"A {self.problem_type} head with several outputs learns from its teacher alone. "
                 "Leave the labels out of the data."
@@ -129,7 +134,7 @@ class Learner(nn.Module):
             task_loss = task.loss(ours.logits(), None if theirs is None else theirs.logits(), item, loss)
             if task_loss is not None:
                 return task_loss
-        return logit_loss(ours, theirs, item.row_targets, loss, self.vocab_size, self.problem_type)
+        return logit_loss(ours, theirs, item.host.row_targets, loss, self.vocab_size, self.problem_type)
 
     def hidden_term(self, term: ProgressiveDistillation, ours: Outputs, theirs: Outputs | TopK, item: Item) -> Tensor:
         if isinstance(theirs, TopK) or not ours.hidden_states or not theirs.hidden_states:

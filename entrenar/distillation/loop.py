@@ -6,7 +6,6 @@
 __all__ = ['TrainingLoop']
 
 # %% ../../nbs/api/distillation/loop.ipynb #8b9b90a2
-import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -61,12 +60,11 @@ class TrainingLoop:
 
             loss, targets = engine.gradients(items, partial(engine.learner.ask, self.teacher))
             self.emit("on_gradients")
-            if engine.update(tune.rate_at(step, self.total_steps), math.isfinite(loss)):
-                state.record_loss(loss)
-                state.tokens += targets
-            else:
-                state.skipped_steps += 1
+            is_applied = engine.update(tune.rate_at(step, self.total_steps), loss)
+            state.unread.append((step, loss.where(is_applied, torch.nan), targets))
             state.step()
+            if not self.worker.runs_ahead or state.global_step % 10 == 0 or state.global_step == self.total_steps:
+                state.read_losses()
             self.emit("on_step")
 
     def emit(self, event: str) -> None:

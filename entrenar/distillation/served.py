@@ -25,6 +25,7 @@ from ..evaluation.outputs import OutputReader, device_of
 from ..generation.server import Answer
 from ..losses.logits import DistillationLoss
 from ..losses.rows import Head, TopK, row_terms
+from ..processor import send
 from ..tasks.base import Item
 
 # %% ../../nbs/api/distillation/served.ipynb #783b69c5
@@ -108,17 +109,16 @@ class ServedTeacher:
 
     def rows(self, item: Item) -> tuple[TopK, Tensor]:
         "The targets of an item that has some, and (item.count,) whether each has the teacher's probabilities."
+        device, item = item.targets.device, item.host
         assert item.real is not None
         parts, positions = [], item.inputs.get("position_ids")
         for row in item.counted.any(1).nonzero()[:, 0].tolist():
-            ids = item.inputs["input_ids"][row][item.real[row]].cpu().numpy()
+            ids = item.inputs["input_ids"][row][item.real[row]].numpy()
             starts = [0] if positions is None else (positions[row][item.real[row]] == 0).nonzero()[:, 0].tolist()
             parts += [self.targets.get(ids[start:stop].tobytes()) for start, stop in pairwise([*starts, len(ids)])]
         if None in parts:
             raise DataError("The server was not asked about this batch. Train on the examples that `add` returned.")
-        indices, log_probs, is_aligned = (
-            torch.cat(column).to(item.targets.device) for column in zip(*parts, strict=True)
-        )
+        indices, log_probs, is_aligned = (send(torch.cat(column), device) for column in zip(*parts, strict=True))
         return TopK(indices.long(), log_probs), is_aligned
 
     def teach(self, item: Item, hidden: bool = False, attention: bool = False) -> TopK:

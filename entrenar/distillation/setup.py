@@ -10,12 +10,11 @@ import copy
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from itertools import chain
-from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 from torch import nn
+from transformers import PreTrainedTokenizerBase as Tokenizer
 
 from ..console import log
 from ..data.examples import Dataset
@@ -29,9 +28,9 @@ from entrenar.distillation.callbacks import (
     StopOnNonFinite,
     Validation,
 )
-from .checkpoints import Checkpoints, run_settings, weights_checksum
-from .config import TrainerConfig
-from .engine import Engine, Worker, get_weights, make_accelerator, precision_for, shard_blocks
+from .checkpoints import Checkpoints, weights_checksum
+from .compiled import repays
+from .engine import Engine, Worker, get_weights, precision_for, shard_blocks
 from .learner import Learner
 from .loader import StepLoader
 from .loop import TrainingLoop
@@ -39,90 +38,60 @@ from .state import TrainingState
 from .teachers import ModuleTeacher, Teacher, members, teacher_outputs
 from ..errors import ConfigError, ModelError, require
 from ..evaluation.outputs import device_of, keeps_documents_apart
-from ..models.adapters import Full, Method, QLoRA, attach
+from ..models.adapters import Full, Method, PrefixTuning, QLoRA, attach
+from ..models.anatomy import block_stacks
 from ..models.loading import base_of, check_same_tokens, context_length, load_tokenizer, resolve_device
+from ..models.memory import ModelShape
 from ..models.modes import forked_rng, fused_activations, recomputing, returning_attention
 from ..models.quantized import dequantizing
 from ..registry import TASKS
 from ..tasks.base import Item, Task, real_vocab_size, task_for
 
 # %% ../../nbs/api/distillation/setup.ipynb #0b1f67c4
-_STOCK = (ModuleTeacher, CachedTeacher)  # a user's own module or teacher may not expect bf16 on a CPU
-
-
 def start_run(
     trainer: TrainingLoop, train: Iterable, valid: Iterable | None = None, resume: bool = False
 ) -> Checkpoints | None:
     "Make a trainer ready for its first step. Returns its checkpoints, if it has an `output_dir`."
-    config, teacher, cleanup, on_policy = trainer.config, trainer.teacher, trainer.cleanup, trainer.on_policy
+    config, teacher = trainer.config, trainer.teacher
     if trainer.student is None:
         raise ConfigError("fit needs a student. Pass one to DistillationTrainer.")
-    apart = [member.model for _, member in members(teacher) if isinstance(member, AlignedTeacher)]
-    alike = [model for model in _models_of(teacher) if model not in apart]
+    if resume and not config.output_dir:
+        raise ConfigError("resume needs the output_dir that holds the checkpoints.")
+    alike = _models_of(teacher, but=AlignedTeacher)
     trainer.tokenizer, trainer.vocab_size = _check_models([trainer.student, *alike], trainer.tokenizer)
     task = task_for(trainer.student, trainer.tokenizer)
-    if on_policy and (config.fsdp or not task.continues_text):
+    if trainer.on_policy and (config.fsdp or not task.continues_text):
         raise ConfigError("on_policy needs a causal language model that is not sharded.")
 
-    is_stock = task.config is not None and all(isinstance(member, _STOCK) for _, member in members(teacher))
-    worker = trainer.worker = _start_worker(config, trainer.student if is_stock else None, cleanup)
+    worker = trainer.worker = _start_worker(trainer, task)
     place = (worker.process_index, worker.num_processes)
     trainer.train = StepLoader(train, task, config, *place)
     trainer.valid = None if valid is None else StepLoader(valid, task, config, *place)
     trainer.steps_per_epoch = config.steps_per_epoch or trainer.train.steps_per_pass
     trainer.total_steps = config.epochs * trainer.steps_per_epoch if config.max_steps is None else config.max_steps
 
-    checkpoints = None
-    if config.output_dir:
-        settings = run_settings(trainer)
-        checkpoints = Checkpoints(Path(config.output_dir) / "checkpoints", settings)
-        checkpoints.claim(trainer, resume)
-    elif resume:
-        raise ConfigError("resume needs the output_dir that holds the checkpoints.")
-
-    for number, (_, member) in enumerate(members(teacher)):
-        if isinstance(member, CachedTeacher):
-            _check_cache(member, config, task, bool(on_policy), first=number == 0)
-            steps = chain.from_iterable(map(trainer.train.items, range(trainer.total_steps)))
-            samples = [
-                callback.sample_items(trainer) for callback in trainer.callbacks if hasattr(callback, "sample_items")
-            ]
-            autocast = nullcontext if worker.device.type == "cpu" else worker.autocast
-            member.fill(
-                chain(steps, trainer.valid or (), *samples), worker.device, trainer.vocab_size, autocast=autocast
-            )
-    sharded, loaders = config.fsdp and worker.num_processes > 1, list(filter(None, (trainer.train, trainer.valid)))
-    for model in _models_of(teacher):
-        if sharded:
-            shard_blocks(model, worker)
-        _check_data(model.to(worker.device), loaders)
-
-    student = trainer.student = _trainable(trainer.student, config.fine_tune.method, worker)
+    checkpoints = Checkpoints(trainer, resume) if config.output_dir else None
+    _place_teacher(trainer)
+    trainer.student = _trainable(trainer.student, config.fine_tune.method, worker)
     if checkpoints:  # which hold only the weights that are trained
-        settings["frozen_student_weights"] = weights_checksum(student, frozen_only=True)
-    cleanup.callback(student.train, student.training)
-    trainer.student = copy.deepcopy(student) if sharded else student.to(worker.device)
-    _check_data(trainer.student.eval(), loaders)
-    problem_type = _problem_type([*_models_of(teacher), student])
-    learner = Learner(trainer.student, config, trainer.vocab_size, trainer.kept_blocks, problem_type)
-    enter_modes(learner, teacher, trainer.train.first.to(worker.device), cleanup)
-    engine = trainer.engine = Engine(learner, config, worker)
-    if sharded:
-        cleanup.push(lambda failed, *_: None if failed else setattr(trainer, "student", _write_back(engine, student)))
+        checkpoints.settings["frozen_student_weights"] = weights_checksum(trainer.student, frozen_only=True)
+    trainer.engine = _start_engine(trainer)
 
-    validation = trainer.valid and Validation(TrainingLoop.validation_loss)
     is_candidate = all(
-        getattr(callback, "finished", True) and not hasattr(callback, "best_trained") for callback in trainer.callbacks
+        getattr(callback, "finished", True) and not isinstance(callback, KeepUntrained)
+        for callback in trainer.callbacks
     )
     untrained = trainer.valid and trainer.total_steps and is_candidate and KeepUntrained()
+    validation = trainer.valid and Validation(TrainingLoop.validation_loss)
     built_in = [untrained, StopOnNonFinite(), validation, ProgressBar(), LiveLoss(), MetricsLog(), checkpoints]
     trainer.active_callbacks = [*trainer.callbacks, *filter(None, built_in)]
     trainer.state = TrainingState(trainer.state.clock)
     return checkpoints
 
 # %% ../../nbs/api/distillation/setup.ipynb #0d0d77aa
-def _models_of(teacher: Teacher) -> list[nn.Module]:
-    return [member.model for _, member in members(teacher) if isinstance(member, ModuleTeacher)]
+def _models_of(teacher: Teacher, but: type | tuple = ()) -> list[nn.Module]:
+    plain = (member for _, member in members(teacher) if not isinstance(member, but))
+    return [member.model for member in plain if isinstance(member, ModuleTeacher)]
 
 
 def _problem_type(models: Sequence[nn.Module]) -> str | None:
@@ -133,7 +102,7 @@ def _problem_type(models: Sequence[nn.Module]) -> str | None:
     return None if kind == "single_label_classification" else kind
 
 
-def _shared_tokenizer(names: Iterable[str]) -> Any:
+def _shared_tokenizer(names: Iterable[str]) -> Tokenizer | None:
     tokenizers = {}
     for name in dict.fromkeys(filter(None, names)):
         with suppress(ModelError):  # a model may have been saved without its tokenizer
@@ -143,7 +112,7 @@ def _shared_tokenizer(names: Iterable[str]) -> Any:
     return min(tokenizers.values(), key=len, default=None)
 
 
-def _check_models(models: Sequence[nn.Module], tokenizer: Any) -> tuple[Any, int | None]:
+def _check_models(models: Sequence[nn.Module], tokenizer: Tokenizer | None) -> tuple[Tokenizer | None, int | None]:
     "Refuse a student, the first model, that cannot learn from the others. Returns their tokenizer and real tokens."
     ours, *_ = tasks = [task_for(model) for model in models]
     if any(task.config is None for task in tasks):  # a model of images takes the same batches as a plain module
@@ -167,14 +136,18 @@ def _check_models(models: Sequence[nn.Module], tokenizer: Any) -> tuple[Any, int
     return tokenizer, min(filter(None, (real_vocab_size(task_for(model, tokenizer)) for model in models)), default=None)
 
 # %% ../../nbs/api/distillation/setup.ipynb #81cd34c6
-def _start_worker(config: TrainerConfig, student: nn.Module | None, cleanup: ExitStack) -> Worker:
+def _start_worker(trainer: TrainingLoop, task: Task) -> Worker:
     "Join the other processes, start the tracker and seed the run."
+    config, cleanup, device = trainer.config, trainer.cleanup, resolve_device(trainer.config.device)
     if config.tracker:
         require(config.tracker, config.tracker)
         if config.tracker == "tensorboard" and not config.output_dir:
             raise ConfigError("tracker tensorboard needs an output_dir to write in.")
-    precision = precision_for(resolve_device(config.device), config.fine_tune.mixed_precision, student)
-    worker = make_accelerator(config.device, precision)
+    stock = (ModuleTeacher, CachedTeacher)  # a user's own module or teacher may not expect bf16 on a CPU
+    is_stock = task.config is not None and all(isinstance(member, stock) for _, member in members(trainer.teacher))
+    worker = Worker(
+        device, precision_for(device, config.fine_tune.mixed_precision, trainer.student if is_stock else None)
+    )
     if config.fsdp and (worker.mixed_precision == "fp16" or isinstance(config.fine_tune.method, QLoRA)):
         raise ConfigError("fsdp works with neither fp16 nor QLoRA. Use bf16 and LoRA.")
     if config.fsdp and worker.num_processes == 1:
@@ -190,8 +163,8 @@ def _start_worker(config: TrainerConfig, student: nn.Module | None, cleanup: Exi
     return worker
 
 # %% ../../nbs/api/distillation/setup.ipynb #d5397952
-def _check_data(model: nn.Module, loaders: Sequence[StepLoader]) -> None:
-    for loader in loaders:
+def _check_data(model: nn.Module, trainer: TrainingLoop) -> None:
+    for loader in filter(None, (trainer.train, trainer.valid)):
         limit = context_length(base_of(model).config) if loader.task.config is not None else None
         longest = min(max(loader.data.lengths), loader.collate.max_length) if isinstance(loader.data, Dataset) else 0
         if limit and longest > limit:
@@ -201,14 +174,31 @@ def _check_data(model: nn.Module, loaders: Sequence[StepLoader]) -> None:
         check_packing(model, loader.first)
 
 
-def _check_cache(cache: CachedTeacher, config: TrainerConfig, task: Task, on_policy: bool, first: bool) -> None:
-    if not task.predicts_tokens:
+def _fill_cache(cache: CachedTeacher, trainer: TrainingLoop, is_first: bool) -> None:
+    config, worker = trainer.config, trainer.worker
+    if not trainer.train.task.predicts_tokens:
         raise ConfigError("A teacher cache serves only language models from transformers. Use the teacher itself.")
-    if on_policy or (first and (config.progressive or config.attention_transfer)):  # the first teacher gives features
+    if trainer.on_policy or (
+        is_first and (config.progressive or config.attention_transfer)
+    ):  # the first gives features
         raise ConfigError("A cache cannot serve on_policy, progressive or attention_transfer. Use the teacher itself.")
     wanted = getattr(config.distillation_loss, "temperature", None)
     if cache.kind == "topk" and cache.temperature != wanted:
         raise ConfigError(f"The topk cache is for temperature {cache.temperature}, and the loss has {wanted}.")
+    steps = chain.from_iterable(map(trainer.train.items, range(trainer.total_steps)))
+    samples = [callback.sample_items(trainer) for callback in trainer.callbacks if hasattr(callback, "sample_items")]
+    autocast = nullcontext if worker.device.type == "cpu" else worker.autocast
+    cache.fill(chain(steps, trainer.valid or (), *samples), worker.device, trainer.vocab_size, autocast=autocast)
+
+
+def _place_teacher(trainer: TrainingLoop) -> None:
+    for number, (_, member) in enumerate(members(trainer.teacher)):
+        if isinstance(member, CachedTeacher):
+            _fill_cache(member, trainer, is_first=number == 0)
+    for model in _models_of(trainer.teacher):
+        if trainer.config.fsdp and trainer.worker.num_processes > 1:
+            shard_blocks(model, trainer.worker)
+        _check_data(model.to(trainer.worker.device), trainer)
 
 # %% ../../nbs/api/distillation/setup.ipynb #66e4e0d5
 def check_packing(model: nn.Module, item: Item) -> None:
@@ -225,18 +215,46 @@ def _trainable(student: nn.Module, method: Method, worker: Worker) -> nn.Module:
         if isinstance(method, Full) and not any(parameter.requires_grad for parameter in student.parameters()):
             student.requires_grad_(True)
         student = attach(student, method, device=worker.device)
-    for parameter in (
-        weight for weight in student.parameters() if weight.requires_grad or worker.mixed_precision == "no"
-    ):
-        if parameter.dtype in (torch.float16, torch.bfloat16):
+    for parameter in student.parameters():
+        is_widened = parameter.requires_grad or worker.mixed_precision == "no"
+        if is_widened and parameter.dtype in (torch.float16, torch.bfloat16):
             parameter.data = parameter.data.float()
     return student
 
 
-def _write_back(engine: Engine, student: nn.Module) -> nn.Module:
-    weights = {name.removeprefix("student."): tensor for name, tensor in get_weights(engine).items()}
-    student.load_state_dict(weights, strict=False)
-    return student
+def _to_compile(trainer: TrainingLoop) -> list[nn.Module]:
+    "The models whose blocks are to be compiled."
+    config, tune, item = trainer.config, trainer.config.fine_tune, trainer.train.first
+    models = [trainer.student, *_models_of(trainer.teacher)]
+    if tune.compile == "never" or config.attention_transfer or isinstance(tune.method, PrefixTuning):
+        return []
+    if tune.compile == "auto":
+        student, *teachers = map(ModelShape.of, models)
+        tokens = (item.targets if item.real is None else item.real).numel()
+        batches = trainer.total_steps * tune.gradient_accumulation_steps
+        models *= trainer.worker.device.type == "cuda" and repays(student, teachers, tokens, batches)
+    return list(filter(block_stacks, models))
+
+
+def _start_engine(trainer: TrainingLoop) -> Engine:
+    config, worker, cleanup, student = trainer.config, trainer.worker, trainer.cleanup, trainer.student
+    cleanup.callback(student.train, student.training)
+    sharded = config.fsdp and worker.num_processes > 1
+    trainer.student = copy.deepcopy(student) if sharded else student.to(worker.device)
+    _check_data(trainer.student.eval(), trainer)
+    problem_type = _problem_type([*_models_of(trainer.teacher), student])
+    learner = Learner(trainer.student, config, trainer.vocab_size, trainer.kept_blocks, problem_type)
+    enter_modes(learner, trainer.teacher, trainer.train.first.to(worker.device), cleanup)
+    engine = Engine(learner, worker, _to_compile(trainer))
+
+    def write_back(failed: type | None, *_: object) -> None:
+        if sharded and not failed:
+            weights = {name.removeprefix("student."): tensor for name, tensor in get_weights(engine).items()}
+            student.load_state_dict(weights, strict=False)
+            trainer.student = student
+
+    cleanup.push(write_back)
+    return engine
 
 # %% ../../nbs/api/distillation/setup.ipynb #bce242c3
 def enter_modes(learner: Learner, teacher: Teacher, item: Item, cleanup: ExitStack) -> None:

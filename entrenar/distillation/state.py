@@ -14,6 +14,9 @@ from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ..data.examples import html_table
 from ..errors import ConfigError
 
@@ -42,6 +45,23 @@ class TrainingState:
 
     def __post_init__(self) -> None:
         self.start_time = self.clock()
+        self.unread: list[tuple[int, Tensor, int]] = []  # steps whose loss is still on the device, with their targets
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("loss_history", "tokens", "skipped_steps"):
+            self.read_losses()
+        return super().__getattribute__(name)
+
+    def read_losses(self) -> None:
+        "Bring the losses that are `unread` to the host, in one wait. One that is not finite is a skipped step."
+        unread, self.unread = self.unread, []
+        losses = torch.stack([loss for _, loss, _ in unread]).tolist() if unread else []
+        for (step, _, targets), loss in zip(unread, losses, strict=True):
+            if math.isfinite(loss):
+                self.loss_history.append((step, loss))
+                self.tokens += targets
+            else:
+                self.skipped_steps += 1
 
     def step(self) -> None:
         "Count one optimizer step."

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from ..console import collect_warnings
-from ..distillation.engine import make_accelerator
+from ..distillation.engine import Worker
 from ..errors import ConfigError, called_as
 from ..models.loading import quiet_transformers
 from ..models.paging import paging
@@ -96,7 +96,7 @@ def _claim(held: ExitStack, outputs: Outputs, config: Mapping[str, Any]) -> None
     "Join the other processes, and hold the outputs. With its config written, the run can be resumed."
     context = outputs.context
     if context.processes > 1:
-        make_accelerator(context.options.device)
+        Worker(context.device)
     if context.is_main:
         outputs.hold(held)
         if not (context.folder / CONFIG_FILE).exists():
@@ -121,7 +121,7 @@ def _dependencies(steps: Sequence[Step], context: Context) -> dict[str, Any]:
     "The protocol's hashes of all that a run depends on, besides weights and data."
     code = [code_inputs(steps, context)]
     if context.processes > 1 and code[0]:  # each process has its own objects, and all need the same keys
-        make_accelerator(context.options.device)
+        Worker(context.device)
         dist.broadcast_object_list(code)
     inputs = source_inputs(steps, context) | code[0]
     return {"side_hash": side_hash(steps, context), "inputs": inputs, "keys": keys_for(inputs, context)}
@@ -170,6 +170,8 @@ def open_job(
             context = stage.generate(context)
 
         # 3. Hash the inputs, and give each step its key.
+        batch = {"batch_size": context.options.batch_size} if "batch_size" in recorded else {}  # training may choose it
+        recorded, config = {**recorded, **batch}, config | batch
         head = report_head(verb, recorded, context, resumable=hasattr(options, "resume"))
         head["protocol"] |= stage.protocol | (_dependencies(steps, context) if context.may_resume else {})
         job = Job(context, head, notes, outputs, outcome)

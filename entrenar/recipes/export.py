@@ -17,10 +17,11 @@ from typing import Any
 import torch.distributed as dist
 
 from ..artifact import Artifact, unwrapped
-from ..distillation.engine import make_accelerator
+from ..distillation.engine import Worker
 from ..errors import ConfigError, ModelError, spell
 from ..files import remove, writing
 from ..formats.base import FORMATS
+from ..models.loading import resolve_device
 from ..models.memory import empty_model
 from ..options.schema import takes
 from ..options.verbs import ExportOptions
@@ -95,7 +96,7 @@ def _shared_folder(file: Path, device: str) -> Iterator[Path | None]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield None
         return
-    is_main, names = make_accelerator(device).is_main_process, [""]
+    is_main, names = Worker(resolve_device(device)).is_main_process, [""]
     if is_main:
         with writing(file):
             file.parent.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,9 @@
 __all__ = ['Distill']
 
 # %% ../../nbs/api/steps/distill.ipynb #41bb04a0
+import math
+import statistics
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -25,25 +28,32 @@ from ..distillation.callbacks import KeepUntrained, KeepUntrainedBySample
 from ..distillation.checkpoints import claim_checkpoints
 from ..distillation.config import FineTuneConfig, TrainerConfig
 from ..distillation.on_policy import OnPolicy
-from ..distillation.teachers import Ensemble
 from ..distillation.trainer import DistillationTrainer
 from ..errors import ConfigError, DataError, spell
 from ..losses.features import AttentionTransfer, ProgressiveDistillation
 from ..losses.logits import DistillationLoss
 from ..models.adapters import attach
+from ..models.memory import available_memory
 from ..options.common import CommonOptions
 from ..options.training import TeacherOptions, TrainerOptions
-from ..options.verbs import FREE_TO_CHANGE, RunOptions
+from ..options.verbs import FREE_TO_CHANGE, PipelineOptions, RunOptions
 from ..pruning.schedules import HoldMasks, ScheduledPruning
 from ..pruning.zeros import find_masks
 from ..quantization.training import QuantizationAware
-from .aligned import fidelity_of, teacher_fidelity, teacher_for
+from .aligned import fidelity_of
 from .base import Cost, Phase, Step, Traits, bf16_share, model_shape, pass_flops, require_data
 from .context import Context, usual_length, window_length
 from .memory import advice, memory_for_each_process, memory_parts, method_of
 from .precision import Fidelity
-from .prune import UNUSED_SCHEDULE, pruning_findings
-from .teacher import cached_window, checked_teacher, compare_base, open_cache, written_by_teacher
+from .prune import pruning_findings
+from entrenar.steps.teacher import (
+    RemindTeachers,
+    cached_window,
+    compare_base,
+    open_cache,
+    run_teacher,
+    written_by_teacher,
+)
 from .trained import did_harm, plain_model, undone
 from .trial import check_options, try_training
 
@@ -64,105 +74,201 @@ def trainer_config(options: TrainerOptions, run: CommonOptions, window: int, fol
     )
 
 # %% ../../nbs/api/steps/distill.ipynb #01ee1e27
-class _TrainingPlan(Step, TeacherOptions, TrainerOptions):
-    "The options of training, the data that it reads, and the memory and time that it takes."
+def _rows(options: TrainerOptions, context: Context) -> int:
+    "The examples of one step."
+    return context.options.batch_size * options.accumulate * context.processes
+
+
+def _with_full_batch(options: TrainerOptions, context: Context, lengths: Sequence[int]) -> Context:
+    "Left as it is where the batch is part of what was asked for: of the epochs, of a task's loss, of a server's bill."
+    device, run, task = context.device, context.options, context.original.task
+    is_fixed = "batch_size" in {*run.given, *task.defaults} or options.accumulate > 1 or context.served
+    if device.type != "cuda" or is_fixed or not options.steps or not task.reads_text:
+        return context
+    teachers, student = list(map(model_shape, context.originals)), model_shape(context.models[0])
+    # Several processes must choose alike, and what is free may differ between their cards.
+    room = available_memory(device) if context.processes == 1 else torch.cuda.mem_get_info(device)[1]
+    examples = math.inf if context.data.is_stand_in else options.generate or len(lengths)
+    length = context.window if context.data.is_stand_in else statistics.fmean(lengths)
+    while True:
+        larger = replace(
+            context, options=PipelineOptions.of(context.options, batch_size=2 * context.options.batch_size)
+        )
+        memory = memory_parts(teachers, student, RunOptions.of(options, larger.options), context.window)
+        rows = _rows(options, larger)
+        if rows * length > 8192 or options.steps * rows > 4 * examples or sum(memory.values()) > 0.6 * room:
+            return context
+        context = larger
+
+# %% ../../nbs/api/steps/distill.ipynb #ac606265
+def _steps(options: TrainerOptions, context: Context, examples: int) -> float:
+    return options.steps or (options.epochs or 0) * examples / _rows(options, context)
+
+
+def _cost(step: TrainerOptions, artifact: Artifact, context: Context) -> Cost:
+    teachers = [] if step.cache or context.served else list(map(model_shape, context.originals))
+    student, length, options = model_shape(artifact), usual_length(context), RunOptions.of(step, context.options)
+    steps = _steps(step, context, round(context.splits.train.tokens / length) if context.splits else 0)
+    passes = [student] * (3 if step.finetune == "full" else 2) + teachers
+    flops = sum(pass_flops(shape, steps * step.accumulate * options.batch_size * length) for shape in passes)
+    validating = (2 + steps // step.eval_every) * sum(pass_flops(shape, 4096) for shape in [student, *teachers])
+    memory = memory_parts(teachers, student, options, context.window)
+    checkpoints = (step.keep_checkpoints + 1) * (memory["gradients"] + memory["optimizer"])
+    rows = math.inf if step.steps is None or (step.cache and step.steps) else step.steps * _rows(step, context)
+    return Cost(
+        memory,
+        flops * (bf16_share(student, context) if step.mixed_precision != "no" else 1),
+        solving=600 * steps * student.parameters + validating,
+        disk=student.stored + checkpoints * (steps >= step.save_every),
+        tokens=rows
+        if rows == math.inf
+        else min(rows, step.generate or rows) * context.window,  # a cache serves any run
+        remedy=partial(advice, teachers, student, options, context.window),
+    )
+
+
+def _check_memory(cost: Cost, context: Context) -> None:
+    "Refuse a run that is estimated not to fit, and say what would."
+    free = memory_for_each_process(context.device, context.options.max_memory)
+    if cost.peak > free and cost.remedy:
+        raise ConfigError(
+            f"Training would need about {format_bytes(cost.peak)}, and {context.device} has {format_bytes(free)} free. "
+            f"{cost.remedy(free)} To try anyway, pass {spell('memory_check', False)}."
+        )
+
+# %% ../../nbs/api/steps/distill.ipynb #37f61007
+def _adjusted(options: TrainerOptions, context: Context) -> Context:
+    "The context with this training's window, its batch and its data to validate on."
+    if options.cache and not context.options.seq_len and (window := cached_window(options.cache)):
+        context = replace(context, window=min(window, context.window))
+    if options.finetune == "prefix":
+        window = window_length(context.options.seq_len, *context.models, reserved=options.prefix_length)
+        context = replace(context, window=min(window, context.window))
+    splits = context.splits
+    if not splits or splits.valid or options.steps == 0:
+        return context
+    with collect_warnings(echo=False):  # `check` gives these
+        count = len(lengths := splits.train.examples(context.window, options.pack).lengths)
+    context = _with_full_batch(options, context, lengths) if count else context
+    if (steps := _steps(options, context, count)) > options.eval_every and count >= 10:
+        return context.with_validation()
+    if 2 * steps * _rows(options, context) > count >= 4 and not splits.stored_verb:  # too few would stay unread
+        with suppress(DataError):  # there is too little to divide
+            return context.with_validation()
+    return context
+
+
+def _packs(options: TrainerOptions, context: Context) -> bool:
+    "Whether packing was asked for, and is safe."
+    return options.pack and options.finetune != "prefix" and all(model.can_pack for model in context.models)
+
+
+def _datasets(options: TrainerOptions, context: Context) -> tuple[Dataset, Dataset | None]:
+    "The examples to train on, and those to validate on if the run validates."
+    pack, train, valid = _packs(options, context), context.data.train, context.data.valid
+    if options.pack and not pack:
+        log.warning("This model would let packed documents attend to each other, so they are not packed.")
+    return train.examples(context.window, pack), valid.examples(context.window, pack) if valid else None
+
+# %% ../../nbs/api/steps/distill.ipynb #5450d244
+def _masks(model: nn.Module, artifact: Artifact, schedules: list[ScheduledPruning]) -> dict[str, Tensor]:
+    "Those that earlier steps made, and those of any pruning from before this run."
+    on_grids = {f"{name}.weight" for name in artifact.quantization.grids} if artifact.quantization else set()
+    known = schedules[0].masks if schedules else artifact.masks
+    sparse = {name: mask for name, mask in find_masks(model, known).items() if name not in on_grids}
+    if sparse:
+        log.info(f"{len(sparse)} matrices of the model are sparse already, and training keeps their zeros.")
+    return {**artifact.masks, **sparse}
+
+
+def _trainer(
+    step: "Distill", artifact: Artifact, context: Context, train: Dataset, fidelity: Fidelity
+) -> DistillationTrainer:
+    "The trainer, with its student, its teacher and its callbacks."
+    model = artifact.take()
+    schedules = [artifact.schedule(model)] if artifact.schedule else []
+    masks = {} if step.finetune == "prefix" else _masks(model, artifact, schedules)
+    callbacks: list[object] = [*schedules, *context.callbacks, RemindTeachers()]
+    callbacks += [HoldMasks(masks)] if masks and step.finetune == "full" else []
+    callbacks += [QuantizationAware(artifact.quantization)] if artifact.quantization else []
+    if step.finetune == "qlora":
+        compare = partial(compare_base, fidelity, fidelity.logits(model), bits=step.qlora_bits)
+        callbacks.append(SimpleNamespace(on_fit_start=lambda trainer: compare(trainer.student)))
+    if not context.data.valid and all(schedule.finished for schedule in schedules):  # a schedule's start is too dense
+        callbacks.append(KeepUntrainedBySample())
+    repeats = _steps(step, context, len(train)) * _rows(step, context) > len(train)
+    teacher = run_teacher(step, step.teacher_weights, context, fidelity, repeats * (sum(train.lengths) + 8192))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(context.options.seed)
+        student = attach(model, method_of(step), masks, context.device)
+    return DistillationTrainer(
+        trainer_config(step, context.options, context.window, context.folder),
+        teacher,
+        student,
+        tokenizer=context.data.tokenizer,
+        callbacks=callbacks,
+        on_policy=OnPolicy.of(step) if step.on_policy else None,
+        kept_blocks=(artifact.kept_by_stack or [[]])[-1],  # the features that are compared are a decoder's
+    )
+
+
+def _findings(trainer: DistillationTrainer, train: Dataset) -> dict[str, Any]:
+    state, names = trainer.state, ("tokens", "skipped_steps", "stopped_early", "loss_history", "val_loss_history")
+    findings: dict[str, Any] = {"steps": state.global_step} | {name: getattr(state, name) for name in names}
+    findings |= {"tokens_per_second": state.tokens / state.elapsed().total_seconds(), "data": train.summary}
+    if isinstance(trainer.teacher, CachedTeacher):
+        findings["cache"] = trainer.teacher.summary
+    if any(isinstance(callback, KeepUntrained) and callback.kept for callback in trainer.active_callbacks):
+        findings["kept_untrained"] = True
+    return findings
+
+# %% ../../nbs/api/steps/distill.ipynb #5eae9fa7
+def _train(step: "Distill", artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
+    with collect_warnings(echo=False):  # `check` has given these
+        train, valid = _datasets(step, context)
+    fidelity = fidelity_of(context, train)
+    train = written_by_teacher(step, context, train) if step.generate and artifact.task.continues_text else train
+    if context.is_main:
+        claim_checkpoints(context.workspace)
+    context.wait()
+    dtype, trainer = artifact.read().dtype, _trainer(step, artifact, context, train, fidelity)
+    trainer.fit(train, valid, resume=context.options.resume)
+
+    training, masks, pruning = _findings(trainer, train), artifact.masks, {}
+    if isinstance(schedule := trainer.callbacks[0], ScheduledPruning):
+        masks, pruning = schedule.masks, pruning_findings(schedule.options.sparsity or 0, schedule.result)
+    trainer.engine.optimizer.state.clear()  # the evaluation needs the room
+    for teacher in context.originals if context.device.type != "cpu" else ():
+        teacher.release()
+    model, drift = plain_model(trainer.student, dtype, step.finetune, artifact, context)
+    if context.data.new_template:
+        add_stop_token(model.generation_config, artifact.tokenizer)
+    trained, training = artifact.changed(model, masks=masks, schedule=None), training | drift | fidelity.findings
+
+    unseen = valid or Dataset(train.name, trainer.train.unread(training["steps"])) or train
+    only_recovers = step.alpha == 1 and step.finetune != "prefix" and not pruning
+    if only_recovers and "kept_untrained" not in training and did_harm(trained, artifact, unseen, context):
+        trained, training = undone(artifact, context), training | {"kept_untrained": True}
+    return trained, {"training": training} | pruning
+
+# %% ../../nbs/api/steps/distill.ipynb #2d124e8d
+class Distill(Step, TeacherOptions, TrainerOptions):
+    "Train for `steps` or `epochs`, with the run's originals as teachers."
+
+    name = "training"
 
     def __post_init__(self) -> None:
         self.default_steps(200)
         super().__post_init__()
 
-    def settings(self, context: Context) -> RunOptions:
-        "Its options, together with the run's."
-        return RunOptions.of(self, context.options)
-
     def adjust(self, context: Context) -> Context:
-        if self.cache and not context.options.seq_len and (window := cached_window(self.cache)):
-            context = replace(context, window=min(window, context.window))
-        if self.finetune == "prefix":
-            window = window_length(context.options.seq_len, *context.models, reserved=self.prefix_length)
-            context = replace(context, window=min(window, context.window))
-        splits = context.splits
-        if not splits or splits.valid or self.steps == 0:
-            return context
-        with collect_warnings(echo=False):  # `check` gives these
-            count = len(splits.train.examples(context.window, self.pack))
-        steps, rows = self._steps(context, count), context.options.batch_size * self.accumulate * context.processes
-        if steps > self.eval_every and count >= 10:
-            return context.with_validation()
-        if 2 * steps * rows > count >= 4 and not splits.stored_verb:  # too few examples would stay unread to judge by
-            with suppress(DataError):  # there is too little to divide
-                return context.with_validation()
-        return context
-
-    def _steps(self, context: Context, examples: int) -> float:
-        rows = context.options.batch_size * self.accumulate * context.processes
-        return self.steps or (self.epochs or 0) * examples / rows
-
-    def _tokens(self, context: Context) -> float:
-        if self.steps is None or (self.cache and self.steps):  # a cache serves later runs too, of any length
-            return float("inf")
-        rows = self.steps * context.options.batch_size * self.accumulate * context.processes
-        return min(rows, self.generate or rows) * context.window
-
-    def packs(self, context: Context) -> bool:
-        "Whether packing was asked for, and is safe."
-        return self.pack and self.finetune != "prefix" and all(model.can_pack for model in context.models)
-
-    def datasets(self, context: Context) -> tuple[Dataset, Dataset | None]:
-        "The examples to train on, and those to validate on if the run validates."
-        pack, train, valid = self.packs(context), context.data.train, context.data.valid
-        if self.pack and not pack:
-            log.warning("This model would let packed documents attend to each other, so they are not packed.")
-        return train.examples(context.window, pack), valid.examples(context.window, pack) if valid else None
-
-    def cost(self, artifact: Artifact, context: Context) -> Cost:
-        teachers, student = (
-            [] if self.cache or context.served else list(map(model_shape, context.originals)),
-            model_shape(artifact),
-        )
-        length = usual_length(context)
-        steps = self._steps(context, round(context.splits.train.tokens / length) if context.splits else 0)
-        tokens = steps * self.accumulate * context.options.batch_size * length
-        passes = [student] * (3 if self.finetune == "full" else 2) + teachers
-        memory = memory_parts(teachers, student, self.settings(context), context.window)
-        checks = (2 + steps // self.eval_every) * sum(pass_flops(one, 4096) for one in [student, *teachers])
-        flops = sum(pass_flops(shape, tokens) for shape in passes)
-        flops *= bf16_share(student, context) if self.mixed_precision != "no" else 1
-        checkpoints = (self.keep_checkpoints + 1) * (memory["gradients"] + memory["optimizer"])
-        solving, disk = (
-            600 * steps * student.parameters + checks,
-            student.stored + checkpoints * (steps >= self.save_every),
-        )
-        remedy = partial(advice, teachers, student, self.settings(context), context.window)
-        return Cost(memory, flops, solving, disk, self._tokens(context), remedy)
-
-    def check_memory(self, artifact: Artifact, context: Context) -> None:
-        "Refuse a run that is estimated not to fit, and say what would."
-        cost, free = self.cost(artifact, context), memory_for_each_process(context.device, context.options.max_memory)
-        if cost.peak > free and cost.remedy:
-            sizes, hint = (
-                f"about {format_bytes(cost.peak)}, and {context.device} has {format_bytes(free)} free",
-                cost.remedy(free),
-            )
-            raise ConfigError(
-                f"Training would need {sizes}. {hint} To try anyway, pass {spell('memory_check', False)}."
-            )
-
-# %% ../../nbs/api/steps/distill.ipynb #ac606265
-class Distill(_TrainingPlan):
-    "Train for `steps` or `epochs`, with the run's originals as teachers."
-
-    name = "training"
+        return _adjusted(self, context)
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         if self.steps == 0:
             return artifact
         if artifact.plans_prefix:
             raise ConfigError(f"A prefix must come after every step that changes the model, and {self!r} follows it.")
-        if artifact.schedule:
-            self.needs_full_training("Pruning on a schedule")
-            if artifact.parent and artifact.parent.schedule:
-                raise ConfigError(UNUSED_SCHEDULE)
         require_data(context, "Training")
         artifact.read()  # weights that do not load are refused now
         check_options(self, artifact, context)
@@ -170,86 +276,20 @@ class Distill(_TrainingPlan):
             raise ConfigError(f"teacher_weights has {len(self.teacher_weights)} numbers for {teachers} teachers.")
         if self.alpha == 0:
             artifact.task.check_labels(context.data.train)
-        train, _ = self.datasets(context)
+        train, _ = _datasets(self, context)
         if self.cache and not (context.data.is_stand_in or context.served):
             open_cache(self, context, Fidelity(context.models, train))
         if self.memory_check:
-            self.check_memory(artifact, replace(context, window=max(train.lengths)))
-        try_training(
-            self,
-            trainer_config(self, context.options, context.window, None),
-            artifact,
-            context,
-            train,
-            self.packs(context),
-        )
+            _check_memory(self.cost(artifact, replace(context, window=max(train.lengths))), context)
+        config = trainer_config(self, context.options, context.window, None)
+        try_training(self, config, artifact, context, train, _packs(self, context))
         return artifact.planned(plans_prefix=self.finetune == "prefix", schedule=None)
 
-    def trainer(self, artifact: Artifact, context: Context, validates: bool, fidelity: Fidelity) -> DistillationTrainer:
-        "The trainer, with its student, its teacher and its callbacks."
-        model, device = artifact.take(), context.device
-        schedules = [artifact.schedule(model)] if artifact.schedule else []
-        masks = {} if self.finetune == "prefix" else _masks(model, artifact, schedules)
-        callbacks: list[object] = [*schedules, *context.callbacks]
-        callbacks += [HoldMasks(masks)] if masks and self.finetune == "full" else []
-        callbacks += [QuantizationAware(artifact.quantization)] if artifact.quantization else []
-        if self.finetune == "qlora":
-            compare = partial(compare_base, fidelity, fidelity.logits(model), bits=self.qlora_bits)
-            callbacks.append(SimpleNamespace(on_fit_start=lambda trainer: compare(trainer.student)))
-        if not validates and all(schedule.finished for schedule in schedules):  # the start of a schedule is too dense
-            callbacks.append(KeepUntrainedBySample())
-        precision, theirs = self.teacher_precision, teacher_fidelity(fidelity, context)
-        loaded = (checked_teacher(original, precision, device, theirs, not self.fsdp) for original in context.originals)
-        teachers = (teacher_for(original, context) for original in loaded)
-        teacher: Any = context.served and context.served.teacher
-        if not teacher:
-            teacher = open_cache(self, context, fidelity) if self.cache else Ensemble([*teachers], self.teacher_weights)
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(context.options.seed)
-            student = attach(model, method_of(self), masks, device)
-        return DistillationTrainer(
-            trainer_config(self, context.options, context.window, context.folder),
-            teacher,
-            student,
-            tokenizer=context.data.tokenizer,
-            callbacks=callbacks,
-            on_policy=OnPolicy.of(self) if self.on_policy else None,
-            kept_blocks=(artifact.kept_by_stack or [[]])[-1],  # the features that are compared are a decoder's
-        )
+    def cost(self, artifact: Artifact, context: Context) -> Cost:
+        return _cost(self, artifact, context)
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
-        if self.steps == 0:
-            return artifact, {}
-        with collect_warnings(echo=False):  # `check` has given these
-            train, valid = self.datasets(context)
-        fidelity = fidelity_of(context, train)
-        train = written_by_teacher(self, context, train) if self.generate and artifact.task.continues_text else train
-        if context.is_main:
-            claim_checkpoints(context.workspace)
-        context.wait()
-        dtype, trainer = artifact.read().dtype, self.trainer(artifact, context, valid is not None, fidelity)
-        trainer.fit(train, valid, resume=context.options.resume)
-        findings, masks = _findings(trainer, train), artifact.masks
-        if isinstance(schedule := next(iter(trainer.callbacks), None), ScheduledPruning):
-            findings, masks = (
-                findings | pruning_findings(schedule.options.sparsity or 0, schedule.result),
-                schedule.masks,
-            )
-        trainer.engine.optimizer.state.clear()  # the evaluation needs the room
-        for teacher in context.originals if context.device.type != "cpu" else ():
-            teacher.release()
-        model, drift = plain_model(trainer.student, dtype, self.finetune, artifact, context)
-        if context.data.new_template:
-            add_stop_token(model.generation_config, artifact.tokenizer)
-        trained, training = (
-            artifact.changed(model, masks=masks, schedule=None),
-            findings["training"] | drift | fidelity.findings,
-        )
-        unseen = valid or Dataset(train.name, trainer.train.unread(training["steps"])) or train
-        only_recovers = self.alpha == 1 and self.finetune != "prefix" and "pruning" not in findings
-        if only_recovers and "kept_untrained" not in training and did_harm(trained, artifact, unseen, context):
-            trained, training = undone(artifact, context), training | {"kept_untrained": True}
-        return trained, findings | {"training": training}
+        return (artifact, {}) if self.steps == 0 else _train(self, artifact, context)
 
     def identity(self, context: Context) -> dict[str, Any]:
         options = {name: value for name, value in super().identity(context).items() if name not in FREE_TO_CHANGE}
@@ -262,24 +302,3 @@ class Distill(_TrainingPlan):
     def traits(self) -> Traits:
         phase: Phase = "finish" if self.finetune == "prefix" else "change"  # a prefix fits no other weights
         return Traits(phase=phase, training=self, calls=("callbacks",), is_collective=True)
-
-# %% ../../nbs/api/steps/distill.ipynb #2d2caac2
-def _masks(model: nn.Module, artifact: Artifact, schedules: list[ScheduledPruning]) -> dict[str, Tensor]:
-    "Those that earlier steps made, and those of any pruning from before this run."
-    on_grids = {f"{name}.weight" for name in artifact.quantization.grids} if artifact.quantization else set()
-    known = schedules[0].masks if schedules else artifact.masks
-    sparse = {name: mask for name, mask in find_masks(model, known).items() if name not in on_grids}
-    if sparse:
-        log.info(f"{len(sparse)} matrices of the model are sparse already, and training keeps their zeros.")
-    return {**artifact.masks, **sparse}
-
-
-def _findings(trainer: DistillationTrainer, train: Dataset) -> dict[str, Any]:
-    state, names = trainer.state, ("tokens", "skipped_steps", "stopped_early", "loss_history", "val_loss_history")
-    findings: dict[str, Any] = {"steps": state.global_step} | {name: getattr(state, name) for name in names}
-    findings |= {"tokens_per_second": state.tokens / state.elapsed().total_seconds(), "data": train.summary}
-    if isinstance(trainer.teacher, CachedTeacher):
-        findings["cache"] = trainer.teacher.summary
-    if any(isinstance(callback, KeepUntrained) and callback.kept for callback in trainer.active_callbacks):
-        findings["kept_untrained"] = True
-    return {"training": findings}

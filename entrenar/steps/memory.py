@@ -16,6 +16,7 @@ import torch
 from ..console import format_bytes
 from ..distillation.engine import precision_for
 from ..errors import ConfigError, spell
+from ..losses.fused import chunk_rows
 from ..models.adapters import Full, LoRA, Method, PrefixTuning, QLoRA
 from ..models.loading import resolve_device
 from ..models.memory import ModelShape, available_memory, inference_memory, training_memory
@@ -57,6 +58,8 @@ def memory_parts(
     is_mixed = options.mixed_precision == "auto" and works_in_bf16(student, device)
     if is_mixed and (options.finetune == "full" or not options.gradient_checkpointing):
         activations += 2 * student.parameters  # the copies in bf16, which wait for the backward pass
+    if device.type == "cuda" and student.vocabulary:  # the loss takes taller chunks there
+        activations += 10 * student.vocabulary * min(tokens, chunk_rows(device, student.vocabulary))
     return {name: size // shares for name, size in held.items()} | {"activations": activations}
 
 

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/steps/teacher.ipynb #61bcf563
 import hashlib
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
@@ -17,12 +18,16 @@ from transformers import PreTrainedModel
 from ..artifact import Artifact
 from ..data.examples import Dataset, Example
 from ..distillation.cache import CachedTeacher
+from ..distillation.loop import TrainingLoop
 from ..distillation.on_policy import OnPolicy, write_dataset
+from ..distillation.teachers import Ensemble, RememberingTeacher, Teacher, members
 from ..errors import spell
 from ..files import read_json, write_json
 from ..models.modes import forked_rng
 from ..models.quantized import freeze_quantized
 from ..options.training import TrainerOptions
+from .aligned import teacher_fidelity, teacher_for
+from .base import model_shape
 from .context import Context
 from .precision import Fidelity
 
@@ -95,3 +100,35 @@ def written_by_teacher(options: TrainerOptions, context: Context, train: Dataset
         write_json(path, {"examples": [[example.input_ids, example.labels] for example in written]})
     context.wait()
     return Dataset("Text written by the teacher", [Example(*pair) for pair in read_json(path)["examples"]])
+
+# %% ../../nbs/api/steps/teacher.ipynb #ed4c6e25
+def run_teacher(
+    options: TrainerOptions, weights: Sequence[float], context: Context, fidelity: Fidelity, repeated_tokens: int
+) -> Teacher:
+    "The server, the cache or the originals. `repeated_tokens` are those of the data, if it is read more than once."
+    if context.served and context.served.teacher:
+        return context.served.teacher  # type: ignore[return-value]
+    if options.cache:
+        return open_cache(options, context, fidelity)
+    needs_more = options.hidden_weight or options.attention_weight or options.on_policy or options.fsdp
+    remembers = context.original.task.continues_text and options.alpha and not (needs_more or context.translator)
+    fidelity, teachers = teacher_fidelity(fidelity, context), []
+    for original in context.originals:
+        model = checked_teacher(original, options.teacher_precision, context.device, fidelity, not options.fsdp)
+        shape = model_shape(original)
+        room = max(8192, repeated_tokens if 3 * repeated_tokens * shape.width <= shape.parameters else 0)
+        teachers.append(RememberingTeacher(model, room) if remembers else teacher_for(model, context))
+    return Ensemble(teachers, weights)
+
+
+class RemindTeachers:
+    "A callback that shows each remembering teacher the steps before a resume, so that it remembers the same bits."
+
+    def on_resume(self, trainer: TrainingLoop) -> None:
+        for _, teacher in members(trainer.teacher):
+            for step in range(trainer.state.global_step):
+                if not (isinstance(teacher, RememberingTeacher) and teacher.reader.head and teacher.room > 0):
+                    break
+                for item in trainer.train.items(step):
+                    with trainer.worker.autocast():
+                        teacher.teach(item.to(trainer.worker.device))

@@ -42,6 +42,7 @@ from .base import model_shape
 from .context import Context
 from .memory import method_of
 from .precision import Fidelity, shortened
+from .prune import UNUSED_SCHEDULE
 from .teacher import compare_base, compare_teacher
 
 # %% ../../nbs/api/steps/trial.ipynb #1ab639e4
@@ -54,6 +55,10 @@ def check_options(step: TrainerOptions, artifact: Artifact, context: Context) ->
         require("bitsandbytes", "bitsandbytes")
     if step.tracker:
         require(step.tracker, step.tracker)
+    if artifact.schedule:
+        step.needs_full_training("Pruning on a schedule")
+        if artifact.parent and artifact.parent.schedule:
+            raise ConfigError(UNUSED_SCHEDULE)
     if artifact.quantization:
         step.needs_full_training("Training a quantized model")
         if step.fsdp and checkpoint_names(artifact.read()):
