@@ -17,8 +17,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "recipes.compress": ["compress"],
     "recipes.distill": ["distill"],
-    "recipes.prune": ["prune"],
-    "recipes.quantize": ["quantize"],
+    "recipes.one_shot": ["prune", "quantize"],
     "recipes.merge": ["merge"],
     "recipes.export": ["export"],
     "recipes.evaluate": ["evaluate"],
@@ -97,5 +96,4 @@ if TYPE_CHECKING:
     from entrenar.recipes.evaluate import evaluate
     from entrenar.recipes.export import export
     from entrenar.recipes.merge import merge
-    from entrenar.recipes.prune import prune
-    from entrenar.recipes.quantize import quantize
+    from entrenar.recipes.one_shot import prune, quantize

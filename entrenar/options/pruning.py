@@ -28,10 +28,10 @@ def parse_pattern(text: str) -> tuple[str, int, int]:
     text = text.strip().lower()
     if text in ("unstructured", "block"):
         return (text, 1, 1) if text == "unstructured" else (text, 4, 4)
-    if (found := re.fullmatch(r"(\d{1,3}):(\d{1,3})", text)) and 0 < int(found[1]) <= int(found[2]):
-        return "n:m", int(found[1]), int(found[2])
-    if found := re.fullmatch(r"(?:block:)?([1-9]\d{0,3})x([1-9]\d{0,3})", text):
-        return "block", int(found[1]), int(found[2])
+    if (match := re.fullmatch(r"(\d{1,3}):(\d{1,3})", text)) and 0 < int(match[1]) <= int(match[2]):
+        return "n:m", int(match[1]), int(match[2])
+    if match := re.fullmatch(r"(?:block:)?([1-9]\d{0,3})x([1-9]\d{0,3})", text):
+        return "block", int(match[1]), int(match[2])
     raise OptionError(
         "pattern",
         f"cannot be {text!r}. Give unstructured, N:M with 0 < N <= M (2:4 keeps 2 of every 4), "

@@ -61,13 +61,8 @@ _STEP, _KEY = "step-" + "[0-9]" * 8, "[0-9a-f]" * 16
 WORK_FILES = ("progress.json", "training.json", _STEP, f"damaged-{_STEP}", f"*-{_KEY}")
 _VERSION_1 = ("generated.json", "pruning", "taking blocks", "quantizing")
 _WRITTEN = ("written.jsonl", "written-eval.jsonl")
-_STATE = [
-    "report.json",
-    "report.html",
-    "metrics.jsonl",
-    *(f"checkpoints/{n}" for n in WORK_FILES + _VERSION_1),
-    CONFIG_FILE,
-]
+_STATE = ["report.json", "report.html", "metrics.jsonl"]
+_STATE += [*(f"checkpoints/{name}" for name in WORK_FILES + _VERSION_1), CONFIG_FILE]
 
 
 def _matching(out: Path, patterns: Iterable[str]) -> list[Path]:

@@ -56,9 +56,8 @@ def save_result(result: Result, context: Context) -> Result:
     artifact, place = result.artifact, context.workspace
     if artifact.location != str(place / "model"):
         with failing_as(f"The model that {place.name.rpartition('-')[0]} made does not run"):
-            artifact = replace(
-                artifact, answers=probe_logits(artifact.read(), artifact.task, probe_tokens(artifact, context))
-            )
+            answers = probe_logits(artifact.read(), artifact.task, probe_tokens(artifact, context))
+        artifact = replace(artifact, answers=answers)
         with atomic(place / "model") as new:
             (model := artifact.read()).save_pretrained(new)
             model.config.dtype = model.dtype  # saving leaves its name there
@@ -66,17 +65,14 @@ def save_result(result: Result, context: Context) -> Result:
             if (place / "adapter").exists():
                 (place / "adapter").rename(new / "adapter")
     grids = artifact.quantization.state_dict() if artifact.quantization else {}
-    tensors = {
-        f"{kind}/{name}": t for kind, own in (("masks", artifact.masks), ("grids", grids)) for name, t in own.items()
-    }
+    tensors = {f"masks/{name}": mask for name, mask in artifact.masks.items()}
+    tensors |= {f"grids/{name}": tensor for name, tensor in grids.items()}
     tensors |= {} if artifact.answers is None else {"answers": artifact.answers}
     with atomic(place / "tensors.safetensors") as new:
         save_file(tensors, new, {"format_version": "1"})
-    content = {"findings": result.findings, "seconds": result.seconds, "notes": result.notes}
-    content |= {
-        "kept_blocks": artifact.kept_blocks,
-        "quantization": artifact.quantization and artifact.quantization.details,
-    }
+    content: dict[str, Any] = {"findings": result.findings, "seconds": result.seconds, "notes": result.notes}
+    content["kept_blocks"] = artifact.kept_blocks
+    content["quantization"] = artifact.quantization and artifact.quantization.details
     content |= {"learnt_from": context.splits and context.splits.train.fingerprint, "widths": context.width_multiple}
     write_json(place / "result.json", content | {"files": file_sizes(place / "model")})
     remove(place / "blocks")
@@ -102,19 +98,13 @@ def load_result(step: Step, parent: Artifact, context: Context) -> Result | None
     artifact = replace(
         context.fitted(parent).planned(config=config, **known), made_by=step, findings=content["findings"]
     )
-    notes = content["notes"]
-    if (
-        step.traits.learns
-        and context.splits
-        and context.data.valid
-        and content["learnt_from"] != context.data.train.fingerprint
-    ):
-        notes = [
-            *notes,
-            f"The {step.name} was reused from a run that did not validate, so it may have seen the validation text.",
-        ]
+    notes, splits = content["notes"], context.splits
+    if step.traits.learns and splits and splits.valid and content["learnt_from"] != splits.train.fingerprint:
+        notes.append(
+            f"The {step.name} was reused from a run that did not validate, so it may have seen the validation text."
+        )
     if step.traits.is_kept and content["widths"] < context.width_multiple:
-        notes = [*notes, "The pruning was reused, so its widths were not chosen to suit this quantization or format."]
+        notes.append("The pruning was reused, so its widths were not chosen to suit this quantization or format.")
     return Result(artifact.stored(place / "model"), content["findings"], content["seconds"], notes, reused=True)
 
 # %% ../../nbs/api/pipeline/results.ipynb #660b1b8a

@@ -80,7 +80,7 @@ class Run:
         return summary_html(self.report) + figures_html(self.report, dpi=80)
 
 # %% ../../nbs/api/pipeline/run.ipynb #5e4d1176
-def become(model: Any, run: Run) -> Run:
+def put_in_place(model: Any, run: Run) -> Run:
     "Turn a loaded `model` into the result of `run`, on its own device. Not a name or a folder, and not into ONNX."
     model, _ = unwrapped(getattr(model, "transformers_model", model))
     if isinstance(model, torch.nn.Module) and base_of(run.model) is run.model and type(run.model) is not OnnxModel:

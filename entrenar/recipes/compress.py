@@ -6,7 +6,7 @@
 __all__ = ['compress']
 
 # %% ../../nbs/api/recipes/compress.ipynb #569be132
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,8 @@ from ..options.schema import one_of, takes
 from ..options.verbs import CompressOptions
 from ..pipeline.plan import find_task, plan, with_task_defaults
 from ..pipeline.resume import stored_options
-from ..pipeline.run import Run, become
-from ..pipeline.runner import Pipeline
+from ..pipeline.run import Run, put_in_place
+from ..pipeline.runner import Metric, Pipeline
 from ..tasks.base import Task
 
 # %% ../../nbs/api/recipes/compress.ipynb #7ebe841e
@@ -31,8 +31,7 @@ def compress(
     eval_data: Any = None,  # by default, a part of `data` that is held out
     tokenizer: Any = None,  # for a model that was built in memory
     inplace: bool = False,  # turn a loaded model into the result
-    metric: Callable[[Any, Any], float]
-    | None = None,  # your own measure of a model and its tokenizer; higher is better
+    metric: Metric | None = None,  # your own measure of a model and its tokenizer; higher is better
     callbacks: Sequence[object] = (),  # for the trainer
     **options: Any,
 ) -> Run:
@@ -49,7 +48,7 @@ def compress(
     given = {"eval_data": eval_data, "tokenizer": tokenizer, "metric": metric, "callbacks": callbacks}
     if settings.has_goal or settings.time:
         run = _if_met(reach_goal(settings, model, data, out, **given))
-        return become(model, run) if inplace else run
+        return put_in_place(model, run) if inplace else run
     steps = plan(_as_stored(settings, out), task=task)
     return Pipeline(steps, "compress", settings).run(model, data, out, inplace=inplace, **given)
 
@@ -72,12 +71,8 @@ def compress_options(given: CompressOptions, task: Task | None, data: Any) -> Co
     lacks_data = data is None and task is not None and not task.generates
     if options.has_goal:
         options.keep = options.keep if "keep" in options.given else None
-        if (
-            task
-            and task.reader.layout.whole_texts
-            and not task.generates
-            and "batch_size" not in {*options.given, *task.defaults}
-        ):
+        has_short_rows = task and task.reader.layout.whole_texts and not task.generates
+        if task and has_short_rows and "batch_size" not in {*options.given, *task.defaults}:
             options.batch_size = 32
     elif not options.given & {"keep", "shrink"} and (options.bits or options.type or lacks_data):
         options.keep, options.bits = 1, options.bits or (None if options.type else 8)

@@ -6,7 +6,7 @@
 __all__ = ['distill']
 
 # %% ../../nbs/api/recipes/distill.ipynb #9f5f158d
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..options.training import is_url
 from ..options.verbs import DistillOptions
 from ..pipeline.plan import options_for, plan
 from ..pipeline.run import Run
-from ..pipeline.runner import Pipeline
+from ..pipeline.runner import Metric, Pipeline
 from ..steps import Artifact
 
 # %% ../../nbs/api/recipes/distill.ipynb #e70c52d7
@@ -30,8 +30,7 @@ def distill(
     eval_data: Any = None,  # by default, a part of `data` that is held out
     tokenizer: Any = None,  # for models that were built in memory
     inplace: bool = False,  # turn a loaded student into the result
-    metric: Callable[[Any, Any], float]
-    | None = None,  # your own measure of a model and its tokenizer; higher is better
+    metric: Metric | None = None,  # your own measure of a model and its tokenizer; higher is better
     callbacks: Sequence[object] = (),  # for the trainer
     **options: Any,
 ) -> Run:
@@ -44,19 +43,12 @@ def distill(
         raise ConfigError(f"A student cannot be made from a server's blocks. Name one with {spell('student')}.")
     if settings.served_model and not is_served:
         raise ConfigError("served_model is for a teacher that is a URL, such as http://HOST:PORT/v1. Leave it out.")
-    teachers: Any = given if is_served else [Artifact.of(one, tokenizer, settings.trust_remote_code) for one in given]
+    teachers: Any = given if is_served else [Artifact.of(each, tokenizer, settings.trust_remote_code) for each in given]
     if settings.hidden_weight is None:  # on by default where it was measured to help
         from_teacher = student is None and teachers[0].task.continues_text and settings.finetune == "full"
         settings.hidden_weight = float(from_teacher and settings.alpha > 0 and not settings.cache)
     pipeline = Pipeline(plan(settings, has_student=student is not None), "distill", settings)
+    functions: dict[str, Any] = {"metric": metric, "callbacks": callbacks}
     return pipeline.run(
-        teachers,
-        data,
-        out,
-        student=student,
-        eval_data=eval_data,
-        tokenizer=tokenizer,
-        inplace=inplace,
-        metric=metric,
-        callbacks=callbacks,
+        teachers, data, out, student=student, eval_data=eval_data, tokenizer=tokenizer, inplace=inplace, **functions
     )

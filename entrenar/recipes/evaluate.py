@@ -7,7 +7,7 @@ __all__ = ['evaluate']
 
 # %% ../../nbs/api/recipes/evaluate.ipynb #d2cb2e6d
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,8 @@ from ..formats.base import FORMATS
 from ..options.schema import takes
 from ..options.verbs import EvaluateOptions
 from ..pipeline.run import Run
-from ..pipeline.runner import Pipeline
-from .compare import Comparison
+from ..pipeline.runner import Metric, Pipeline
+from .compare import RunTable
 from ..steps import Evaluate
 
 # %% ../../nbs/api/recipes/evaluate.ipynb #4b661bd5
@@ -40,10 +40,9 @@ def evaluate(
     against: Any = None,  # the original to compare with
     eval_data: Any = None,  # the same as `data`, so that one config serves every verb
     tokenizer: Any = None,  # for models that were built in memory
-    metric: Callable[[Any, Any], float]
-    | None = None,  # your own measure of a model and its tokenizer; higher is better
+    metric: Metric | None = None,  # your own measure of a model and its tokenizer; higher is better
     **options: Any,
-) -> Run | Comparison:
+) -> Run | RunTable:
     "Size, latency, and perplexity or accuracy; with `against`, also KL and top-1 agreement. Several are put side by side."
     settings, given = EvaluateOptions.from_mapping(options), list(model) if isinstance(model, list | tuple) else [model]
     if not given or any(each is None for each in given):
@@ -65,4 +64,4 @@ def evaluate(
     names = [str(run.report["source"]) for run in runs]
     names = [name + f" ({number})" * (names.count(name) > 1) for number, name in enumerate(names, 1)]
     reports = {name: run.report for name, run in zip(names, runs, strict=True)}
-    return Comparison({"verb": "evaluate", "runs": reports, "notes": []})
+    return RunTable({"verb": "evaluate", "runs": reports, "notes": []})
