@@ -8,6 +8,7 @@ __all__ = ['interleave', 'GGUFLayout', 'family', 'gguf_layout']
 # %% ../../nbs/api/formats/gguf_layout.ipynb #6d811c5d
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,6 +26,13 @@ def interleave(rows: Tensor, head_dim: int) -> Tensor:
     return rows.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
 
 # %% ../../nbs/api/formats/gguf_layout.ipynb #0c5c2bd8
+@cache
+def _name_map(architecture: str, blocks: int) -> Any:
+    gguf = require("gguf", "gguf")
+    code = next(code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    return gguf.get_tensor_name_map(code, blocks)
+
+
 @dataclass
 class GGUFLayout:
     "How one model maps onto a llama.cpp architecture."
@@ -38,9 +46,7 @@ class GGUFLayout:
     norm_offset: float = 0  # what the model adds to a norm's weight, which the file holds added
 
     def __post_init__(self) -> None:
-        gguf = require("gguf", "gguf")
-        code = next(code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == self.architecture)
-        self._names = gguf.get_tensor_name_map(code, self.settings["block_count"])
+        self._names = _name_map(self.architecture, self.settings["block_count"])
 
     def name(self, parameter: str) -> str:
         "The name in the file of one of the model's parameters."

@@ -8,18 +8,17 @@ __all__ = []
 # %% ../../nbs/api/goals/candidates.ipynb #c97440ab
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, Self
 
 import numpy as np
-import torch
 
 from ..artifact import Artifact
 from ..console import format_bytes
 from ..errors import GoalError, ModelError, command, spell
 from ..formats.base import FORMATS, Format
-from .shapes import Shapes, Speeds, unquantized_type
+from .shapes import Shapes, Sizes, Speeds, Storage, unquantized_type
 from ..options.common import bytes_of
 from ..options.pruning import BudgetOptions
 from ..options.verbs import CompressOptions
@@ -28,9 +27,6 @@ from ..steps.base import lacks_data, require_data
 from ..steps.context import Context
 
 # %% ../../nbs/api/goals/candidates.ipynb #a42e79b6
-Storage = str | float  # a type; or for a mix of types, the mean bits of a weight
-
-
 @dataclass(frozen=True)
 class Candidate:
     "One model that could be made."
@@ -90,6 +86,17 @@ def storages_for(artifact: Artifact, options: CompressOptions) -> list[Storage]:
     return [*types]
 
 # %% ../../nbs/api/goals/candidates.ipynb #b2a2be48
+def _width_multiple(artifact: Artifact, target: Format, smallest: Storage, given: int) -> int:
+    "MLP widths are rounded to a multiple of this. A wide MLP can spare the coarse steps that the format's grids prefer."
+    width = getattr(artifact.config, "intermediate_size", None) or 4 * getattr(artifact.config, "hidden_size", 0)
+    block, is_rounded = (
+        min(target.block_sizes, default=1),
+        not isinstance(smallest, str) or smallest in target.quantized_types,
+    )
+    is_wide = isinstance(width, int) and width >= max(4 * block, 1024)
+    return max(given, block) if is_wide and is_rounded and given == BudgetOptions.width_multiple else given
+
+# %% ../../nbs/api/goals/candidates.ipynb #0d556631
 class Predictor:
     "Predicts candidates for `artifact`, under the goals in `options`."
 
@@ -97,76 +104,49 @@ class Predictor:
         self.options, self.target = options, FORMATS[options.format].configured(options)
         self.size, self.storages = options.size and bytes_of(options.size), storages_for(artifact, options)
         self.target.check(artifact, self.storages[0] if isinstance(self.storages[0], str) else self.target.types[0])
-        self.shapes = Shapes(artifact, BudgetOptions.of(options, keep=1, width_multiple=self._width_multiple(artifact)))
+        multiple = _width_multiple(artifact, self.target, self.storages[0], options.width_multiple)
+        budget = BudgetOptions.of(options, keep=1, width_multiple=multiple)
+        self.shapes = Shapes(artifact, budget, keeps_dtype=not options.has_goal)
         examples = context.data.train.examples(context.window).shuffle().take(512)
         original = (context.untrimmed or context).original
         self.speeds = Speeds(self.shapes, FORMATS[options.format], original, examples, context.device)
-        self._sizes, self._bits = cache(self._sizes_of), cache(self._bits_of)
+        self.sizes, self.bits = Sizes(self.shapes, self.target), cache(self._bits)
 
-    def _width_multiple(self, artifact: Artifact) -> int:
-        "MLP widths are rounded to a multiple of this. A wide MLP can spare the coarse steps that the format's grids prefer."
-        width = getattr(artifact.config, "intermediate_size", None) or 4 * getattr(artifact.config, "hidden_size", 0)
-        block, multiple = min(self.target.block_sizes, default=1), self.options.width_multiple
-        is_plain = isinstance(self.storages[0], str) and self.storages[0] not in self.target.quantized_types
-        is_wide = isinstance(width, int) and width >= max(4 * block, 1024)
-        return (
-            max(multiple, block) if is_wide and not is_plain and multiple == BudgetOptions.width_multiple else multiple
-        )
-
-    def cut(self, plan: Plan) -> Artifact:
-        "An artifact with the config of `plan`."
-        artifact = self.shapes.artifact
-        if not self.options.has_goal and artifact.dtype == "auto":  # only a goal may change the floating-point type
-            artifact = replace(artifact, dtype=str(artifact.config.dtype or torch.float32), parent=None)
-        return artifact.planned(config=self.shapes.empty(plan).config)
-
-    def _sizes_of(self, plan: Plan, dropped: tuple[int, ...], type: str | None) -> tuple[int, ...]:
-        "The bytes in `type`; or for a mix, those outside its tensors, the least and the most. `dropped` keys the cache."
-        cut = self.cut(plan)
-        return (
-            (self.target.size(cut, type),)
-            if type
-            else (self.target.fixed_size(cut), *(self.target.size_range(cut) or ()))
-        )
-
-    def _bits_of(self, type: str) -> float:
-        "The fewest bits that `type` gives a matrix."
+    def _bits(self, storage: Storage) -> float:
+        "Of a weight. For a type, the fewest that it gives a matrix."
+        if not isinstance(storage, str):
+            return storage
         model = self.shapes.empty(self.shapes.whole)
-        slots = self.target.slots(model, type).values() if type in self.target.quantized_types else []
-        mean = 8 * self.bytes(self.shapes.whole, type) / model.num_parameters()
+        slots = self.target.slots(model, storage).values() if storage in self.target.quantized_types else []
+        mean = 8 * self.sizes.bytes(self.shapes.whole, storage) / model.num_parameters()
         return min((slot.usual.bits for slot in slots), default=mean)
-
-    def bits(self, storage: Storage) -> float:
-        "Of a weight."
-        return self._bits(storage) if isinstance(storage, str) else storage
-
-    def bytes(self, plan: Plan, storage: Storage) -> int:
-        "As far as shapes tell. A mix has its mean of bits, or the nearest to that which its shapes allow."
-        if isinstance(storage, str):
-            return self._sizes(plan, self.shapes.dropped(plan), storage)[0]
-        fixed, least, most = self._sizes(plan, self.shapes.dropped(plan), None)
-        return min(max(fixed + round(storage / 8 * self.shapes.empty(plan).num_parameters()), least), most)
-
-    def _mean_bits(self, plan: Plan, size: int) -> float:
-        fixed, *_ = self._sizes(plan, self.shapes.dropped(plan), None)
-        return 8 * (size - fixed) / self.shapes.empty(plan).num_parameters()
 
     def _uncounted(self, depth: int, type: str) -> int:
         plans = [plan for plan, made in self.speeds.stand_ins if plan and made == type and not plan.width]
         plans = plans[:2] if len(plans) > 1 else list(map(Plan, self.shapes.depths[-2:]))
-        rest = [self.target.stored_size(self.speeds.stand_in(plan, type)) - self.bytes(plan, type) for plan in plans]
+        rest = [
+            self.target.stored_size(self.speeds.stand_in(plan, type)) - self.sizes.bytes(plan, type) for plan in plans
+        ]
         line = np.polyfit([plan.depth for plan in plans], rest, len(plans) - 1)
         return round(float(np.polyval(line, depth))) + 512 * depth  # later blocks have longer names
 
+    def bytes(self, plan: Plan, storage: Storage, roughly: bool = False) -> int:
+        "Of its file."
+        is_partial = self.size and isinstance(storage, str) and not self.target.has_exact_size
+        return self.sizes.bytes(plan, storage, roughly) + (
+            self._uncounted(plan.depth, str(storage)) if is_partial else 0
+        )
+
+    def meets(self, plan: Plan, storage: Storage, roughly: bool = False) -> bool:
+        "The size and the speed."
+        is_fast = not self.options.speedup or self.speeds.predict(plan, str(storage)) >= 1.04 * self.options.speedup
+        return is_fast and (not self.size or self.bytes(plan, storage, roughly) <= self.size)
+
     def __call__(self, plan: Plan, storage: Storage) -> Candidate:
         "The candidate, with a guess at its damage."
-        size, keep, wanted, speedup = self.bytes(plan, storage), self.shapes.share(plan), self.options.speedup, None
-        if isinstance(storage, str):
-            speedup = self.speeds.predict(plan, storage) if wanted else None
-            size += self._uncounted(plan.depth, storage) if self.size and not self.target.has_exact_size else 0
-        else:
-            storage = self._mean_bits(plan, size)
-        meets = size <= (self.size or size) and (speedup or 0) >= 1.04 * (wanted or 0)
+        speedup = self.speeds.predict(plan, str(storage)) if self.options.speedup else None
+        size, keep, meets = self.bytes(plan, storage), self.shapes.share(plan), self.meets(plan, storage)
+        storage = storage if isinstance(storage, str) else self.sizes.mean_bits(plan, size)
         damage = 2 * (1 - keep) + 0.05 * 4 ** (4.5 - self.bits(storage))
         words = f"{self.shapes.describe(plan)}, in {self.describe(storage)}"
         return Candidate(plan, storage, words, keep, size, speedup, damage, meets, self.shapes.dropped(plan))
@@ -190,24 +170,31 @@ class Predictor:
         "A mix with all the bits that the size has room for."
         if candidate.type or not (self.size and candidate.meets):
             return candidate
-        return self(candidate.plan, self._mean_bits(candidate.plan, self.size))
+        return self(candidate.plan, self.sizes.mean_bits(candidate.plan, self.size))
 
-# %% ../../nbs/api/goals/candidates.ipynb #fe63720f
+# %% ../../nbs/api/goals/candidates.ipynb #f3bce83f
 LEAST = 0.125  # the smallest share of the blocks' parameters that a goal may keep
+
+
+def _widest(predict: Predictor, storage: Storage) -> list[Plan]:
+    def is_as_foretold(plan: Plan) -> bool:
+        rough, exact = (predict.bytes(plan, storage, roughly) for roughly in (True, False))
+        return abs(rough - exact) < exact / 500 and predict.meets(plan, storage)
+
+    plans = predict.shapes.widest(partial(predict.meets, storage=storage, roughly=True))
+    if not predict.size or (plans and all(map(is_as_foretold, plans))):
+        return plans
+    return predict.shapes.widest(partial(predict.meets, storage=storage))
 
 
 def _pruned_to_meet(predict: Predictor, floor: list[Plan]) -> list[Candidate]:
     shapes, wants_speed, candidates = predict.shapes, predict.options.speedup, list[Candidate]()
-    for storage in predict.storages:
-
-        def meets(plan: Plan, storage: Storage = storage) -> bool:
-            return predict(plan, storage).meets
-
-        if meets(shapes.whole) or not any(map(meets, floor)):
+    for storage in (storage for storage in predict.storages if not predict.meets(shapes.whole, storage)):
+        if not any(predict.meets(plan, storage, roughly) for roughly in (True, False) for plan in floor):
             continue
-        if (plans := shapes.widest(meets)) and wants_speed:
+        if (plans := _widest(predict, storage)) and wants_speed:
             predict.speeds.learn([plans[len(plans) // 2]], str(storage), weight=3)
-            plans = shapes.widest(meets)
+            plans = _widest(predict, storage)
         candidates += [predict(plan, storage) for plan in plans if shapes.share(plan) >= min(map(shapes.share, floor))]
         if len({candidate.plan for candidate in candidates}) >= (2 if wants_speed else 7):
             break
@@ -276,9 +263,8 @@ def _check_size_is_smaller(predict: Predictor) -> None:
     if not predict.size or options.speedup or options.max_loss or options.keep or options.trim_vocabulary:
         return
     in_16_bits = 2 * predict.shapes.empty(predict.shapes.whole).num_parameters()  # a format may have nothing so large
-    if predict.size >= (
-        whole := max(predict.bytes(predict.shapes.whole, unquantized_type(predict.target, artifact)), in_16_bits)
-    ):
+    whole = max(predict.sizes.bytes(predict.shapes.whole, unquantized_type(predict.target, artifact)), in_16_bits)
+    if predict.size >= whole:
         raise GoalError(
             f"size is {options.size}, and the weights of {artifact.name} take only {format_bytes(whole)} as they are. "
             f"Ask for less; or to change its format alone, run {command('export')}."
@@ -287,12 +273,13 @@ def _check_size_is_smaller(predict: Predictor) -> None:
 
 def _check_size_is_possible(predict: Predictor, floor: list[Plan]) -> None:
     options, artifact = predict.options, predict.shapes.artifact
-    if predict.size and (least := min(predict.bytes(plan, predict.storages[0]) for plan in floor)) > predict.size:
+    size_of = partial(predict.sizes.bytes, storage=predict.storages[0])
+    if predict.size and all(size_of(plan) > predict.size for plan in [predict.shapes.whole, *floor]):
         mixing = [name for name, format in FORMATS.members.items() if format.mixes and artifact.task.continues_text]
         other = f" {spell('format', mixing[0])} has smaller types." if mixing and not predict.target.mixes else ""
         raise GoalError(
             f"size is {options.size}, but {_limit_on_pruning(options)} the smallest file of {artifact.name} is "
-            f"{format_bytes(1.001 * least)}.{other} {vocabulary_advice(predict)}".strip()
+            f"{format_bytes(1.001 * min(map(size_of, floor)))}.{other} {vocabulary_advice(predict)}".strip()
         )
 
 

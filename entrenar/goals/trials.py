@@ -83,7 +83,9 @@ def _rounding(predict: Predictor, batches: list[Batch], device: torch.device) ->
 
     def damage(candidate: Candidate) -> float:
         size = None if candidate.type else candidate.bytes
-        return estimate(predict.cut(candidate.plan), predict.shapes.kept(candidate.plan), candidate.type, size)
+        return estimate(
+            predict.shapes.planned(candidate.plan), predict.shapes.kept(candidate.plan), candidate.type, size
+        )
 
     return damage
 
