@@ -23,7 +23,7 @@ setup(
     license="Apache-2.0",
     python_requires=f">={settings['min_python']}",
     packages=find_packages(include=["entrenar", "entrenar.*"]),
-    package_data={"entrenar": ["py.typed", "*/*.json", "*/*.jsonl", "*/*.txt"]},
+    package_data={"entrenar": ["py.typed", "*/*.json", "*/*.jsonl", "*/*.txt", "*/*.jinja"]},
     install_requires=settings["requirements"].split(),
     extras_require=extras,
     entry_points={

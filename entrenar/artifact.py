@@ -55,11 +55,12 @@ def unwrapped(model: Any, tokenizer: Any = None) -> tuple[Any, Any]:
     return model, ImageTokenizer(tokenizer) if isinstance(tokenizer, ImageProcessingMixin) else tokenizer
 
 
-def _as_dtype(name: torch.dtype | str) -> torch.dtype | str:
-    return name if name == "auto" else getattr(torch, str(name).removeprefix("torch."))
+def dtype_named(name: torch.dtype | str | None) -> torch.dtype | None:
+    "The type that `name` means, or None for `auto`. Saving a model turns its config's type into text."
+    return None if name in (None, "auto") else getattr(torch, str(name).removeprefix("torch."))
 
 
-def _saved(model: Any, tokenizer: PreTrainedTokenizerBase, trust: bool) -> Scratch:
+def _saved(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, trust: bool) -> Scratch:
     with writing((scratch := Scratch()).path), quiet_transformers():
         model.should_save_on_this_rank = lambda *_: True  # each process has a temporary folder of its own
         try:
@@ -78,7 +79,7 @@ class Maker(Protocol):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class _Stored:
+class _Known:
     name: str
     location: str | None  # a Hub name, a folder or a file; None until it is saved
     config: PretrainedConfig
@@ -100,46 +101,6 @@ class _Stored:
     _models: dict[Any, PreTrainedModel] = field(default_factory=dict)  # the one in memory, under its type
     _scratch: Scratch | None = None  # where a model that was given as an object lies
 
-    def load(
-        self, dtype: torch.dtype | str = "auto", device: torch.device | str = "cpu", mapped: bool = False
-    ) -> PreTrainedModel:
-        "A fresh copy, in eval mode. With no location, it has shapes and no storage."
-        if self.location is None:
-            return empty_model(self.config, self.trust, shared=False)
-        model = load_model(self.location, dtype, device, self.trust, mapped)
-        if self.kept_tokens and embedding_rows(model.config) != embedding_rows(self.config):
-            keep_tokens(model, self.kept_tokens, self.trust)
-            model.name_or_path = model.config.name_or_path = self.config.name_or_path
-        return model
-
-    def read(self, dtype: torch.dtype | str | None = None) -> PreTrainedModel:
-        "The model, to run but not to change. In its own type it stays in its files. The next reader shares it."
-        stored = _as_dtype(self.config.dtype or "auto")  # saving a model turns its config's into text
-        wanted = stored if (dtype or self.dtype) == "auto" else _as_dtype(dtype or self.dtype)
-        held = [model for asked, model in self._models.items() if wanted in (asked, model.dtype)]
-        if not held and self.location is None and self._models:  # there are no files to read it from
-            held = [self._models.setdefault(wanted, self._models.popitem()[1].to(wanted))]
-        if not held:
-            self.release()
-            held = [self._models.setdefault(wanted, self.load(wanted, mapped=is_paging() and wanted == stored))]
-        return held[0]
-
-    def read_with(self, reader: Callable[[str, PretrainedConfig], PreTrainedModel]) -> PreTrainedModel:
-        "As `read`, for a file that its format's `reader` decodes. That is done once."
-        if self.format not in self._models:
-            self._models[self.format] = reader(str(self.location), self.config)
-        return self._models[self.format]
-
-    def take(self, dtype: torch.dtype | str | None = None, paged: bool = False) -> PreTrainedModel:
-        "The model, on the CPU, to change as you like. For work on a block at a time, let it be `paged`."
-        own_weights(model := self.read(dtype).cpu().requires_grad_(True), in_files=paged)
-        self.release()
-        return model
-
-    def release(self) -> None:
-        "Let go of the model in memory."
-        self._models.clear()
-
     @cached_property
     def task(self) -> Task:
         "What kind of model it is."
@@ -150,6 +111,11 @@ class _Stored:
         "Where its files are. Those of the Hub are fetched."
         place = Path(str(self.location))
         return place.parent if place.is_file() else model_folder(str(self.location), self.trust)
+
+    @cached_property
+    def prefix_length(self) -> int:
+        "The virtual tokens of the trained prefix that lies beside it, if one does."
+        return prefix_length(self.location) if self.location else 0
 
     @cached_property
     def fingerprint(self) -> str:
@@ -182,10 +148,47 @@ class _Stored:
             [self.fingerprint, {name: key for name, key in self.file_keys.items() if not is_for_card(name)}], 32
         )
 
-    @cached_property
-    def prefix_length(self) -> int:
-        "The virtual tokens of the trained prefix that lies beside it, if one does."
-        return prefix_length(self.location) if self.location else 0
+# %% ../nbs/api/artifact.ipynb #a6f32007
+class _Stored(_Known):
+    def load(
+        self, dtype: torch.dtype | str = "auto", device: torch.device | str = "cpu", mapped: bool = False
+    ) -> PreTrainedModel:
+        "A fresh copy, in eval mode. With no location, it has shapes and no storage."
+        if self.location is None:
+            return empty_model(self.config, self.trust, shared=False)
+        model = load_model(self.location, dtype, device, self.trust, mapped)
+        if self.kept_tokens and embedding_rows(model.config) != embedding_rows(self.config):
+            keep_tokens(model, self.kept_tokens, self.trust)
+            model.name_or_path = model.config.name_or_path = self.config.name_or_path
+        return model
+
+    def read(self, dtype: torch.dtype | str | None = None) -> PreTrainedModel:
+        "The model, to run but not to change. In its own type it stays in its files. The next reader shares it."
+        stored: torch.dtype | str = dtype_named(self.config.dtype) or "auto"
+        wanted = dtype_named(dtype or self.dtype) or stored
+        held = [model for asked, model in self._models.items() if wanted in (asked, model.dtype)]
+        if not held and self.location is None and self._models:  # there are no files to read it from
+            held = [self._models.setdefault(wanted, self._models.popitem()[1].to(wanted))]
+        if not held:
+            self.release()
+            held = [self._models.setdefault(wanted, self.load(wanted, mapped=is_paging() and wanted == stored))]
+        return held[0]
+
+    def read_with(self, reader: Callable[[str, PretrainedConfig], PreTrainedModel]) -> PreTrainedModel:
+        "As `read`, for a file that its format's `reader` decodes. That is done once."
+        if self.format not in self._models:
+            self._models[self.format] = reader(str(self.location), self.config)
+        return self._models[self.format]
+
+    def take(self, dtype: torch.dtype | str | None = None, paged: bool = False) -> PreTrainedModel:
+        "The model, on the CPU, to change as you like. For work on a block at a time, let it be `paged`."
+        own_weights(model := self.read(dtype).cpu().requires_grad_(True), in_files=paged)
+        self.release()
+        return model
+
+    def release(self) -> None:
+        "Let go of the model in memory."
+        self._models.clear()
 
     @cached_property
     def can_pack(self) -> bool:

@@ -111,8 +111,10 @@ def works(command, out):
     "True if the command gives a sound result, and False if it is refused in time. Anything else is a failure."
     with (
         patch("entrenar.report.page.figures_html", return_value=""),  # these three take most of a tiny run's time
-        patch("entrenar.evaluation.comparison.measure_latency", side_effect=lambda models, _: [1.0] * len(models)),
-        patch("entrenar.evaluation.comparison.measure_token_latency", side_effect=lambda models: [1.0] * len(models)),
+        patch("entrenar.evaluation.comparison.measure_latency", side_effect=lambda models, *_: [1.0] * len(models)),
+        patch(
+            "entrenar.evaluation.comparison.measure_token_latency", side_effect=lambda models, *_: [1.0] * len(models)
+        ),
         redirect_stdout(io.StringIO()),
         redirect_stderr(said := io.StringIO()),
     ):

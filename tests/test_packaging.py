@@ -44,7 +44,7 @@ def programs(wheel, tmp_path_factory):
 def test_the_wheel_holds_the_package_and_nothing_else(wheel):
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     modules = {path.relative_to(ROOT).as_posix() for path in (ROOT / "entrenar").rglob("*.py")}
-    texts = {"evaluation/prompts.json", "evaluation/prose.jsonl", "generation/openings.json"}
+    texts = {"evaluation/prompts.json", "evaluation/prose.jsonl", "report/page.html.jinja", "generation/openings.json"}
     assert packed == modules | {f"entrenar/{name}" for name in ("py.typed", *texts)}
 
 

@@ -11,7 +11,7 @@ import torch
 
 import entrenar
 from entrenar.cli import main
-from entrenar.errors import ConfigError
+from entrenar.errors import ConfigError, ModelError
 from entrenar.evaluation.prose import passages
 from entrenar.formats.base import FORMATS
 from entrenar.testing import sample_text, save_tiny, tiny_model, tiny_tokenizer, tiny_wordpiece, trained_tokenizer
@@ -155,8 +155,8 @@ def test_no_evaluate_runs_no_evaluator_and_still_checks_the_file(arguments, monk
     report = json.loads(capsys.readouterr().out)
     assert report["after"].keys() == {"parameters", "block_parameters", "bytes"} and report["verdict"]["level"] is None
 
-    for stored in FORMATS["transformers"], FORMATS["gguf"]:
-        monkeypatch.setattr(type(stored), "load", Mock(side_effect=OSError("cut short")))
+    monkeypatch.setattr(type(FORMATS["transformers"]), "load", Mock(side_effect=OSError("cut short")))
+    monkeypatch.setattr(type(FORMATS["gguf"]), "verify_file", Mock(side_effect=ModelError("cut short")))
     assert main([*arguments.split(), "--no-evaluate", "--out", "broken"]) != 0
 
 

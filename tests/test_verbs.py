@@ -31,8 +31,8 @@ each_verb = pytest.mark.parametrize("verb", VERBS)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("entrenar.report.page.figures_html", lambda _: "")  # these take most of a tiny run's time
-    monkeypatch.setattr("entrenar.evaluation.comparison.measure_latency", lambda models, _: [1.0] * len(models))
-    monkeypatch.setattr("entrenar.evaluation.comparison.measure_token_latency", lambda models: [1.0] * len(models))
+    monkeypatch.setattr("entrenar.evaluation.comparison.measure_latency", lambda models, *_: [1.0] * len(models))
+    monkeypatch.setattr("entrenar.evaluation.comparison.measure_token_latency", lambda models, *_: [1.0] * len(models))
     save_tiny("home/model")
     Path("home/text.txt").write_text(sample_text(1000), encoding="utf-8")
 

@@ -7,7 +7,7 @@ __all__ = ['Findings', 'Evaluator', 'Runnable', 'Comparison', 'merged', 'compare
 
 # %% ../../nbs/api/evaluation/comparison.ipynb #d6c051e0
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -18,8 +18,10 @@ from transformers import PreTrainedTokenizerBase
 from ..data.examples import Dataset
 from .cost import measure_latency, measure_token_latency
 from .intervals import raised
+from .outputs import OutputReader
 from .prose import prose_examples
 from .quality import Measured, measure_models, over_answers
+from .sizing import FULL, ReportSize, cut_short
 from ..models.ranks import ALONE, Ranks
 from ..options.verbs import PipelineOptions
 from ..tasks.base import Answers, Prediction, Task, figures_from
@@ -45,6 +47,8 @@ class Comparison:
     window: int  # the most tokens in an example
     options: PipelineOptions
     ranks: Ranks = ALONE  # the processes that share the forward passes
+    size: ReportSize = FULL  # of all but the held-out data, which is a sample already
+    _readers: dict[nn.Module, OutputReader] = field(default_factory=dict)
 
     @property
     def result(self) -> Runnable:
@@ -56,9 +60,11 @@ class Comparison:
         "Whether all the models read the same ids."
         return "before" not in self.models or self.models["before"].model is self.reference
 
-    def few(self, most: int) -> int:
-        "How many of `most` built-in texts to use. A run with `max_windows` takes four for each."
-        return min(most, 4 * (self.options.max_windows or most))
+    def reader_for(self, model: nn.Module, task: Task) -> OutputReader:
+        "Finding a model's head takes a forward pass, so the evaluators share it."
+        if model not in self._readers:
+            self._readers[model] = OutputReader(model, task)
+        return self._readers[model]
 
 
 Findings = dict[str, dict[str, Any]]
@@ -86,7 +92,7 @@ def compare_outputs(
 
     def measure(keys: list[str], reader: str, against: nn.Module | None) -> list[Measured]:
         models, tokenizer = [comparison.models[key].model for key in keys], comparison.models[reader].tokenizer
-        how = options.batch_size, tokenizer, options.seed, comparison.ranks, keep
+        how = options.batch_size, tokenizer, options.seed, comparison.ranks, keep, comparison.reader_for
         return measure_models(models, datasets[reader], against, *how)
 
     measured = dict(zip([*results, "before"], measure(results, "after", comparison.reference), strict=False))
@@ -125,11 +131,15 @@ def on_prose(comparison: Comparison, in_pairs: bool = False) -> Findings:
     original = comparison.models.get("before", result)
     if not task.reads_text or (original is result and not task.predicts_tokens):
         return {}
-    count = comparison.few(12 if task.continues_text else 24)  # a language model has some 80 predictions in each
+    count = min(
+        comparison.size.passages, 12 if task.continues_text else 24
+    )  # a language model has some 80 predictions in each
     read = partial(prose_examples, window=comparison.window, count=count, in_pairs=in_pairs)
     datasets = dict.fromkeys(("before", "after"), read(original.task, original.tokenizer, original=original.model))
     if not comparison.is_aligned:
         datasets["after"] = _with_targets(read(task, result.tokenizer), result, datasets["before"], original)
+    elif task.continues_text:
+        datasets["after"] = cut_short(datasets["after"], comparison.size.record_tokens / 2)
     findings, rows = compare_outputs(comparison, datasets)
     wanted = (*task.distances, "perplexity")
     findings = {
@@ -155,9 +165,10 @@ def latency(comparison: Comparison) -> Findings:
         return {}
     models, tokens = [runnable.model for runnable in comparison.models.values()], min(128, max(examples.lengths))
     image = None if task.reads_text else {"pixel_values": examples[0].pixel_values[None]}
-    times = {"latency_ms": measure_latency(models, image or tokens)}
+    effort = comparison.size.seconds, comparison.size.rounds
+    times = {"latency_ms": measure_latency(models, image or tokens, *effort)}
     if task.continues_text:
-        times["token_latency_ms"] = measure_token_latency(models)
+        times["token_latency_ms"] = measure_token_latency(models, *effort)
     findings: Findings = {
         key: {name: times[name][place] for name in times} for place, key in enumerate(comparison.models)
     }

@@ -11,14 +11,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.generation import BaseStreamer
 
-from .intervals import bootstrap, derived, interval
+from .intervals import derived, interval, medians_of
 from .outputs import device_of, probe_inputs
 from ..generation.sampling import generate
 from ..models.loading import base_of
@@ -30,48 +30,45 @@ def weight_bytes(folder: str | Path) -> int:
     return sum(file.stat().st_size for name in names for file in Path(folder).glob(name))
 
 # %% ../../nbs/api/evaluation/cost.ipynb #899fb97e
-def stopwatch(work: Callable[..., object], *args: Any, **keywords: Any) -> float:
+def stopwatch(work: Callable[..., object], *args: object, **keywords: object) -> float:
     "The seconds that a call takes."
     start = time.perf_counter()
     work(*args, **keywords)
     return time.perf_counter() - start
 
 
-def is_steady(figure: float) -> bool:
-    "Whether a time, a speed or a ratio of them is known to within a quarter. Any other is not worth printing."
-    return all(abs(end - figure) <= figure / 4 for end in interval(figure) or ())
+def is_steady(figure: float, within: float = 0.25) -> bool:
+    "Whether a time, a speed or a ratio is known to `within` that share of itself. A wider one is not worth printing."
+    return all(abs(end - figure) <= within * figure for end in interval(figure) or ())
 
 
-def _medians(table: Sequence[np.ndarray]) -> list[float]:
-    logs = np.log(np.maximum(table, 1e-9))  # so that no draw is negative
-    names = list(map(str, range(logs.shape[1])))
-    medians = bootstrap(lambda chosen: dict(zip(names, np.median(logs[chosen], 0), strict=True)), len(logs))
-    return [derived(np.exp, median) for median in medians.values()]
+def are_steady(figures: Sequence[float], within: float = 0.25) -> bool:
+    "Whether each of several models' timings is steady, and its ratio to the first too."
+    ratios = [derived(np.divide, figure, figures[0]) for figure in figures]
+    return all(is_steady(figure, within) for figure in (*figures, *ratios))
 
 
 def take_turns(
     jobs: Sequence[Sequence[Callable[[], float]]],  # for each model, as many pieces of work; each returns its seconds
-    rounds: tuple[int, int],  # the fewest and the most
+    rounds: tuple[int, int],  # the fewest, at least two, and the most
     seconds: float,  # after the fewest, start no new round once this much has been timed
 ) -> list[float]:
-    "The median seconds of each model for all its pieces. If they are not steady, it tries up to three times as long."
-    table: list[np.ndarray] = []
-    for effort in (1, 2, 3):
-        fewest, most = rounds[0] * effort, rounds[1] * effort**2
-        while len(table) < fewest or (len(table) < most and np.sum(table) < seconds * effort):
-            table.append(row := np.zeros(len(jobs)))
-            for pieces in zip(*jobs, strict=True):
-                for index in range(len(jobs))[:: 1 if len(table) % 2 else -1]:
-                    row[index] += pieces[index]()
-        medians = _medians(table)
-        if are_steady(medians) or np.sum(table) > 3 * seconds:
-            break
-    return medians
-
-
-def are_steady(figures: Sequence[float]) -> bool:
-    "Whether each of several models' timings is steady, and its ratio to the first too."
-    return all(is_steady(figure) and is_steady(derived(np.divide, figure, figures[0])) for figure in figures)
+    "The median seconds of each model for all its pieces. Unsteady timings get three times the rounds and the seconds."
+    (fewest, most), table = rounds, list[np.ndarray]()
+    while True:
+        table.append(row := np.zeros(len(jobs)))
+        for pieces in zip(*jobs, strict=True):
+            for index in range(len(jobs))[:: 1 if len(table) % 2 else -1]:
+                row[index] += pieces[index]()
+        if len(table) < fewest:
+            continue
+        logs = np.log(np.maximum(table, 1e-9))  # so that no draw is negative
+        medians, spent = (
+            [derived(np.exp, median) for median in medians_of(logs)],
+            max(len(table) / most, np.sum(table) / seconds),
+        )
+        if spent >= 3 or are_steady(medians, 0.25 if spent >= 1 else 0.03):
+            return medians
 
 
 def milliseconds(seconds: float) -> float:
@@ -82,11 +79,12 @@ def milliseconds(seconds: float) -> float:
 def measure_latency(
     models: Sequence[nn.Module],
     tokens: int | Mapping[str, Tensor] = 128,  # how many, or the inputs themselves
-    seconds: float = 3.0,  # stop after about this long, once each model has had 5 turns
+    seconds: float = 3.0,  # as for `take_turns`
+    rounds: tuple[int, int] = (5, 25),
 ) -> list[float]:
     "Milliseconds for each model's forward pass."
 
-    def forward(model: nn.Module, inputs: Mapping[str, Any]) -> None:
+    def forward(model: nn.Module, inputs: Mapping[str, object]) -> None:
         model(**inputs)
         if device_of(model).type != "cpu":
             torch.accelerator.synchronize(device_of(model))
@@ -99,7 +97,7 @@ def measure_latency(
             inputs["logits_to_keep"] = 1
         forward(model, inputs)  # a warm-up
         jobs.append([partial(stopwatch, forward, model, inputs)])
-    return list(map(milliseconds, take_turns(jobs, (5, 25), seconds)))
+    return list(map(milliseconds, take_turns(jobs, rounds, seconds)))
 
 # %% ../../nbs/api/evaluation/cost.ipynb #27ef8ad2
 class _Clock(BaseStreamer):
@@ -113,18 +111,16 @@ class _Clock(BaseStreamer):
         pass
 
 
-def measure_token_latency(models: Sequence[Any], seconds: float = 2.0) -> list[float]:
+def measure_token_latency(
+    models: Sequence[PreTrainedModel], seconds: float = 2.0, rounds: tuple[int, int] = (5, 9)
+) -> list[float]:
     "Milliseconds for each new token of each causal model."
 
-    def once(model: Any) -> float:
-        generate(
-            model,
-            probe_inputs(model, range(5, 13))["input_ids"].tolist(),
-            4,
-            streamer=(clock := _Clock()),
-            eos_token_id=None,
-        )
+    def once(model: PreTrainedModel) -> float:
+        prompt, clock = probe_inputs(model, range(5, 13))["input_ids"].tolist(), _Clock()
+        generate(model, prompt, 4, streamer=clock, eos_token_id=None)
         _, first, *later = clock.times  # the prompt is handed over too
-        return (later[-1] - first) / len(later)
+        return later[-1] - first
 
-    return list(map(milliseconds, take_turns([[partial(once, model)] for model in models], (5, 9), seconds)))
+    totals = take_turns([[partial(once, model)] for model in models], rounds, seconds)
+    return [derived(lambda total: 1000 * total / 3, total) for total in totals]

@@ -9,9 +9,11 @@ __all__ = []
 import math
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import stats
 
 # %% ../../nbs/api/evaluation/intervals.ipynb #3c662c37
@@ -19,10 +21,11 @@ class Resampled(float):
     "A figure, with its values on resampled records."
 
     draws: np.ndarray
+    rows: int  # of which it is the mean, if it is one
 
-    def __new__(cls, value: float, draws: Any = ()) -> "Resampled":
+    def __new__(cls, value: float, draws: ArrayLike = (), rows: int = 0) -> "Resampled":
         self = super().__new__(cls, value)
-        self.draws = np.asarray(draws, dtype=float)
+        self.draws, self.rows = np.asarray(draws, dtype=float), rows
         return self
 
 
@@ -53,6 +56,7 @@ def interval(figure: float) -> list[float] | None:
 Statistic = Callable[[np.ndarray], Mapping[str, float]]  # from the indices of some records to their figures
 
 
+@cache
 def _stretch(count: int) -> float:
     return stats.t.ppf(0.975, count - 1) / stats.norm.ppf(0.975)
 
@@ -68,6 +72,14 @@ def bootstrap(statistic: Statistic, count: int, seed: int = 0) -> dict[str, floa
         key: Resampled(value, [value + scale * (draw.get(key, math.nan) - value) for draw in draws])
         for key, value in whole.items()
     }
+
+
+def medians_of(table: np.ndarray) -> list[float]:
+    "The median of each column, with draws that resample the rows as `bootstrap` does."
+    count, whole = len(table), np.median(table, 0)
+    draws = np.median(table[np.random.default_rng(0).integers(count, size=(399, count))], 1)
+    draws = whole + _stretch(count) * math.sqrt(count / (count - 1)) * (draws - whole)
+    return list(map(Resampled, whole, draws.T))
 
 
 def mean_of(values: Iterable[float], seed: int = 0) -> float:
@@ -123,6 +135,9 @@ def intervals_of(
     for key, section in figures.items():
         for name, value in section.items():
             if ends := interval(value):
+                if key in models and value.rows and bounds(name, value) == (0, 1) and value in (0, 1):
+                    reach = 1 - 0.025 ** (1 / value.rows)  # rows that are all alike would resample to a point
+                    ends = [value - reach, value + reach]
                 ends = np.clip(ends, *bounds(name, value)).tolist() if key in models else ends
                 intervals.setdefault(key, {})[name] = ends
     return intervals

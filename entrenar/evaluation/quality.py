@@ -7,12 +7,13 @@ __all__ = ['measure_models', 'measure_quality']
 
 # %% ../../nbs/api/evaluation/quality.ipynb #209acf47
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
 from ..console import progress
 from ..data.collator import DistillationCollator
@@ -21,66 +22,105 @@ from ..errors import DataError
 from .intervals import Resampled, bootstrap, half_samples, numbered
 from .outputs import OutputReader, Outputs, device_of, task_of_module
 from ..models.loading import pad_id
+from ..models.memory import available_memory
 from ..models.ranks import ALONE, Ranks
 from ..tasks.base import Answers, Item, Prediction, Task, figures_from, needs_answers, real_vocab_size
 
 # %% ../../nbs/api/evaluation/quality.ipynb #b3be5f55
-class _Means:
-    "The mean of each named value, over the rows that have it."
+def _means(totals: Mapping[str, np.ndarray], seed: int | None) -> dict[str, float]:
+    "The figures that come of each named value's mean. With a `seed`, they hold draws that resample the records."
 
-    def __init__(self, records: int) -> None:
-        self.totals = defaultdict[str, np.ndarray](lambda: np.zeros((records, 2)))  # each record's sum and count
-        self.records = records
+    def of(chosen: np.ndarray | slice) -> dict[str, float]:
+        sums = {name: table[chosen].sum(0).tolist() for name, table in totals.items()}
+        return {name: total / count for name, (total, count) in sums.items() if count}
 
-    def add(self, record: int, values: dict[str, Tensor]) -> None:
-        for name, rows in values.items():
-            self.totals[name][record] += rows.cpu().double().sum().item(), len(rows)
-
-    def add_up(self, ranks: Ranks) -> None:
-        "Over the processes. One whose rows had no labels lacks the values that need them."
-        sums = {name: torch.from_numpy(totals) for name, totals in self.totals.items()}
-        parts = list(ranks.take_turns([sums.copy] * ranks.count))
-        for name in dict.fromkeys(name for part in parts for name in part):
-            self.totals[name] = torch.stack([part[name] for part in parts if name in part]).sum(0).numpy()
-
-    def _of(self, chosen: np.ndarray) -> dict[str, float]:
-        totals = {name: table[chosen].sum(0).tolist() for name, table in self.totals.items()}
-        return {name: total / count for name, (total, count) in totals.items() if count}
-
-    def figures(self, task: Task, seed: int | None) -> dict[str, float]:
-        means: dict[str, Any] = {} if seed is None else bootstrap(self._of, self.records, seed)
-        draws = zip(*(mean.draws.tolist() for mean in means.values() if isinstance(mean, Resampled)), strict=True)
-        each = [figures_from(dict(zip(means, draw, strict=True))) for draw in draws]
-        figures = figures_from(self._of(np.arange(self.records)))
-        return {key: Resampled(figures[key], [draw[key] for draw in each]) for key in figures} if each else figures
+    figures, records = figures_from(of(slice(None))), max(map(len, totals.values()), default=0)
+    if seed is None or records < 2 or not figures:
+        return figures
+    means = bootstrap(of, records, seed)
+    draws = zip(*(cast(Resampled, mean).draws.tolist() for mean in means.values()), strict=True)
+    each = [figures_from(dict(zip(means, draw, strict=True))) for draw in draws]
+    rows = {name: int(table[:, 1].sum()) for name, table in totals.items()}
+    return {key: Resampled(figures[key], [draw[key] for draw in each], rows.get(key, 0)) for key in figures}
 
 
-def _by_record(
-    outputs: Sequence[Outputs], item: Item, owners: Tensor, vocab_size: int | None, device: torch.device
-) -> Iterator[tuple[int, list[Prediction], Tensor]]:
-    "Runs of up to 16 rows within one record, which fit a processor's cache: the record, each model's rows, and their targets."
-    for rows in (slice(row, row + 256) for row in range(0, item.count, 256)):
+class _Tally:
+    "What one model gave for each row, in the order of the batches."
+
+    def __init__(self) -> None:
+        self.scores, self.distances = defaultdict[str, list[Tensor]](list), defaultdict[str, list[Tensor]](list)
+        self.logits: list[Tensor] = []
+
+    def add(self, task: Task, ours: Prediction, targets: Tensor, original: Prediction | None) -> None:
+        for name, values in task.score(ours, targets).items():
+            self.scores[name].append(values)
+        for name, values in task.distance(ours, original).items() if original else ():
+            self.distances[name].append(values)
+
+    def totals(self, owners: Tensor, records: int, ranks: Ranks) -> dict[str, np.ndarray]:
+        "For each name, each record's sum and its number of rows, over all the processes: (records, 2)."
+        sums = {}
+        for name, parts in (self.scores | self.distances).items():
+            values = torch.cat(parts).cpu().double()
+            counts = ~values.isnan() | (name in self.distances)  # a score is NaN where there is no target
+            pairs = torch.stack([values.where(counts, 0), counts], 1)
+            sums[name] = pairs.new_zeros(records, 2).index_add_(0, owners, pairs)
+        shares = list(ranks.take_turns([sums.copy] * ranks.count))
+        names = dict.fromkeys(name for share in shares for name in share)
+        return {name: torch.stack([share[name] for share in shares if name in share]).sum(0).numpy() for name in names}
+
+# %% ../../nbs/api/evaluation/quality.ipynb #66f91328
+def _tokens_at_once(readers: Sequence[OutputReader], task: Task) -> int:
+    "What a batch may hold. 0 for an encoder in another runtime, whose rounding may depend on the batch."
+    if not (task.predicts_tokens or all(hasattr(reader.model, "save_pretrained") for reader in readers)):
+        return 0
+    if (device := device_of(readers[0].model)).type == "cpu":
+        return 1024
+    config = task.config.get_text_config()
+    logits = sum(config.vocab_size for reader in readers if task.predicts_tokens and not reader.head)
+    return min(16_384, available_memory(device) // (4 * 4 * (64 * getattr(config, "hidden_size", 1024) + 2 * logits)))
+
+
+def _batches(lengths: Sequence[int], batch_size: int, tokens: int) -> list[list[int]]:
+    "The examples of each batch: `batch_size` of them, or as many as fill `tokens`, padding included."
+    batches: list[list[int]] = []
+    for index in np.argsort(np.negative(lengths), kind="stable").tolist() if tokens else range(len(lengths)):
+        if not batches or len(batches[-1]) >= max(batch_size, tokens // max(lengths[batches[-1][0]], 1)):
+            batches.append([])
+        batches[-1].append(index)
+    return batches
+
+
+def _pieces(
+    outputs: Sequence[Outputs], item: Item, vocab_size: int | None
+) -> Iterator[tuple[list[Prediction], Tensor]]:
+    "Each model's predictions for a few rows at a time, and their targets."
+    device, targets = (first := outputs[0]).values.device, item.row_targets
+    classes = len(first.head.weight) if first.head else first.values.shape[-1]
+    step = 256 if device.type == "cpu" else max(256, 2**27 // classes)
+    piece = max(800_000 // classes, 1) if device.type == "cpu" else step
+    for rows in (slice(row, row + step) for row in range(0, item.count, step)):
         logits = [output.logits(rows)[:, :vocab_size].to(device) for output in outputs]
-        item.check_targets(min(part.shape[1] for part in logits))
-        shared, runs = min(part.shape[1] for part in logits), owners[rows].unique_consecutive(return_counts=True)[1]
-        sizes = [min(16, run - start) for run in runs.tolist() for start in range(0, run, 16)]
-        columns = (*(part[:, :shared] for part in logits), item.row_targets[rows].to(device), owners[rows])
-        for *parts, targets, owner in zip(*(column.split(sizes) for column in columns), strict=True):
-            yield int(owner[0]), [Prediction(part) for part in parts], targets
+        item.check_targets(shared := min(part.shape[1] for part in logits))
+        columns = (*(part[:, :shared] for part in logits), targets[rows])
+        for *parts, wanted in zip(*(column.split(piece) for column in columns), strict=True):
+            yield [Prediction(part) for part in parts], wanted
 
-
-def _keep(answers: Answers, outputs: Outputs, item: Item) -> None:
-    sizes = item.counted.reshape(len(item.counted), -1).sum(1).tolist()
-    answers.logits += outputs.logits().cpu().split(sizes)
-    answers.targets += item.row_targets.cpu().split(sizes)
-
-# %% ../../nbs/api/evaluation/quality.ipynb #5dc74217
+# %% ../../nbs/api/evaluation/quality.ipynb #559b74ae
 class Measured(NamedTuple):
     "What was found of one model."
 
     figures: dict[str, float]
     rows: int  # the tokens or texts behind them
     answers: Answers  # its outputs, if they were kept
+
+
+def _by_example(logits: list[Tensor], targets: Tensor, examples: Tensor, dataset: Dataset) -> Answers:
+    "The rows of all the batches, in the order of `dataset`. `examples` says whose each row is."
+    rows = [row for part in logits for row in part.cpu().split(1)]  # their widths may differ by batch
+    places = examples.argsort(stable=True).split(examples.bincount(minlength=len(dataset)).tolist()) if rows else ()
+    kept = [torch.cat([rows[row] for row in place.tolist()] or [rows[0][:0]]) for place in places]
+    return Answers(dataset, kept, [targets[place] for place in places])
 
 
 def over_answers(
@@ -95,7 +135,7 @@ def over_answers(
     def statistic(chosen: np.ndarray) -> dict[str, float]:
         rows = np.flatnonzero(np.isin(records, chosen)).tolist()
 
-        def part(whole: Any) -> list[Any]:
+        def part(whole: list) -> list:
             return [whole[row] for row in rows]
 
         pairs = zip(answers, examples, strict=True)
@@ -105,50 +145,53 @@ def over_answers(
 
     return half_samples(statistic, int(records.max()) + 1, seed)
 
-# %% ../../nbs/api/evaluation/quality.ipynb #66f91328
+# %% ../../nbs/api/evaluation/quality.ipynb #e0283976
 @torch.no_grad()
 def measure_models(
     models: Sequence[nn.Module],  # in eval mode; or any modules that are called as a model is, and have its `config`
     dataset: Dataset,
     against: nn.Module | None = None,  # the original, which is run once for them all
-    batch_size: int = 4,
-    tokenizer: Any = None,  # a masked model needs it; with it, spare rows of a padded head are left out
+    batch_size: int = 4,  # the fewest examples in a batch
+    tokenizer: PreTrainedTokenizerBase
+    | None = None,  # a masked model needs it; with it, spare rows of a head are left out
     seed: int | None = None,  # with one, each figure also holds the draws behind its interval
     ranks: Ranks = ALONE,  # the processes that make this call together
     keep_answers: bool = False,
+    reader_for: Callable[
+        [nn.Module, Task], OutputReader
+    ] = OutputReader,  # for a caller that has found the heads before
 ) -> list[Measured]:
     "The task's metrics for each model, and its distances from `against`, whose own metrics come last."
-    task, device = task_of_module(models[0], tokenizer), device_of(models[0])
-    readers = [
-        OutputReader(model, task_of_module(model, tokenizer)) for model in (*models, against) if model is not None
-    ]
+    task, collate = task_of_module(models[0], tokenizer), DistillationCollator(pad_id(models[0]), max_length=2**31)
+    readers = [reader_for(model, task_of_module(model, tokenizer)) for model in (*models, against) if model is not None]
     vocab_size, keeps = None if tokenizer is None else real_vocab_size(task), keep_answers or needs_answers(task)
-    collate = DistillationCollator(pad_id(models[0]), max_length=2**31)
-    records, count = numbered(task.reader.record_keys(dataset)), 0
-    means, answers = [_Means(len(set(records))) for _ in readers], [Answers(dataset, [], []) for _ in readers]
-    starts, ranks = (ALONE if keeps else ranks).share(range(0, len(dataset), batch_size))
-    for start in progress(starts, "evaluating"):
-        item = task.prepare(collate(dataset[start : start + batch_size]))
+    tokens = min(_tokens_at_once(readers, task), sum(dataset.lengths) // ranks.count)
+    batches, ranks = (ALONE if keeps else ranks).share(_batches(dataset.lengths, batch_size, tokens))
+    tallies, owners, targets = [_Tally() for _ in readers], [torch.zeros(0).long()], [torch.zeros(0).long()]
+    for batch in progress(batches, "evaluating"):
+        item = task.prepare(collate(dataset.select(batch)))
+        owners.append(torch.tensor(batch)[item.rows // item.counted[0].numel()])
+        targets.append(item.row_targets)
+        item = item.to(device_of(models[0]))
         outputs = [reader.read(item.to(device_of(reader.model))) for reader in readers]
-        count += item.count
-        for kept, output in zip(answers, outputs, strict=True) if keeps else ():
-            _keep(kept, output, item)
-        owners = torch.from_numpy(records)[start + item.rows // item.counted[0].numel()]
-        for record, predictions, targets in _by_record(outputs, item, owners, vocab_size, device):
-            for number, (mean, prediction) in enumerate(zip(means, predictions, strict=True)):
-                mean.add(record, {name: rows[~rows.isnan()] for name, rows in task.score(prediction, targets).items()})
-                if against is not None and number < len(models):
-                    mean.add(record, task.distance(prediction, predictions[-1]))
-    ranks.add_up(total := torch.tensor(count))
-    if not (count := int(total)):
+        for tally, output in zip(tallies, outputs, strict=True) if keeps else ():
+            tally.logits.append(output.logits())
+        for predictions, wanted in _pieces(outputs, item, vocab_size):
+            for number, (tally, prediction) in enumerate(zip(tallies, predictions, strict=True)):
+                tally.add(task, prediction, wanted, predictions[-1] if number < len(models) < len(readers) else None)
+
+    examples, labels = torch.cat(owners), torch.cat(targets)
+    ranks.add_up(count := torch.tensor(len(examples)))
+    if not count:
         raise DataError(f"{dataset.name} has nothing to evaluate on: it is empty, or every label is {IGNORE}.")
-    measured = []
-    for number, (mean, kept) in enumerate(zip(means, answers, strict=True)):
-        mean.add_up(ranks)
-        figures = mean.figures(task, seed) | over_answers(task.score_all, task, seed, kept)
-        if against is not None and number < len(models):
+    records, measured = torch.from_numpy(numbered(task.reader.record_keys(dataset))), []
+    answers = [_by_example(tally.logits, labels, examples, dataset) for tally in tallies]
+    for number, (tally, kept) in enumerate(zip(tallies, answers, strict=True)):
+        totals = tally.totals(records[examples], int(records.max()) + 1, ranks)
+        figures = _means(totals, seed) | over_answers(task.score_all, task, seed, kept)
+        if number < len(models) < len(readers):
             figures |= over_answers(task.distance_all, task, seed, kept, answers[-1])
-        measured.append(Measured(figures, count, kept))
+        measured.append(Measured(figures, int(count), kept))
     return measured
 
 # %% ../../nbs/api/evaluation/quality.ipynb #4b2485a9
@@ -157,7 +200,7 @@ def measure_quality(
     dataset: Dataset,
     against: nn.Module | None = None,  # the original; its own figures come back under "against"
     batch_size: int = 4,
-    tokenizer: Any = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     seed: int | None = None,
 ) -> dict[str, Any]:
     "The task's metrics on `dataset`, such as perplexity; with `against`, also its distances, such as KL."

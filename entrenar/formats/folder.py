@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..artifact import Artifact
+from ..artifact import Artifact, dtype_named
 from ..console import log
 from ..errors import ModelError, require, spell
 from ..evaluation.cost import weight_bytes
@@ -82,8 +82,11 @@ class TransformersFolder(Format):
         )
 
     def _dtype(self, artifact: Artifact, type: str) -> torch.dtype:
-        asked = getattr(torch, artifact.dtype.removeprefix("torch."), None)
-        stored, is_free = asked or artifact.config.dtype or torch.float32, artifact.history[-1].dtype == "auto"
+        asked = dtype_named(artifact.dtype)
+        stored, is_free = (
+            asked or dtype_named(artifact.config.dtype) or torch.float32,
+            artifact.history[-1].dtype == "auto",
+        )
         return torch.bfloat16 if type != "auto" and is_free and stored == torch.float32 else stored
 
     def check(self, artifact: Artifact, type: str) -> None:

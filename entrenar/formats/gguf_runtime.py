@@ -140,7 +140,7 @@ def _serving(arguments: Sequence[object]) -> Iterator[_Server]:
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
-            env=environment | {"LLAMA_API_KEY": server.key},
+            env=environment | {"LLAMA_API_KEY": server.key, "LLAMA_ARG_FIT": "off"},  # or it loads the file twice
         ) as guard,
     ):
         while guard.poll() is None:
@@ -187,16 +187,24 @@ class LlamaCppModel(nn.Module):
         return self.lm_head
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **_: object) -> CausalLMOutput:
-        real = torch.ones_like(input_ids).bool() if attention_mask is None else attention_mask.bool()
-        hidden = self.lm_head.weight.new_zeros(*input_ids.shape, self.lm_head.in_features)
-        for states, ids, mask in zip(hidden, input_ids, real, strict=True):
-            (reply,) = self.server.ask("/embedding", {"content": [ids[mask].tolist()], "embd_normalize": -1})
-            states[mask] = torch.from_numpy(np.array(reply["embedding"], np.float32)).to(states.device)
+        real = (torch.ones_like(input_ids) if attention_mask is None else attention_mask).bool().cpu()
+        hidden = torch.zeros(*input_ids.shape, self.lm_head.in_features, dtype=torch.float32)
+        rows = [ids[mask].tolist() for ids, mask in zip(input_ids.cpu(), real, strict=True)]
+        waiting = sorted(range(len(rows)), key=lambda row: -len(rows[row]))
+        while waiting:
+            length = len(rows[waiting[0]])
+            group = [row for row in waiting if len(rows[row]) > length - 32]
+            content = [rows[row] + rows[row][-1:] * (length - len(rows[row])) for row in group]
+            for reply in self.server.ask("/embedding", {"content": content, "embd_normalize": -1}):
+                row = group[reply["index"]]
+                hidden[row, real[row]] = torch.from_numpy(np.array(reply["embedding"][: len(rows[row])], np.float32))
+            waiting = waiting[len(group) :]
+        hidden = hidden.to(self.lm_head.weight.device)
         logits = self.lm_head(hidden) * self.scale
         return CausalLMOutput(logits=self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits)
 
     def _complete(self, prompts: list[list[int]], count: int, **settings: Any) -> list[dict[str, Any]]:
-        body = {"prompt": prompts, "n_predict": count, "temperature": 0, "return_tokens": True, "cache_prompt": False}
+        body = {"prompt": prompts, "n_predict": count, "temperature": 0, "return_tokens": True, "cache_prompt": True}
         try:
             replies = self.server.ask("/completion", body | {"samplers": ["top_k"], "top_k": 1} | settings)
         except ModelError:  # it gives up on an answer whose bytes are no text, so that one is held to ASCII

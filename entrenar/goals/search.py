@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from ..artifact import Artifact
-from ..console import collect_warnings, format_duration, log
+from ..console import format_duration, log
 from ..errors import ConfigError, GoalError, spell
+from ..evaluation.sizing import flops_in
 from ..formats.base import FORMATS, Format
 from .candidates import Candidate, Predictor, frontier, list_candidates
 from .loss import check_original, next_rung, smallest_within, validation_loss
@@ -32,7 +33,7 @@ from ..pipeline.plan import plan, trimming
 from ..pipeline.run import Run
 from ..pipeline.runner import Arguments, Pipeline
 from ..steps import Context, Evaluate, Export, Step
-from ..steps.base import Cost, Traits, model_shape, pass_flops, writing_cost
+from ..steps.base import Cost, Traits, model_shape, writing_cost
 from ..store import Store
 
 # %% ../../nbs/api/goals/search.ipynb #c3b8e8ba
@@ -101,7 +102,7 @@ class Search(Step):
     def costs(self, artifact: Artifact, context: Context, seconds: float) -> dict[str, Cost]:
         "Of each part of the run from here on, by its name, if they have `seconds` and the likely candidate wins."
         likely, tries = self.likely(artifact, context), 3 if self.settings.max_loss else 1
-        search, report = self.cost(artifact, context), report_cost(artifact, likely, self.target, context)
+        search, report = self.cost(artifact, context), report_cost(artifact, likely, self.settings, context)
         seconds = (seconds - current_clock().seconds(search + report, context)) / tries
         steps = forecast(stages_for(likely, self.settings, artifact, context), seconds, context)
         making = {step.name: sum([cost] * tries, Cost()) for step, cost in steps}
@@ -114,9 +115,8 @@ class Search(Step):
             )
         if self.settings.max_loss:  # a small loss shows only on much data
             context = context.with_validation(0.1, 2 * context.original.task.reader.held_out_tokens)
-        if self.settings.time and not context.options.max_windows:
-            context = replace(context, options=replace(context.options, max_windows=_windows_in(self.limit, context)))
-        context = context.with_validation()
+            context = replace(context, in_full=frozenset(["data", "prose"]))  # the goal is judged by those figures
+        context = replace(context.with_validation(), work=lambda _: 0)  # until there is a candidate
         for step in () if self.settings.has_goal else plan(self.settings):
             context = step.adjust(context)
         return context
@@ -150,23 +150,23 @@ class Search(Step):
         return seconds_of(self.settings.time) if self.settings.time else math.inf
 
 
-def report_cost(artifact: Artifact, candidate: Candidate, target: Format, context: Context) -> Cost:
+def _work(artifact: Artifact, candidate: Candidate, options: CompressOptions, context: Context) -> float:
+    "The arithmetic that the report of `candidate` is sized to. With a time limit, the report gets a tenth of it."
+    if options.time:
+        return 0.6 * flops_in(seconds_of(options.time), context.device)
+    costs = [stage.cost(stage.usual, context) for stage in stages_for(candidate, options, artifact, context)]
+    return sum(cost.flops + cost.solving for cost in costs)
+
+
+def report_cost(artifact: Artifact, candidate: Candidate, options: CompressOptions, context: Context) -> Cost:
     "Of evaluating `candidate`. A format with its own runtime may have to write the original too, to time it."
-    original = Cost(solving=target.writing_flops(model_shape(context.original)))
-    return Evaluate().cost(artifact.planned(kept_share=candidate.keep), context) + original
-
-
-def _windows_in(seconds: float, context: Context) -> int | None:
-    "The `max_windows` with which the report takes a tenth of `seconds`, or None if it does anyway."
-    task, most = context.original.task, list[int]()
-    token_seconds = current_clock().seconds(Cost(flops=pass_flops(model_shape(context.original), 1)), context)
-    with collect_warnings(echo=False):
-        lengths = context.data.held_out.examples(context.window).lengths
-    if (tokens := max(0.1 * seconds / (5 * token_seconds), 1024)) < min(sum(lengths), 4 * task.reader.held_out_tokens):
-        most.append(math.ceil(tokens * len(lengths) / sum(lengths)))
-    if task.continues_text and 80_000 * token_seconds > seconds / 3:
-        most.append(4)  # and so fewer, shorter answers
-    return min(most, default=None)
+    original, work = (
+        FORMATS[options.format].writing_flops(model_shape(context.original)),
+        _work(artifact, candidate, options, context),
+    )
+    return Evaluate().cost(artifact.planned(kept_share=candidate.keep), replace(context, work=lambda _: work)) + Cost(
+        solving=original
+    )
 
 # %% ../../nbs/api/goals/search.ipynb #aca229aa
 @dataclass
@@ -214,7 +214,7 @@ class Maker:
         return self.job.run(step, after, **changes, folder=folder or self.context.folder)
 
     def _costs(self, candidate: Candidate, stages: Sequence[Stage], size: int) -> list[Cost]:
-        report = report_cost(self.start.artifact, candidate, self.predict.target, self.context)
+        report = report_cost(self.start.artifact, candidate, self.predict.options, self.context)
         return [stages[0].cost(size, self.context), *(s.cost(s.usual, self.context) for s in stages[1:]), report]
 
     def _measured(self, candidate: Candidate, results: list[StepResult]) -> Attempt:
@@ -263,7 +263,7 @@ def reach_goal(options: CompressOptions, model: Any, data: Any, out: str | Path 
             )
 
         maker = Maker(job, predict, replace(searched, key=first_key({"goal": context.workspace.name}, context)))
-        report = report_cost(artifact, ladder[-1], search.target, context)
+        report = report_cost(artifact, ladder[-1], options, context)
         end = clock.deadline - clock.seconds(report, context) - 8 * bool(options.speedup)
         if options.max_loss:
             best, attempts = maker.smallest_within(ladder, options.max_loss, end)
@@ -271,7 +271,8 @@ def reach_goal(options: CompressOptions, model: Any, data: Any, out: str | Path 
             best, attempts = maker.make(ladder[-1], "attempt", end, context.folder), []
 
         clock.start(lambda: [report], context)
-        results = [*first, *best.results, job.run(Evaluate(), best.results[-1])]
+        work = _work(artifact, best.candidate, options, context)
+        results = [*first, *best.results, job.run(Evaluate(), best.results[-1], work=lambda _: work)]
         return job.finish(results, partial(goal_section, best, attempts, candidates, predict, search.name))
 
 # %% ../../nbs/api/goals/search.ipynb #fc1cde0d

@@ -223,7 +223,7 @@ def resolve_device(name: str | torch.device = "auto") -> torch.device:
     return device
 
 # %% ../../nbs/api/models/loading.ipynb #7c6a51a1
-def build_model(config: PretrainedConfig, **arguments: Any) -> Any:
+def build_model(config: PretrainedConfig, **arguments: object) -> PreTrainedModel:
     "A new model of this config, tied as the loaded one is. `arguments` go to `from_config`."
     if not getattr(config, "separate_head", False):
         return auto_class(config).from_config(config, **arguments)
@@ -284,8 +284,8 @@ def _separate_head(config: PretrainedConfig, trust: bool) -> None:
 
 # %% ../../nbs/api/models/loading.ipynb #99cbc29b
 def _from_mapped_files(
-    name: str, config: PretrainedConfig, trust_remote_code: bool, **arguments: Any
-) -> tuple[Any, Any]:
+    name: str, config: PretrainedConfig, trust_remote_code: bool, **arguments: object
+) -> tuple[PreTrainedModel, dict[str, set[str]]]:
     "`from_pretrained`, with no copy of any tensor that it leaves as it is."
     folder = model_folder(name, trust_remote_code)
     if not (files := stored_files(folder)) or (folder / "adapter_config.json").exists():

@@ -58,7 +58,9 @@ class CommonOptions(Options):
     )
     batch_size: int = option(4, "Sequences in a batch, in each process.", at_least=1)
     max_windows: int | None = option(
-        None, "Evaluate on this many sequences or records. By default, 32,768 tokens' worth.", at_least=1
+        None,
+        "Evaluate on this many sequences or records. By default up to 32,768 tokens' worth: less in a short run.",
+        at_least=1,
     )
     seed: int = option(42, "Random seed for the data split, the data order and training.", at_least=0, below=2**32)
     device: str = option("auto", "Where to run: auto, cpu, mps, cuda or cuda:N.")

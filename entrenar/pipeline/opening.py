@@ -10,6 +10,7 @@ import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from .resume import earlier_report
 from ..steps.aligned import reads_apart, refuse_apart, with_translator
 from ..steps.base import Step
 from ..steps.context import Context, Served, Splits, window_length
+from ..steps.evaluate import work_of
 from ..steps.references import with_inputs
 from ..tasks.base import reads_segments
 
@@ -180,6 +182,9 @@ def with_data(context: Context, steps: Sequence[Step], data: Any, eval_data: Any
     learns, needs_data = any(step.traits.learns for step in steps), reads != {"nothing"}
     if any(step.traits.phase != "measure" for step in steps):
         check_no_prefix(context)
+        context = replace(context, work=partial(work_of, steps))
+    if eval_data is not None:
+        context = replace(context, in_full=frozenset(["data"]))
     if not needs_data and data is None and eval_data is None:
         return replace(context, window=window_length(None, *context.models))
     if learns:

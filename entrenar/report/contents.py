@@ -76,11 +76,11 @@ def quantities(report: Report) -> dict[str, tuple[str, Callable[[float], str]]]:
     others = [key for key in measured if key not in usual | counts]
     labels = (report.get("metrics") or {}) | task.distances
     order = [key for key in labels if key in others] + [key for key in others if key not in labels]
-    own = {
+    extra = {
         key: (printable(labels.get(key, key.replace("_", " "))), ("{:.1%}" if key in task.shares else "{:.4g}").format)
         for key in order
     }
-    known, on_prose = usual | own, {}
+    known, on_prose = usual | extra, {}
     for key in [key for key in known if f"prose_{key}" in after]:
         on_prose[f"prose_{key}"] = (f"{known[key][0]}, on built-in prose", known[key][1])
     for key, (label, show) in known.items():

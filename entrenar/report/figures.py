@@ -140,9 +140,9 @@ def plot_frontier(report: Report, ax: Axes | None = None, against: str = "bytes"
         "meets it": ([row for row in rows if row["meets"] and not row["chosen"]], {"color": "C0", "marker": "o"}),
         "chosen": ([row for row in rows if row["chosen"]], {"color": "C1", "marker": "*", "markersize": 15}),
     }
-    for name, (own, style) in groups.items():
-        if own:
-            points = [(row[against] / unit, max(row["damage"], 1e-4)) for row in own]
+    for name, (members, style) in groups.items():
+        if members:
+            points = [(row[against] / unit, max(row["damage"], 1e-4)) for row in members]
             ax.plot(*zip(*points, strict=True), linestyle="none", label=name, **style)
     _logarithmic(ax)
     _legend(ax)
@@ -151,16 +151,14 @@ def plot_frontier(report: Report, ax: Axes | None = None, against: str = "bytes"
 # %% ../../nbs/api/report/figures.ipynb #1749b047
 def plot_runs(reports: Mapping[str, Report], ax: Axes | None = None) -> Axes:
     "The leading figure that all the named `reports` have, against their size."
-    first, results = next(iter(reports.values())), {name: one["after"] for name, one in reports.items()}
+    first, results = next(iter(reports.values())), {name: report["after"] for name, report in reports.items()}
     leading = ("chat_kl", *task_in(first).grading.limits, *task_in(first).distances, *task_in(first).metrics)
-    key = next((key for key in leading if all(is_number(one.get(key)) for one in results.values())), None)
+    key = next((key for key in leading if all(is_number(after.get(key)) for after in results.values())), None)
     if key is None:
         raise NothingToPlot("These runs have no measure of quality in common, so there is a table but no figure.")
     ax = _axes(ax, "Quality against size", "size, MB", quantities(first)[key][0])
-    for name, one in results.items():
-        ax.plot(
-            [one["bytes"] / 1e6], [one[key]], "o", label=f" {printable(name)}"
-        )  # a label that opens with _ is hidden
+    for name, after in results.items():  # a label that opens with _ would be hidden
+        ax.plot([after["bytes"] / 1e6], [after[key]], "o", label=f" {printable(name)}")
     ax.margins(0.15)
     _legend(ax)
     return ax

@@ -14,7 +14,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import yaml
-from jinja2 import Environment
+from jinja2 import Environment, PackageLoader
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from ..artifact import Artifact
@@ -29,122 +30,10 @@ from .table import summary_text
 from .verdict import limits_text
 
 # %% ../../nbs/api/report/page.ipynb #5c3b1e2b
-_TEMPLATE = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string("""\
-{% macro answers(exchanges) %}
-{% for prompt, replies in exchanges %}
-<div class="asked">{{ prompt|join("\\n") }}</div>
-<div class="replies">
-{% for reply in replies %}
-<div class="reply{{ " broken" if reply.is_broken }}">
-<div class="who">{{ reply.model }}{{ ": " ~ reply.remark if reply.remark }}</div>
-<div class="said">{{ reply.lines|join("\\n") }}</div></div>
-{% endfor %}
-</div>
-{% endfor %}
-{% endmacro %}
-{% macro summary_block(summary, titled) %}
-<div class="entrenar tex2jax_ignore mathjax_ignore">
-<style>
-.entrenar { overflow-wrap: anywhere }
-.entrenar .scroll { overflow-x: auto }
-.entrenar table { border-collapse: collapse; width: auto; margin: 0; font-variant-numeric: tabular-nums }
-.entrenar th, .entrenar td { padding: .3em .8em; text-align: right; border-bottom: 1px solid #8884 }
-.entrenar th { overflow-wrap: normal }
-.entrenar td { white-space: nowrap }
-.entrenar th:first-child { text-align: left; padding-left: 0 }
-.entrenar tbody th { font-weight: normal }
-.entrenar dl { display: grid; grid-template-columns: fit-content(35%) 1fr; gap: .3em 1.2em; margin: 1em 0 }
-.entrenar dt, .entrenar dd { margin: 0; padding: 0; width: auto; float: none }
-.entrenar dt { font-weight: 600; overflow-wrap: normal }
-.entrenar td small, .entrenar .who { opacity: .75 }
-.entrenar .verdict { border-left: 5px solid #888; background: #8881; padding: .6em .9em; margin: 1em 0 }
-.entrenar .verdict p { margin: .2em 0 }
-.entrenar .verdict p:first-child { font-weight: 600 }
-.entrenar .close { border-color: #2e9e5b }
-.entrenar .care { border-color: #e0a010 }
-.entrenar .damaged { border-color: #d6453d }
-.entrenar .asked { font-weight: 600; white-space: pre-wrap; margin: 1.2em 0 .4em }
-.entrenar .replies { display: grid; grid-auto-flow: column; grid-auto-columns: minmax(0, 1fr); gap: .5em 1em }
-.entrenar .reply { border-left: 3px solid #8886; padding-left: .7em; font-size: .9em }
-.entrenar .reply.broken { border-color: #d6453d }
-.entrenar .who { font-size: .85em; font-style: italic }
-.entrenar .said { white-space: pre-wrap }
-@media (max-width: 560px) {
-  .entrenar th, .entrenar td { padding: .3em; font-size: .8rem }
-  .entrenar dl { grid-template-columns: 1fr; gap: 0 }
-  .entrenar dd { margin-bottom: .5em }
-  .entrenar td small { display: block }
-  .entrenar .replies { grid-auto-flow: row }
-}
-</style>
-{% if titled %}<p><strong>{{ summary.title }}</strong></p>{% endif %}
-{% if summary.verdict %}
-<div class="verdict {{ {"close": "close", "usable with care": "care", "damaged": "damaged"}.get(summary.level, "") }}">
-{% for sentence in summary.verdict %}<p>{{ sentence }}</p>{% endfor %}
-</div>
-{% endif %}
-{% if summary.table %}
-<div class="scroll"><table data-quarto-disable-processing="true">
-<thead><tr>{% for cell in summary.table[0] %}<th scope="col">{{ cell.text }}</th>{% endfor %}</tr></thead>
-<tbody>
-{% for row in summary.table[1:] %}
-<tr><th scope="row">{{ row[0].text }}</th>
-{% for text, margin in row[1:] %}<td>{{ text }}{% if margin %} <small>{{ margin }}</small>{% endif %}</td>{% endfor %}
-</tr>
-{% endfor %}
-</tbody></table></div>
-{% endif %}
-<dl>
-{% for label, text in summary.facts.items() %}<dt>{{ label }}</dt><dd>{{ text }}</dd>{% endfor %}
-{% for note in summary.notes %}<dt>Note</dt><dd>{{ note }}</dd>{% endfor %}
-</dl>
-{{ answers(summary.exchanges) }}
-{% if summary.more_exchanges %}
-<details><summary>{{ summary.more_exchanges|length }} more prompts</summary>{{ answers(summary.more_exchanges) }}</details>
-{% endif %}
-</div>
-{% endmacro %}
-{% macro figure_grid(images) %}
-<div style="display: grid; grid-template-columns: repeat(auto-fill, minmax(min(100%, 340px), 1fr)); gap: 1em">
-{% for description, image in images.items() %}
-<img alt="{{ description }}" style="width: 100%" src="data:image/png;base64,{{ image }}">
-{% endfor %}
-</div>
-{% endmacro %}
-{% macro page(summary, readings, figures, sections) %}
-<!doctype html>
-<html lang="en">
-<head>
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<meta name="format_version" content="1">
-<title>entrenar {{ summary.title }}</title>
-<style>
-body { font: 16px/1.5 system-ui, sans-serif; color: #1c2126; max-width: 60rem; margin: auto; padding: 1rem }
-h1 { font-size: 1.5rem; line-height: 1.25; overflow-wrap: anywhere }
-h2 { font-size: 1.15rem; margin-top: 2rem }
-details { border-top: 1px solid #8884; padding: .5rem 0 }
-details dl { font-size: .9rem }
-summary { cursor: pointer; font-weight: 600 }
-.reading { color: #555e68; font-size: .9rem }
-</style>
-</head>
-<body>
-<h1>entrenar {{ summary.title }}</h1>
-{{ summary_block(summary, false) }}
-{% for text in readings if text %}<p class="reading">{{ text }}</p>{% endfor %}
-{% if figures %}<h2>Figures</h2>{{ figures|safe }}{% endif %}
-{% if sections %}<h2>Details</h2>{% endif %}
-{% for name, rows in sections.items() %}
-<details class="entrenar"{{ " open" if name == "protocol" }}><summary>{{ name|capitalize }}</summary><dl>
-{% for label, text in rows %}<dt>{{ label }}</dt><dd>{{ text }}</dd>{% endfor %}
-</dl></details>
-{% endfor %}
-</body>
-</html>
-{% endmacro %}""")
-_MACROS = vars(_TEMPLATE.module)
+_TEMPLATES = Environment(
+    loader=PackageLoader("entrenar.report", ""), autoescape=True, trim_blocks=True, lstrip_blocks=True
+)
+_MACROS = vars(_TEMPLATES.get_template("page.html.jinja").module)
 
 # %% ../../nbs/api/report/page.ipynb #762f9200
 _SECTIONS = ("protocol", "vocabulary", "pruning", "fitting", "training", "quantization", "merge", "export", "options")
@@ -152,9 +41,9 @@ _SECTIONS = ("protocol", "vocabulary", "pruning", "fitting", "training", "quanti
 
 def figure_png(plot: Callable[..., object], report: Report, dpi: int) -> bytes:
     "What `plot` draws of `report`."
-    figure, file = Figure(figsize=(5.2, 3.1), layout="constrained"), io.BytesIO()
+    figure, file = Figure(figsize=(5.2, 3.1), dpi=dpi, layout="constrained"), io.BytesIO()
     plot(report, figure.subplots())
-    figure.savefig(file, format="png", dpi=dpi, metadata={"Software": None})
+    FigureCanvasAgg(figure).print_png(file, metadata={"Software": None})  # `savefig` would draw it twice
     return file.getvalue()
 
 

@@ -60,12 +60,14 @@ class Protocol(TypedDict, total=False):
     latency_input: Public[str]
     runtime: Public[Section]
     timing: Public[Section]
+    size: dict[str, float]  # the most that was measured; a limit that is not here did not apply
+    is_short: bool  # whether that is less than in a full report, to suit the run
     prose_rows: int  # the tokens or texts behind the figures on the built-in prose
     too_noisy: Public[list[str]]  # the timings that are left out
     not_measured: Public[str]  # why there are only sizes
     simulated: str  # why the format's own runtime was not used
 
-
+# %% ../../nbs/api/report/schema.ipynb #9dbfb45a
 class Choices(TypedDict, total=False):
     "The options and settings that are words. Most others are numbers."
 
@@ -107,7 +109,7 @@ class StepEntry(TypedDict):
     reused: bool
     findings: Public[list[str]]  # the keys that it put in the report
 
-
+# %% ../../nbs/api/report/schema.ipynb #d3b54f7d
 class Report(TypedDict, total=False):
     format_version: int
     verb: Public[str]

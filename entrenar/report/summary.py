@@ -64,8 +64,8 @@ def _merge(merge: Report) -> str:
         columns |= {key: wording.format("KL" if name == "kl" else printable(name)) for key, name in names.items()}
     models = []
     for index, name in enumerate(merge.get("models") or ()):
-        found = [text.format(_show(merge[key][index])) for key, text in columns.items() if merge.get(key)]
-        models.append(printable(name) + (f" ({', '.join(found)})" if found else ""))
+        facts = [text.format(_show(merge[key][index])) for key, text in columns.items() if merge.get(key)]
+        models.append(printable(name) + (f" ({', '.join(facts)})" if facts else ""))
     how = _phrases(merge, {"method": "{}", "base": "from the base {}", "density": "density {}", "scale": "scale {}"})
     return ": ".join(filter(None, [how, " + ".join(models)]))
 
@@ -84,7 +84,7 @@ _TRAINING = {
     "kept_untrained": "not kept",
 }
 _PROTOCOL = {"tokens": "{:,} {unit}", "window": "windows of {}", "device": "on {}", "task": "as {a_task} model"}
-_RUNTIME = "{name} gave the file's KL, agreement and speed, against the original in {original}"
+_RUNTIME = "{name} ran the file, against the original in {original}"
 _SERVED = (
     "{model}, on a server: {answers:,} answers, of which {cut_short:,} were cut short; its top {asked[top_k]} apply to "
     "{aligned_share:.1%} of their tokens, and there hold {kept_mass:.1%} of its probability"
@@ -114,6 +114,17 @@ def _gains(report: Report) -> str:
         for name, key in keys.items()
         if ours and key in theirs
     )
+
+
+def _short(report: Report) -> str:
+    protocol, size, answers = report["protocol"], report["protocol"]["size"], report.get("answers")
+    cut = answers and {"tokens", "record_tokens"} <= size.keys() and f" of up to {size['record_tokens']} predictions"
+    parts = [
+        protocol.get("tokens") and f"{protocol['eval_data']['used']['examples']:,} held-out examples{cut or ''}",
+        "prose_rows" in protocol and f"{protocol['prose_rows']:,} {report.get('unit', 'tokens')} of prose",
+        answers and f"{len(answers['prompts'])} answers of up to {answers['limit']} tokens",
+    ]
+    return f"a short report, to suit the run: {', '.join(part for part in parts if part)}. `entrenar evaluate` gives a full one"
 
 
 def _fitting(section: Report) -> str:
@@ -234,6 +245,7 @@ def _facts(report: Report) -> Iterator[tuple[str, Any]]:
     for key, (label, describe) in _STEPS.items():
         if section := report.get(key):
             yield label, describe(section | words if key in ("training", "protocol") else section)
+    yield "Size", protocol.get("is_short") and _short(report)
     yield "Intervals", report.get("intervals") and _INTERVALS
     yield "Timing", protocol.get("too_noisy") and _TOO_NOISY
     yield "Compared", protocol.get("compared")

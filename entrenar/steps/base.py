@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 
-from ..artifact import Artifact
+from ..artifact import Artifact, dtype_named
 from ..errors import DataError, spell
 from ..models.memory import ModelShape, empty_model
 from ..options.schema import Options
@@ -177,7 +177,7 @@ def model_shape(artifact: Artifact) -> ModelShape:
     "Its sizes, once the steps that are planned for it have run."
     if (key := artifact.config.to_json_string(use_diff=False)) not in _SHAPES:  # a search asks hundreds of times
         _SHAPES[key] = ModelShape.of(empty_model(artifact.config, artifact.trust))
-    dtype = getattr(torch, str(artifact.config.dtype or "float32").removeprefix("torch."))
+    dtype = dtype_named(artifact.config.dtype) or torch.float32
     return replace(_SHAPES[key].scaled(artifact.kept_share), itemsize=dtype.itemsize)
 
 

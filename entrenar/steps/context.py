@@ -6,11 +6,12 @@
 __all__ = ['Context', 'usual_length']
 
 # %% ../../nbs/api/steps/context.ipynb #ce4329de
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -168,6 +169,8 @@ class Context:
     metric: Callable[[Any, Any], float] | None = None  # the user's own measure of a model and its tokenizer
     callbacks: Sequence[object] = ()  # the user's, for the trainer
     may_resume: bool = False  # whether the folder outlasts the run
+    work: Callable[["Context"], float] = lambda _: math.inf  # the arithmetic of the run, which its report is sized to
+    in_full: frozenset[Literal["data", "prose"]] = frozenset()  # what the report measures at full size all the same
     in_blocks: bool = False  # whether a later step can quantize only rows that are a multiple of 32 long
 
     @property

@@ -7,19 +7,20 @@ __all__ = ['measure', 'has_pairs', 'Evaluate']
 
 # %% ../../nbs/api/steps/evaluate.ipynb #c3e48d6d
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from ..artifact import Artifact
 from ..data.examples import Dataset
 from ..distillation.served import served_quality
-from ..evaluation.answers import answers, sample, text_scores, writing_speed
+from ..evaluation.answers import answers, text_scores, writing_speed
 from entrenar.evaluation.comparison import (
     Comparison,
     Evaluator,
@@ -33,10 +34,11 @@ from entrenar.evaluation.comparison import (
 )
 from ..evaluation.cost import are_steady, is_steady
 from ..evaluation.intervals import intervals_of
+from ..evaluation.sizing import FULL, SIZES, ReportSize, largest_within, sample_of, tokens_read
 from ..formats.base import FORMATS
 from ..models.loading import context_length
 from ..models.memory import paged_memory
-from ..models.placement import for_timing
+from ..models.placement import blocks_of, for_timing, holding
 from ..models.ranks import ALONE
 from .aligned import quality_apart
 from .base import Cost, Step, Traits, model_shape, pass_flops
@@ -47,6 +49,55 @@ from .vocabulary import has_only_trimmed, on_trimmed_data
 from ..tasks.base import Task, reads_segments
 
 # %% ../../nbs/api/steps/evaluate.ipynb #f9c040b0
+def work_of(steps: Sequence[Step], context: Context) -> float:
+    "The predicted arithmetic of all of `steps` but the report."
+    costs = [step.cost(context.models[0], context) for step in steps if step.traits.phase != "measure"]
+    return sum(cost.flops + cost.solving for cost in costs)
+
+
+def _as_asked(size: ReportSize, context: Context) -> ReportSize:
+    if not context.original.task.predicts_tokens:  # a passage may give it only four predictions
+        size = replace(size, passages=min(3 * size.passages, 24))
+    if windows := context.options.max_windows or (None if context.evaluation else 2):
+        size = size.for_windows(windows)
+    if "data" in context.in_full:
+        size = replace(size, tokens=math.inf)
+    if "prose" in context.in_full:
+        size = replace(size, passages=min(24, 4 * (windows or 6)), record_tokens=math.inf)
+    if context.untrimmed or context.translator or context.served:
+        fewest = 4096 if context.untrimmed and context.original.task.predicts_tokens else 0
+        size = replace(size, tokens=max(size.tokens, fewest), record_tokens=math.inf)
+    return size
+
+
+def _flops(size: ReportSize, context: Context, brief: bool) -> float:
+    original, lengths = context.original, context.evaluation.lengths if context.evaluation else [0]
+    if context.splits and context.data.is_stand_in:
+        lengths = [min(context.window, 384)] * (context.options.max_windows or 16)
+    tokens = tokens_read(size, original.task, lengths, context.device, brief)
+    return 2.6 * pass_flops(model_shape(original), tokens)  # two models, and often one from before training
+
+
+def report_size(context: Context, brief: bool = False) -> ReportSize:
+    "How much the report of this run measures."
+    sizes = [_as_asked(size, context) for size in SIZES]
+    return largest_within(sizes, partial(_flops, context=context, brief=brief), context.work(context), context.device)
+
+
+def _sampled(context: Context, size: ReportSize) -> Context:
+    "The context with no more held-out examples than `size` allows."
+    if not context.evaluation:
+        return context
+    task, first = context.original.task, context.untrimmed
+    sample = sample_of(context.evaluation, task, size)
+    if first and first.evaluation and sample is not context.evaluation:
+        theirs = sample_of(first.evaluation, task, size) if task.predicts_tokens else first.evaluation.take(len(sample))
+        if task.unit != "texts" and not task.predicts_tokens:  # its windows differ, and must cover the same records
+            return context
+        first = first.with_data(evaluation=theirs)
+    return context.with_data(evaluation=sample, untrimmed=first)
+
+# %% ../../nbs/api/steps/evaluate.ipynb #49d1205f
 def sizes(artifact: Artifact) -> dict[str, int]:
     "Its parameters, and the bytes of its files."
     stored = FORMATS[artifact.format]
@@ -69,14 +120,12 @@ def _started(
 def comparing(
     artifacts: Mapping[str, Artifact],  # `before` is the original, and `after` the result
     context: Context,
+    size: ReportSize = FULL,
     is_timed: bool = False,  # start torch models for timing alone: a large one's outputs are then meaningless
 ) -> Iterator[tuple[Comparison, dict[str, Any]]]:
     "The artifacts, running, and what the report's `protocol` says of that."
-    result, untrimmed, protocol = (
-        artifacts["after"],
-        context.untrimmed,
-        {"device": str(context.device), "dtype": "float32"},
-    )
+    result, untrimmed = artifacts["after"], context.untrimmed
+    protocol: dict[str, Any] = {"device": str(context.device), "dtype": "float32"}
     # Models that share their tokens all read the result's layout of a chat, and keep a pair's segments if any wants them.
     reader = next((artifact for artifact in (result, *artifacts.values()) if reads_segments(artifact.task)), result)
     with ExitStack() as held:
@@ -99,7 +148,7 @@ def comparing(
                 start(original), task=original.task, tokenizer=original.tokenizer, examples=examples
             )
             reference = reference if untrimmed and not has_only_trimmed(result) else None
-        yield Comparison(models, reference, context.window, context.options), protocol
+        yield Comparison(models, reference, context.window, context.options, size=size), protocol
 
 
 def compare_artifacts(
@@ -110,23 +159,31 @@ def compare_artifacts(
         findings, _ = compare_outputs(comparison, {"after": dataset})
     return findings["before"], findings["after"]
 
-# %% ../../nbs/api/steps/evaluate.ipynb #49d1205f
+# %% ../../nbs/api/steps/evaluate.ipynb #35019969
 def measure(artifacts: Mapping[str, Artifact], context: Context, brief: bool = False) -> Findings:
     "Run every evaluator that suits the models."
-    result, is_chat = artifacts["after"], bool(getattr(artifacts["after"].tokenizer, "chat_template", None))
+    size, result = report_size(context, brief), artifacts["after"]
+    protocol = {"size": size.limits, "is_short": size != _as_asked(FULL, context)}
+    if (context := _sampled(context, size)).evaluation:
+        protocol["eval_data"] = context.data.held_out.summary | {"used": context.evaluation.summary}
+
     shared: list[Evaluator] = [partial(_on_data, context), partial(on_prose, in_pairs=has_pairs(context))]
-    writing: list[Evaluator] = [answers] * is_chat if brief else [answers, sample, text_scores]
-    with comparing(artifacts, context) as (comparison, protocol):
+    writing: list[Evaluator] = [answers, text_scores]
+    if brief:
+        writing = [partial(answers, with_sample=False)] if getattr(result.tokenizer, "chat_template", None) else []
+    with comparing(artifacts, context, size) as (comparison, runtime), ExitStack() as held:
+        if writing and comparison.reference and result.task.generates and not FORMATS[result.format].runs_in_torch:
+            held.enter_context(holding(blocks_of(comparison.reference), context.device))  # as its answers would anyway
         findings = [evaluator(replace(comparison, ranks=context.ranks)) for evaluator in shared]
         if not context.is_main:
             return {}
         findings += [*(evaluator(comparison) for evaluator in writing), scores(artifacts, context, comparison)]
     if not FORMATS[result.format].runs_in_torch:
-        findings.append(_steady(_runtime_speeds(artifacts, context)))
+        findings.append(_steady(_runtime_speeds(artifacts, context, size)))
     elif not brief:
-        with comparing(artifacts, context, is_timed=True) as (comparison, _):
+        with comparing(artifacts, context, size, is_timed=True) as (comparison, _):
             findings += [_steady(evaluator(comparison)) for evaluator in (latency, writing_speed)]
-    return merged({"protocol": protocol}, *findings)
+    return merged({"protocol": protocol | runtime}, *findings)
 
 # %% ../../nbs/api/steps/evaluate.ipynb #507a5c81
 def _on_data(context: Context, comparison: Comparison) -> Findings:
@@ -145,12 +202,14 @@ def has_pairs(context: Context) -> bool:
     return bool(context.splits and (context.data.held_out.fitter.store.index["second_length"] >= 0).any())
 
 
-def _runtime_speeds(artifacts: Mapping[str, Artifact], context: Context) -> Findings:
+def _runtime_speeds(artifacts: Mapping[str, Artifact], context: Context, size: ReportSize) -> Findings:
     first, result = context.untrimmed or context, artifacts["after"]
     if "before" not in artifacts or not (first.evaluation and context.evaluation):
         return {}
     original = first.original if context.untrimmed else artifacts["before"]
-    return FORMATS[result.format].speeds(original, first.evaluation, result, context.evaluation, context.device)
+    count = max(2, int(np.searchsorted(np.cumsum(context.evaluation.lengths), size.timed_tokens)))
+    theirs, ours = first.evaluation.take(count), context.evaluation.take(count)
+    return FORMATS[result.format].speeds(original, theirs, result, ours, context.device)
 
 # %% ../../nbs/api/steps/evaluate.ipynb #ba78b981
 def _steady(findings: Findings) -> Findings:
@@ -182,19 +241,12 @@ class Evaluate(Step):
     def cost(self, artifact: Artifact, context: Context) -> Cost:
         if not context.options.evaluate:
             return Cost()
-        shapes = [model_shape(context.original), model_shape(artifact)]
-        tokens = sum(context.evaluation.lengths if context.evaluation else [])
-        if context.splits and context.data.is_stand_in:
-            tokens = min((context.options.max_windows or 16) * context.window, 6144)
-        if artifact.task.continues_text:  # its answers, each token of which takes as long as three that are read
-            tokens += 3 * 4 * 100 * min(context.options.max_windows or 6, 6)
-        tokens += 100 * min(4 * (context.options.max_windows or 6), 24)  # the prose
-        measured = shapes + shapes[1:] * (artifact.kept_share < 1)  # a trained model is measured before and after
-        flops = 1.3 * sum(pass_flops(shape, tokens) for shape in measured)
-        rows = 256 if self.brief else min(context.options.batch_size * context.window, 1024)
-        memory = paged_memory(shapes[0]) | {"logits": 4 * 3 * rows * shapes[0].vocabulary}
-        memory |= {} if self.brief else {"timings and answers": min(2 * shapes[0].stored, 600_000_000)}
-        return Cost(memory, flops, 5e11 + 5e3 * shapes[0].parameters)
+        shape = model_shape(context.original)
+        memory = paged_memory(shape) | {"logits": 4 * 3 * 256 * shape.vocabulary}
+        memory |= {} if self.brief else {"timings and answers": min(2 * shape.stored, 600_000_000)}
+        return Cost(
+            memory, _flops(report_size(context, self.brief), context, self.brief), 1e11 + 1e3 * shape.parameters
+        )
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         is_plain = FORMATS[artifact.format].runs_in_torch and not (
@@ -212,8 +264,6 @@ class Evaluate(Step):
         findings: Findings = {key: sizes(model) for key, model in (artifacts | whole).items()}
         if reason := _why_not_measured(artifact, context):
             return artifact, findings | {"protocol": {"not_measured": reason}}
-        if not (context.evaluation or context.options.max_windows):  # a run with no data is quick, and so is its report
-            context = replace(context, options=replace(context.options, max_windows=2))
         findings = merged(findings, _wherever_it_fits(artifacts, context, self.brief))
         if trained and trained.quantization:  # the copy from before training is on its grids, but not packed
             for key in ("bytes", "latency_ms", "token_latency_ms", "tokens_per_second"):

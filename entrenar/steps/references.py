@@ -6,23 +6,28 @@
 __all__ = []
 
 # %% ../../nbs/api/steps/references.ipynb #a512c46e
+import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import cycle
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..console import collect_warnings, log, progress
 from ..data.corpus import Corpus
+from ..data.examples import Dataset
 from ..data.fitting import Fitter
 from ..data.splitting import cut_spans
 from ..data.tokenizing import Document, TokenStore, encode
 from ..errors import spell
+from ..evaluation.sizing import sample_of
 from ..generation.sampling import complete
 from ..options.training import TrainerOptions
 from .base import Step
 from .context import Context
+from .evaluate import report_size
 from .teacher import load_teacher
 
 # %% ../../nbs/api/steps/references.ipynb #143b737c
@@ -82,7 +87,7 @@ def with_inputs(context: Context, steps: Sequence[Step]) -> Context:
     return context.with_data(train=train, held_out=held_out)
 
 # %% ../../nbs/api/steps/references.ipynb #739e7d52
-def _answered(corpus: Corpus, model: Any, tokenizer: Any, new_tokens: int) -> Fitter:
+def _answered(corpus: Corpus, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, new_tokens: int) -> Fitter:
     store, written = corpus.fitter.store, dict[int, list[int]]()
     lengths = store.index["length"]
     waiting = sorted(corpus.fitter.findings["unanswered"], key=lengths.__getitem__)
@@ -94,8 +99,27 @@ def _answered(corpus: Corpus, model: Any, tokenizer: Any, new_tokens: int) -> Fi
     return corpus.reader.fitter(TokenStore(documents), tokenizer, corpus.fitter.schema)
 
 
+def _only_for_report(context: Context, evaluation: Dataset) -> Context:
+    corpus, count = context.data.held_out, len(sample_of(evaluation, context.original.task, report_size(context)))
+    if count == len(evaluation):
+        return context
+    spans = np.random.default_rng(context.options.seed).permutation(corpus.spans)[:count]
+    fitter = copy.copy(corpus.fitter)
+    fitter.findings = {
+        **fitter.findings,
+        "unanswered": np.intersect1d(fitter.findings["unanswered"], spans[:, 0]).tolist(),
+    }
+    return context.with_data(train=(corpus := replace(corpus, fitter=fitter, spans=spans)), held_out=corpus)
+
+
 def with_references(context: Context, steps: Sequence[Step]) -> Context:
     "The context, with the original's greedy output as the target of each input that `with_inputs` chose."
+    if context.evaluation and context.data.train is context.data.held_out and not any(s.traits.learns for s in steps):
+        context = (
+            _only_for_report(context, context.evaluation)
+            if "unanswered" in context.data.train.fitter.findings
+            else context
+        )
     parts = {name: getattr(context.splits, name, None) for name in ("train", "valid", "held_out")}
     waiting: Mapping[str, Corpus] = {
         k: part for k, part in parts.items() if part and "unanswered" in part.fitter.findings

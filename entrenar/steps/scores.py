@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
+from transformers import PreTrainedTokenizerBase
 
 from ..artifact import Artifact
 from ..errors import ConfigError, ModelError, did_you_mean, require, spell
@@ -24,7 +26,7 @@ from ..models.loading import base_of
 from .context import Context
 
 # %% ../../nbs/api/steps/scores.ipynb #0ba9bf20
-def own_score(model: Any, tokenizer: Any, context: Context) -> dict[str, float]:
+def own_score(model: nn.Module, tokenizer: PreTrainedTokenizerBase, context: Context) -> dict[str, float]:
     "The user's metric, under its key, if there is one."
     if context.metric is None:
         return {}
@@ -49,7 +51,9 @@ def _tasks(context: Context) -> list[str]:
     return [name if name in _names(context) else str(Path(name).expanduser()) for name in context.options.tasks]
 
 
-def task_scores(model: Any, tokenizer: Any, context: Context, seed: int = 0) -> dict[str, float]:
+def task_scores(
+    model: nn.Module, tokenizer: PreTrainedTokenizerBase, context: Context, seed: int = 0
+) -> dict[str, float]:
     "Each metric of each task, under a key such as `hellaswag: acc`."
     if not (options := context.options).tasks:
         return {}
