@@ -12,7 +12,7 @@ from entrenar.evaluation import sizing
 from entrenar.evaluation.quality import measure_quality
 from entrenar.testing import save_tiny, tiny_model
 
-TEXTS = ["".join(random.Random(seed).choices("abcdefgh  ", k=90)) for seed in range(400)]
+TEXTS = ["".join(random.Random(seed).choices("abcdefgh  ", k=90)) for seed in range(500)]
 QUICK = {"method": "magnitude", "seq_len": 100, "device": "cpu"}
 
 
@@ -36,7 +36,7 @@ def test_the_smallest_report_has_every_figure_with_an_interval(family, task):
 
     assert short["protocol"]["is_short"] and not full["protocol"]["is_short"] and "a short report" in repr(run)
     assert short["protocol"]["size"]["tokens"] == sizing.SIZES[0].tokens
-    assert short["protocol"]["eval_data"]["used"]["examples"] == (3072 // 90 if task == "embedding" else 4)
+    assert short["protocol"]["eval_data"]["used"]["examples"] == (4096 // 90 if task == "embedding" else 4)
     assert short["after"].keys() == full["after"].keys()
     assert short["intervals"]["after"].keys() == full["intervals"]["after"].keys()
 

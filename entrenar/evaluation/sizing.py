@@ -73,7 +73,7 @@ def cut_short(dataset: Dataset, predictions: float) -> Dataset:
 
 
 def _fewest(task: Task, lengths: Sequence[int]) -> int:
-    return 4 if task.predicts_tokens else min(max(3072 * len(lengths) // max(sum(lengths), 1), 8), 48)
+    return 4 if task.predicts_tokens else min(max(4096 * len(lengths) // max(sum(lengths), 1), 8), 48)
 
 
 def sample_of(dataset: Dataset, task: Task, size: ReportSize) -> Dataset:
