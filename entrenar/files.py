@@ -140,13 +140,10 @@ def locked(folder: Path, name: str = "") -> Iterator[None]:
         lock.release()
 
 # %% ../nbs/api/files.ipynb #8acec454
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
-
-
 def encoding_of(sample: bytes) -> str | None:
-    "The encoding of a file that holds `sample`, or None. It is UTF-8 if its first character beyond ASCII is."
-    if not re.match(r"[\1-\x7f]*[\0\udc80-\udcff]", sample.decode(errors="surrogateescape")):
-        return "utf_8"
-    choices = _ENCODINGS if b"\0" in sample else ["utf_16", "cp1252"]  # a wide encoding has a zero in each line end
-    best = from_bytes(sample, cp_isolation=choices, preemptive_behaviour=False).best()
+    "The encoding of a file that opens with `sample`, or None."
+    unicode, text = json.detect_encoding(sample), sample.decode(errors="surrogateescape")
+    if unicode != "utf-8" or not re.match(r"[\0-\x7f]*[\udc80-\udcff]", text):
+        return unicode
+    best = from_bytes(sample, cp_isolation=["cp1252"]).best()
     return None if best is None else best.encoding

@@ -1,6 +1,7 @@
 """A chat becomes the text that its template gives, labelled on what the model would itself write."""
 
 import json
+import random
 from itertools import groupby
 
 import pytest
@@ -9,6 +10,7 @@ from tokenizers.processors import TemplateProcessing
 from transformers import AutoTokenizer
 
 from entrenar.console import collect_warnings
+from entrenar.data import chat as chat_module
 from entrenar.data.corpus import load_corpus
 from entrenar.data.examples import IGNORE
 from entrenar.errors import DataError
@@ -381,3 +383,17 @@ def test_every_window_starts_with_the_bos_that_the_model_expects(source, seq_len
 
 def test_ids_that_came_without_a_bos_get_none():
     assert [e.input_ids for e in load_corpus([[5, 6, 7]], with_bos(tiny_tokenizer())).examples(2)] == [[5, 6], [7]]
+
+
+@pytest.mark.parametrize("name", [*TEMPLATES, None])
+def test_answers_that_are_found_verbatim_get_the_labels_that_rendering_gives(name, monkeypatch):
+    encoder, rng = chat_module.ChatEncoder(tokenizer_for(name or "chatml"), bool(name)), random.Random(0)
+    words = ["Yes", "Hot?", " a ", "a\n", "", "<think>x</think>y", "x</think>y", "\nb", "[1] c", "a<|im_end|>"]
+    chats = [
+        [turn("system", "Be brief.")] * rng.randrange(2)
+        + [turn(role, rng.choice(words)) for role in ("user", "assistant") * rng.randint(1, 3)]
+        for _ in range(60)
+    ]
+    quick = list(map(encoder, chats))
+    monkeypatch.setattr(chat_module, "_verbatim", lambda *_: None)
+    assert quick == list(map(encoder, chats))

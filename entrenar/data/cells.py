@@ -23,6 +23,8 @@ from ..errors import DataError, spell
 # %% ../../nbs/api/data/cells.ipynb #764f86ce
 def as_text(value: Any, name: Any) -> str:
     "The text in the column `name`. A number is spelt out, and a missing value is empty."
+    if type(value) is str and value.isascii():
+        return value
     if value is None or (isinstance(value, float) and value != value):
         return ""
     if not isinstance(value, str | numbers.Real):

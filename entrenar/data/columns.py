@@ -9,6 +9,7 @@ __all__ = ['NAMES', 'PAIRS', 'plain', 'is_number', 'known_names', 'Schema', 'fin
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from ..console import log
@@ -47,9 +48,14 @@ BESIDE_CHATS = {
 }  # fmt: skip
 
 # %% ../../nbs/api/data/columns.ipynb #103cb67d
+@lru_cache(256)  # every field of every message is asked for
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold())
+
+
 def plain(name: Any) -> str:
     "A name without its case, spaces or punctuation."
-    return re.sub(r"[\W_]", "", str(name).casefold())
+    return _plain(str(name))
 
 
 def is_number(value: Any) -> bool:

@@ -61,7 +61,7 @@ def find_encoding(path: Path) -> str:
         head = next(blocks, b"")
         sample = next((block for block in chain([head], blocks) if b"\0" in block or not block.isascii()), b"")
         encoding = encoding_of(sample + stream.read(4))  # a block may end inside its only letter
-    if _BINARY.match(head) or (encoding in (None, "utf_8", "cp1252") and head.count(0) > 4 + len(head) // 50):
+    if _BINARY.match(head) or (encoding in (None, "utf-8", "cp1252") and head.count(0) > 4 + len(head) // 50):
         raise DataError(
             f"{path} is not a text file. Unpack it, or export it as text, CSV, JSONL or Parquet. "
             f"If it is text after all, name its {spell('encoding')}."

@@ -62,11 +62,14 @@ class Fitter:
         findings: dict[str, Any] | None = None,
     ) -> None:
         self.store, self.schema, self.findings = store, schema, findings or {}  # those of the encoder that filled it
-        text = Frame.of(tokenizer) if store.index["bare"].any() else NO_FRAME
-        self.frames = Frames(text, Frame.of(tokenizer, pair=True) if schema.whole_texts else NO_FRAME, NO_FRAME)
-        self.opening: list[int] = []  # what a document starts with, and each window of it must start with too
+        self.frames, self.opening = self.framed_by(tokenizer)
 
-    def can_cut(self, documents: Any) -> Any:
+    def framed_by(self, tokenizer: PreTrainedTokenizerBase) -> tuple[Frames, list[int]]:
+        "The frames; and what a document starts with, which each window of it must start with too."
+        text = Frame.of(tokenizer) if self.store.index["bare"].any() else NO_FRAME
+        return Frames(text, Frame.of(tokenizer, pair=True) if self.schema.whole_texts else NO_FRAME, NO_FRAME), []
+
+    def can_cut(self, documents: np.ndarray | slice) -> np.ndarray:
         "Whether each of these documents is running text, which may be cut anywhere."
         rows = self.store.index[documents]
         return (rows["second_length"] < 0) & (rows["bare"] == 1) & (not self.schema.whole_texts)

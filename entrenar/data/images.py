@@ -164,7 +164,12 @@ class ImageReader(Reader):
     mode: str = "RGB"
 
     def read(
-        self, source: Any, tokenizer: Any, options: DataOptions | None = None, by_position: bool = False
+        self,
+        source: Any,
+        tokenizer: Any,
+        options: DataOptions | None = None,
+        by_position: bool = False,
+        tokens: float = 0,
     ) -> ImageCorpus:
         files, others = find_images(source)
         name = ", ".join(map(str, source[:3])) if isinstance(source, list | tuple) else str(source)
@@ -185,6 +190,6 @@ class ImageReader(Reader):
         reading |= {"labelled": sum(label != IGNORE for _, label in order)}
         spans = np.array([(document, 0, self.patches) for document in range(len(order))])
         return ImageCorpus(
-            name, self, Fitter(store, tokenizer, self.layout), spans, reading, by_position=by_position,
+            name, Fitter(store, tokenizer, self.layout), spans, (), self, reading, by_position=by_position,
             paths=paths, content=content, pixels=partial(_pixels, tokenizer, self.mode),
         )  # fmt: skip

@@ -6,6 +6,7 @@
 __all__ = ['MAX_MESSAGES', 'SAMPLED_FROM', 'Record', 'to_records', 'DataLayout', 'RecordReader']
 
 # %% ../../nbs/api/data/records.ipynb #23bea345
+import math
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -183,11 +184,8 @@ def _source_records(
             else:
                 source.dropped["empty_records"] += 1
         return
-    given, takes_pairs = (
-        _lines(source) if source.format == "text" else source.rows,
-        layout.reads_labels or layout.reads_scores,
-    )
-    rows = ((where, as_row(row, takes_pairs)) for where, row in given)
+    given = _lines(source) if source.format == "text" else source.rows
+    rows = ((where, as_row(row, layout.reads_labels or layout.reads_scores)) for where, row in given)
     if source.format in ("parquet", "datasets"):
         rows = ((where, unpadded(row, top=True)) for where, row in rows)
     head, seen = _read_ahead(source.name, rows), dict[Any, None]()
@@ -214,6 +212,44 @@ def _source_records(
 SAMPLED_FROM = 1_000_000  # `max_records` are drawn from among this many, at most
 
 
+def _sample(reader: "RecordReader", wanted: int) -> set[int] | None:
+    "The numbers of `wanted` records from all over the data. None for a stream, or if there are no more."
+    if isinstance(reader.data, Iterator):
+        return None
+    total, most = 0, max(SAMPLED_FROM, wanted)
+    with collect_warnings(echo=False):  # the reading itself gives these
+        for source in reader.opened(Counter()):
+            if source.is_stream:
+                return None
+            records = _source_records(source, reader.options, reader.layout, {"columns": {}})
+            total += sum(1 for _ in islice(records, most - total))
+    return set(random.Random(0).sample(range(total), wanted)) if total > wanted else None
+
+
+def _drawn(records: Iterator[Record], wanted: int) -> tuple[Iterator[Record], bool]:
+    "A sample of a stream, and whether it has more."
+    held = list(islice(records, max(min(100 * wanted, 100_000), wanted + 1)))
+    chosen = random.Random(0).sample(range(len(held)), min(wanted, len(held)))
+    return (held[number] for number in sorted(chosen)), len(held) > wanted
+
+# %% ../../nbs/api/data/records.ipynb #4e4d097e
+def _review(reader: "RecordReader") -> None:
+    name, dropped = reader.name, reader.dropped
+    if dropped["undesirable"]:
+        told = f"{dropped['undesirable']:,} record(s) whose `label` or `kto_tag` is false"
+        if not reader.kinds:
+            raise DataError(f"{name} holds only {told}. Those are answers not to learn.")
+        log.warning(f"{name}: left out {told}.")
+    if not reader.kinds:
+        read = " or ".join(map(repr, reader.sources[0]["columns"].values()))
+        raise DataError(f"There are no records in {name}: it is empty" + f", or {read} always is" * bool(read) + ".")
+    if dropped["empty_records"]:
+        log.warning(f"{name}: left out {dropped['empty_records']:,} record(s) with an empty text or answer.")
+    unused = (key for source in reader.sources for key in source.get("unused_columns", ()) if is_telling(key))
+    if names := ", ".join(map(quoted, dict.fromkeys([*unused, *reader.unused]))):
+        log.warning(f"{name}: nothing is learnt from {names}, which went unused.")
+
+# %% ../../nbs/api/data/records.ipynb #91a76cac
 class RecordReader:
     "The records in `data`. When they have all gone by, `summary` says what was read and what was not."
 
@@ -223,46 +259,30 @@ class RecordReader:
         options: DataOptions | None = None,
         layout: DataLayout | None = None,
         from_start: bool = False,  # whether `max_records` takes the first records, and not a sample
+        most_bytes: float = math.inf,  # files that are larger in all are sampled
     ) -> None:
         self.data, self.options, self.layout = data, options or DataOptions(), layout or DataLayout()
-        self.from_start = from_start
+        self.from_start, self.most_bytes = from_start, most_bytes
         self.sources: list[dict[str, Any]] = []
         self.kinds, self.dropped, self.stopped_early = Counter[str](), Counter[str](), False
         self.unused = Counter[str]()  # how many records have each field that is in a column, and is not read
 
-    def _opened(self, dropped: Counter[str]) -> Iterator[DataSource]:
-        return map(self.layout.reshape, open_sources(self.data, self.options, dropped, self.layout.open))
-
-    def _sample(self) -> set[int] | None:
-        "The numbers of `max_records` records from all over the data. None for a stream."
-        if not (wanted := self.options.max_records) or self.from_start or isinstance(self.data, Iterator):
-            return None
-        total, most = 0, max(SAMPLED_FROM, wanted)
-        with collect_warnings(echo=False):  # the reading itself gives these
-            for source in self._opened(Counter()):
-                if source.is_stream:
-                    return None
-                records = _source_records(source, self.options, self.layout, {"columns": {}})
-                total += sum(1 for _ in islice(records, most - total))
-        return set(random.Random(0).sample(range(total), wanted)) if total > wanted else None
-
-    def _drawn(self, records: Iterator[Record]) -> Iterable[Record]:
-        "A stream can be read only once and may be endless, so its sample is drawn from as much as is held."
-        if not (wanted := self.options.max_records) or self.from_start:
-            return records
-        held = list(islice(records, max(min(100 * wanted, 100_000), wanted + 1)))
-        self.stopped_early = len(held) > wanted
-        return [held[n] for n in sorted(random.Random(0).sample(range(len(held)), min(wanted, len(held))))]
+    def opened(self, dropped: Counter[str]) -> Iterator[DataSource]:
+        "Its sources, opened afresh."
+        sources = open_sources(self.data, self.options, dropped, self.layout.open, self.most_bytes)
+        return map(self.layout.reshape, sources)
 
     def __iter__(self) -> Iterator[Record]:
-        sample, numbers = self._sample(), count()
-        for source in self._opened(self.dropped):
+        wanted = None if self.from_start else self.options.max_records
+        sample, numbers = _sample(self, wanted) if wanted else None, count()
+        for source in self.opened(self.dropped):
             entry: dict[str, Any] = {"name": source.name, "format": source.format, **source.details}
             entry |= {"columns": {}, "records": 0}
             self.sources.append(entry)
             records = _source_records(source, self.options, self.layout, entry)
-            is_stream = source.is_stream or isinstance(self.data, Iterator)
-            for record in self._drawn(records) if is_stream else records:
+            if wanted and (source.is_stream or isinstance(self.data, Iterator)):
+                records, self.stopped_early = _drawn(records, wanted)
+            for record in records:
                 if self.kinds.total() == self.options.max_records:
                     self.stopped_early = True
                     break
@@ -273,30 +293,11 @@ class RecordReader:
                 self.kinds[record.kind] += 1
                 self.unused.update(set(record.unused))
                 yield record
-            self.dropped += source.dropped
+            self.dropped.update(source.dropped)
             if self.stopped_early:
                 break
         self.stopped_early |= bool(sample)
-        self._review()
-
-    def _review(self) -> None:
-        if self.dropped["undesirable"]:
-            told = f"{self.dropped['undesirable']:,} record(s) whose `label` or `kto_tag` is false"
-            if not self.kinds:
-                raise DataError(f"{self.name} holds only {told}. Those are answers not to learn.")
-            log.warning(f"{self.name}: left out {told}.")
-        if not self.kinds:
-            read = " or ".join(map(repr, self.sources[0]["columns"].values()))
-            raise DataError(
-                f"There are no records in {self.name}: it is empty" + f", or {read} always is" * bool(read) + "."
-            )
-        if self.dropped["empty_records"]:
-            log.warning(
-                f"{self.name}: left out {self.dropped['empty_records']:,} record(s) with an empty text or answer."
-            )
-        unused = (name for source in self.sources for name in source.get("unused_columns", ()) if is_telling(name))
-        if names := ", ".join(map(quoted, dict.fromkeys([*unused, *self.unused]))):
-            log.warning(f"{self.name}: nothing is learnt from {names}, which went unused.")
+        _review(self)
 
     @property
     def name(self) -> str:

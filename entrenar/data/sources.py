@@ -7,15 +7,17 @@ __all__ = ['FORMATS', 'DataSource', 'format_of', 'open_file', 'measuring_splits'
 
 # %% ../../nbs/api/data/sources.ipynb #718b62bf
 import glob
+import math
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from itertools import chain, islice
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
+from typing import Any, TypeVar
 
 from ..console import log
 from .decoding import TextFile, json_rows, numbered, unwrap
@@ -220,6 +222,51 @@ def _locate(given: str | os.PathLike[str], options: DataOptions, dropped: Counte
         return [_open_hub(hub, options)]
     raise _missing(name)
 
+# %% ../../nbs/api/data/sources.ipynb #71c22951
+_Item = TypeVar("_Item")
+
+
+def _spread(items: Iterable[_Item], share: float) -> Iterator[_Item]:
+    return (item for number, item in enumerate(items) if number * 0.6180339887498949 % 1 < share)
+
+
+class _SampledText(TextFile):
+    def __init__(self, file: TextFile, share: float) -> None:
+        super().__init__(file.path, file.encoding)
+        self.share = share
+
+    def blocks(self) -> Iterator[str]:
+        return _spread(super().blocks(), self.share)
+
+    def lines(self) -> Iterator[str]:
+        return _spread(super().lines(), self.share)
+
+
+def _sampled(source: DataSource, share: float) -> DataSource:
+    head = list(islice(rows := iter(source.rows), 1))
+    if any(isinstance(row, TextFile) for _, row in head):
+        return replace(source, rows=[(where, _SampledText(file, share)) for where, file in head])
+    are_ids = any(isinstance(row, int) for _, row in head)  # one flat list, which is one record
+    return replace(source, rows=_spread(chain(head, rows), 1 if are_ids else share))
+
+
+def _opened(
+    located: list[Path | DataSource], opener: Callable[[Path], DataSource], most_bytes: float, dropped: Counter[str]
+) -> Iterator[DataSource]:
+    sizes = [source.stat().st_size if isinstance(source, Path) else 0 for source in located]
+    share, due = min(most_bytes / max(sum(sizes), 1), 1), 1.0
+    for source, size in zip(located, sizes, strict=True):
+        part = min(max(share, most_bytes / 64 / max(size, 1)), 1)  # no scraps: a 64th of the sample, or the whole file
+        due += share / part if len(located) > 64 else 1
+        if not isinstance(source, Path):
+            yield source
+        elif due < 1:
+            dropped["bytes_not_sampled"] += size
+        else:
+            due -= 1
+            dropped["bytes_not_sampled"] += round(size * (1 - part))
+            yield opener(source) if part == 1 else _sampled(opener(source), part)
+
 # %% ../../nbs/api/data/sources.ipynb #1e31889f
 def are_paths(items: list[Any]) -> bool:
     "Whether `items` name data, or are data."
@@ -253,6 +300,7 @@ def open_sources(
     options: DataOptions,
     dropped: Counter[str],
     opener: Callable[[Path, DataOptions], DataSource] = open_file,
+    most_bytes: float = math.inf,  # files that are larger in all are sampled
 ) -> Iterator[DataSource]:
     "The sources in `data`. Every path is checked before any is read. Files passed over are counted in `dropped`."
     if data is None:
@@ -268,7 +316,7 @@ def open_sources(
     elif isinstance(data, str | os.PathLike) or (isinstance(data, list | tuple) and are_paths(list(data))):
         names = data if isinstance(data, list | tuple) else [data]
         located = [source for name in names for source in _locate(name, options, dropped)]
-        yield from (opener(source, options) if isinstance(source, Path) else source for source in located)
+        yield from _opened(located, lambda path: opener(path, options), most_bytes, dropped)
         return
     if isinstance(data, bytes | set) or not isinstance(data, Iterable):
         raise DataError(f"data cannot be {type(data).__name__}. Give a path, a list of texts or dicts, or a data set.")

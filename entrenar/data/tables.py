@@ -97,11 +97,9 @@ def _named_header(rows: list[_Row], names: set[str]) -> tuple[int, int, int] | N
     "The best row of known names, as its count of them, its width, and minus its index."
     candidates, widest_above = [], 0
     for index, row in enumerate(rows[:30]):
-        below = [other.cells for other in rows[index + 1 :] if other.filled and other.cells != row.cells]
         named = [(i, cell) for i, cell in enumerate(row.cells) if plain(cell) in names] if _could_be_names(row) else []
-        known = sum(
-            all(cells[i : i + 1] != [cell] for cells in below) for i, cell in named
-        )  # one that recurs is a label
+        below = [other.cells for other in rows[index + 1 :] if named and other.filled and other.cells != row.cells]
+        known = sum(all(cells[i : i + 1] != [cell] for cells in below) for i, cell in named)  # a label would recur
         fits = 2 * sum(len(cells) >= row.filled for cells in below) >= len(below)
         if known and (index == 0 or (fits and (widest_above < row.filled or (known > 1 and index < 5)))):
             candidates.append((known, row.filled, -index))
@@ -198,7 +196,7 @@ class Table:
         rows = _rows(self.file, self.separator, self.quoting, self.first_line - 1)
         for row in islice(rows, int(bool(self.header)), None):
             where = f"{self.file.path}, line {row.line}"
-            if not row.filled:
+            if not any(row.cells):
                 self.counts["empty_rows"] += 1
             elif len(row.cells) < width or any(row.cells[width:]):
                 raise DataError(

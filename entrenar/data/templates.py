@@ -17,6 +17,8 @@ from os.path import commonprefix
 from typing import Any
 from uuid import uuid4
 
+from transformers import PreTrainedTokenizerBase
+
 from .examples import quoted
 from ..errors import DataError
 
@@ -39,7 +41,7 @@ def agreed(text: str, other: str) -> int:
     return unfinished.start() if unfinished and count < len(other) else count
 
 
-def marker_pattern(tokenizer: Any) -> re.Pattern[str]:
+def marker_pattern(tokenizer: PreTrainedTokenizerBase) -> re.Pattern[str]:
     "Matches one of the tokenizer's added tokens, or anything like `<|end|>`, with the white space before it."
     added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
     return re.compile(r"\s*(?:" + "|".join([*map(re.escape, added), r"<\|\w+\|>"]) + ")")
@@ -90,7 +92,7 @@ def _with_strict_calls(messages: Sequence[Message]) -> Iterator[Message]:
 class Template:
     "A chat template, and what trying it shows."
 
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     marker: re.Pattern[str]
     keywords: Mapping[str, Any]
 
@@ -162,10 +164,14 @@ class Template:
         return [end.strip() for end in (self.after([QUESTION, ANSWER]), self.end, *called) if self.marker.search(end)]
 
     @cached_property
+    def asking(self) -> str:
+        "What stands between the words of a question and those of its answer."
+        return self.prompt([QUESTION | {"content": PLACEHOLDER}]).rpartition(PLACEHOLDER)[2]
+
+    @cached_property
     def header(self) -> str:
-        "What stands between the words of a question and those of its answer, if it holds a marker."
-        between = self.prompt([QUESTION | {"content": PLACEHOLDER}]).rpartition(PLACEHOLDER)[2].strip()
-        return between if self.marker.search(between) else ""
+        "That without the white space around it, if it holds a marker."
+        return self.asking.strip() if self.marker.search(self.asking) else ""
 
     def adapted(self, messages: Sequence[Message]) -> list[Message]:
         "The messages without their weights, and with their tool calls in the form that the template expects."
@@ -203,7 +209,7 @@ def unused_fields(template: Template, messages: Sequence[Message], text: str, ke
             yield key
 
 
-def check_keywords(tokenizer: Any, keywords: Mapping[str, Any]) -> None:
+def check_keywords(tokenizer: PreTrainedTokenizerBase, keywords: Mapping[str, Any]) -> None:
     "Refuse a keyword that `apply_chat_template` would take for itself."
     parameters = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"tools", "documents"}
     if taken := sorted(parameters & keywords.keys()):

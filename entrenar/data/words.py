@@ -34,8 +34,9 @@ def _lines(file: TextFile) -> Iterator[tuple[int, list[str]]]:
     previous: list[str] = []
     for number, line in enumerate(file.lines(), 1):
         line = line.replace("\ufeff", "").rstrip(" \t\n")
-        cells = [cell.strip(" ") for cell in line.split("\t")] if "\t" in line else re.findall("[^ ]+", line)
-        cells = [cell[1:-1].replace('""', '"') if re.fullmatch('"(?:[^"]|"")+"', cell) else cell for cell in cells]
+        cells = [cell.strip(" ") for cell in line.split("\t")] if "\t" in line else list(filter(None, line.split(" ")))
+        if '"' in line:
+            cells = [cell[1:-1].replace('""', '"') if re.fullmatch('"(?:[^"]|"")+"', cell) else cell for cell in cells]
         is_comment = not previous and re.match("#( |.*=|$)", line) and not _TAG.fullmatch(cells[-1])
         is_heading = number == 1 and len(cells) > 1 and plain(cells[-1]) in map(plain, _TAG_COLUMNS)
         previous = [] if is_comment or is_heading or line.startswith("-DOCSTART-") else cells

@@ -86,7 +86,7 @@ def _text(path: Path) -> str:
     if len(raw) > MAX_BYTES:
         raise ConfigError(f"{path} is over {format_bytes(MAX_BYTES)}, the limit for a config file. Is it data?")
     try:
-        return raw.decode(encoding_of(raw) or "utf_8")
+        return raw.decode(encoding_of(raw) or "utf-8")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not valid {error.encoding}. Save the file as UTF-8.") from None

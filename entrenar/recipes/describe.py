@@ -168,7 +168,7 @@ def _read_for(model: str | Path, source: Any, options: DataOptions) -> dict[str,
         }
     if task.continues_text and (report := _as_prompts(source, options)):
         return report
-    corpus, views = task.reader.read(reader := _Tally(source, options, task.reader.layout), tokenizer), []
+    corpus, views = task.reader.tokenised(reader := _Tally(source, options, task.reader.layout), tokenizer), []
     for span in corpus.spans[:3]:
         example = corpus.fitter.example(span, 256 if corpus.fitter.can_cut(span[0]) else 4096)
         learnt = [task.continues_text and i > 0 and target for i, target in enumerate(example.is_target)]

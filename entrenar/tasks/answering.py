@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from statistics import mean
 from typing import Any
 
@@ -29,7 +30,7 @@ from ..data.examples import IGNORE, Dataset, Example
 from ..data.fitting import Fitter
 from ..data.questions import QuestionsOrText
 from ..data.records import Record
-from ..data.tokenizing import Document, encode, encode_with_offsets
+from ..data.tokenizing import Document, Tokens
 from ..errors import ConfigError, DataError, ModelError, spell
 from .base import Answers, Grading, Item, Loading, Prediction, Task, unpack
 from .tagging import check_reads_text
@@ -53,10 +54,15 @@ def _match(pairs: list[tuple[str, list[str]]]) -> tuple[float, float]:
 
 # %% ../../nbs/api/tasks/answering.ipynb #90b67be9
 class _QuestionEncoder(DocumentEncoder):
-    def document(self, record: Record, ids: list[int] | None, is_only: bool) -> Document | None:
+    def texts(self, record: Record) -> list[str]:
         if record.pair is None:
             raise DataError("a question and its context must be given as text.")
-        ids, offsets, _ = encode_with_offsets(self.tokenizer, context := str(record.text))
+        return [str(record.text), record.pair]
+
+    def document(self, record: Record, tokens: list[Tokens]) -> Document | None:
+        context, ((ids, encoding), question) = str(record.text), tokens
+        assert encoding is not None  # `check` refuses a slow tokenizer
+        offsets = np.fromiter(chain.from_iterable(pairs := encoding.offsets), np.int64).reshape(-1, 2)
         answer = None if record.marks is None or record.marks else [0, 0]  # its first token, and the one after its last
         for start, stop, _ in [mark for mark in record.marks or () if mark[0] >= 0][:1]:
             answer = [
@@ -67,9 +73,9 @@ class _QuestionEncoder(DocumentEncoder):
         self.counts.update(unanswerable=record.marks == [], not_found=bool(record.marks) and answer is None)
         right = None if record.marks is None else [text for _, _, text in record.marks]
         notes = {"answer": answer, "right": right}
-        content = json.dumps({"context": context, "offsets": offsets.tolist(), **notes}).encode()
+        content = json.dumps({"context": context, "offsets": pairs, **notes}).encode()
         extra = np.concatenate([offsets.ravel(), np.frombuffer(context.encode("utf-32-le"), "<i4")])
-        return Document([ids], encode(self.tokenizer, [record.pair])[0], notes=notes, extra=extra, content=content)
+        return Document([ids], question.ids, notes=notes, extra=extra, content=content)
 
     def review(self) -> None:
         name, made_up = self.reader.name, self.reader.kinds["made-up question"]

@@ -8,6 +8,7 @@ __all__ = ['CausalLM']
 # %% ../../nbs/api/tasks/causal.ipynb #55a15179
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +17,7 @@ import torch.nn.functional as F
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from ..console import log
-from ..data.columns import Schema
+from ..data.chat import chat_document, labelled
 from ..data.corpus import Reader
 from ..data.decoding import TextFile
 from ..data.documents import DocumentEncoder
@@ -24,7 +25,7 @@ from ..data.examples import IGNORE, Dataset, Example
 from ..data.fitting import NO_FRAME, Fitter, Frames
 from ..data.records import Record
 from ..data.splitting import cut_spans
-from ..data.tokenizing import Document, Frame, TokenStore
+from ..data.tokenizing import Document, Frame, Tokens
 from .base import Item, Loading, Task, unpack
 
 # %% ../../nbs/api/tasks/causal.ipynb #e88b3823
@@ -46,19 +47,29 @@ class _CausalEncoder(DocumentEncoder):
         labels = None if example.labels == example.input_ids else example.labels  # plain text can be cut into windows
         return Document([example.input_ids], labels, bare=False)
 
-    def from_messages(self, record: Record) -> Document | None:
+    def texts(self, record: Record) -> list[str]:
+        "A chat is laid out by the template. That is its text from here on, and the stretches to learn are its marks."
+        if not record.messages:
+            return super().texts(record)
         if record.kind != "segments" and len(self.chats) < 32:
             fields = frozenset((message["role"], str(key)) for message in record.messages for key in message)
-            self.chats.setdefault((fields, *record.keywords, min(len(record.messages), 4)), record)
-        return self.chat.document(record)
+            self.chats.setdefault((fields, *record.keywords, min(len(record.messages), 4)), replace(record))
+        record.text, stretches = self.chat.lay_out(record)
+        record.marks = [(start, stop, "") for start, stop in stretches]
+        return [record.text]
 
-    def from_text(self, record: Record, stretches: Iterable[list[int]], is_only: bool) -> Document:
-        "Opened and closed, unless its text does so itself. A lone text file keeps its own ids, as perplexity protocols expect."
-        if is_only:
-            return Document(stretches)
-        tail = "".join(deque(record.text.blocks(), 2) if isinstance(record.text, TextFile) else [record.text])[-200:]
-        is_closed = self.tokenizer.eos_token_id is None or self.chat.ending(tail)
-        return Document(_delimited(stretches, self._opening, [] if is_closed else [self.tokenizer.eos_token_id]))
+    def document(self, record: Record, tokens: list[Tokens]) -> Document | None:
+        "A text is opened and closed, unless it does so itself. A lone file keeps its ids, as perplexity protocols expect."
+        if record.messages:
+            stretches = [mark[:2] for mark in record.marks or ()]
+            return chat_document(*labelled(self.tokenizer, str(record.text), stretches, tokens[0]))
+        document = super().document(record, tokens)
+        if document and record.example is None and not self.is_one_text:
+            tail = "".join(deque(record.text.blocks(), 2) if isinstance(record.text, TextFile) else [record.text])
+            end = self.tokenizer.eos_token_id
+            closing = [] if end is None or self.chat.ending(tail[-200:]) else [end]
+            document.stretches = _delimited(document.stretches, self._opening, closing)
+        return document
 
     def review(self) -> None:
         super().review()
@@ -71,17 +82,10 @@ class _CausalEncoder(DocumentEncoder):
 class _CausalFitter(Fitter):
     packs = True
 
-    def __init__(
-        self,
-        store: TokenStore,
-        tokenizer: PreTrainedTokenizerBase,
-        schema: Schema,
-        findings: dict[str, Any] | None = None,
-    ) -> None:
-        super().__init__(store, tokenizer, schema, findings)
-        self.frames, self.opening = Frames(NO_FRAME, NO_FRAME, NO_FRAME), Frame.of(tokenizer).prefix
+    def framed_by(self, tokenizer: PreTrainedTokenizerBase) -> tuple[Frames, list[int]]:
+        return Frames(NO_FRAME, NO_FRAME, NO_FRAME), Frame.of(tokenizer).prefix
 
-    def can_cut(self, documents: Any) -> Any:
+    def can_cut(self, documents: np.ndarray | slice) -> np.ndarray:
         return self.store.index["second_length"][documents] < 0
 
     def _opens(self, documents: np.ndarray, places: np.ndarray | int) -> np.ndarray:

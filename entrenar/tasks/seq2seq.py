@@ -18,14 +18,14 @@ from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from ..console import log
 from ..data.chat import answers
-from ..data.columns import NAMES, Schema, named_columns
+from ..data.columns import NAMES, named_columns
 from ..data.corpus import Reader
 from ..data.documents import DocumentEncoder, joined
 from ..data.examples import IGNORE, Example
-from ..data.fitting import Fitter
+from ..data.fitting import Fitter, Frames
 from ..data.records import DataLayout, Record
 from ..data.sources import DataSource
-from ..data.tokenizing import Document, Frame, TokenStore, encode
+from ..data.tokenizing import Document, Frame, Tokens
 from ..errors import DataError
 from ..options.data import DataOptions
 from .base import Grading, Item, Loading, Task, unpack
@@ -58,25 +58,20 @@ class _TargetEncoder(DocumentEncoder):
             raise DataError("a sequence-to-sequence model needs `target_ids` (or `labels`) beside the `input_ids`.")
         return Document([example.input_ids], example.target_ids, bare=False)
 
-    def from_messages(self, record: Record) -> Document | None:
-        if not answers(messages := record.messages):
-            return super().from_messages(record)
-        self.note_unused(record)
-        last = max(answers(messages))
-        source, target = encode(self.tokenizer, [joined(messages[:last]), messages[last]["content"]])
-        return Document([source], target) if last else None
+    def texts(self, record: Record) -> list[str]:
+        "The last answer is the target, and what precedes it the input."
+        texts, messages = super().texts(record), record.messages
+        if (last := max(answers(messages), default=None)) is None:
+            return texts
+        return [joined(messages[:last]), messages[last]["content"]] if last else []
+
+    def document(self, record: Record, tokens: list[Tokens]) -> Document | None:
+        return super().document(record, tokens) if tokens else None
 
 
 class _TargetFitter(Fitter):
-    def __init__(
-        self,
-        store: TokenStore,
-        tokenizer: PreTrainedTokenizerBase,
-        schema: Schema,
-        findings: dict[str, Any] | None = None,
-    ) -> None:
-        super().__init__(store, tokenizer, schema, findings)
-        self.frames = self.frames._replace(target=Frame.of(tokenizer, target=True))
+    def framed_by(self, tokenizer: PreTrainedTokenizerBase) -> tuple[Frames, list[int]]:
+        return super().framed_by(tokenizer)[0]._replace(target=Frame.of(tokenizer, target=True)), []
 
     def useful(self, name: str, spans: np.ndarray, seq_len: int) -> np.ndarray:
         if (plain := self.can_cut(spans[:, 0])).any():

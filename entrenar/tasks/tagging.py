@@ -7,14 +7,17 @@ __all__ = ['UNTAGGED', 'split_tag', 'entities', 'TagEncoder', 'check_reads_text'
 
 # %% ../../nbs/api/tasks/tagging.ipynb #03cb5eba
 import re
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
+from tokenizers import Encoding
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
@@ -25,7 +28,7 @@ from ..data.documents import DocumentEncoder, joined
 from ..data.examples import IGNORE, Example, quoted
 from ..data.fitting import NO_FRAME, Fitter
 from ..data.records import Record, RecordReader
-from ..data.tokenizing import Document, encode_with_offsets
+from ..data.tokenizing import Document, Tokens
 from ..data.words import TaggedWords
 from ..errors import ConfigError, DataError, ModelError, did_you_mean, spell
 from .base import Answers, Grading, Item, Loading, Prediction, Task, unpack
@@ -33,6 +36,7 @@ from .classification import Classification
 from .module import PlainModule
 
 # %% ../../nbs/api/tasks/tagging.ipynb #9081a925
+@lru_cache(1024)
 def split_tag(tag: str) -> tuple[str, str]:
     "The prefix of a tag, which may be empty, and its type."
     return (tag[0], tag[2:]) if re.match(r"[BIESLU][-_].", tag) else ("", tag)
@@ -79,7 +83,7 @@ class _Matching:
 
     def tag(self, tag: str, source_names: Sequence[str] | None) -> str:
         "The name of a tag, which may be a number. Empty if there is none."
-        if re.fullmatch(r"-?\d{1,9}", tag) and tag not in (*self.given, *self.names):
+        if tag[-1:].isdigit() and re.fullmatch(r"-?\d{1,9}", tag) and tag not in (*self.given, *self.names):
             are_unnamed = all(re.fullmatch(r"LABEL_\d+", name) for name in self.names)
             names = self.names if are_unnamed or not source_names else source_names
             self.by_number |= not (are_unnamed or source_names)
@@ -88,7 +92,7 @@ class _Matching:
                     f"the tag {tag} is not from 0 to {len(names) - 1}. Name the numbers with {spell('tag_map')}."
                 )
             tag = names[int(tag)] if int(tag) >= 0 else ""
-        self.seen |= {tag, split_tag(tag)[1]}
+        self.seen.add(tag)
         return "O" if tag == "o" else self.given.get(tag, tag)
 
     def type(self, kind: str) -> str | None:
@@ -126,7 +130,7 @@ class _Matching:
         lacking = ", ".join(f"{quoted(theirs, 40)} ({count:,})" for theirs, count in unmatched[:20])
         lacking += f" and {len(unmatched) - 20:,} more" * (len(unmatched) > 20)
         absent = ", ".join(kind for kind in self.types if kind not in (*scored, "O"))
-        unused = ", ".join(old for old in self.given if old not in self.seen)
+        unused = ", ".join(old for old in self.given if not any(old in (tag, split_tag(tag)[1]) for tag in self.seen))
         if self.by_number:
             log.warning(
                 f"{name}: its tags are numbers without names, and were taken in the model's order. "
@@ -156,29 +160,31 @@ class TagEncoder(DocumentEncoder):
         super().__init__(reader, tokenizer)
         self.matching = _Matching(self.layout.label_names or [], reader.options.tag_map)
 
-    def document(self, record: Record, ids: list[int] | None, is_only: bool) -> Document | None:
+    def texts(self, record: Record) -> list[str]:
+        return [joined(record.messages) or "\n".join(filter(None, [str(record.text), record.pair]))]
+
+    def document(self, record: Record, tokens: list[Tokens]) -> Document | None:
         if record.example is not None:
-            document = super().document(record, ids, is_only)
+            document = super().document(record, tokens)
             assert document is not None
             tags, codes = [str(label) for label in record.example.labels or []], record.example.labels
             self.matching.labels([self.matching.tag(tag, self.layout.label_names) for tag in tags])
             document.second = codes or [UNTAGGED] * len(record.example)
         else:
-            document = self._tagged(record)
+            document = self._tagged(record, *tokens[0])
         is_usable = max(document.second or [UNTAGGED]) >= 0
         self.counts["labelled" if is_usable or any(tag for _, _, tag in record.marks or ()) else "unlabelled"] += 1
         self.counts["usable"] += is_usable
         return document
 
-    def _tagged(self, record: Record) -> Document:
-        text = joined(record.messages) or "\n".join(filter(None, [str(record.text), record.pair]))
-        ids, offsets, words = encode_with_offsets(self.tokenizer, text)
+    def _tagged(self, record: Record, ids: list[int], encoding: Encoding | None) -> Document:
+        assert encoding is not None  # `check` refuses a slow tokenizer
         if record.marks is None:
-            return Document([ids], np.where(np.diff(words, prepend=-1) != 0, UNTAGGED, IGNORE).tolist())
-        firsts = np.searchsorted(offsets[:, 1], [start for start, _, _ in record.marks], side="right").tolist()
-        tags = {}  # by token; a word that the tokenizer drops has none
-        for first, (start, stop, tag) in zip(firsts, record.marks, strict=True):
-            if first < len(ids) and start < stop and offsets[first, 0] < stop:
+            return Document([ids], [UNTAGGED if a != b else IGNORE for a, b in pairwise([-1, *encoding.word_ids])])
+        offsets, tags = encoding.offsets, {}  # by token; a word that the tokenizer drops has none
+        ends = [end for _, end in offsets]
+        for start, stop, tag in record.marks:
+            if (first := bisect_right(ends, start)) < len(ids) and start < stop and offsets[first][0] < stop:
                 tags[first] = self.matching.tag(tag.strip(), record.class_names)
         labels = dict(zip(tags, self.matching.labels(list(tags.values())), strict=True))
         return Document([ids], [labels.get(place, IGNORE) for place in range(len(ids))])
