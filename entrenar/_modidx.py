@@ -4968,6 +4968,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                 'entrenar/steps/context.py'),
                                         'entrenar.steps.context.read_corpus': ( 'api/steps/context.html#read_corpus',
                                                                                 'entrenar/steps/context.py'),
+                                        'entrenar.steps.context.tokens_measured': ( 'api/steps/context.html#tokens_measured',
+                                                                                    'entrenar/steps/context.py'),
                                         'entrenar.steps.context.usual_length': ( 'api/steps/context.html#usual_length',
                                                                                  'entrenar/steps/context.py'),
                                         'entrenar.steps.context.window_length': ( 'api/steps/context.html#window_length',

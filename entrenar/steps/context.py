@@ -9,7 +9,7 @@ __all__ = ['Context', 'usual_length']
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any, Literal
 
@@ -50,8 +50,15 @@ class WrittenFile(str):
     "The path of data that the original wrote. The options that describe the user's files do not apply to it."
 
 
-def read_corpus(reader: Artifact, data: Any, options: DataOptions | None = None, by_position: bool = False) -> Corpus:
-    "`data`, or with None the built-in text, tokenised for a model and its task."
+def tokens_measured(options: PipelineOptions) -> int:
+    "About the most that a report reads."
+    return max((options.max_windows or 0) * (options.seq_len or 512), 131_072)
+
+
+def read_corpus(
+    reader: Artifact, data: Any, options: DataOptions | None = None, by_position: bool = False, tokens: float = math.inf
+) -> Corpus:
+    "`data`, or with None the built-in text, tokenised for a model and its task. Of large files, enough for `tokens`."
     if isinstance(data, WrittenFile):
         plain = DataOptions(use_chat_template=not options or options.use_chat_template)
         corpus = read_corpus(reader, Path(data), plain, by_position)
@@ -61,7 +68,7 @@ def read_corpus(reader: Artifact, data: Any, options: DataOptions | None = None,
         log.warning(
             f"No {spell('data')} was given, so the text is the Python language reference that ships with Python."
         )
-    return reader.task.reader.read(data, reader.tokenizer, options, by_position)
+    return reader.task.reader.read(data, reader.tokenizer, options, by_position, tokens)
 
 
 @dataclass(frozen=True)
@@ -92,14 +99,19 @@ class Splits:
         options: PipelineOptions,
         learns: bool,
         stored_verb: str | None = None,
+        tokens: float = math.inf,  # that the steps will learn from
     ) -> "Splits":
         "A run that learns nothing measures on all that it is given."
         given = (data, eval_data) if learns or eval_data is None else (eval_data, None)
-        train = held_out = whole = read_corpus(reader, given[0], options, bool(stored_verb))
+        read, measured = (
+            partial(read_corpus, reader, options=options, by_position=bool(stored_verb)),
+            tokens_measured(options),
+        )
+        train = held_out = whole = read(given[0], tokens=measured + (tokens if learns else 0))
         if learns and not stored_verb:
             train = whole.to_learn_from()
         if given[1] is not None:
-            held_out = read_corpus(reader, eval_data, options, bool(stored_verb))
+            held_out = read(eval_data, tokens=measured)
             if (rest := train if stored_verb else train.without(held_out)).tokens:
                 if rest.tokens < train.tokens:
                     log.info(

@@ -31,7 +31,7 @@ from ..options.pruning import BudgetOptions
 from ..options.schema import Options, option
 from ..pruning.vocabulary import choose_tokens
 from .base import Step, Traits, require_data
-from .context import Context, read_corpus
+from .context import Context, read_corpus, tokens_measured
 from .verification import difference, failing_as, probe_tokens
 from ..tasks.base import reads_segments
 
@@ -103,7 +103,9 @@ def retokenized(context: Context, first: Context, reader: Artifact) -> Context:
         whole = read_corpus(reader, data, context.options, old.whole.by_position)
         held_out = _same_part(
             old.held_out,
-            whole if eval_data is None else read_corpus(reader, eval_data, context.options, whole.by_position),
+            whole
+            if eval_data is None
+            else read_corpus(reader, eval_data, context.options, whole.by_position, tokens_measured(context.options)),
         )
         theirs, ours = _evaluations(context, held_out)
     parts = {"train": _same_part(old.train, whole), "valid": old.valid and _same_part(old.valid, whole)}
