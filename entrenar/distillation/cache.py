@@ -76,22 +76,13 @@ Tensors = dict[str, Tensor]
 class RowStore:
     "Tensors with one entry for each target, kept by the row of the batch that they belong to."
 
-    def __init__(
-        self,
-        folder: Path,
-        totals: Mapping[str, Callable[[Tensors], Tensor]] | None = None,  # numbers to work out for each shard
-    ) -> None:
-        self.folder, self.totals = folder, totals or {}
-        self._forget()
-
-    def _forget(self) -> None:
-        self.index: dict[bytes, tuple[Path, slice]] = {}
-        self.tokens, self.sums = 0, dict.fromkeys(self.totals, 0.0)  # each total, over all the shards
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.index, self.tokens, self.mass = folder, dict[bytes, tuple[Path, slice]](), 0, 0.0
 
     def _index(self, path: Path) -> None:
         with safe_open(path, "pt") as shard:
             keys, ends = shard.get_tensor("keys"), shard.get_tensor("ends").tolist()
-            self.sums = {name: so_far + shard.get_tensor(name).item() for name, so_far in self.sums.items()}
+            self.mass += shard.get_tensor("mass").item() if "mass" in shard.keys() else 0  # noqa: SIM118
         self.tokens += ends[-1]
         for key, start, stop in zip(keys, [0, *ends], ends, strict=False):
             self.index[bytes(key.tolist())] = (path, slice(start, stop))
@@ -101,7 +92,8 @@ class RowStore:
         tensors = {name: torch.cat([row[name] for row in rows.values()]) for name in names}
         tensors["ends"] = torch.tensor([len(row["values"]) for row in rows.values()]).cumsum(0)
         tensors["keys"] = torch.tensor([list(key) for key in rows], dtype=torch.uint8)
-        tensors |= {name: total(tensors) for name, total in self.totals.items()}
+        if "indices" in tensors:  # the probability that the top tokens hold, summed
+            tensors["mass"] = tensors["values"][:, :-1].exp().double().sum()
         self._index(write_shard(self.folder, "rows", tensors))
 
     def fill(
@@ -111,7 +103,7 @@ class RowStore:
         shard_rows: int = 8192,  # targets to a shard
     ) -> None:
         "Index what is on disk, and compute each item that has a row missing."
-        self._forget()
+        self.index, self.tokens, self.mass = {}, 0, 0.0
         for path in intact_shards(self.folder, "rows"):
             self._index(path)
         pending: dict[bytes, Tensors] = {}
@@ -161,10 +153,6 @@ def _top_tokens(outputs: Outputs, k: int, temperature: float, vocab_size: int | 
     indices, values = map(torch.cat, zip(*kept, strict=True))
     return {"values": values, "indices": indices.int()}
 
-
-def _kept_mass(stored: dict[str, Tensor]) -> Tensor:
-    return stored["values"][:, :-1].exp().cpu().double().sum()
-
 # %% ../../nbs/api/distillation/cache.ipynb #16c1da19
 def _check_folder(folder: Path, identity: Mapping[str, Any]) -> None:
     "Refuse a folder that is neither empty nor a cache with this identity."
@@ -206,7 +194,7 @@ class CachedTeacher:
         self.kind, self.k, self.temperature = kind, k, temperature
         self.identity = {**identity, "kind": kind}
         self.identity |= {"top_k": k, "temperature": temperature} if kind == "topk" else {}
-        self.store = RowStore(self.folder, {"mass": _kept_mass} if kind == "topk" else None)
+        self.store = RowStore(self.folder)
         self.head: Head | None = None
         _check_folder(self.folder, self.identity)
 
@@ -261,5 +249,5 @@ class CachedTeacher:
     def summary(self) -> dict[str, Any]:
         "For the report. `kept_mass` is the mean share of the teacher's probability that lies in its top k."
         tokens, size = self.store.tokens, sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
-        kept = {"top_k": self.k, "kept_mass": self.store.sums["mass"] / max(tokens, 1)} if self.kind == "topk" else {}
+        kept = {"top_k": self.k, "kept_mass": self.store.mass / max(tokens, 1)} if self.kind == "topk" else {}
         return {"kind": self.kind, "tokens": tokens, "bytes": size, **kept}

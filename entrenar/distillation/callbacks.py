@@ -195,7 +195,7 @@ class KeepUntrainedBySample(KeepUntrained):
     def on_fit_end(self, trainer: TrainingLoop) -> None:
         if self.last == math.inf:  # it stopped early, or was resumed from its last step
             self.last = min(math.inf, self.measure(trainer))
-        self.loss = self.loss if self.weights else math.inf
+        self.last = self.last if self.weights else min(self.last, self.loss)  # with no copy, the start has lost
         super().on_fit_end(trainer)
 
 # %% ../../nbs/api/distillation/callbacks.ipynb #ba78717b

@@ -169,9 +169,8 @@ class Checkpoints(Callback):
         if interrupted or terminated or trainer.state.global_step % trainer.config.save_every_n_steps == 0:
             self.save(trainer)
         if interrupted or terminated:
-            message = f"Stopped after step {self.saved_at}, which is saved." + advice(
-                "Add {} to carry on.", "resume", True
-            )
+            hint = advice("Add {} to carry on.", "resume", True)
+            message = f"Stopped after step {self.saved_at}, which is saved.{hint}"
             if terminated:
                 log.info(message)
             raise SystemExit(128 + signal.SIGTERM) if terminated else KeyboardInterrupt(message)
@@ -194,7 +193,7 @@ def weights_checksum(model: nn.Module, frozen_only: bool = False) -> int:
 _Plain = int | float | str | bytes | None
 
 
-def _code(value: Any) -> Any:
+def _code(value: object) -> object:
     if isinstance(value, tuple):
         return [_code(part) for part in value]
     if isinstance(value, partial):
@@ -210,19 +209,15 @@ def _code(value: Any) -> Any:
     if isinstance(value, _Plain):
         return value
     settings = {} if is_dataclass(value) else getattr(value, "__dict__", {})  # a dataclass's are stored by name
-    plain = [
-        (name, setting)
-        for name, setting in settings.items()
-        if isinstance(setting, _Plain) and not name.startswith("_")
-    ]
+    plain = [(name, part) for name, part in settings.items() if isinstance(part, _Plain) and name[:1] != "_"]
     return [_name(value), plain]
 
 
-def _name(value: Any) -> str:
+def _name(value: object) -> str:
     return getattr(value, "__name__", type(value).__name__)
 
 
-def _contents(value: Any) -> Any:
+def _contents(value: object) -> object:
     if isinstance(value, Tensor):
         return list(value.shape), value.flatten()[:: value.numel() // 1024 + 1].tolist()
     if isinstance(value, Mapping) or is_dataclass(value):
@@ -233,7 +228,7 @@ def _contents(value: Any) -> Any:
     return value if isinstance(value, _Plain) else None
 
 
-def _crc(value: Any) -> str:
+def _crc(value: object) -> str:
     return f"{zlib.crc32(repr(value).encode()):08x}"
 
 
@@ -244,7 +239,7 @@ def _data(loader: StepLoader) -> str:
     return _crc([loader.identity(), getattr(loader.data, "batch_size", None), _contents(some)])
 
 
-def _teacher(teacher: SingleTeacher) -> Any:
+def _teacher(teacher: SingleTeacher) -> object:
     if isinstance(teacher, CachedTeacher):
         return {key: value for key, value in teacher.identity.items() if key != "teacher_files"}  # as it was stored
     model = teacher.model if isinstance(teacher, ModuleTeacher) else teacher

@@ -16,14 +16,14 @@ import torch
 from torch import Tensor, nn
 
 from ..losses.rows import Compiled
-from ..models.anatomy import find_blocks
+from ..models.anatomy import block_stacks
 from ..models.memory import ModelShape
 from ..models.modes import forked_rng, forwarding
 
 # %% ../../nbs/api/distillation/compiled.ipynb #edddca0f
-def repays(student: ModelShape, teachers: Sequence[ModelShape], tokens: int, batches: int) -> bool:
-    "Whether training on so many `batches` of so many `tokens` is long enough for compiling to save time."
-    passes = [student] * 3 + [*teachers]  # a backward pass is two forward ones
+def repays(shapes: Sequence[ModelShape], tokens: int, batches: int) -> bool:
+    "Whether compiling saves time on so many `batches` of `tokens`. `shapes` are the student's, then the teachers'."
+    passes = [shapes[0], shapes[0], *shapes]  # a backward pass is two forward ones
     arithmetic = sum(2 * tokens * shape.parameters for shape in passes) / 3e14
     calls = sum(shape.layers for shape in passes) * 5e-4  # a small model waits for the host
     return batches * max(arithmetic, calls) > 240
@@ -60,10 +60,9 @@ class CompiledBlocks:
     "The blocks of `model`, to be compiled when they are first called inside `running`."
 
     def __init__(self, model: nn.Module) -> None:
-        self.blocks, self.compiled = (
-            find_blocks(model),
-            Compiled(_call, "the blocks", options={"fallback_random": True}),
-        )
+        self.blocks: dict[nn.Module, Compiled] = {}
+        for stack in block_stacks(model).values():  # an encoder and a decoder each get their eight compilations
+            self.blocks |= dict.fromkeys(stack, Compiled(_call, "the blocks", options={"fallback_random": True}))
         self.inner = [module for block in self.blocks for module in block.modules() if module is not block]
         self.idle_hooks = list(filter(_records_attention, _hooks(self.inner)))
 
@@ -76,9 +75,7 @@ class CompiledBlocks:
             return zip(*(_results(block, call, forward, states, args, kwargs) for call in (fast, _call)), strict=True)
 
         shapes = tuple(getattr(value, "shape", None) for value in (states, *args, *kwargs.values()))
-        return self.compiled(
-            (type(block).__name__, states.requires_grad, shapes), compare, forward, states, args, kwargs
-        )
+        return self.blocks[block]((states.requires_grad, shapes), compare, forward, states, args, kwargs)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -97,19 +97,19 @@ class StepLoader:
         self._next_step = step + 1
         return list(islice(self._stream, self.per_step))
 
-    def _own(self, batches: list[Any], seed: int) -> list[Item]:
+    def _share(self, batches: list[Any], seed: int) -> list[Item]:
         items = [self._prepare(batch, seed) for batch in batches[self.rank :: self.processes]]
         return items + [_filler(self.first)] * (math.ceil(len(batches) / self.processes) - len(items))
 
     def items(self, step: int) -> list[Item]:
         "This process's batches for one optimizer step."
-        return self._own(self._batches_at(step), mixed_seed(self.seed, step))
+        return self._share(self._batches_at(step), mixed_seed(self.seed, step))
 
     def __iter__(self) -> Iterator[Item]:
         "This process's share of one pass, in order and the same every time."
         batches = self._in_order()
         while some := list(islice(batches, self.processes)):
-            yield from self._own(some, self.seed)
+            yield from self._share(some, self.seed)
 
     def unread(self, steps: int) -> list[Example]:
         "The examples of a `Dataset` that its first `steps` steps do not reach."

@@ -79,16 +79,13 @@ def write_dataset(
     window: int,
     sampling: OnPolicy,  # for the length and the temperature
     vocab_size: int | None = None,
-    batch_size: int = 16,
 ) -> Dataset:
     "`count` examples whose answers the teacher wrote."
     if not len(prompts):
         raise DataError("prompts is empty. Give at least one, such as the beginning-of-text token alone.")
+    rows = (prompts[index % len(prompts)] for index in range(count))
+    openings = [prompt_of(row.input_ids, row.is_target, sampling.max_new_tokens)[: window - 1] for row in rows]
     examples: list[Example] = []
-    for start in progress(range(0, count, batch_size), "the teacher writes"):
-        chosen = [prompts[index % len(prompts)] for index in range(start, min(start + batch_size, count))]
-        openings = [
-            prompt_of(example.input_ids, example.is_target, sampling.max_new_tokens)[: window - 1] for example in chosen
-        ]
-        examples += _answer(teacher, openings, window, sampling, vocab_size)
+    for start in progress(range(0, count, 512), "the teacher writes"):
+        examples += _answer(teacher, openings[start : start + 512], window, sampling, vocab_size)
     return Dataset("text written by the teacher", examples)

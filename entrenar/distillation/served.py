@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
 from ..data.alignment import END, align, token_bytes
 from ..data.chat import ChatEncoder
@@ -53,7 +54,7 @@ class ServedTeacher:
 
     def __init__(
         self,
-        tokenizer: Any,  # the student's
+        tokenizer: PreTrainedTokenizerBase,  # the student's
         k: int,
         window: int,  # longer examples are cut to this
         ends: Collection[bytes] = (),  # from `end_tokens`

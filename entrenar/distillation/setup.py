@@ -229,10 +229,10 @@ def _to_compile(trainer: TrainingLoop) -> list[nn.Module]:
     if tune.compile == "never" or config.attention_transfer or isinstance(tune.method, PrefixTuning):
         return []
     if tune.compile == "auto":
-        student, *teachers = map(ModelShape.of, models)
         tokens = (item.targets if item.real is None else item.real).numel()
         batches = trainer.total_steps * tune.gradient_accumulation_steps
-        models *= trainer.worker.device.type == "cuda" and repays(student, teachers, tokens, batches)
+        if trainer.worker.device.type != "cuda" or not repays(list(map(ModelShape.of, models)), tokens, batches):
+            return []
     return list(filter(block_stacks, models))
 
 

@@ -6,7 +6,7 @@
 __all__ = ['DistillationTrainer']
 
 # %% ../../nbs/api/distillation/trainer.ipynb #b7c944be
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -21,6 +21,7 @@ from .setup import start_run
 from .state import TrainingState
 from .teachers import TeacherLike, as_teacher, teaches_itself
 from ..errors import ConfigError, NumericalError, called_as
+from ..losses.divergences import ArrayLike
 from ..models.adapters import Full
 from ..models.memory import ModelShape
 from ..options.schema import keywords_of
@@ -35,8 +36,7 @@ class DistillationTrainer(TrainingLoop):
         teacher: TeacherLike,  # a model, a list of them, or anything with the methods of `TeacherModel`
         student: nn.Module | None = None,  # without one, the trainer can only estimate and simulate
         *,
-        tokenizer: PreTrainedTokenizerBase
-        | None = None,  # tells real tokens from a head's spare rows; a masked model needs it
+        tokenizer: PreTrainedTokenizerBase | None = None,  # tells real tokens from spare ones; a masked model needs it
         callbacks: Sequence[object] = (),  # each has some of the methods of `Callback`
         on_policy: OnPolicy | None = None,
         kept_blocks: Sequence[int] | None = None,  # the teacher's blocks that the student's came from
@@ -69,17 +69,18 @@ class DistillationTrainer(TrainingLoop):
 
     def compute_loss(
         self,
-        student_logits: Any,
-        teacher_logits: Any,
-        targets: Any,
-        student_hidden: Any = None,
-        teacher_hidden: Any = None,
-        student_attention: Any = None,
-        teacher_attention: Any = None,
+        student_logits: ArrayLike,
+        teacher_logits: ArrayLike,
+        targets: ArrayLike,
+        student_hidden: Sequence | None = None,
+        teacher_hidden: Sequence | None = None,
+        student_attention: Sequence | None = None,
+        teacher_attention: Sequence | None = None,
     ) -> Tensor:
         "The configured loss on tensors of your own. A term counts if it is configured and both its lists are given."
         config = self.config
-        loss = config.distillation_loss(student_logits, teacher_logits, targets)
+        objective: Callable[..., Tensor] = config.distillation_loss
+        loss = objective(student_logits, teacher_logits, targets)
         if config.progressive is not None and student_hidden is not None and teacher_hidden is not None:
             loss = loss + config.progressive.hidden_state_loss(student_hidden, teacher_hidden)
         if config.attention_transfer is not None and student_attention is not None and teacher_attention is not None:

@@ -8,14 +8,13 @@ __all__ = ['Pairs', 'even_mapping', 'ProgressiveDistillation', 'AttentionTransfe
 # %% ../../nbs/api/losses/features.ipynb #e5b895c5
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import ConfigError
-from .divergences import as_tensor, widened
+from .divergences import ArrayLike, as_tensor, widened
 
 # %% ../../nbs/api/losses/features.ipynb #5580b807
 Pairs = Sequence[tuple[int, int]]
@@ -26,7 +25,7 @@ def even_mapping(student_layers: int, teacher_layers: int) -> list[tuple[int, in
     return [(layer, math.ceil((layer + 1) * teacher_layers / student_layers) - 1) for layer in range(student_layers)]
 
 
-def _checked_mapping(mapping: Any) -> Pairs | None:
+def _checked_mapping(mapping: Pairs | None) -> Pairs | None:
     try:
         pairs = None if mapping is None else [(ours.__index__(), theirs.__index__()) for ours, theirs in mapping]
     except (TypeError, ValueError, AttributeError):
@@ -38,7 +37,7 @@ def _checked_mapping(mapping: Any) -> Pairs | None:
     return pairs
 
 
-def _checked_weight(name: str, weight: Any) -> float:
+def _checked_weight(name: str, weight: float) -> float:
     if not (isinstance(weight, int | float) and 0 <= weight < math.inf):
         raise ConfigError(f"{name} must be a finite number of at least 0, not {weight!r}.")
     return weight
@@ -57,7 +56,7 @@ def _paired(mapping: Pairs | None, student: Sequence, teacher: Sequence, what: s
     return pairs
 
 
-def _real(mask: Any, shape: Sequence[int], like: Tensor) -> Tensor:
+def _real(mask: ArrayLike | None, shape: Sequence[int], like: Tensor) -> Tensor:
     real = like.new_ones(shape) if mask is None else as_tensor(mask, "attention_mask").to(like.device)
     if real.shape != tuple(shape):
         raise ConfigError(f"attention_mask must have shape {tuple(shape)}, not {tuple(real.shape)}.")
@@ -82,7 +81,7 @@ class ProgressiveDistillation(nn.Module):
         self,
         student_hidden: Sequence,  # one (..., H) for each layer
         teacher_hidden: Sequence,  # one (..., H') for each layer
-        attention_mask: Any = None,  # (...), 0 on padding
+        attention_mask: ArrayLike | None = None,  # (...), 0 on padding
     ) -> Tensor:
         "The weight times the mean, over pairs, of the mean squared error on real tokens."
         errors = []
@@ -112,7 +111,7 @@ class AttentionTransfer:
         self,
         student_attention: Sequence,  # one (batch, heads, L, L), (heads, L, L) or (L, L) for each layer
         teacher_attention: Sequence,
-        attention_mask: Any = None,  # (batch, L), 0 on padding
+        attention_mask: ArrayLike | None = None,  # (batch, L), 0 on padding
     ) -> Tensor:
         "The weight times the mean squared distance between normalised maps."
         distances = []

@@ -7,14 +7,14 @@ __all__ = ['IGNORE', 'LossParts', 'checked_targets', 'DistillationLoss']
 
 # %% ../../nbs/api/losses/logits.ipynb #c4e4f9b4
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import ConfigError
-from .divergences import as_tensor, distribution, divergence_terms, widened
+from .divergences import ArrayLike, as_tensor, distribution, divergence_terms, widened
 from ..options.training import ObjectiveOptions
 from ..processor import send
 
@@ -30,7 +30,7 @@ class LossParts(NamedTuple):
     hard: Tensor
 
 
-def checked_targets(targets: Any, rows: torch.Size, classes: int) -> Tensor:
+def checked_targets(targets: ArrayLike, rows: torch.Size, classes: int) -> Tensor:
     "`targets` as class numbers of shape `rows`, each in range or -100. They are checked, and returned, on the host."
     targets = as_tensor(targets, "targets").cpu()
     if targets.shape != rows or (targets.numel() and targets.is_floating_point()):
@@ -58,7 +58,7 @@ class DistillationLoss:
     def __post_init__(self) -> None:
         vars(self).update(vars(ObjectiveOptions.of(self)))
 
-    def soft_loss(self, student_logits: Any, teacher_logits: Any) -> Tensor:
+    def soft_loss(self, student_logits: ArrayLike, teacher_logits: ArrayLike) -> Tensor:
         "The mean of `T^2` times the divergence, over rows of logits (..., V). Of one score, the mean squared error."
         student, teacher = _paired(student_logits, teacher_logits)
         if student.shape[-1] == 1:
@@ -67,7 +67,7 @@ class DistillationLoss:
         rows, _ = divergence_terms(p, q, self.divergence, self.beta)
         return self.temperature**2 * _not_negative(rows).sum() / max(rows.numel(), 1)
 
-    def parts(self, student_logits: Any, teacher_logits: Any, targets: Any) -> LossParts:
+    def parts(self, student_logits: ArrayLike, teacher_logits: ArrayLike, targets: ArrayLike) -> LossParts:
         "The loss with its soft and hard terms."
         student, teacher = _paired(student_logits, teacher_logits)
         targets = _as_labels(targets, student)
@@ -78,11 +78,11 @@ class DistillationLoss:
         total = soft if self.alpha == 1 else self.alpha * soft + (1 - self.alpha) * hard
         return LossParts(total, soft.detach(), hard.detach())
 
-    def __call__(self, student_logits: Any, teacher_logits: Any, targets: Any) -> Tensor:
+    def __call__(self, student_logits: ArrayLike, teacher_logits: ArrayLike, targets: ArrayLike) -> Tensor:
         return self.parts(student_logits, teacher_logits, targets).total
 
 # %% ../../nbs/api/losses/logits.ipynb #654a4183
-def _paired(student_logits: Any, teacher_logits: Any) -> tuple[Tensor, Tensor]:
+def _paired(student_logits: ArrayLike, teacher_logits: ArrayLike) -> tuple[Tensor, Tensor]:
     student, teacher = as_tensor(student_logits, "student_logits"), as_tensor(teacher_logits, "teacher_logits")
     if student.shape != teacher.shape or student.ndim == 0:
         shapes = f"{tuple(student.shape)} and {tuple(teacher.shape)}"
@@ -90,7 +90,7 @@ def _paired(student_logits: Any, teacher_logits: Any) -> tuple[Tensor, Tensor]:
     return widened(student), widened(teacher.detach()).to(student.device)
 
 
-def _as_labels(targets: Any, logits: Tensor) -> Tensor:
+def _as_labels(targets: ArrayLike, logits: Tensor) -> Tensor:
     rows, classes, targets = logits.shape[:-1], logits.shape[-1], as_tensor(targets, "targets").cpu()
     if classes == 1 and targets.is_floating_point() and targets.shape == rows:
         return targets

@@ -8,7 +8,7 @@ __all__ = ['with_data']
 # %% ../../nbs/api/pipeline/opening.ipynb #8cfef25a
 import os
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -176,6 +176,11 @@ def _check_apart(context: Context, steps: Sequence[Step]) -> Artifact:
     return check_comparable(context.models[0])
 
 # %% ../../nbs/api/pipeline/opening.ipynb #aa091d28
+def _may_have_filled_card(earlier: Mapping[str, Any], context: Context) -> bool:
+    "Training on a card chooses its batch by the memory that is free, and a resumed run must keep the first choice."
+    return "batch_size" in earlier["options"] and "cuda" in f"{earlier['protocol'].get('device')} {context.device}"
+
+
 def with_data(context: Context, steps: Sequence[Step], data: Any, eval_data: Any) -> Context:
     "The context with its window and its data."
     options, reads = context.options, {step.traits.reads for step in steps}
@@ -207,6 +212,8 @@ def with_data(context: Context, steps: Sequence[Step], data: Any, eval_data: Any
 
     # Settle the window and the parts, and only then draw the sample behind the report.
     context = with_inputs(with_fitting_window(context, trains=bool(reads & {"train", "sources"})), steps)
+    if earlier and "batch_size" not in options.given and _may_have_filled_card(earlier, context):
+        context = replace(context, options=PipelineOptions.of(options, batch_size=earlier["options"]["batch_size"]))
     for step in steps:
         context = step.adjust(context)
     evaluation = context.data.evaluation_set(context.window, context.options.max_windows, options.seed)

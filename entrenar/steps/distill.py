@@ -54,7 +54,7 @@ from entrenar.steps.teacher import (
     run_teacher,
     written_by_teacher,
 )
-from .trained import did_harm, plain_model, undone
+from .trained import did_harm, plain_model, proves_gain, undone
 from .trial import check_options, try_training
 
 # %% ../../nbs/api/steps/distill.ipynb #993f0416
@@ -218,8 +218,6 @@ def _findings(trainer: DistillationTrainer, train: Dataset) -> dict[str, Any]:
     findings |= {"tokens_per_second": state.tokens / state.elapsed().total_seconds(), "data": train.summary}
     if isinstance(trainer.teacher, CachedTeacher):
         findings["cache"] = trainer.teacher.summary
-    if any(isinstance(callback, KeepUntrained) and callback.kept for callback in trainer.active_callbacks):
-        findings["kept_untrained"] = True
     return findings
 
 # %% ../../nbs/api/steps/distill.ipynb #5eae9fa7
@@ -245,9 +243,13 @@ def _train(step: "Distill", artifact: Artifact, context: Context) -> tuple[Artif
         add_stop_token(model.generation_config, artifact.tokenizer)
     trained, training = artifact.changed(model, masks=masks, schedule=None), training | drift | fidelity.findings
 
-    unseen = valid or Dataset(train.name, trainer.train.unread(training["steps"])) or train
+    unseen = valid or Dataset(train.name, trainer.train.unread(training["steps"]))
+    starts = [callback for callback in trainer.active_callbacks if isinstance(callback, KeepUntrained)]
+    is_proven = unseen and starts and proves_gain(step, context, starts[0].loss - starts[0].best_trained())
     only_recovers = step.alpha == 1 and step.finetune != "prefix" and not pruning
-    if only_recovers and "kept_untrained" not in training and did_harm(trained, artifact, unseen, context):
+    if any(start.kept for start in starts):
+        training["kept_untrained"] = True
+    elif only_recovers and not is_proven and did_harm(trained, artifact, unseen or train, context):
         trained, training = undone(artifact, context), training | {"kept_untrained": True}
     return trained, {"training": training} | pruning
 

@@ -27,7 +27,8 @@ from ..files import atomic, writing
 from ..models.adapters import merge_lora, save_adapter
 from ..models.loading import base_of, pad_id
 from ..models.placement import in_float32
-from .context import Context
+from ..options.training import TrainerOptions
+from .context import Context, WrittenFile
 from .precision import mean_divergence, named_for
 
 # %% ../../nbs/api/steps/trained.ipynb #f3719315
@@ -65,9 +66,7 @@ def did_harm(trained: Artifact, untrained: Artifact, unseen: Dataset, context: C
     if not context.is_main or context.served or context.translator or len(context.originals) > 1:
         return False  # there is no one original that reads the same ids
     task, splits = trained.task, context.data
-    examples = (
-        unseen.shuffle(context.options.seed) if task.predicts_tokens else unseen
-    )  # a query's passages must stay together
+    examples = unseen.shuffle(context.options.seed) if task.predicts_tokens else unseen  # passages stay together
     datasets = [
         examples.take(int(np.searchsorted(np.cumsum(examples.lengths), 2048 if task.predicts_tokens else 4096)) + 1)
     ]
@@ -101,3 +100,12 @@ def undone(untrained: Artifact, context: Context) -> Artifact:
         with atomic(adapter) as new:
             save_file(weights, new, {"format": "pt"})
     return untrained.changed(untrained.take())
+
+# %% ../../nbs/api/steps/trained.ipynb #910d38cc
+def proves_gain(options: TrainerOptions, context: Context, gain: float) -> bool:
+    "Whether a `gain` in the trainer's loss, on examples that it did not train on, answers `did_harm` already."
+    is_plain_kl = (options.divergence, options.temperature, options.teacher_precision) == ("forward_kl", 1, "auto")
+    has_more = options.hidden_weight or options.attention_weight or options.cache or context.callbacks
+    covers_chats = not context.data.tokenizer.chat_template or isinstance(context.data.given[0], WrittenFile)
+    is_causal = context.original.task.continues_text and options.finetune == "full"
+    return is_causal and is_plain_kl and not has_more and covers_chats and gain > 0.01
