@@ -18,8 +18,8 @@ from entrenar import Run
 from entrenar.cli import main
 from entrenar.data.corpus import load_corpus
 from entrenar.errors import ConfigError, DataError, ModelError, StorageError
-from entrenar.generation.authors import Author, more_openings, openings
-from entrenar.generation.sampling import BatchedGenerator
+from entrenar.generation.authors import more_openings, openings
+from entrenar.generation.sampling import run_scripts
 from entrenar.models.loading import context_length
 from entrenar.steps import Distill
 from entrenar.testing import save_tiny, tiny_chat_model
@@ -29,7 +29,7 @@ PROMPTS = [{"prompt": f"What is {n} + {n}?"} for n in range(12)]
 
 
 def no_writing():
-    return patch.object(Author, "writer", side_effect=AssertionError("the model wrote"))
+    return patch("entrenar.pipeline.generated.run_scripts", side_effect=AssertionError("the model wrote"))
 
 
 def lines(path):
@@ -54,18 +54,15 @@ def in_own_folder(tmp_path, monkeypatch):
 
 
 def test_a_run_killed_as_it_writes_resumes_exactly_and_keeps_its_data(model):
-    sizes, write, calls = SIZES | {"write_tokens": 2500, "steps": 1}, BatchedGenerator.__call__, []
+    sizes, calls = SIZES | {"write_tokens": 2500, "steps": 1}, []
 
-    def counted(self, scripts, *others):
-        calls.extend([len(scripts)] if self.top_k else [])  # the report's answers have no top k
+    def counted(model, sampler, scripts, *others):
+        calls.append(len(scripts))
         if len(calls) == stop_at:
             raise KeyboardInterrupt
-        return write(self, scripts, *others)
+        return run_scripts(model, sampler, scripts, *others)
 
-    with (
-        patch.object(BatchedGenerator, "__call__", counted),
-        patch.object(BatchedGenerator, "most_rows", lambda *_: 12),
-    ):
+    with patch.multiple("entrenar.pipeline.generated", run_scripts=counted, most_rows=lambda *_: 12):
         stop_at = None
         entrenar.prune(model, out="run", **sizes)
         whole, text, result, stop_at = calls[:], lines("run/written.jsonl"), weights("run"), len(calls) + 2

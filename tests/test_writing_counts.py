@@ -10,7 +10,7 @@ from simulated_gpu import simulated_gpu
 
 from entrenar.generation.authors import ChatAuthor
 from entrenar.generation.cache import bytes_per_token
-from entrenar.generation.sampling import BatchedGenerator, Cue, complete
+from entrenar.generation.sampling import Cue, Sampler, complete, run_scripts
 from entrenar.options.verbs import PipelineOptions
 from entrenar.pipeline.generated import tokens_to_write, write_records
 from entrenar.pipeline.opening import with_models
@@ -54,7 +54,7 @@ def test_writing_ahead_changes_no_text():
 
     def write(model):
         rngs = [np.random.default_rng(number) for number in range(10)]
-        return BatchedGenerator(model, 260, [2], range(20, 30))([*map(chat, range(10))], rngs, 30)
+        return run_scripts(model, Sampler(260, [2], range(20, 30)), [*map(chat, range(10))], rngs, 30)
 
     on_cpu = write(made())
     with simulated_gpu():

@@ -28,7 +28,7 @@ from ..data.records import Record
 from ..data.sources import builtin_text
 from ..data.tokenizing import Frame, encode
 from ..errors import DataError, spell
-from .sampling import BatchedGenerator, Cue, Script, loops
+from .sampling import Cue, Sampler, Script, loops
 
 # %% ../../nbs/api/generation/authors.ipynb #33076e11
 @cache
@@ -69,15 +69,15 @@ class Author:
     def _starts(self) -> tuple[list[int], list[str]]:
         return Frame.of(self.tokenizer).prefix, openings(False, self.seed) + more_openings(False, self.seed)
 
-    def writer(self, model: PreTrainedModel) -> BatchedGenerator:
-        "What runs its scripts. Any special token ends a piece of writing."
+    def sampler(self, model: PreTrainedModel) -> Sampler:
+        "For its scripts. Any special token ends a piece of writing."
         tokenizer, config = self.tokenizer, deepcopy(model.generation_config)
         if tokenizer.chat_template:
             add_stop_token(config, tokenizer)
         ends = {*np.ravel(config.eos_token_id).tolist(), tokenizer.eos_token_id} - {None}
-        stops = [index for index, token in tokenizer.added_tokens_decoder.items() if token.special]
+        stops = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
         size = min(len(tokenizer), model.config.get_text_config().vocab_size)
-        return BatchedGenerator(model, size, sorted(end for end in ends if end < size), stops, self.temperature)
+        return Sampler(size, sorted(end for end in ends if end < size), stops, self.temperature)
 
     def words(self, ids: list[int]) -> str:
         "What `ids` say; or nothing, if that loops or is not text. The last character may have been cut in two."
@@ -272,17 +272,18 @@ def gather(
     avoid: Iterable[str] = (),  # questions that no chat may hold
 ) -> tuple[list[dict[str, Any]], int, int]:
     "The records that are kept, their tokens, and how many were tried."
-    records, seen, size, tried = list[dict[str, Any]](), set(map(str.casefold, avoid)), 0, 0
+    records, lengths, seen, size, tried = list[dict[str, Any]](), list[int](), set(map(str.casefold, avoid)), 0, 0
     bar = Progress("the original writes", tokens)
     try:
         while size < tokens and tried < author.count:
             needed = (tokens - size) / (size / tried if size else 0.9 * author.length)
-            wanted = math.ceil(needed + math.sqrt(needed))  # a few rows to spare cost less than one more batch
+            spread = np.std(lengths + [0] * (tried - len(lengths))) * tried / size if size else 0.15
+            wanted = math.ceil(needed + 2 * spread * math.sqrt(needed))  # spare rows cost less than one more batch
             written = batch(range(tried, min(tried + max(wanted, 8), author.count)))
             count, kept = len(written), list(author.new(filter(None, written), seen))
-            records, added = records + [record for record, _ in kept], sum(length for _, length in kept)
-            bar.advance(min(added, tokens - size))
-            size, tried = size + added, tried + count
+            records, lengths = records + [record for record, _ in kept], lengths + [length for _, length in kept]
+            bar.advance(min(sum(lengths), tokens) - size)
+            size, tried = sum(lengths), tried + count
             if 8 * len(kept) <= count:
                 break
     finally:

@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from ..console import collect_warnings, log
 from ..data.prompts import read_prompts
@@ -28,7 +29,7 @@ from ..errors import DataError, ModelError, spell
 from ..evaluation.prose import prompts as report_prompts
 from ..files import read_json, remove, write_json, write_text, writing
 from ..generation.authors import Answerer, Author, ChatAuthor, gather
-from ..generation.sampling import BatchedGenerator
+from ..generation.sampling import most_rows, run_scripts
 from ..models.loading import context_length
 from ..models.memory import available_memory
 from ..models.placement import copied, working_on
@@ -93,8 +94,8 @@ def tokens_to_write(steps: Sequence[Step], context: Context, to_learn: bool = Tr
 
 # %% ../../nbs/api/pipeline/generated.ipynb #c5d09ea5
 @contextmanager
-def _writer(author: Author, steps: Sequence[Step], context: Context) -> Iterator[tuple[BatchedGenerator, int]]:
-    "What runs the author's scripts, and how many of them fit in a batch."
+def _writer(steps: Sequence[Step], context: Context, length: int) -> Iterator[tuple[PreTrainedModel, int]]:
+    "The original, ready to write; and how many texts of `length` fit in a batch."
     precision, device, original = _precision(steps), _writing_device(steps, context), context.original
     if device != context.device:
         log.warning(f"{original.name} does not fit on {context.device}, so it writes on the CPU.")
@@ -104,7 +105,7 @@ def _writer(author: Author, steps: Sequence[Step], context: Context) -> Iterator
     model = load_teacher(original, precision, device, shared=True)
     is_small = device.type == "cpu" and model.get_memory_footprint() <= memory
     with copied(model, device, None) if is_small else working_on(model, device, None, keep=False):
-        yield (writer := author.writer(model)), writer.most_rows(author.length, memory)
+        yield model, most_rows(model, length, memory)
 
 # %% ../../nbs/api/pipeline/generated.ipynb #bc752cde
 def _save_records(records: Sequence[dict[str, Any]], file: Path) -> Path:
@@ -123,15 +124,16 @@ def write_records(
 ) -> dict[str, Any] | None:
     "Have the original write about `tokens` into `file`. Returns the counts, or None if nothing is of use."
     name, held, sizes = context.original.name, ExitStack(), list[int]()
-    opened = cache(lambda: held.enter_context(_writer(author, steps, context)))
+    opened = cache(lambda: held.enter_context(_writer(steps, context, author.length)))
 
     def batch(numbers: range) -> list[Any]:
         if not (path := work / f"{numbers.start:08}.json").exists():
-            writer, fit = opened()
+            model, fit = opened()
             most = next((rows for rows in sizes if 0 < rows <= 1.5 * fit), fit)
             numbers = numbers[: math.ceil(len(numbers) / math.ceil(len(numbers) / most))]  # batches of one size
             rngs = [np.random.default_rng([author.seed, number]) for number in numbers]
-            write_json(path, {"records": writer([*map(author.script, numbers)], rngs, author.length), "rows": most})
+            records = run_scripts(model, author.sampler(model), [*map(author.script, numbers)], rngs, author.length)
+            write_json(path, {"records": records, "rows": most})
         sizes.append((stored := read_json(path)).get("rows", 0))
         return stored["records"]
 
@@ -167,23 +169,15 @@ def write_records(
     return {"kind": author.kind, "records": len(records), "tokens": size, "dropped": tried - len(records)}
 
 # %% ../../nbs/api/pipeline/generated.ipynb #e70f4ca2
-def _peeked(data: Any) -> tuple[Any, Any]:
-    "An iterator's first rows, and all of it again. Other data can be read twice."
-    if not isinstance(data, Iterator):
-        return data, data
-    head = list(islice(data, 100))
-    return head, (row for row in chain(head, data))
-
-
-def _prompts(data: Any, context: Context) -> tuple[Any, Any]:
-    "The prompts in `data` if that is what it holds, and the data again."
-    head, data = _peeked(data)
-    if head is not data:
+def _prompts(data: Any, context: Context) -> tuple[list[Record] | None, Any]:
+    "The prompts in `data` if that is what it holds, and the data again, since an iterator can be read only once."
+    if isinstance(data, Iterator):
+        head = list(islice(data, 100))
         with collect_warnings(echo=False):
             if not read_prompts(head, context.options):
-                return None, data
-        data = list(data)
-    return read_prompts(data, context.options), data
+                return None, (row for row in chain(head, data))
+        data = [*head, *data]
+    return None if data is None else read_prompts(data, context.options), data
 
 
 def _earlier(context: Context) -> dict[str, Any] | None:
@@ -193,81 +187,71 @@ def _earlier(context: Context) -> dict[str, Any] | None:
     return {} if context.options.resume and holds_other_model(context.folder) else None
 
 
-def _for_a_batch(author: Author, tokens: int, rows: int = 32, least: int = 192) -> Author:
-    "Each step of writing reads all the weights, so a little data is written as about `rows` shorter records."
-    if not isinstance(author, Answerer) and (length := max(tokens // rows, least)) < author.length:
-        with suppress(DataError):  # its template leaves no room
-            return type(author)(author.tokenizer, length, author.seed)
-    return author
-
-
 def _digest(content: Any) -> str:
     "As stored in reports, with the keys of a dict unsorted."
     return hashlib.sha256(json.dumps(content, default=repr).encode()).hexdigest()[:16]
 
-# %% ../../nbs/api/pipeline/generated.ipynb #f5dbcb8d
+
+def _to_write(stage: GeneratedData) -> dict[str, list[Record] | None]:
+    "The sources that must be written, each with its prompts if it has any. A resumed run's files become sources."
+    context, steps, sources, missing = stage.context, stage.steps, stage.sources, dict[str, list[Record] | None]()
+    if not context.original.task.continues_text or steps[0].traits.phase == "merge":
+        return missing
+    learns, earlier = any(step.traits.learns for step in steps), _earlier(context)
+    compares = (context.student or len(steps) > 1) and any(step.traits.reads == "held_out" for step in steps)
+    names = ["eval_data"] if not learns and sources["eval_data"] is not None else list(sources)
+    for name in (name for name in names if earlier is None or name in earlier):
+        prompts, sources[name] = _prompts(sources[name], context)
+        if not (prompts or (name == "data" and sources[name] is None and (learns or compares))):
+            continue
+        file = context.folder / ("written.jsonl" if name == "data" else "written-eval.jsonl")
+        digest = prompts and _digest([(prompt.messages, prompt.keywords) for prompt in prompts])
+        asked = {"prompts": digest, "write_tokens": context.options.write_tokens}
+        stage.protocol.setdefault("written", {})[name] = asked | {"file": file.name}
+        if earlier:
+            problem = f"The data of the run in {context.folder} was written with other settings"
+            fix = f"Restore them, or pass {spell('overwrite', True)}"
+            check_same({key: earlier[name][key] for key in asked}, asked, problem, fix)
+        if earlier and file.exists():
+            stage.protocol["written"][name], sources[name] = earlier[name], WrittenFile(file)
+        else:
+            check_file(file, True, stage.inputs)
+            missing[name] = prompts
+    return missing
+
+# %% ../../nbs/api/pipeline/generated.ipynb #8a89c6f7
+def _author(context: Context, prompts: list[Record] | None, chats: bool) -> Author:
+    original, options = context.original, context.options
+    tokenizer, window = original.tokenizer, window_length(options.seq_len, *context.models)
+    if prompts:
+        limit = options.seq_len or min(context_length(model.config) or 8192 for model in context.models)
+        return Answerer(tokenizer, window, options.seed, prompts, options.use_chat_template, limit)
+    if chats and options.use_chat_template and tokenizer.chat_template:
+        return ChatAuthor(tokenizer, min(window, 512), options.seed)
+    return Author(tokenizer, min(max(window, 128), 512, context_length(original.config) or 512), options.seed)
+
+
+def _shortened(author: Author, length: int) -> Author:
+    if not isinstance(author, Answerer) and length < author.length:
+        with suppress(DataError):  # its template leaves no room
+            return type(author)(author.tokenizer, length, author.seed)
+    return author
+
+# %% ../../nbs/api/pipeline/generated.ipynb #d2ce5aad
 class WrittenData(GeneratedData):
     "What the original writes: whole texts or chats where there is no data, and answers to bare prompts."
 
-    def _plan(self) -> dict[str, list[Record] | None]:
-        "The sources that must be written, each with its prompts if it has any."
-        context, steps, sources, missing = self.context, self.steps, self.sources, dict[str, list[Record] | None]()
-        if not context.original.task.continues_text or steps[0].traits.phase == "merge":
-            return missing
-        learns, earlier = any(step.traits.learns for step in steps), _earlier(context)
-        compares = (context.student or len(steps) > 1) and any(step.traits.reads == "held_out" for step in steps)
-        for name in ["eval_data"] if not learns and sources["eval_data"] is not None else sources:
-            if earlier is not None and name not in earlier:
-                continue
-            prompts = None
-            if sources[name] is not None:
-                prompts, sources[name] = _prompts(sources[name], context)
-            if not (prompts or (name == "data" and sources[name] is None and (learns or compares))):
-                continue
-            file = "written.jsonl" if name == "data" else "written-eval.jsonl"
-            asked = {
-                "prompts": prompts and _digest([(prompt.messages, prompt.keywords) for prompt in prompts]),
-                "write_tokens": context.options.write_tokens,
-            }
-            self.protocol.setdefault("written", {})[name] = asked | {"file": file}
-            if earlier:
-                problem = f"The data of the run in {context.folder} was written with other settings"
-                fix = f"Restore them, or pass {spell('overwrite', True)}"
-                check_same({key: earlier[name][key] for key in asked}, asked, problem, fix)
-            if earlier and (context.folder / file).exists():
-                self.protocol["written"][name], sources[name] = earlier[name], WrittenFile(context.folder / file)
-            else:
-                check_file(context.folder / file, True, self.inputs)
-                missing[name] = prompts
-        return missing
-
-    def _author(self, prompts: list[Record] | None, chats: bool) -> Author:
-        original, options = self.context.original, self.context.options
-        tokenizer, window = original.tokenizer, window_length(options.seq_len, *self.context.models)
-        limit = min(context_length(model.config) or 8192 for model in self.context.models)
-        if prompts:
-            return Answerer(
-                tokenizer, window, options.seed, prompts, options.use_chat_template, options.seq_len or limit
-            )
-        if chats and options.use_chat_template and tokenizer.chat_template:
-            return ChatAuthor(tokenizer, min(window, 512), options.seed)
-        return Author(tokenizer, min(max(window, 128), 512, context_length(original.config) or 512), options.seed)
-
     def _stand_in(self, missing: dict[str, list[Record] | None], chats: bool) -> Context:
-        self.authors, scratch = {name: self._author(prompts, chats) for name, prompts in missing.items()}, Scratch()
-        files = {
-            name: _save_records(author.stand_in(), scratch.path / f"{name}.jsonl")
-            for name, author in self.authors.items()
-        }
+        self.authors = {name: _author(self.context, prompts, chats) for name, prompts in missing.items()}
+        self._scratch, sources = Scratch(), dict(self.sources)  # a step's check may read the stand-in again
+        for name, author in self.authors.items():
+            sources[name] = WrittenFile(_save_records(author.stand_in(), self._scratch.path / f"{name}.jsonl"))
         with collect_warnings(echo=False):  # reading the real data gives these
-            context = with_data(
-                self.context, self.steps, **self.sources | {name: WrittenFile(file) for name, file in files.items()}
-            )
-        self._scratch = scratch  # a step's check may read the stand-in again
+            context = with_data(self.context, self.steps, **sources)
         return replace(context, splits=replace(context.data, is_stand_in=True))
 
     def preview(self) -> Context:
-        if not (missing := self._plan()):
+        if not (missing := _to_write(self)):
             return with_data(self.context, self.steps, **self.sources)
         self.is_pending = True
         self.sources = {name: list(rows) if isinstance(rows, Iterator) else rows for name, rows in self.sources.items()}
@@ -293,13 +277,13 @@ class WrittenData(GeneratedData):
         for name, author in self.authors.items():
             to_learn = name == "data" and any(step.traits.learns for step in self.steps)
             tokens = tokens_to_write(self.steps, preview, to_learn, author.count if isinstance(author, Answerer) else 0)
-            author = _for_a_batch(author, tokens)
+            author = _shortened(author, max(tokens // 32, 192))
             how = [records[name], author.kind, author.length, author.seed, preview.options.use_chat_template, tokens]
             work, file = self._places(name, key_of([original.key, _precision(self.steps), *how]))
             stored = self._places(name, _digest([original.fingerprint, author.tokenizer.chat_template, *how]))
             if stored[0].exists() or (self.beside and stored[1].exists()):  # under the key of release 0.1.0
                 work, file = stored
-            author = _for_a_batch(author, tokens, 256, 256) if type(author) is Author else author  # many end early
+            author = _shortened(author, max(tokens // 256, 256)) if type(author) is Author else author  # many end early
             if self.beside and file.exists():
                 log.info(f"Reusing {file}, which {original.name} wrote before.")
             elif counts := write_records(author, tokens, self.steps, preview, work, file):

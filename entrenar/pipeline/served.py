@@ -85,6 +85,16 @@ def _requests(prompts: Sequence[Record], step: Distill, seed: int) -> list[Reque
         log.warning(f"{repeated:,} prompt(s) repeat another, and were left out.")
     return list(requests.values())
 
+
+def _parts(sources: dict[str, Any], step: Distill, context: Context) -> list[list[Request]]:
+    "The requests to train on, and those of `eval_data` if there is any."
+    given = [source for name, source in sources.items() if source is not None or name == "data"]
+    train, *held_out = (_requests(_prompts(source, context), step, context.options.seed) for source in given)
+    taken = {request_key(request) for request in chain(*held_out)}
+    if not (train := [request for request in train if request_key(request) not in taken]):
+        raise DataError(f"Every prompt is in {spell('eval_data')} too, so none is left to train on.")
+    return [train, *held_out]
+
 # %% ../../nbs/api/pipeline/served.ipynb #0f627b27
 Row = dict[str, Any]
 
@@ -130,6 +140,10 @@ def _usable(cache: AnswerCache, requests: Sequence[Request], teacher: ServedTeac
 _NEED_WEIGHTS = ("temperature", "divergence", "hidden_weight", "attention_weight", "on_policy", "teacher_precision")
 
 
+def _asks_once(option: str) -> ConfigError:
+    return ConfigError(f"A server answers each prompt once. Drop {spell(option)}; {spell('max_records')} takes fewer.")
+
+
 def _check_options(options: TrainerOptions) -> None:
     "Refuse the training options that a server cannot serve."
     defaults = {field.name: field.default for field in fields(options)}
@@ -140,9 +154,7 @@ def _check_options(options: TrainerOptions) -> None:
                 f"Drop {spell(name)}."
             )
     if options.generate:
-        raise ConfigError(
-            f"A server answers each prompt once. Drop {spell('generate')}; {spell('max_records')} takes fewer prompts."
-        )
+        raise _asks_once("generate")
 
 # %% ../../nbs/api/pipeline/served.ipynb #16c73ccc
 def _trainer(context: Context, steps: Sequence[Step]) -> Distill:
@@ -161,10 +173,7 @@ def _trainer(context: Context, steps: Sequence[Step]) -> Distill:
             f"A server does not give its chat template. Drop {spell('chat_template')}: each model uses its own."
         )
     if context.options.write_tokens:
-        raise ConfigError(
-            f"A server answers each prompt once. Drop {spell('write_tokens')}; "
-            f"{spell('max_records')} takes fewer prompts."
-        )
+        raise _asks_once("write_tokens")
     return step
 
 
@@ -208,22 +217,11 @@ class ServedData(GeneratedData):
         with collect_warnings(echo=False):  # reading the real answers gives these
             return self._with_rows(self.context, [[row for _, row in part] for part in parts])
 
-    def _read_requests(self) -> list[list[Request]]:
-        "Those to train on, and those of `eval_data` if there is any."
-        given = [source for name, source in self.sources.items() if source is not None or name == "data"]
-        train, *held_out = (
-            _requests(_prompts(source, self.context), self.step, self.context.options.seed) for source in given
-        )
-        taken = {request_key(request) for request in chain(*held_out)}
-        if not (train := [request for request in train if request_key(request) not in taken]):
-            raise DataError(f"Every prompt is in {spell('eval_data')} too, so none is left to train on.")
-        return [train, *held_out]
-
     def preview(self) -> Context:
         context, options = self.context, self.context.options
         assert context.served
         step = self.step = _trainer(context, self.steps)
-        self.url, self.parts = context.served.url, self._read_requests()
+        self.url, self.parts = context.served.url, _parts(self.sources, step, context)
         widest = options.seq_len or context_length(context.original.config) or 8192
         if (preview := self._stand_in(widest)).window < widest:
             preview = self._stand_in(preview.window)
@@ -249,10 +247,8 @@ class ServedData(GeneratedData):
         return self._answered(preview.window)
 
     def _answered(self, window: int) -> Context:
-        teacher, counts = (
-            self._teacher(window, end_tokens(self.cache[request] for request in self.requests)),
-            Counter[str](),
-        )
+        teacher = self._teacher(window, end_tokens(self.cache[request] for request in self.requests))
+        counts = Counter[str]()
         parts = [_usable(self.cache, requests, teacher, counts) for requests in self.parts]
         record = {"model": self.cache.model, **counts, **teacher.summary, "asked": self.asked}
         if not record["aligned_share"]:
