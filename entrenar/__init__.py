@@ -8,6 +8,7 @@ __all__ = []
 # %% ../nbs/api/package.ipynb #9ced9ee4
 import gc
 import importlib
+import sys
 import warnings
 from typing import TYPE_CHECKING, Any
 
@@ -46,13 +47,16 @@ __all__ = [name for names in _HOMES.values() for name in names]
 
 def _imported(module: str) -> Any:
     "A third of the time that torch and transformers take to load is the garbage collector's, which finds nothing."
-    was_on = gc.isenabled()
+    if (name := f"entrenar.{module}") in sys.modules or not gc.isenabled():
+        return importlib.import_module(name)
     gc.disable()
     try:
-        return importlib.import_module(f"entrenar.{module}")
+        return importlib.import_module(name)
     finally:
-        if was_on:
-            gc.enable()
+        if not gc.get_freeze_count():  # put what was made among the oldest objects, which are seldom looked at
+            gc.freeze()
+            gc.unfreeze()
+        gc.enable()
 
 
 def __getattr__(name: str) -> Any:

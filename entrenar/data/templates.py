@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../nbs/api/data/templates.ipynb #ba6e1ab8
-import hashlib
 import inspect
 import json
 import re
@@ -21,6 +20,7 @@ from transformers import PreTrainedTokenizerBase
 
 from .examples import quoted
 from ..errors import DataError
+from ..store import bytes_key
 
 # %% ../../nbs/api/data/templates.ipynb #c8c51ca0
 Message = dict[str, Any]
@@ -78,7 +78,7 @@ def _with_strict_calls(messages: Sequence[Message]) -> Iterator[Message]:
     waiting: list[tuple[Any, str]] = []
     for turn, message in enumerate(messages):
         if calls := [call for call in message.get("tool_calls", ()) if isinstance(call, Mapping)]:
-            ids = [hashlib.sha256(ascii((turn, i, call)).encode()).hexdigest()[:9] for i, call in enumerate(calls)]
+            ids = [bytes_key(ascii((turn, i, call)), digits=9) for i, call in enumerate(calls)]
             waiting = [(call.get("id"), new) for call, new in zip(calls, ids, strict=True)]
             full = [{"function": call.get("function", call), "id": new} for call, new in zip(calls, ids, strict=True)]
             message = {**message, "tool_calls": [{"type": "function", **call} for call in full]}

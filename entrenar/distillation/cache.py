@@ -27,7 +27,7 @@ from ..losses.divergences import distribution
 from ..losses.rows import Head, TopK, top_k
 from ..models.memory import MemoryEstimate, ModelShape
 from ..processor import send
-from ..store import check_same
+from ..store import CACHE_FILE, bytes_key, cache_identity, check_same
 from ..tasks.base import Item
 
 # %% ../../nbs/api/distillation/cache.ipynb #05b83af0
@@ -49,7 +49,7 @@ def row_keys(item: Item) -> list[tuple[bytes, int]]:
 def write_shard(folder: Path, kind: str, tensors: Mapping[str, Tensor]) -> Path:
     "Write `tensors` as `kind-<checksum>.safetensors`."
     content = save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, {"format_version": "1"})
-    path = folder / f"{kind}-{hashlib.sha256(content).hexdigest()[:24]}.safetensors"
+    path = folder / f"{kind}-{bytes_key(content, digits=24)}.safetensors"
     with writing(folder), FileLock(folder / ".lock"), atomic(path) as temporary:
         temporary.write_bytes(content)
     return path
@@ -60,9 +60,7 @@ def intact_shards(folder: Path, kind: str) -> list[Path]:
     intact = []
     with writing(folder), FileLock(folder / ".lock"):
         for path in sorted(folder.glob(f"{kind}-*.safetensors")):
-            with path.open("rb") as file:
-                checksum = hashlib.file_digest(file, "sha256").hexdigest()[:24]
-            if path.stem.endswith(checksum):
+            if path.stem.endswith(bytes_key(path, digits=24)):
                 intact.append(path)
             else:
                 log.warning(f"{path.name} in the teacher cache is damaged, so it is made again.")
@@ -157,11 +155,9 @@ def _top_tokens(outputs: Outputs, k: int, temperature: float, vocab_size: int | 
 def _check_folder(folder: Path, identity: Mapping[str, Any]) -> None:
     "Refuse a folder that is neither empty nor a cache with this identity."
     names = [path.name for path in folder.glob("*")]  # listed once, since another process may be marking it
-    if "cache.json" in names:
+    if CACHE_FILE in names:
         problem = f"The teacher cache in {folder} was made for another run"
-        check_same(
-            read_json(folder / "cache.json")["identity"], identity, problem, f"Give {spell('cache')} another folder"
-        )
+        check_same(cache_identity(folder) or {}, identity, problem, f"Give {spell('cache')} another folder")
     elif folder.is_file() or any(not name.startswith(".") for name in names):
         raise StorageError(
             f"{folder} holds something that is not a teacher cache. Give {spell('cache')} an empty folder."
@@ -172,8 +168,8 @@ def _mark_folder(folder: Path, identity: Mapping[str, Any]) -> None:
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):
-            if not (folder / "cache.json").exists():
-                write_json(folder / "cache.json", {"identity": identity, "spare_rows": True})
+            if not (folder / CACHE_FILE).exists():
+                write_json(folder / CACHE_FILE, {"identity": identity, "spare_rows": True})
 
 # %% ../../nbs/api/distillation/cache.ipynb #d2cacd92
 class CachedTeacher:
@@ -235,7 +231,7 @@ class CachedTeacher:
     @property
     def has_spare_rows(self) -> bool:
         "Whether runs also store in it the few rows that they are judged on and do not train on."
-        return not (path := self.folder / "cache.json").exists() or "spare_rows" in read_json(path)
+        return not (path := self.folder / CACHE_FILE).exists() or "spare_rows" in read_json(path)
 
     def param_count(self) -> int:
         "That of the real teacher, which is loaded to count it."

@@ -6,7 +6,6 @@
 __all__ = ['checkpoints_in', 'save_checkpoint', 'newest_checkpoint', 'Checkpoints']
 
 # %% ../../nbs/api/distillation/checkpoints.ipynb #cc5c9f53
-import hashlib
 import inspect
 import signal
 import threading
@@ -34,14 +33,11 @@ from .teachers import ModuleTeacher, SingleTeacher, members
 from ..errors import NewerFormatError, StorageError, advice
 from ..files import atomic, locked, read_json, remove, write_json, writing
 from ..models.ranks import whole
-from ..store import check_same
+from ..store import bytes_key, check_same
 
 # %% ../../nbs/api/distillation/checkpoints.ipynb #073dd69f
 def _checksum(path: Path, content: Mapping[str, Any]) -> str:
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256")
-    digest.update(repr([content["state"], content["settings"]]).encode())
-    return digest.hexdigest()
+    return bytes_key(path, repr([content["state"], content["settings"]]), digits=64)
 
 
 def checkpoints_in(folder: Path) -> list[Path]:

@@ -6,7 +6,6 @@
 __all__ = ['end_tokens', 'ServedTeacher']
 
 # %% ../../nbs/api/distillation/served.ipynb #0b5dc84f
-import hashlib
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
@@ -27,6 +26,7 @@ from ..generation.server import Answer
 from ..losses.logits import DistillationLoss
 from ..losses.rows import Head, TopK, row_terms
 from ..processor import send
+from ..store import bytes_key
 from ..tasks.base import Item
 
 # %% ../../nbs/api/distillation/served.ipynb #783b69c5
@@ -131,10 +131,11 @@ class ServedTeacher:
     @property
     def fingerprint(self) -> str:
         "A hash of all that it teaches."
-        digest = hashlib.sha256()
-        for ids, (indices, log_probs, _) in self.targets.items():
-            digest.update(ids + indices.numpy().tobytes() + log_probs.numpy().round(4).tobytes())
-        return digest.hexdigest()
+        rows = (
+            ids + indices.numpy().tobytes() + log_probs.numpy().round(4).tobytes()
+            for ids, (indices, log_probs, _) in self.targets.items()
+        )
+        return bytes_key(*rows, digits=64)
 
     @property
     def summary(self) -> dict[str, float]:

@@ -6,7 +6,6 @@
 __all__ = ['MOST_TOKENS', 'GeneratedData', 'tokens_to_write', 'write_records', 'WrittenData']
 
 # %% ../../nbs/api/pipeline/generated.ipynb #dc951490
-import hashlib
 import json
 import math
 from abc import ABC, abstractmethod
@@ -42,7 +41,7 @@ from ..steps.base import Step, model_shape, works_in_bf16
 from ..steps.context import Context, WrittenFile, window_length
 from ..steps.memory import memory_for_each_process
 from ..steps.teacher import load_teacher
-from ..store import check_same, key_of
+from ..store import bytes_key, check_same, key_of
 
 # %% ../../nbs/api/pipeline/generated.ipynb #29d25fc2
 @dataclass
@@ -189,7 +188,7 @@ def _earlier(context: Context) -> dict[str, Any] | None:
 
 def _digest(content: Any) -> str:
     "As stored in reports, with the keys of a dict unsorted."
-    return hashlib.sha256(json.dumps(content, default=repr).encode()).hexdigest()[:16]
+    return bytes_key(json.dumps(content, default=repr), digits=16)
 
 
 def _to_write(stage: GeneratedData) -> dict[str, list[Record] | None]:

@@ -16,6 +16,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from ..artifact import Artifact
@@ -178,7 +179,9 @@ class Context:
     world: Ranks = ALONE  # all the processes of the run
     ranks: Ranks = ALONE  # those that share the work of this step, if it is collective
     served: Served | None = None  # if the teacher is a server; the student is then the only original
-    metric: Callable[[Any, Any], float] | None = None  # the user's own measure of a model and its tokenizer
+    metric: Callable[[nn.Module, PreTrainedTokenizerBase], float] | None = (
+        None  # the user's own measure of a model and its tokenizer
+    )
     callbacks: Sequence[object] = ()  # the user's, for the trainer
     may_resume: bool = False  # whether the folder outlasts the run
     work: Callable[["Context"], float] = lambda _: math.inf  # the arithmetic of the run, which its report is sized to

@@ -6,10 +6,8 @@
 __all__ = []
 
 # %% ../../nbs/api/steps/teacher.ipynb #61bcf563
-import hashlib
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +28,7 @@ from .aligned import teacher_fidelity, teacher_for
 from .base import model_shape
 from .context import Context
 from .precision import Fidelity
+from ..store import bytes_key, cache_identity
 
 # %% ../../nbs/api/steps/teacher.ipynb #b1cdd91a
 def load_teacher(source: Artifact, precision: str, device: torch.device, shared: bool = False) -> PreTrainedModel:
@@ -68,8 +67,7 @@ def checked_teacher(
 # %% ../../nbs/api/steps/teacher.ipynb #f2dfc1ed
 def cached_window(folder: str) -> int:
     "The window that the cache in `folder` was made with, or 0 if there is none."
-    marker = Path(folder).expanduser() / "cache.json"
-    return int(read_json(marker)["identity"].get("window", 0)) if marker.exists() else 0
+    return int((cache_identity(folder) or {}).get("window", 0))
 
 
 def open_cache(options: TrainerOptions, context: Context, fidelity: Fidelity) -> CachedTeacher:
@@ -78,7 +76,7 @@ def open_cache(options: TrainerOptions, context: Context, fidelity: Fidelity) ->
         "teacher": context.original.fingerprint,
         "teacher_files": context.original.key,  # its tokenizer's and its code's too; older caches have not recorded it
         "teacher_precision": options.teacher_precision,
-        "tokenizer": hashlib.sha256(repr(sorted(context.data.tokenizer.get_vocab().items())).encode()).hexdigest()[:32],
+        "tokenizer": bytes_key(repr(sorted(context.data.tokenizer.get_vocab().items()))),
         "data": context.data.whole.fingerprint,
         "window": str(context.window),
     }

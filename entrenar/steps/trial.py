@@ -10,7 +10,6 @@ import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -44,6 +43,7 @@ from .memory import method_of
 from .precision import Fidelity, shortened
 from .prune import UNUSED_SCHEDULE
 from .teacher import compare_base, compare_teacher
+from ..store import cache_identity
 
 # %% ../../nbs/api/steps/trial.ipynb #1ab639e4
 def check_options(step: TrainerOptions, artifact: Artifact, context: Context) -> None:
@@ -104,7 +104,7 @@ def _teacher(
     step: TrainerOptions, source: Artifact, artifact: Artifact, context: Context, fidelity: Fidelity, held: ExitStack
 ) -> nn.Module:
     precision, device = step.teacher_precision, _device(context)
-    if step.cache and (Path(step.cache).expanduser() / "cache.json").exists():
+    if step.cache and cache_identity(step.cache) is not None:
         return held.enter_context(_borrowed(artifact)).to(device)
     if source.location == artifact.location:
         model = held.enter_context(_borrowed(artifact))
