@@ -11,7 +11,7 @@ import entrenar
 from entrenar.steps import Evaluate, Export
 from entrenar.testing import sample_text, save_tiny
 
-TEXT, QUICK = [sample_text(2000)], {"max_windows": 1, "seq_len": 32}
+TEXT, QUICK = [sample_text(2000)], {"max_windows": 1, "seq_len": 32, "evaluate": False}
 RELEASED = Path(__file__).parent / "releases" / "stopped-43756cf"
 
 
@@ -45,12 +45,14 @@ def released(out):
 EARLIER = {
     "gguf": gguf,
     "onnx": lambda out: entrenar.export(
-        save_tiny("bert", "bert", "classification"), out=out, format="onnx", type="f32"
+        save_tiny("bert", "bert", "classification"), out=out, format="onnx", type="f32", evaluate=False
     ),
     "adapter and written data": lambda out: entrenar.distill(
         "a", None, out, student="a", finetune="lora", steps=1, write_tokens=400, **QUICK
     ),
-    "exported into it": lambda out: entrenar.export(prune(out).folder, out=f"{out}/model.gguf", type="f16"),
+    "exported into it": lambda out: entrenar.export(
+        prune(out).folder, out=f"{out}/model.gguf", type="f16", evaluate=False
+    ),
     "no manifest": released,
 }
 

@@ -33,7 +33,9 @@ def model(tmp_path, monkeypatch):
 
 
 def run(*steps, out="out", **options):
-    return entrenar.Pipeline(steps).run("model", TEXT, out, **{"resume": True} | QUICK | options)
+    "It is evaluated only if it has something of its own to measure."
+    usual = {"resume": True, "evaluate": bool(options.keys() & {"metric", "tasks"}), **QUICK}
+    return entrenar.Pipeline(steps).run("model", TEXT, out, **usual | options)
 
 
 def weights(folder="out"):
@@ -59,7 +61,7 @@ def forget_inputs(folder):
 def test_other_pooling_in_the_source_gives_what_a_fresh_run_does(recorded):
     tiny_model("bert", "embedding", num_hidden_layers=2, initializer_range=0.2).save_pretrained("bare")
     tiny_wordpiece().save_pretrained("bare")
-    options = {"keep": 0.7, "steps": 1, "calibration_samples": 4, "resume": True, **QUICK}
+    options = {"keep": 0.7, "steps": 1, "calibration_samples": 4, "resume": True, "evaluate": False, **QUICK}
     for pooling in ("mean", "cls"):
         SentenceTransformer(modules=[modules.Transformer("bare"), modules.Pooling(32, pooling)]).save("embedder")
         resumed = entrenar.compress("embedder", LINES, "out", **options)
@@ -88,7 +90,9 @@ def test_a_log_beside_the_source_and_a_move_change_nothing():
     first = run(PRUNE).report
     Path("model/train.log").write_text("step 1")
     shutil.move("model", "elsewhere")
-    assert entrenar.Pipeline([PRUNE]).run("elsewhere", TEXT, "out", resume=True, **QUICK).report == first
+    assert (
+        entrenar.Pipeline([PRUNE]).run("elsewhere", TEXT, "out", resume=True, evaluate=False, **QUICK).report == first
+    )
 
 
 def test_another_tokenizer_object_reaches_the_result():
@@ -105,7 +109,7 @@ def test_another_metric_is_measured_and_the_same_one_is_not():
     first = run(PRUNE, metric=constant(1.0)).report
     assert run(PRUNE, metric=constant(1.0)).report == first
     assert (again := run(PRUNE, metric=constant(2.0))).report["after"]["metric"] == 2 and reused(again) == ["pruning"]
-    assert "metric" not in run(PRUNE).report["after"]
+    assert "metric" not in run(PRUNE, evaluate=True).report["after"]
 
 
 def test_a_metric_that_reads_a_file_or_was_never_recorded_is_measured_again():

@@ -33,6 +33,13 @@ def stored(request, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
 
 
+@pytest.fixture(autouse=True)
+def figures_only_of_stored_reports(request, monkeypatch):
+    "Drawing those of a new report takes a third of a tiny run's time."
+    if "_opens" not in request.node.name:
+        monkeypatch.setattr("entrenar.report.page.figures_html", lambda *_, **__: "")
+
+
 def test_there_is_a_fixture():
     assert (FIXTURES / "v1" / "finished" / "report.json").exists()
 
@@ -54,8 +61,8 @@ def test_a_stopped_run_resumes_from_its_own_config(stored, capsys):
 @pytest.mark.parametrize("kind", CACHES)
 def test_a_cache_serves_without_its_teacher(stored, kind):
     with patch("entrenar.steps.teacher.load_teacher", side_effect=AssertionError("the teacher was loaded")):
-        cached = entrenar.distill("teacher", "text.txt", **SIZES, **CACHES[kind])
-    fresh = entrenar.distill("teacher", "text.txt", **SIZES, **CACHES[kind] | {"cache": "new"})
+        cached = entrenar.distill("teacher", "text.txt", evaluate=False, **SIZES, **CACHES[kind])
+    fresh = entrenar.distill("teacher", "text.txt", evaluate=False, **SIZES, **CACHES[kind] | {"cache": "new"})
     assert_close(*(run.report["training"]["loss_history"] for run in (cached, fresh)), atol=1e-5, rtol=1e-4)
 
 

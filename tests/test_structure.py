@@ -65,6 +65,12 @@ def test_nothing_branches_on_the_class_of_a_step():
     assert {name: asked for name, tree in MODULES.items() if (asked := class_tests(tree) & classes)} == {}
 
 
+def test_keys_are_made_in_the_store():
+    "The two others hash rows and records to find or to match them, and name no stored work."
+    hashing = {name for name, tree in MODULES.items() if "hashlib" in words_in(tree)}
+    assert hashing == {"store.py", "data/tokenizing.py", "distillation/cache.py"}
+
+
 def test_only_the_formats_branch_on_the_name_of_one():
     assert FORMATS["gguf"]
     others = {

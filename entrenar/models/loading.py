@@ -43,6 +43,9 @@ def quiet_transformers() -> Iterator[None]:
     "Hide the advice and progress bars of transformers, which would bury our own output."
     levels = {name: logging.getLogger(name).level for name in ("transformers", "huggingface_hub")}
     bars = transformers.logging.is_progress_bar_enabled()
+    levels = {
+        name: level for name, level in levels.items() if level != logging.ERROR
+    }  # setting one visits every logger
     for name in levels:
         logging.getLogger(name).setLevel(logging.ERROR)
     transformers.logging.disable_progress_bar()
