@@ -73,7 +73,7 @@ test-package: $(INSTALLED) ## Build a wheel from the sdist and run it in a new e
 	pytest -m packaging tests/test_packaging.py
 
 sweep: $(INSTALLED) ## Run every verb on a tiny model of every family
-	pytest -m "sweep or not sweep" tests/test_families.py tests/test_pruning_families.py tests/test_axes.py tests/test_devices.py
+	pytest -m "sweep or not sweep" tests/test_families.py tests/test_pruning_families.py tests/test_axes.py tests/test_devices.py tests/test_training_counts.py
 
 # These install nothing: they use .venv if there is one, and otherwise the machine's own Python.
 on_gpu = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/gpu.py $(1) --out "$(OUT)" $(ARGS)

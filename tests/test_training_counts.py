@@ -21,6 +21,7 @@ from entrenar import (
 )
 from entrenar.console import collect_warnings
 from entrenar.distillation.cache import CachedTeacher
+from entrenar.distillation.teachers import ModuleTeacher
 from entrenar.errors import NumericalError
 from entrenar.losses.fused import chunk_rows, head_loss
 from entrenar.losses.rows import Head, top_k
@@ -163,8 +164,11 @@ def graphs():
 
 
 class Interrupt:
+    def __init__(self, step):
+        self.step = step
+
     def on_gradients(self, trainer):
-        if trainer.state.global_step == 4:
+        if trainer.state.global_step == self.step:
             raise KeyboardInterrupt
 
 
@@ -176,7 +180,7 @@ class LateHook:
             trainer.student.model.layers[0].mlp.register_forward_hook(lambda module, args, output: 0 * output)
 
 
-@pytest.mark.parametrize("recomputes", [False, True])
+@pytest.mark.parametrize("recomputes", [False, pytest.param(True, marks=pytest.mark.sweep)])
 def test_compiled_blocks_train_as_plain_ones_do(recomputes, graphs, tmp_path):
     name = "model.layers.1.mlp.up_proj.weight"
     mask = torch.rand(tiny_model().get_parameter(name).shape, generator=torch.Generator().manual_seed(0)) < 0.5
@@ -190,7 +194,7 @@ def test_compiled_blocks_train_as_plain_ones_do(recomputes, graphs, tmp_path):
 
     saving = {"output_dir": str(tmp_path), "save_every_n_steps": 4}
     with collect_warnings(echo=False) as said, pytest.raises(KeyboardInterrupt):
-        run("always", Interrupt(), **saving)
+        run("always", Interrupt(4), **saving)
     assert not said and len(graphs) == 4  # for each model, the first length and then any
     assert_close(run("never", resume=True, **saving), plain := run("auto"), atol=1e-6, rtol=1e-5)
     assert len(graphs) == 4 and not plain[1][name][~mask].any()
@@ -253,3 +257,19 @@ def test_a_card_is_filled_unless_a_batch_is_named_and_a_resume_keeps_the_choice(
         run("small card", text)
     run("full", text, resume=True, device="cpu")
     assert batches[:3] == [8192 // 32, 4, 16] and 4 < batches[3] < batches[0] == batches[4]
+
+
+def test_the_teacher_reads_a_row_once_and_a_resume_is_exact(tmp_path):
+    model, texts = save_tiny(tmp_path / "model", num_hidden_layers=2), [f"{n} " * (1 + 7 * n % 13) for n in range(24)]
+    options = {"student_layers": 1, "hidden_weight": 0, "steps": 15, "save_every": 4, "lr": 1e-3, "evaluate": False}
+
+    def run(out, *callbacks, **more):
+        with patch.object(ModuleTeacher, "teach", autospec=True, side_effect=ModuleTeacher.teach) as teach:
+            entrenar.distill(model, texts, tmp_path / out, callbacks=callbacks, device="cpu", **options, **more)
+        return (tmp_path / out / "model.safetensors").read_bytes(), teach.call_count
+
+    weights, passes = run("whole")
+    assert passes <= 24 // 4 + 2  # and the trial step; with no memory there would be 18
+    with pytest.raises(KeyboardInterrupt):
+        run("resumed", Interrupt(9))
+    assert run("resumed", resume=True) == (weights, passes)
