@@ -76,7 +76,7 @@ def test_the_loss_is_its_products_in_bf16_with_no_wait(kind):
 
 
 def test_more_rows_cost_calls_by_the_chunk_and_no_memory_but_their_states():
-    few, chunk, two, four = (counted_loss(rows, "forward_kl") for rows in (80, 2560, 5120, 10240))
+    few, chunk, two, four = (counted_loss(rows, "forward_kl") for rows in (640, 2560, 5120, 10240))
     assert few["calls"] == chunk["calls"] and four["calls"] - two["calls"] == 2 * (two["calls"] - chunk["calls"])
     assert four["memory"] - two["memory"] < 4096 * (WIDTH * (2 + 2 + 4) + 24)  # and their places and targets
 

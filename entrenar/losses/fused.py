@@ -192,7 +192,7 @@ def head_loss(
     loss: DistillationLoss,
     vocab_size: int | None = None,  # real tokens; by default the rows of the smaller head
     chunk_size: int | None = None,  # rows projected at a time; by default `chunk_rows`
-    compiled: bool | None = None,  # fuse the row arithmetic; by default on CUDA only
+    compiled: bool | None = None,  # fuse the row arithmetic; by default on CUDA, from 512 rows
 ) -> LossParts:
     "The mean loss over counted rows, with its soft and hard terms."
     if teacher is None and loss.alpha > 0:
@@ -219,7 +219,7 @@ def head_loss(
         send(targets, hidden.device),
         vocab_size,
         chunk=chunk_size or chunk_rows(hidden.device, vocab_size),
-        compiled=hidden.is_cuda if compiled is None else compiled,
+        compiled=hidden.is_cuda and len(hidden) >= 512 if compiled is None else compiled,
         grad_dtype=(torch.bfloat16 if in_bf16 and dtype == torch.float32 else dtype) if needs_grad else None,
         boost=256 / (max(loss.temperature, 1) * head.scale) if dtype == torch.float16 else 1,
     )
@@ -250,7 +250,7 @@ def fused_distillation_loss(
     teacher_softcap: float | None = None,
     vocab_size: int | None = None,  # real tokens; by default the rows of the smaller head
     chunk_size: int | None = None,  # rows projected at a time; by default chosen for the device
-    compiled: bool | None = None,  # fuse the row arithmetic with `torch.compile`; by default on CUDA only
+    compiled: bool | None = None,  # fuse the row arithmetic with `torch.compile`; by default on CUDA, from 512 rows
     return_parts: bool = False,  # return `LossParts`, with the soft and hard terms
 ) -> Tensor | LossParts:
     "`DistillationLoss` on the logits of two linear heads, which are never held whole: the mean over counted rows."
