@@ -2851,8 +2851,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                      'entrenar/merging/streaming.py'),
                                             'entrenar.merging.streaming._is_finite': ( 'api/merging/streaming.html#_is_finite',
                                                                                        'entrenar/merging/streaming.py'),
-                                            'entrenar.merging.streaming._plan_shards': ( 'api/merging/streaming.html#_plan_shards',
-                                                                                         'entrenar/merging/streaming.py'),
                                             'entrenar.merging.streaming._settings': ( 'api/merging/streaming.html#_settings',
                                                                                       'entrenar/merging/streaming.py'),
                                             'entrenar.merging.streaming._shared_tokenizer': ( 'api/merging/streaming.html#_shared_tokenizer',

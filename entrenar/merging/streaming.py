@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
@@ -118,32 +119,19 @@ def _shared_tokenizer(models: Sequence[Checkpoint | Adapted], trust_remote_code:
     return tokenizer
 
 # %% ../../nbs/api/merging/streaming.ipynb #b9ee5506
-def _plan_shards(sizes: dict[str, int], limit: float) -> dict[str, list[str]]:
-    shards: list[list[str]] = []
-    room = -1.0
-    for name, size in sizes.items():
-        if size > room:
-            shards.append([])
-            room = limit
-        shards[-1].append(name)
-        room -= size
-    if len(shards) == 1:
-        return {"model.safetensors": shards[0]}
-    return {f"model-{n:05d}-of-{len(shards):05d}.safetensors": names for n, names in enumerate(shards, 1)}
-
-
 def _write_shards(folder: Path, sizes: dict[str, int], limit: float, make: Callable[[str], Tensor]) -> None:
     "Write `make(name)` for each name in `sizes`, in files of at most `limit` bytes, or of one larger tensor."
-    shards = _plan_shards(sizes, limit)
-    places = {name: file for file, names in shards.items() for name in names}
+    plan = split_state_dict_into_shards_factory(
+        sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=int(limit)
+    )
     shard: dict[str, Tensor] = {}
-    for name, file in progress(places.items(), "Merging"):
+    for name, file in progress(plan.tensor_to_filename.items(), "Merging"):
         shard[name] = make(name)
-        if name == shards[file][-1]:
+        if name == plan.filename_to_tensors[file][-1]:
             save_file(shard, folder / file, metadata={"format": "pt"})
             shard = {}
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
+    if plan.is_sharded:
+        index = {"metadata": plan.metadata, "weight_map": plan.tensor_to_filename}
         write_text(folder / "model.safetensors.index.json", json.dumps(index, indent=1))
 
 # %% ../../nbs/api/merging/streaming.ipynb #0fa73d41
