@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 from unittest.mock import patch
 
@@ -32,9 +33,9 @@ CHECKS = {"distill compiled": (JOBS["distill"], ["--compile", "always"])}  # the
 CHECKS |= {name: (job, []) for name, job in JOBS.items()}
 CHECKS |= {f"{name}, in place": (JOBS[name], IN_PLACE) for name in ("compress", "quantize", "prune wanda")}
 CHECKS["distill fp16"] = JOBS["distill"], ["--mixed-precision", "fp16"]
-TOLERANCE = 1.1  # the most that the larger distance may be of the smaller
-# These sample text, or plan by the clock, so the two devices do different work.
-UNLIKE, LOOSE_TOLERANCE = {"distill on-policy", "quantize with no data", "compress to a size"}, 2.0
+# The most that the larger of two distances may be of the smaller. Other tasks have far fewer outputs to average over.
+CAUSAL_TOLERANCE, OTHER_TOLERANCE, UNLIKE_TOLERANCE = 1.1, 1.5, 2.0
+UNLIKE = {"distill on-policy", "quantize with no data", "compress to a size"}  # these sample text, or plan by the clock
 NOISE = 1e-6  # of a distance in float32
 
 
@@ -107,10 +108,15 @@ def run_check(name: str, inputs: Inputs, device: str, out: Path) -> entrenar.Run
 
 def problems_of(name: str, run: entrenar.Run, reference: entrenar.Run) -> list[str]:
     "What is wrong with a run on the card, beside the same on the CPU."
-    distances, problems = [distance(run)[1], distance(reference)[1]], []
-    tolerance = LOOSE_TOLERANCE if name in UNLIKE else TOLERANCE
-    if not math.isfinite(sum(distances)) or max(distances) > tolerance * min(distances) + NOISE:
-        problems.append(f"one distance is over {tolerance} times the other")
+    by_task = CAUSAL_TOLERANCE if run.report["task"] == "causal" else OTHER_TOLERANCE
+    tolerance, problems = UNLIKE_TOLERANCE if name in UNLIKE else by_task, []
+    figures = {"distance": [distance(run)[1], distance(reference)[1]]}
+    histories = [each.report.get("training", {}).get("loss_history") for each in (run, reference)]
+    if histories[1] and name not in UNLIKE:  # the distance would hide a failed training, whose weights are not kept
+        figures["mean training loss"] = [fmean(loss for _, loss in history or [(0, math.nan)]) for history in histories]
+    for figure, pair in figures.items():
+        if not math.isfinite(sum(pair)) or max(pair) > tolerance * min(pair) + NOISE:
+            problems.append(f"one {figure} is over {tolerance} times the other: {pair[0]:.4g} and {pair[1]:.4g}")
     if run.folder and (run.folder / "config.json").exists():  # any other format was read back for its report
         weights = entrenar.Run.open(run.folder).model.parameters()
         if not all(weight.isfinite().all() for weight in weights):

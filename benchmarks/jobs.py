@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer, models, trainers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers.utils.logging import disable_progress_bar
 
 from entrenar.testing import sample_text, save_images, tiny_image_processor, tiny_model, tiny_tokenizer, tiny_wordpiece
 
@@ -26,9 +27,9 @@ from entrenar.testing import sample_text, save_images, tiny_image_processor, tin
 # since its default may depend on the device.
 TEXT = "--data {text} --seq-len {seq_len} --batch-size 4"
 NO_DATA = "--write-tokens {tokens} --eval-data {text} --seq-len {seq_len}"
-CALIBRATE, TRAIN = "--samples {samples}", "--steps {steps} --lr 1e-3 --no-dropout"
+CALIBRATE, TRAIN = "--samples {samples}", "--steps {steps} --no-dropout"
 SHRINK = f"--keep 0.6 --width-multiple 8 --calibration-samples {{samples}} --fit-tokens {{tokens}} {TRAIN}"
-DISTILL = f"distill {{llama}} {TEXT} --student-layers {{half}} {TRAIN}"
+DISTILL = f"distill {{llama}} {TEXT} --student-layers {{half}} {TRAIN} --lr 1e-3"
 JOBS = {
     "compress": f"compress {{llama}} {TEXT} {SHRINK}",
     "compress to a size": f"compress {{llama}} {TEXT} --size {{five_bits}} --format gguf {TRAIN}",
@@ -236,6 +237,7 @@ class Inputs:
             elif name == "images":
                 save_images(path, self.size.records)
             else:
+                disable_progress_bar()
                 for part in random_model(name, self.size):
                     part.save_pretrained(path)
         return path

@@ -76,7 +76,8 @@ def test_the_work_lands_on_the_card_and_gives_what_a_cpu_gives(kind, name, input
     assert not gpu_check.problems_of(name, run, reference) and gpu_check.distance(run)[1] > 0
     if name != "export onnx":
         assert run.report["protocol"]["device"] == f"{kind}:0" and run.report["protocol"]["dtype"] == "float32"
-        assert gpu.work[kind] > 3 * gpu.work["cpu"]  # the rest checks models on a few tokens
+        # The CPU checks models on a few inputs, which weigh more beside the short records of the other tasks.
+        assert gpu.work[kind] > (3 if run.report["task"] == "causal" else 1) * gpu.work["cpu"]
 
 
 def test_a_card_that_holds_one_block_is_enough(tmp_path):

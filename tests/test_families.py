@@ -15,6 +15,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from simulated_gpu import simulated_gpu
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from entrenar.cli import main
@@ -145,6 +146,13 @@ def recorded():
 @pytest.mark.parametrize("verb", COMMANDS)
 def test_it_works_or_is_refused_as_the_table_says(family, verb, tmp_path):
     assert works(COMMANDS[verb], tmp_path / "out") == (verb not in recorded()[family]["refused"])
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("verb", COMMANDS)
+def test_the_table_holds_on_a_card(family, verb, tmp_path):
+    with simulated_gpu():
+        assert works(COMMANDS[verb], tmp_path / "out") == (verb not in recorded()[family]["refused"])
 
 
 def test_the_table_has_every_family():
