@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,9 @@ from sentence_transformers.sentence_transformer.modules import Normalize, Poolin
 
 import entrenar
 from entrenar.errors import DataError
+from entrenar.options.verbs import PipelineOptions
+from entrenar.pipeline.opening import with_data, with_models
+from entrenar.steps import Distill, Evaluate, Prune
 from entrenar.testing import sample_text, save_tiny, tiny_model, tiny_tokenizer, tiny_wordpiece
 
 
@@ -200,3 +204,20 @@ def test_an_embedder_whose_config_names_a_language_model_stays_an_embedder(verb,
     new, old = (SentenceTransformer(folder).encode(lines[:5]) for folder in ("out", "embedder"))
     assert run.report["task"] == "embedding"
     assert run.report["after"]["cosine"] == pytest.approx((new * old).sum(1).mean(), abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["big.txt", "big.jsonl"])
+def test_only_training_tokenises_all_of_a_large_file(name, monkeypatch):
+    monkeypatch.setattr("entrenar.data.corpus.SAMPLE_BYTES", 200_000)
+    monkeypatch.setattr("entrenar.steps.context.tokens_measured", lambda options: 1000)
+    lines = [f"Line {n:05} " + f"word{n:04} " * 10 for n in range(6000)]
+    Path(name).write_text("\n".join(lines if name == "big.txt" else (json.dumps({"text": line}) for line in lines)))
+    context = with_models(tiny_model(), None, tiny_tokenizer(), PipelineOptions())
+    calibrated, trained = (
+        with_data(context, [step], name, None).data.whole for step in (Prune(sparsity=0.5), Distill())
+    )
+    assert trained.tokens >= sum(map(len, lines)) > 2.5 * calibrated.tokens
+    assert calibrated.summary["dropped"]["bytes_not_sampled"] > 400_000 and not trained.summary["dropped"]
+    text = context.original.tokenizer.decode(calibrated.fitter.store.ids)
+    assert {number[:2] for number in re.findall(r"Line (\d{5})", text)} == {"00", "01", "02", "03", "04", "05"}
+    assert with_data(context, [Evaluate()], name, None).data.held_out.fingerprint == calibrated.fingerprint

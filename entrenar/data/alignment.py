@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from transformers import GenerationConfig, PreTrainedTokenizerBase
@@ -38,11 +38,8 @@ def token_bytes(tokenizer: PreTrainedTokenizerBase) -> list[bytes]:
         if index in special or (index in added and added[index].special):
             return b""
         if is_byte_level:
-            return (
-                token.encode()
-                if index in added
-                else b"".join(alphabet.get(letter) or letter.encode() for letter in token)
-            )
+            letters = (alphabet.get(letter) or letter.encode() for letter in token)
+            return token.encode() if index in added else b"".join(letters)
         if re.fullmatch(r"<0x[0-9A-F]{2}>", token):  # SentencePiece's byte fallback
             return bytes.fromhex(token[3:5])
         return tokenizer.convert_tokens_to_string(["a", token])[before:].encode()
@@ -67,9 +64,8 @@ def _common(ours: bytes, theirs: bytes) -> list[tuple[int, int, int]]:
     "Each stretch that both have: where it starts in either, and its length."
     if ours.startswith(theirs) or theirs.startswith(ours):
         return [(0, 0, min(len(ours), len(theirs)))]
-    first, second = (
-        re.findall(rb"(?s)\w+|.", text) for text in (ours, theirs)
-    )  # words are quicker to match than bytes
+    # Words are quicker to match than bytes.
+    first, second = (re.findall(rb"(?s)\w+|.", text) for text in (ours, theirs))
     left, right = ([0, *accumulate(map(len, words))] for words in (first, second))
     blocks = SequenceMatcher(None, first, second).get_matching_blocks()
     return [(left[i], right[j], left[i + count] - left[i]) for i, j, count in blocks]
@@ -122,14 +118,14 @@ def _first_tokens(
     firsts = {token: spellings[ids[0]] for token, ids in zip(lacking, cut, strict=False) if ids}
     return {token: first for token, first in firsts.items() if first and token.startswith(first)}
 
-
+# %% ../../nbs/api/data/alignment.ipynb #89ad549e
 class Translator:
     "Turns an example in the tokenizer `ours` into one in `theirs`."
 
     def __init__(
         self,
-        ours: Any,
-        theirs: Any,
+        ours: PreTrainedTokenizerBase,
+        theirs: PreTrainedTokenizerBase,
         chats: Iterable[RecordReader] = (),  # the data, if it has chats
         window: int | None = None,  # the length to which our examples are cut
     ) -> None:
@@ -179,6 +175,5 @@ class Translator:
             ids = self._chats.read(place, 0, self._chats.index["length"][place])
             theirs = Example(ids, self._chats.read_second(place))
         chunks, is_target = align(ours, _spelt(theirs, self.spellings[1], answers_only=True)), example.is_target
-        return theirs, [
-            chunk for chunk in chunks if chunk.ours[0] and chunk.theirs[0] and all(is_target[i] for i in chunk.ours)
-        ]
+        predicted = [chunk for chunk in chunks if chunk.ours[0] and chunk.theirs[0]]
+        return theirs, [chunk for chunk in predicted if all(is_target[i] for i in chunk.ours)]

@@ -146,7 +146,7 @@ def _content(content: Any, role: str) -> str:
             raise DataError("a part of a message has `train` or `weight` off. Give `segments` to learn a turn in part.")
     return as_text("".join(map(_part_text, parts)) if parts or content == [] else content, "content")
 
-
+# %% ../../nbs/api/data/cells.ipynb #4ad2988d
 def _message(given: Any) -> dict[str, Any]:
     fields = {plain(key): value for key, value in given.items()} if isinstance(given, Mapping) else {}
     spelt = fields.get("role") or fields.get("from")
@@ -222,9 +222,8 @@ def as_row(value: Any, takes_pairs: bool = False) -> Any:
 def unpadded(value: Any, top: bool = False) -> Any:
     "Arrow gives each object the keys of all the others, as nulls. Without them, a call has only its own arguments."
     if isinstance(value, dict):
-        return {
-            key: unpadded(cell) for key, cell in value.items() if top or cell is not None or key in ("content", "value")
-        }
+        kept = (key for key in value if top or value[key] is not None or key in ("content", "value"))
+        return {key: unpadded(value[key]) for key in kept}
     return list(map(unpadded, value)) if isinstance(value, list) and value and isinstance(value[0], dict) else value
 
 # %% ../../nbs/api/data/cells.ipynb #ee64932f
@@ -297,9 +296,7 @@ def as_chat(cell: Mapping[str, Any], columns: Mapping[str, Any]) -> Chat:
     prompt, answer = _prompt_and_answer(cell, columns)
     system, history = as_messages(cell.get("system"), "system", "system"), _history(cell.get("history"))
     unused = [f"{m['role']}.weight" for m in prompt + answer if m["role"] != "assistant" and "weight" in m]
-    if (
-        system and (first := (prompt + answer)[:1]) and first[0]["role"] == "system"
-    ):  # the chat's own outranks the column
+    if system and (first := (prompt + answer)[:1]) and first[0]["role"] == "system":  # it outranks the column
         system, unused = [], unused + [str(columns["system"])] * (first != system)
     if "messages" in cell and cell.get("chosen") and not prompt and cell["chosen"] != cell["messages"]:
         unused.append(str(columns["chosen"]))
@@ -327,11 +324,6 @@ _PLAINLY_TELLING = set(map(plain, _TELLING))
 def is_telling(name: str) -> bool:
     "Whether leaving this column out could change what is learnt."
     return plain(name) in _PLAINLY_TELLING
-
-
-def is_bookkeeping(field: str) -> bool:
-    "Whether this field of a message only says which call it answers, which most templates leave to the order."
-    return field in ("tool.name", "tool.tool_call_id")
 
 
 def check_no_media(row: Mapping[Any, Any]) -> None:

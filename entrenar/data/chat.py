@@ -20,21 +20,10 @@ import numpy as np
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ..console import log
+from . import templates
 from .examples import IGNORE, quoted
 from .records import Record
-from entrenar.data.templates import (
-    ANSWER,
-    MARKED,
-    PLACEHOLDER,
-    Message,
-    Template,
-    agreed,
-    check_keywords,
-    marker_pattern,
-    shared,
-    unused_fields,
-    with_arguments,
-)
+from .templates import ANSWER, MARKED, PLACEHOLDER, Message, Template, agreed, marker_pattern, shared
 from .tokenizing import Document, Tokens, encode, tokenize
 from ..errors import DataError, ModelError, spell
 from ..options.data import DataOptions
@@ -82,7 +71,7 @@ def _marked(arguments: Any) -> Any:
 def _written(template: Template, text: str, messages: Sequence[Message], turn: int) -> list[tuple[int, int]]:
     "The stretches of `text` that the model writes in one turn."
     words = called = None
-    if calls := [with_arguments(call, _marked) for call in messages[turn].get("tool_calls", ())]:
+    if calls := [templates.with_arguments(call, _marked) for call in messages[turn].get("tool_calls", ())]:
         closing = template.closing({**ANSWER, "content": "", "tool_calls": calls})
         called = _stretch(template, text, _swapped(messages, turn, tool_calls=calls), closing)
     if messages[turn].get("content") or not calls:
@@ -160,7 +149,7 @@ class ChatEncoder:
 
     def _template(self, bare: bool, keywords: Mapping[str, Any] | None) -> Template:
         if self.templated and keywords:
-            check_keywords(self.tokenizer, keywords)
+            templates.check_keywords(self.tokenizer, keywords)
             return Template(self.tokenizer, self._own.marker, keywords)
         return self._own if self.templated else self._plain[bare]
 
@@ -191,7 +180,7 @@ class ChatEncoder:
             contents = prompt + ("" if spaced else "\n"), completion.removesuffix(self.ending(completion))
             messages = [message | {"content": text} for message, text in zip(messages, contents, strict=True)]
         text = template.render(messages := template.adapted(messages))
-        self.unused.update(dict.fromkeys(unused_fields(template, messages, text, list(keywords)), 1))
+        self.unused.update(dict.fromkeys(templates.unused_fields(template, messages, text, list(keywords)), 1))
         plainly = None if keywords else _verbatim(template, text, messages, turns)
         return text, plainly or [part for turn in turns for part in _written(template, text, messages, turn)]
 
@@ -241,11 +230,10 @@ def with_template(tokenizer: PreTrainedTokenizerBase, owner: PreTrainedTokenizer
         return tokenizer
     preamble = "".join(f"{{% set {name} = {json.dumps(theirs.get(name, ''), ensure_ascii=False)} %}}" for name in names)
     copy = deepcopy(tokenizer)
-    copy.chat_template = (
-        {k: preamble + template for k, template in source.items()}
-        if isinstance(source, dict)
-        else source and preamble + source
-    )
+    if isinstance(source, dict):
+        copy.chat_template = {name: preamble + template for name, template in source.items()}
+    else:
+        copy.chat_template = source and preamble + source
     return copy
 
 # %% ../../nbs/api/data/chat.ipynb #b7001540

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .examples import IGNORE, Dataset, Example, LazyExamples, html_table, shorten
+from .examples import IGNORE, Dataset, Example, LazyExamples
 from ..errors import ConfigError, DataError
 
 # %% ../../nbs/api/data/collator.ipynb #fd0d699f
@@ -46,19 +46,12 @@ class Batch:
         "The width of the batch."
         return self.input_ids.shape[1]
 
-    def _tensors(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-
     def to(self, device: str | torch.device) -> "Batch":
         "The same batch on `device`."
-        return replace(self, **{name: tensor.to(device) for name, tensor in self._tensors().items()})
-
-    def _repr_html_(self) -> str:
-        tensors = self._tensors()
-        rows = [
-            [n, *(shorten(t[row].tolist(), 60) for t in tensors.values())] for row, n in enumerate(self.lengths[:8])
-        ]
-        return html_table(f"Batch of {self.batch_size} × {self.max_seq_len}", ["length", *tensors], rows)
+        moved: dict[str, Any] = {
+            name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)
+        }
+        return replace(self, **moved)
 
 # %% ../../nbs/api/data/collator.ipynb #53c673a6
 def whole_number(name: str, value: Any, at_least: int) -> int:
@@ -132,7 +125,6 @@ def plan_batches(
     lengths: Sequence[int] | np.ndarray,  # of each example
     batch_size: int,
     seed: int = 0,
-    group_by_length: bool = True,
 ) -> list[list[int]]:
     "One shuffled epoch, as the indices in each batch. Only the last batch may be short."
     size = whole_number("batch_size", batch_size, 1)
@@ -140,10 +132,9 @@ def plan_batches(
     order = rng.permutation(len(sizes))
     full = len(order) // size
     grouped, rest = order[: full * size], order[full * size :]
-    if group_by_length:
-        for start in range(0, len(grouped), 50 * size):
-            pool = grouped[start : start + 50 * size]
-            pool[:] = pool[np.argsort(sizes[pool], kind="stable")]
+    for start in range(0, len(grouped), 50 * size):
+        pool = grouped[start : start + 50 * size]
+        pool[:] = pool[np.argsort(sizes[pool], kind="stable")]
     batches = grouped.reshape(full, size)[rng.permutation(full)].tolist()
     return [*batches, rest.tolist()] if len(rest) else batches
 

@@ -37,6 +37,7 @@ PAIRS = (
 _SCORES = ("score", "similarity", "similarity_score", "relatedness_score", "relevance", "rating")
 
 # %% ../../nbs/api/data/columns.ipynb #d3db552c
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?")
 BESIDE_IDS = {
     "mask": ("attention_mask",), "labels": ("labels",), "targets": ("target_ids",),
     "completion_mask": ("completion_mask",), "assistant_mask": ("assistant_masks", "assistant_mask"),
@@ -60,9 +61,7 @@ def plain(name: Any) -> str:
 
 def is_number(value: Any) -> bool:
     "Whether `value` is a number, or spells one."
-    return isinstance(value, int | float) or (
-        isinstance(value, str) and bool(re.fullmatch(r"[-+]?(\d+([.,]\d*)?|\.\d+)([eE][-+]?\d+)?", value[:99].strip()))
-    )
+    return isinstance(value, int | float) or (isinstance(value, str) and bool(_NUMBER.fullmatch(value[:99].strip())))
 
 
 def _flags(options: DataOptions) -> dict[str, str]:
@@ -155,9 +154,8 @@ def _find_prompts(sample: _Sample, schema: Schema) -> bool:
     if insisted:
         prompts = prompts or sample.candidates("text")
     else:
-        completions = [
-            key for key in completions if plain(key) != "target" or not all(map(is_number, sample.values[key]))
-        ]
+        classes = [key for key in sample.named("target") if all(map(is_number, sample.values[key]))]
+        completions = [key for key in completions if key not in classes]
         if sample.named("text"):  # beside a `text`, these are notes about it
             prompts = [key for key in prompts if plain(key) not in ("source", "src", "query")]
     completions = completions or sample.chosen()

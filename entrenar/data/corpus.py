@@ -83,9 +83,8 @@ class Spans:
         chosen = np.arange(min(count, available))
         if seed is not None:
             chosen = np.sort(np.random.default_rng(seed % 2**64).choice(available, len(chosen), replace=False))
-        examples = LazyExamples(
-            [size + added] * len(chosen), partial(_window, self.fitter, self.spans, self._ends, chosen * size, size)
-        )
+        build = partial(_window, self.fitter, self.spans, self._ends, chosen * size, size)
+        examples = LazyExamples([size + added] * len(chosen), build)
         return Dataset(self.name, examples, {"windows_wanted": count, "window": size + added})
 
     def calibration_batches(
@@ -176,10 +175,8 @@ class Corpus(Spans):
             parts = draw_by_position(self._part, wanted, seed, self.reader.layout.grouped)
         else:
             parts = draw(self._part, wanted, seed, window)
-        train, held = (
-            replace(self, spans=spans, reading={**self.reading, "part": name})
-            for spans, name in zip(parts, ("train", "held out"), strict=True)
-        )
+        train = replace(self, spans=parts[0], reading=self.reading | {"part": "train"})
+        held = replace(self, spans=parts[1], reading=self.reading | {"part": "held out"})
         train = train.without(held) if held.tokens and not self.by_position else train
         if not (train.tokens and held.tokens):
             raise DataError(
@@ -245,9 +242,7 @@ class Reader:
             if "bytes_not_sampled" not in corpus.reading["dropped"]:
                 return corpus
             if corpus.tokens >= 2 * tokens:
-                log.info(
-                    f"Read {corpus.tokens:,} tokens from all over {corpus.name}, which is more than this run uses."
-                )
+                log.info(f"Read {corpus.tokens:,} tokens from all over {corpus.name}, more than this run uses.")
                 return corpus
             most_bytes *= 8
 
@@ -271,7 +266,7 @@ class Reader:
         given = (records.data, records.options) if chats else None
         return Corpus(records.name, fitter, spans, chats, self, reading, given, records.from_start)
 
-
+# %% ../../nbs/api/data/corpus.ipynb #de64a164
 class _HasReader(Protocol):
     @property
     def reader(self) -> Reader: ...

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from transformers import PreTrainedTokenizerBase
 
 from ..console import log
-from .cells import DecimalMarks, as_score, is_bookkeeping
+from .cells import DecimalMarks, as_score
 from .chat import ChatEncoder
 from .columns import is_number
 from .decoding import BLOCK, TextFile, too_large
@@ -127,11 +127,12 @@ def joined(messages: Sequence[dict[str, Any]]) -> str:
     return "\n".join(message["content"] for message in messages)
 
 
+_BOOKKEEPING = ("tool.name", "tool.tool_call_id")  # which call a result answers: most templates leave that to the order
+
+
 def _beyond_words(record: Record) -> list[str]:
     "The fields of a chat that are lost when only its words are read."
-    fields = {
-        f"{turn['role']}.{key}" for turn in record.messages for key in turn.keys() - {"role", "content", "weight"}
-    }
+    fields = {f"{m['role']}.{key}" for m in record.messages for key in m.keys() - {"role", "content", "weight"}}
     return [*sorted(fields), *record.keywords]
 
 
@@ -227,6 +228,6 @@ class DocumentEncoder(LabelReader):
         name, unused = self.reader.name, self.chat.unused
         if count := self.counts["without_answer"]:
             log.warning(f"{name}: left out {count:,} chat(s) in which the assistant says nothing to learn.")
-        if fields := [f"{quoted(key)} in {n:,} record(s)" for key, n in unused.items() if not is_bookkeeping(key)]:
+        if fields := [f"{quoted(key)} in {n:,} record(s)" for key, n in unused.items() if key not in _BOOKKEEPING]:
             cause = "the chat template leaves out" if self.chat.templated else "this model's input has no place for"
             log.warning(f"{name}: {cause} some or all of {', '.join(fields[:20])}.")

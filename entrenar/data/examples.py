@@ -46,9 +46,7 @@ IGNORE = -100
 def as_ids(values: Any, name: str, ignorable: bool = False) -> list[int]:
     "A tensor, array or list of token ids as a list. If `ignorable`, `IGNORE` may be among them."
     try:
-        array = np.asarray(
-            values.tolist() if hasattr(values, "device") and not isinstance(values, np.ndarray) else values
-        )
+        array = np.asarray(values.tolist() if hasattr(values, "cpu") else values)
     except ValueError:
         array = np.asarray(None)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):

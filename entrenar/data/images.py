@@ -74,10 +74,9 @@ def find_images(source: Any) -> tuple[list[tuple[Path, str]], int]:
     if not names or not all(isinstance(name, str | os.PathLike) for name in names):
         raise DataError(f"A model of images needs a folder of images. Give one as {spell('data')}.")
     files = [file for name in names for file in _files(os.fspath(name))]
-    images = [(path, folder) for path, folder in files if path.suffix.lower() in _SUFFIXES.split()]
-    others = Counter(
-        path.suffix.lower() or path.name for path, _ in files if path.suffix.lower() not in _SUFFIXES.split()
-    )
+    suffixes = _SUFFIXES.split()
+    images = [(path, folder) for path, folder in files if path.suffix.lower() in suffixes]
+    others = Counter(path.suffix.lower() or path.name for path, _ in files if path.suffix.lower() not in suffixes)
     kinds = ", ".join(suffix for suffix, _ in others.most_common(5))
     if not images:
         raise DataError(f"{names[0]} holds no image ({_SUFFIXES}){f', only {kinds}' * bool(kinds)}.")

@@ -23,30 +23,18 @@ from .cells import as_list, as_score, as_text
 from .columns import named_columns, plain
 from .documents import DocumentEncoder
 from .examples import quoted
-from .questions import Questions
-from .records import DataLayout, Record, RecordReader
+from .questions import Unnested
+from .records import Record, RecordReader
 from .sources import DataSource
 from ..errors import DataError
 from ..options.data import DataOptions
 
 # %% ../../nbs/api/data/pairs.ipynb #1d3e935c
+_VAGUE = ("text", "sentence", "content", "answer")  # these name a passage only beside a query
 _NAMES = {
     "query": ["query", "question", "anchor", "querytext", "searchquery"],
     "positive": ["positive", "positives", "pos", "positivepassage", "positivepassages"],
-    "passage": [
-        "passage",
-        "passages",
-        "document",
-        "documents",
-        "doc",
-        "docs",
-        "paragraph",
-        "context",
-        "text",
-        "sentence",
-        "content",
-        "answer",
-    ],
+    "passage": ["passage", "passages", "document", "documents", "doc", "docs", "paragraph", "context", *_VAGUE],
     "label": ["score", "scores", "label", "labels", "relevance", "relevant"],
 }
 _NEGATIVE = re.compile(r"(hard)?neg(ative)?(passage)?s?\d*")
@@ -60,7 +48,7 @@ def _roles(keys: Sequence[Any]) -> dict[str, Any]:
     roles |= {f"negative {number}": key for number, key in enumerate(negatives, 1)}
     if "positive" in roles and plain(roles.get("passage")) == "answer":  # a short one, beside its passage
         del roles["passage"]
-    is_telling = "passage" in roles and plain(roles["passage"]) not in ("text", "sentence", "content", "answer")
+    is_telling = "passage" in roles and plain(roles["passage"]) not in _VAGUE
     return roles if "query" in roles or is_telling else {}
 
 
@@ -92,11 +80,8 @@ def _passages(row: Mapping[Any, Any], roles: Mapping[str, Any]) -> list[tuple[st
     return [(text, label) for text, label in passages if text]
 
 # %% ../../nbs/api/data/pairs.ipynb #96b89f02
-class QueryLayout(DataLayout):
+class QueryLayout(Unnested):
     "Gives records of the kinds `query`, `passage` and `pair`, where the names of the columns allow."
-
-    def reshape(self, source: DataSource) -> DataSource:
-        return Questions().reshape(source)
 
     def columns(self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions) -> dict[str, Any]:
         flagged = named_columns(source.name, rows, options, {})
@@ -113,9 +98,8 @@ class QueryLayout(DataLayout):
         query, passages = as_text(row.get(roles.get("query")), "query").strip(), _passages(row, roles)
         if not query:
             return [Record(where, "passage", text) for text, _ in passages]
-        return [Record(where, "pair", query, text, label) for text, label in passages] or [
-            Record(where, "query", query)
-        ]
+        pairs = [Record(where, "pair", query, text, label) for text, label in passages]
+        return pairs or [Record(where, "query", query)]
 
 # %% ../../nbs/api/data/pairs.ipynb #0105c9fe
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"

@@ -29,15 +29,15 @@ class PromptLayout(DataLayout):
     "Takes a prompt that has no answer."
 
     def columns(self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions) -> dict[str, Any]:
-        found = named_columns(source.name, rows, options, NAMES)
-        is_asking = options.prompt_column or plain(found.get("prompt")) in _ASKING and "text" not in found
-        if not is_asking or found.keys() & {"ids", "messages", "segments", "chosen"}:
+        named = named_columns(source.name, rows, options, NAMES)
+        is_asking = options.prompt_column or plain(named.get("prompt")) in _ASKING and "text" not in named
+        if not is_asking or named.keys() & {"ids", "messages", "segments", "chosen"}:
             return super().columns(source, rows, options)
         answered = [{**row, _ANSWER: "-"} for row in rows]
         options = replace(options, completion_column=_ANSWER)
         columns = find_columns(source.name, answered, options, self)
         del columns["completion"]
-        return columns | ({"given": found["completion"]} if "completion" in found else {})
+        return columns | ({"given": named["completion"]} if "completion" in named else {})
 
     def records(self, where: str, row: Mapping[Any, Any], columns: Mapping[str, Any]) -> list[Record]:
         if "prompt" not in columns or "completion" in columns:
@@ -45,9 +45,8 @@ class PromptLayout(DataLayout):
         answer, columns = row.get(columns.get("given")), {**columns, "completion": _ANSWER}
         if answer is not None and str(answer).strip():
             return to_records(where, {**row, _ANSWER: answer}, columns, self)
-        return [
-            replace(one, messages=one.messages[:-1]) for one in to_records(where, {**row, _ANSWER: "-"}, columns, self)
-        ]
+        records = to_records(where, {**row, _ANSWER: "-"}, columns, self)
+        return [replace(record, messages=record.messages[:-1]) for record in records]
 
 
 def _is_open(record: Record) -> bool:

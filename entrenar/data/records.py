@@ -16,16 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from ..console import collect_warnings, log
-from entrenar.data.cells import (
-    as_chat,
-    as_example,
-    as_row,
-    as_text,
-    check_no_media,
-    is_telling,
-    is_undesirable,
-    unpadded,
-)
+from . import cells
+from .cells import as_chat, as_example, as_row, as_text, is_telling
 from .columns import Schema, find_columns, later_columns, plain
 from .decoding import MAX_RECORD, TextFile, too_large
 from .examples import IGNORE, Example, quoted
@@ -82,10 +74,8 @@ def to_records(where: str, row: Mapping[Any, Any], columns: Mapping[str, Any], s
     "The record in `row`: none if it is empty, and several if it is a pack of token ids."
     cell = _cells(row, columns)
     if "ids" in cell:
-        return [
-            replace(record, label=cell.get("label"))
-            for record in _documents(where, as_example(cell, schema.reads_completions))
-        ]
+        example = as_example(cell, schema.reads_completions)
+        return [replace(record, label=cell.get("label")) for record in _documents(where, example)]
     if "text" in cell:
         text, pair = (as_text(cell[role], columns[role]) if role in cell else None for role in ("text", "pair"))
         return [Record(where, "text", text, pair, cell.get("label"))] if text and text.strip() else []
@@ -152,7 +142,7 @@ def _checked_records(
         elif isinstance(row, Mapping) and columns:
             records = layout.records(where, row, columns)
             if records and records[0].messages and not flagged:
-                check_no_media(row)
+                cells.check_no_media(row)
         else:
             raise DataError(f"{quoted(row)} is not a record like those before it. Give a text, an object or a list.")
     except DataError as error:
@@ -172,7 +162,7 @@ def _note_columns(entry: dict[str, Any], seen: dict[Any, None], keys: Iterable[A
     unused = [str(key) for key in seen if plain(key) not in used]
     entry["unused_columns"] = unused[:50] + list(filter(is_telling, unused[50:]))
 
-
+# %% ../../nbs/api/data/records.ipynb #71e20745
 def _source_records(
     source: DataSource, options: DataOptions, layout: DataLayout, entry: dict[str, Any]
 ) -> Iterator[Record]:
@@ -187,7 +177,7 @@ def _source_records(
     given = _lines(source) if source.format == "text" else source.rows
     rows = ((where, as_row(row, layout.reads_labels or layout.reads_scores)) for where, row in given)
     if source.format in ("parquet", "datasets"):
-        rows = ((where, unpadded(row, top=True)) for where, row in rows)
+        rows = ((where, cells.unpadded(row, top=True)) for where, row in rows)
     head, seen = _read_ahead(source.name, rows), dict[Any, None]()
     if sample := [row for _, row in head if isinstance(row, Mapping) and row]:
         options = DataOptions() if source.format == "text" else options
@@ -200,7 +190,7 @@ def _source_records(
             entry["columns"] = later_columns(where, entry["columns"], row, layout)
             _note_columns(entry, seen, new)
         records = _checked_records(where, row, entry["columns"], layout, flagged)
-        if records and records[0].messages and is_undesirable(_cells(row, entry["columns"]).get("verdict")):
+        if records and records[0].messages and cells.is_undesirable(_cells(row, entry["columns"]).get("verdict")):
             source.dropped["undesirable"] += 1
             continue
         source.dropped["empty_records"] += not records

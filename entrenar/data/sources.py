@@ -90,9 +90,8 @@ def files_under(folder: Path) -> list[Path]:
 # %% ../../nbs/api/data/sources.ipynb #96ceb12e
 def _files_in(folder: Path, options: DataOptions, dropped: Counter[str]) -> list[Path]:
     files = files_under(folder)
-    data = [
-        p for p in files if (options.data_format or format_of(p)) and not re.match(r"(?i)readme|licen[sc]e", p.name)
-    ]
+    named = [path for path in files if options.data_format or format_of(path)]
+    data = [path for path in named if not re.match(r"(?i)readme|licen[sc]e", path.name)]
     if not data:
         raise DataError(
             f"{folder} holds no data file ({' '.join(FORMATS)}). For other names, pass {spell('data_format')}; "
@@ -130,11 +129,7 @@ def measuring_splits(names: Sequence[str], by_file: bool = True) -> list[str]:
 # %% ../../nbs/api/data/sources.ipynb #ee716652
 def _missing(name: str, hint: str = "") -> DataError:
     path = Path(name)
-    siblings = (
-        [other.name for other in path.parent.iterdir()]
-        if os.access(path.parent, os.R_OK) and path.parent.is_dir()
-        else []
-    )
+    siblings = [other.name for other in path.parent.glob("*")]
     near = get_close_matches(path.name, siblings, n=1)
     if near:
         hint = f"Did you mean {path.with_name(near[0])}?"
@@ -147,9 +142,8 @@ _HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*(/[\w.-]+)?)(:(?P<config>[\w.-]+))?(@
 
 
 def _is_saved(path: Path) -> bool:
-    return (path / "dataset_dict.json").is_file() or all(
-        (path / f).is_file() for f in ("state.json", "dataset_info.json")
-    )
+    is_one_split = all((path / name).is_file() for name in ("state.json", "dataset_info.json"))
+    return is_one_split or (path / "dataset_dict.json").is_file()
 
 
 def _fetched(name: str, data: Any) -> Iterator[Any]:

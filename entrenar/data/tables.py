@@ -10,7 +10,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import Any, NamedTuple
 
 from ..console import log
@@ -110,10 +110,8 @@ def _named_header(rows: list[_Row], names: set[str]) -> tuple[int, int, int] | N
 def _first_row_is_header(name: str, rows: list[_Row]) -> bool:
     "For a table that has no name that we know."
     first, *rest = (row for row in rows if row.filled)
-    columns = [
-        (top, [row.cells[i] for row in rest if i < len(row.cells) and row.cells[i]])
-        for i, top in enumerate(first.cells)
-    ]
+    cells = zip_longest(first.cells, *(row.cells for row in rest), fillvalue="")
+    columns = [(top, list(filter(None, below))) for top, *below in islice(cells, len(first.cells))]
     if not _could_be_names(first) or any(top in below for top, below in columns):
         return False
     if any(top and below and all(map(is_number, below)) for top, below in columns):

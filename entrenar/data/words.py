@@ -11,7 +11,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import accumulate, groupby, islice
+from itertools import accumulate, groupby, islice, repeat
 from pathlib import Path
 from typing import Any
 
@@ -108,9 +108,8 @@ def _parquet_names(path: Path) -> dict[str, list[str]]:
     try:
         stated = require("pyarrow.parquet", "datasets").read_schema(path).metadata[b"huggingface"]
         features = json.loads(stated)["info"]["features"].items()
-        return {
-            key: feature["feature"]["names"] for key, feature in features if "names" in dict(feature).get("feature", ())
-        }
+        items = {key: dict(feature).get("feature", ()) for key, feature in features}
+        return {key: item["names"] for key, item in items.items() if "names" in item}
     except (OSError, ValueError, KeyError, TypeError):  # it has none; or it is damaged, and reading its rows says so
         return {}
 
@@ -159,7 +158,5 @@ class TaggedWords(DataLayout):
         if tags and len(tags) != len(words):
             raise DataError(f"there are {len(words)} words and {len(tags)} tags. Give one tag for each word.")
         starts = accumulate((len(word) + 1 for word in words), initial=0)
-        marks = [
-            (at, at + len(word), tag) for at, word, tag in zip(starts, words, tags or [""] * len(words), strict=False)
-        ]
+        marks = [(at, at + len(word), tag) for at, word, tag in zip(starts, words, tags or repeat(""), strict=False)]
         return [Record(where, "words", text, marks=marks)] if (text := " ".join(words)).strip() else []

@@ -6,9 +6,11 @@
 __all__ = ['with_data']
 
 # %% ../../nbs/api/pipeline/opening.ipynb #8cfef25a
+import math
 import os
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +23,7 @@ from ..artifact import Artifact
 from ..console import log
 from ..data.chat import check_templates, template_owner, with_template
 from ..distillation.callbacks import Callback
-from ..errors import ConfigError, ModelError, spell
+from ..errors import ConfigError, EntrenarError, ModelError, spell
 from ..models.adapters import Full
 from ..models.loading import check_same_tokens, context_length
 from ..models.memory import ModelShape, empty_model, inference_memory, training_memory
@@ -116,13 +118,19 @@ def with_fitting_window(context: Context, trains: bool) -> Context:
 
 # %% ../../nbs/api/pipeline/opening.ipynb #0adfd972
 def with_splits(
-    context: Context, reader: Artifact, data: Any, eval_data: Any, learns: bool, stored_verb: str | None = None
+    context: Context,
+    reader: Artifact,
+    data: Any,
+    eval_data: Any,
+    learns: bool,
+    stored_verb: str | None = None,
+    tokens: float = math.inf,
 ) -> Context:
     "The context with its data, laid out in the chat template that its models share."
     options, student = context.options, context.student
     owner = template_owner(student, context.originals, options)
     reader = replace(reader, tokenizer=with_template(reader.tokenizer, owner.tokenizer))
-    splits = Splits.read(reader, data, eval_data, options, learns, stored_verb)
+    splits = Splits.read(reader, data, eval_data, options, learns, stored_verb, tokens)
     chats = [*splits.whole.chats, *splits.held_out.chats]
     if check_templates(chats, owner, context.models, options) and student and student is not owner:
         student = replace(student, tokenizer=with_template(student.tokenizer, owner.tokenizer))
@@ -176,6 +184,15 @@ def _check_apart(context: Context, steps: Sequence[Step]) -> Artifact:
     return check_comparable(context.models[0])
 
 # %% ../../nbs/api/pipeline/opening.ipynb #aa091d28
+def _tokens_learnt_from(context: Context, steps: Sequence[Step]) -> float:
+    "So that a large file is not tokenised whole for calibration. Training may read it all."
+    learning = [step for step in steps if step.traits.learns]
+    if all(step.traits.reads == "calibration" for step in learning):
+        with suppress(EntrenarError):  # the step's own check says what is wrong
+            return sum(step.cost(context.models[0], context).tokens for step in learning)
+    return math.inf
+
+
 def _may_have_filled_card(earlier: Mapping[str, Any], context: Context) -> bool:
     "Training on a card chooses its batch by the memory that is free, and a resumed run must keep the first choice."
     return "batch_size" in earlier["options"] and "cuda" in f"{earlier['protocol'].get('device')} {context.device}"
@@ -204,10 +221,11 @@ def with_data(context: Context, steps: Sequence[Step], data: Any, eval_data: Any
     context = replace(context, window=window_length(options.seq_len, *context.models))
     earlier = earlier_report(context)
     stored_verb = earlier["verb"] if earlier and earlier["protocol"].get("split") != "content" else None
+    tokens = _tokens_learnt_from(context, steps)
     if needs_data and not apart:
-        context = with_splits(context, reader, data, eval_data, learns, stored_verb)
+        context = with_splits(context, reader, data, eval_data, learns, stored_verb, tokens)
     else:
-        context = replace(context, splits=Splits.read(reader, data, eval_data, options, learns, stored_verb))
+        context = replace(context, splits=Splits.read(reader, data, eval_data, options, learns, stored_verb, tokens))
     check_embeddings(context)
 
     # Settle the window and the parts, and only then draw the sample behind the report.

@@ -48,9 +48,8 @@ def _f1(ours: list[str], theirs: list[str]) -> float:
 def _match(pairs: list[tuple[str, list[str]]]) -> tuple[float, float]:
     "The mean exact match and F1 of answers, each with the right ones."
     split = [(_words(ours), list(map(_words, right or [""]))) for ours, right in pairs]
-    return mean(float(ours in right) for ours, right in split), mean(
-        max(_f1(ours, reference) for reference in right) for ours, right in split
-    )
+    best = [max(_f1(ours, reference) for reference in right) for ours, right in split]
+    return mean(float(ours in right) for ours, right in split), mean(best)
 
 # %% ../../nbs/api/tasks/answering.ipynb #90b67be9
 class _QuestionEncoder(DocumentEncoder):
@@ -65,10 +64,7 @@ class _QuestionEncoder(DocumentEncoder):
         offsets = np.fromiter(chain.from_iterable(pairs := encoding.offsets), np.int64).reshape(-1, 2)
         answer = None if record.marks is None or record.marks else [0, 0]  # its first token, and the one after its last
         for start, stop, _ in [mark for mark in record.marks or () if mark[0] >= 0][:1]:
-            answer = [
-                int(np.searchsorted(offsets[:, 1], start, side="right")),
-                int(np.searchsorted(offsets[:, 0], stop)),
-            ]
+            answer = [int(offsets[:, 1].searchsorted(start, side="right")), int(offsets[:, 0].searchsorted(stop))]
         self.counts["unlabelled" if record.marks is None else "labelled"] += 1
         self.counts.update(unanswerable=record.marks == [], not_found=bool(record.marks) and answer is None)
         right = None if record.marks is None else [text for _, _, text in record.marks]
@@ -91,7 +87,7 @@ class _QuestionEncoder(DocumentEncoder):
             log.warning(f"{name}: {count:,} answer(s) are not in their context. They are scored, but cannot be learnt.")
         self.findings = {key: self.counts[key] for key in ("labelled", "unanswerable")}
 
-
+# %% ../../nbs/api/tasks/answering.ipynb #64b73e18
 @dataclass(kw_only=True)
 class _Window(Example):
     "Its `labels` are 1 on the tokens of the answer, and 0 on the others."
@@ -115,10 +111,8 @@ class _WindowFitter(Fitter):
         for document, start, stop in spans.tolist():
             room = free - min(int(self.store.index["second_length"][document]), free // 2)
             overlap = min(128, room // 2)
-            cut += [
-                (document, at, min(at + room, stop))
-                for at in range(start, max(stop - overlap, start + 1), room - overlap)
-            ]
+            starts = range(start, max(stop - overlap, start + 1), room - overlap)
+            cut += [(document, at, min(at + room, stop)) for at in starts]
         return np.array(cut)
 
     def example(self, span: np.ndarray, seq_len: int) -> Example:
@@ -139,7 +133,7 @@ class _WindowFitter(Fitter):
             right=None if notes["right"] is None else tuple(notes["right"]), may_abstain=bool(self.findings["unanswerable"]),
         )  # fmt: skip
 
-
+# %% ../../nbs/api/tasks/answering.ipynb #c03cb6d4
 def _best_span(window: _Window, logits: Tensor, longest: int = 30) -> tuple[float, str, float]:
     "The log-probability and the text of the likeliest span, and the log-probability of no answer."
     log_probs = logits.log_softmax(-1)
@@ -233,7 +227,6 @@ class QuestionAnswering(Task):
         return dict(zip(("exact_match", "answer_f1"), _match(pairs), strict=True)) if pairs else {}
 
     def distance_all(self, ours: Answers, original: Answers) -> dict[str, float]:
-        pairs = [
-            (answer, [theirs]) for (answer, _), (theirs, _) in zip(_answered(ours), _answered(original), strict=True)
-        ]
+        both = zip(_answered(ours), _answered(original), strict=True)
+        pairs = [(answer, [theirs]) for (answer, _), (theirs, _) in both]
         return dict(zip(("same_answer", "f1_with_original"), _match(pairs), strict=True)) if pairs else {}

@@ -63,13 +63,10 @@ class Item:
         "The targets of the counted outputs: (count,)."
         return self.targets.flatten()[self.rows]
 
-    def _tensors(self) -> list[Tensor]:
-        return [value for value in (self.targets, *self.inputs.values(), *self.args) if isinstance(value, Tensor)]
-
     def to(self, device: torch.device | str) -> "Item":
         "The same item on `device`. Copies to a GPU are queued, and the host does not wait for them."
-        device = torch.device(device)
-        if all(tensor.device == device for tensor in self._tensors()):
+        device, values = torch.device(device), (self.targets, *self.inputs.values(), *self.args)
+        if all(value.device == device for value in values if isinstance(value, Tensor)):
             return self
 
         def move(value: Any) -> Any:
@@ -90,11 +87,8 @@ def unpack(raw: Any) -> tuple[Batch, dict[str, Any], Tensor]:
     "`raw` as a `Batch`; the inputs that every model of text takes; and which positions are not padding."
     batch = {"input_ids": raw} if isinstance(raw, Tensor) else raw
     if isinstance(batch, Mapping) and "input_ids" in batch:
-        ids, labels, places = (
-            batch["input_ids"],
-            batch.get("labels"),
-            map(batch.get, ("position_ids", "token_type_ids")),
-        )
+        ids, labels = batch["input_ids"], batch.get("labels")
+        places = batch.get("position_ids"), batch.get("token_type_ids")
         mask = batch.get("attention_mask", torch.ones_like(ids))
         batch = Batch(ids, mask, labels, mask.sum(1).tolist(), labels, labels, *places)
     if not isinstance(batch, Batch):

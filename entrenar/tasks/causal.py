@@ -78,7 +78,7 @@ class _CausalEncoder(DocumentEncoder):
                 f"{self.reader.name}: with no chat template, turns are laid out as 'User: ...' and 'Assistant: ...'."
             )
 
-
+# %% ../../nbs/api/tasks/causal.ipynb #ebf1d17c
 class _CausalFitter(Fitter):
     packs = True
 

@@ -26,10 +26,9 @@ from ..console import log
 from ..data.corpus import Corpus, Reader
 from ..data.documents import DocumentEncoder
 from ..data.examples import IGNORE, Dataset, Example
-from ..data.fitting import Fitter
-from ..data.questions import Questions
-from ..data.records import DataLayout, Record, RecordReader
-from ..data.sources import DataSource
+from ..data.fitting import SingleTexts
+from ..data.questions import Unnested
+from ..data.records import Record, RecordReader
 from ..errors import ModelError, OptionError
 from ..losses.logits import DistillationLoss
 from ..models.loading import load_tokenizer
@@ -45,13 +44,6 @@ _PAIRS = (
     ("question", "answer"),
     ("anchor", "positive"),
 )
-
-
-class _Unnested(DataLayout):
-    "A SQuAD file gives each question with its context."
-
-    def reshape(self, source: DataSource) -> DataSource:
-        return Questions().reshape(source)
 
 
 class _PromptingEncoder(DocumentEncoder):
@@ -80,16 +72,13 @@ class _PromptingEncoder(DocumentEncoder):
     def scores(self, record: Record) -> list[float]:
         return super().scores(record) if record.pair else [math.nan]
 
-
-class _SeparateTexts(Fitter):
+# %% ../../nbs/api/tasks/embedding.ipynb #1c54849f
+class _SeparateTexts(SingleTexts):
     def windows(self, spans: np.ndarray, seq_len: int) -> np.ndarray:
         "A pair's second text is a span that starts where its first text stops."
         second = self.store.index["second_length"][spans[:, 0]]
         both = np.stack([spans, np.stack([spans[:, 0], spans[:, 2], spans[:, 2] + second], 1)], 1).reshape(-1, 3)
         return both[both[:, 2] > both[:, 1]]
-
-    def lengths(self, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.framed_lengths(spans), np.zeros_like(spans[:, 0])
 
     def example(self, span: np.ndarray, seq_len: int) -> Example:
         first, second, frames = self.read(np.array([span[0], 0, span[1] or span[2]]))
@@ -105,7 +94,7 @@ class _TextReader(Reader):
 
 def embedder_reader(name: str, settings: Mapping[str, Any], longest: int | None = None) -> Reader:
     "Reads each text of a record as an example of its own. `settings` are the model's, as sentence-transformers stores them."
-    layout = _Unnested(whole_texts=True, reads_scores=True, pair_columns=_PAIRS)
+    layout = Unnested(whole_texts=True, reads_scores=True, pair_columns=_PAIRS)
     encoder, length = partial(_PromptingEncoder, settings=settings), settings.get("max_seq_length") or longest
     return _TextReader(name, layout, encoder, _SeparateTexts, usual_length=length, probe_tokens=2048)
 
@@ -149,10 +138,8 @@ class _VectorMeasures(Task):
         return {}
 
     def distance(self, ours: Prediction, original: Prediction) -> dict[str, Tensor]:
-        return {
-            "cosine": F.cosine_similarity(ours.logits, original.logits),
-            "divergence": _distance(ours.logits, original.logits),
-        }
+        cosine = F.cosine_similarity(ours.logits, original.logits)
+        return {"cosine": cosine, "divergence": _distance(ours.logits, original.logits)}
 
     def score_all(self, ours: Answers) -> dict[str, float]:
         scores = torch.tensor([(example.scores or [math.nan])[0] for example in ours.examples])
@@ -168,10 +155,8 @@ class _VectorMeasures(Task):
             return {}
         new, old = (torch.cat(answers.logits)[distinct] for answers in (ours, original))
         wanted = _nearest(old, old)
-        return {
-            "neighbours": _overlap(_nearest(new, new), wanted),
-            "neighbours_in_index": _overlap(_nearest(new, old), wanted),
-        }
+        anew, in_index = (_overlap(_nearest(new, index), wanted) for index in (new, old))
+        return {"neighbours": anew, "neighbours_in_index": in_index}
 
     def loss(self, ours: Tensor, theirs: Tensor | None, item: Item, objective: DistillationLoss) -> Tensor:
         if theirs is None:

@@ -39,13 +39,8 @@ class ImageClassification(Classification):
     def reader(self) -> ImageReader:
         patches = min(context_length(self.config) or 197, 512)  # a convolutional network counts as a usual transformer
         mode = "L" if getattr(self.config, "num_channels", 3) == 1 else "RGB"
-        return ImageReader(
-            self.name,
-            DataLayout(reads_labels=True, label_names=self.label_names),
-            probe_tokens=4096,
-            patches=patches,
-            mode=mode,
-        )
+        layout = DataLayout(reads_labels=True, label_names=self.label_names)
+        return ImageReader(self.name, layout, probe_tokens=4096, patches=patches, mode=mode)
 
     def prepare(self, raw: Any, seed: int = 0) -> Item:
         if not isinstance(raw, Batch):  # from a DataLoader of your own

@@ -41,10 +41,8 @@ class MaskedLM(Task):
     def _blanks(self, ids: Tensor, real: Tensor, seed: int) -> Tensor:
         if getattr(self.tokenizer, "mask_token_id", None) is None:
             raise ConfigError("A masked language model needs a tokenizer with a mask token. Pass tokenizer=.")
-        blanks, ordinary = (
-            torch.zeros_like(real),
-            real & ~torch.isin(ids, ids.new_tensor(self.tokenizer.all_special_ids)),
-        )
+        blanks = torch.zeros_like(real)
+        ordinary = real & ~torch.isin(ids, ids.new_tensor(self.tokenizer.all_special_ids))
         for row, places in enumerate(row.nonzero()[:, 0] for row in ordinary):
             # Seeded by the row's own text, so that its blanks do not depend on the rest of the batch.
             rng = torch.Generator().manual_seed(zlib.crc32(ids[row, places].cpu().numpy().tobytes(), seed % 2**32))

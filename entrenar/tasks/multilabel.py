@@ -56,9 +56,8 @@ class _LabelLists(OutputColumns):
 
         def holds_names(key: Any) -> bool:
             items = [item for row in rows if row.get(key) for item in _items(row[key], names)]
-            return not all(map(is_number, items)) and 2 * sum(str(item).casefold() in known for item in items) > len(
-                items
-            )
+            named = sum(str(item).casefold() in known for item in items)
+            return 2 * named > len(items) and not all(map(is_number, items))
 
         keys = list(dict.fromkeys(key for row in rows for key in row))
         if not options.label_column and len(keys) > 1 and len(named := list(filter(holds_names, keys))) == 1:
@@ -66,9 +65,7 @@ class _LabelLists(OutputColumns):
         roles = super().columns(source, rows, options)
         lists = [_items(row[roles["label"]], names) for row in rows if row.get(roles.get("label")) not in (None, "")]
         if len(names) == 2 and any(len(items) == 1 and is_number(items[0]) for items in lists):
-            source.class_names = source.class_names or list(
-                names
-            )  # so `[0, 1]` is both labels, and not a value for each
+            source.class_names = source.class_names or list(names)  # so `[0, 1]` is both, and not a value for each
         return roles
 
     def records(self, where: str, row: Mapping[Any, Any], columns: Mapping[str, Any]) -> list[Record]:
@@ -80,7 +77,7 @@ class _LabelLists(OutputColumns):
                 record.label = {name: _TICKS.get(word, word) for name, word in words.items()}
         return records
 
-
+# %% ../../nbs/api/tasks/multilabel.ipynb #d06a60cf
 class _LabelScores(OutputScores):
     def scores(self, record: Record) -> list[float]:
         names, label = self.layout.label_names or [], record.label
@@ -104,10 +101,8 @@ def _f1(predicted: np.ndarray, truth: np.ndarray) -> dict[str, float]:
     right, either = 2 * (predicted & true).sum(0), predicted.sum(0) + true.sum(0)
     if not true.any():
         return {}
-    return {
-        "micro_f1": float(right.sum() / either.sum()),
-        "macro_f1": float(np.mean(right[either > 0] / either[either > 0])),
-    }
+    each = right[either > 0] / either[either > 0]
+    return {"micro_f1": float(right.sum() / either.sum()), "macro_f1": float(each.mean())}
 
 
 class MultiLabel(SeparateOutputs):
@@ -146,10 +141,8 @@ class MultiLabel(SeparateOutputs):
 
     def distance(self, ours: Prediction, original: Prediction) -> dict[str, Tensor]:
         kl = super().distance(*(Prediction(self.each(prediction.logits)) for prediction in (ours, original)))["kl"]
-        return {
-            "kl": kl.view(ours.logits.shape).mean(-1),
-            "same_labels": ((ours.logits > 0) == (original.logits > 0)).all(-1),
-        }
+        same = ((ours.logits > 0) == (original.logits > 0)).all(-1)
+        return {"kl": kl.view(ours.logits.shape).mean(-1), "same_labels": same}
 
     def score_all(self, ours: Answers) -> dict[str, float]:
         outputs, labels = outputs_and_labels(ours)

@@ -64,9 +64,7 @@ class OutputColumns(DataLayout):
 
     def records(self, where: str, row: Mapping[Any, Any], columns: Mapping[str, Any]) -> list[Record]:
         records = super().records(where, row, columns)
-        labels = {
-            role.removeprefix("label "): row.get(key) for role, key in columns.items() if role.startswith("label ")
-        }
+        labels = {role.removeprefix("label "): row.get(columns[role]) for role in columns if role.startswith("label ")}
         return [replace(record, label=labels) for record in records] if labels else records
 
 
@@ -101,9 +99,9 @@ class SeparateOutputs(Classification):
 
     def prepare(self, raw: Any, seed: int = 0) -> Item:
         item, scores = super().prepare(raw, seed), getattr(raw, "scores", None)
-        return (
-            item if scores is None else _ScoredItem(item.inputs, item.targets, item.counted, item.real, scores=scores)
-        )
+        if scores is None:
+            return item
+        return _ScoredItem(item.inputs, item.targets, item.counted, item.real, scores=scores)
 
     def each(self, logits: Tensor) -> Tensor:
         "A row for each output, as `DistillationLoss` should see it. Of one column it takes the squared error."

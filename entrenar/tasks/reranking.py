@@ -7,7 +7,7 @@ __all__ = ['Reranking']
 
 # %% ../../nbs/api/tasks/reranking.ipynb #24eab74f
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -37,9 +37,8 @@ class _Pair(Example):
 class _PairFitter(Fitter):
     def example(self, span: np.ndarray, seq_len: int) -> Example:
         is_pair = self.store.index["second_length"][span[0]] >= 0
-        return _Pair(
-            **vars(super().example(span, seq_len)), query=hash(tuple(self.store.read(*span))) if is_pair else None
-        )
+        query = hash(tuple(self.store.read(*span))) if is_pair else None
+        return _Pair(**vars(super().example(span, seq_len)), query=query)
 
 
 @dataclass(frozen=True)
@@ -118,15 +117,8 @@ class Reranking(Regression):
     def reader(self) -> Reader:
         layout = QueryLayout(whole_texts=True, reads_scores=True, grouped=True, label_names=self.label_names)
         encoder = partial(PairEncoder, needs_pairs=self.needs_pairs, prompt=self.prompt)
-        return _PairReader(
-            self.name,
-            layout,
-            encoder,
-            _PairFitter,
-            probe_tokens=4096,
-            held_out_tokens=32_768,
-            needs_pairs=self.needs_pairs,
-        )
+        reader = _PairReader(self.name, layout, encoder, _PairFitter, needs_pairs=self.needs_pairs)
+        return replace(reader, probe_tokens=4096, held_out_tokens=32_768)
 
     @property
     def activation(self) -> str | None:

@@ -39,9 +39,8 @@ class _Inputs(DataLayout):
         if source.format != "text" or not isinstance(source.rows, list) or not isinstance(source.rows[0][1], str):
             return source
         paragraphs = (part.split() for part in source.rows[0][1].split("\n\n"))
-        return replace(
-            source, rows=[(source.name, "\n".join(" ".join(part) for part in paragraphs if len(part) >= 12))]
-        )
+        lines = "\n".join(" ".join(words) for words in paragraphs if len(words) >= 12)
+        return replace(source, rows=[(source.name, lines)])
 
     def columns(self, source: DataSource, rows: Sequence[Mapping[Any, Any]], options: DataOptions) -> dict[str, Any]:
         roles = named_columns(source.name, rows, options, NAMES)
@@ -133,9 +132,8 @@ class Seq2Seq(Task):
         batch, inputs, _ = unpack(raw)
         if (targets := batch.target_ids) is None:
             raise DataError("A sequence-to-sequence model needs target_ids. Give it prompts with completions.")
-        inputs["decoder_input_ids"] = F.pad(targets[:, :-1], (1, 0), value=self.config.decoder_start_token_id).clamp(
-            min=0
-        )
+        shifted = F.pad(targets[:, :-1], (1, 0), value=self.config.decoder_start_token_id)
+        inputs["decoder_input_ids"] = shifted.clamp(min=0)
         return Item(inputs, targets, targets != IGNORE, targets != IGNORE)
 
     def probe_inputs(self, tokens: Tensor) -> dict[str, Tensor]:

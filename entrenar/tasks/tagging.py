@@ -26,7 +26,7 @@ from ..data.columns import plain
 from ..data.corpus import Reader
 from ..data.documents import DocumentEncoder, joined
 from ..data.examples import IGNORE, Example, quoted
-from ..data.fitting import NO_FRAME, Fitter
+from ..data.fitting import NO_FRAME, SingleTexts
 from ..data.records import Record, RecordReader
 from ..data.tokenizing import Document, Tokens
 from ..data.words import TaggedWords
@@ -74,12 +74,8 @@ class _Matching:
         for new in self.given.values():
             if new not in (*names, *self.types):
                 raise ConfigError(f"tag_map names {new!r}, which the model lacks. {did_you_mean(new, self.types)}")
-        self.matches, self.counts, self.seen, self.by_number = (
-            dict[str, str | None](),
-            Counter[str](),
-            set[str](),
-            False,
-        )
+        self.matches: dict[str, str | None] = {}  # the model's type for each of the data's
+        self.counts, self.seen, self.by_number = Counter[str](), set[str](), False
 
     def tag(self, tag: str, source_names: Sequence[str] | None) -> str:
         "The name of a tag, which may be a number. Empty if there is none."
@@ -99,11 +95,9 @@ class _Matching:
         if kind not in self.matches:
             wanted = plain(name := self.given.get(kind, kind))
             usual = next((group for group in _SYNONYMS if wanted in group), {wanted})
-            same = [
-                candidate for candidate in self.types if candidate == name or (wanted and plain(candidate) == wanted)
-            ]
+            same = [ours for ours in self.types if ours == name or (wanted and plain(ours) == wanted)]
             alike = sorted(same, key=name.__ne__)[:1] or [
-                candidate for candidate in self.types if wanted and plain(candidate) in usual
+                ours for ours in self.types if wanted and plain(ours) in usual
             ]
             self.matches[kind] = alike[0] if len(alike) == 1 else None
         return self.matches[kind]
@@ -123,9 +117,7 @@ class _Matching:
     def review(self, name: str) -> dict[str, Any]:
         "Say what was done, and return it for the report."
         scored = [kind for kind in self.types if kind in self.matches.values() and kind != "O"]
-        renamed = ", ".join(
-            f"{theirs} as {ours}" for theirs, ours in self.matches.items() if ours not in (None, theirs)
-        )
+        renamed = ", ".join(f"{old} as {new}" for old, new in self.matches.items() if new not in (None, old))
         unmatched = [(theirs, count) for theirs, count in self.counts.most_common() if not self.matches[theirs]]
         lacking = ", ".join(f"{quoted(theirs, 40)} ({count:,})" for theirs, count in unmatched[:20])
         lacking += f" and {len(unmatched) - 20:,} more" * (len(unmatched) > 20)
@@ -147,10 +139,8 @@ class _Matching:
             log.warning(f"{name} marks no {absent}, so what the model tags as that is left out of the entity scores.")
         if unused:
             log.warning(f"{name} has no {unused}, which {spell('tag_map')} names.")
-        return {
-            "types": {theirs: self.matches[theirs] for theirs, _ in self.counts.most_common(100)},
-            "scored_types": scored,
-        }
+        types = {theirs: self.matches[theirs] for theirs, _ in self.counts.most_common(100)}
+        return {"types": types, "scored_types": scored}
 
 # %% ../../nbs/api/tasks/tagging.ipynb #bc32840a
 class TagEncoder(DocumentEncoder):
@@ -225,7 +215,7 @@ def check_reads_text(task: Task, name: str) -> None:
         )
 
 # %% ../../nbs/api/tasks/tagging.ipynb #d78594cf
-class _WordFitter(Fitter):
+class _WordFitter(SingleTexts):
     def windows(self, spans: np.ndarray, seq_len: int) -> np.ndarray:
         room, cut = seq_len - self.frames.text.size, []
         for document, start, stop in spans.tolist():
@@ -236,18 +226,14 @@ class _WordFitter(Fitter):
             cut.append((document, start, stop))
         return np.array(cut)
 
-    def lengths(self, spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.framed_lengths(spans), np.zeros_like(spans[:, 0])
-
     def example(self, span: np.ndarray, seq_len: int) -> Example:
         frame = self.frames.text if self.store.index["bare"][span[0]] else NO_FRAME
         ids, _ = frame.around(self.store.read(*span), [], seq_len)
         stored = self.store.read_second(span[0], len(ids) - frame.size, span[1]) or []
         codes = np.pad(stored, (len(frame.prefix), len(frame.suffix)), constant_values=IGNORE)
         words, types = np.flatnonzero(codes != IGNORE).tolist(), self.findings["scored_types"]
-        return _Sentence(
-            ids, np.where(codes < 0, IGNORE, codes).tolist(), words=tuple(words), scored_types=tuple(types)
-        )
+        labels = np.where(codes < 0, IGNORE, codes).tolist()
+        return _Sentence(ids, labels, words=tuple(words), scored_types=tuple(types))
 
 # %% ../../nbs/api/tasks/tagging.ipynb #f0c9d523
 class Tagging(Classification):
@@ -295,11 +281,8 @@ class Tagging(Classification):
     def _entities(self, sentences: list[list[int]]) -> _Entities:
         names = self.label_names or []
         tags = [["O" if label == IGNORE else names[label] for label in labels] for labels in sentences]
-        return (
-            {(number, *entity) for number, sentence in enumerate(tags) for entity in entities(sentence)}
-            if "O" in names
-            else set()
-        )
+        spans = {(number, *entity) for number, sentence in enumerate(tags) for entity in entities(sentence)}
+        return spans if "O" in names else set()
 
     def score(self, ours: Prediction, targets: Tensor) -> dict[str, Tensor]:
         return {} if "O" in (self.label_names or ()) else super().score(ours, targets)
@@ -308,19 +291,13 @@ class Tagging(Classification):
         chosen, labels = map(list, zip(*_word_labels(ours), strict=True))
         types = getattr(ours.examples[0], "scored_types", [split_tag(name)[1] for name in self.label_names or []])
         wanted = self._entities(labels)
-        predicted = {
-            entity
-            for entity in self._entities(chosen)
-            if entity[3] in types and IGNORE not in labels[entity[0]][entity[1] : entity[2]]
-        }
+        scored = [entity for entity in self._entities(chosen) if entity[3] in types]
+        predicted = {(n, start, stop, kind) for n, start, stop, kind in scored if IGNORE not in labels[n][start:stop]}
         if not wanted:
             return {}
         right = len(predicted & wanted)
-        return {
-            "entity_f1": _f1(predicted, wanted),
-            "precision": right / max(len(predicted), 1),
-            "recall": right / len(wanted),
-        }
+        precision, recall = right / max(len(predicted), 1), right / len(wanted)
+        return {"entity_f1": _f1(predicted, wanted), "precision": precision, "recall": recall}
 
     def _running_entities(self, answers: Answers) -> _Entities:
         "Placed among all the words, since two tokenizers may divide a long text at different ones."
