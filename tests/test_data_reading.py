@@ -216,7 +216,8 @@ def test_only_training_tokenises_all_of_a_large_file(name, monkeypatch):
     calibrated, trained = (
         with_data(context, [step], name, None).data.whole for step in (Prune(sparsity=0.5), Distill())
     )
-    assert trained.tokens >= sum(map(len, lines)) > 2.5 * calibrated.tokens
+    assert trained.tokens >= sum(map(len, lines))
+    assert abs(calibrated.tokens - 200_000) < 2 * 32_768  # a text is sampled in blocks, and here a byte is a token
     assert calibrated.summary["dropped"]["bytes_not_sampled"] > 400_000 and not trained.summary["dropped"]
     text = context.original.tokenizer.decode(calibrated.fitter.store.ids)
     assert {number[:2] for number in re.findall(r"Line (\d{5})", text)} == {"00", "01", "02", "03", "04", "05"}
