@@ -18,7 +18,6 @@ from ..artifact import Artifact
 from ..console import format_duration, log
 from ..errors import ConfigError, GoalError, spell
 from ..evaluation.sizing import flops_in
-from ..formats.base import FORMATS, Format
 from .candidates import Candidate, Predictor, frontier, list_candidates
 from .loss import check_original, next_rung, smallest_within, validation_loss
 from .outcome import Attempt, Forecast, goal_section
@@ -37,76 +36,120 @@ from ..steps.base import Cost, Traits, model_shape, writing_cost
 from ..store import Store
 
 # %% ../../nbs/api/goals/search.ipynb #c3b8e8ba
+def _time_limit(options: CompressOptions) -> float:
+    return seconds_of(options.time) if options.time else math.inf
+
+
+@dataclass
+class Listing:
+    "A goal's candidates, with guessed damage, and what the run will cost."
+
+    predict: Predictor
+    candidates: list[Candidate]
+
+    @property
+    def likely(self) -> Candidate:
+        "The one that the guesses favour."
+        ladder, limit = frontier(self.candidates), self.predict.options.max_loss
+        return ladder[(next_rung(ladder, {}, limit, is_last=False) or 0) if limit else -1]
+
+    def stages(self, candidate: Candidate, context: Context) -> list[Stage]:
+        "Those that make `candidate`."
+        return stages_for(candidate, self.predict.options, self.predict.shapes.artifact, context)
+
+    def samples(self, context: Context) -> int:
+        "The sequences that the trials read."
+        return trial_samples(self.predict, self.candidates, context, _time_limit(self.predict.options) / 6)
+
+    def search_cost(self, context: Context) -> Cost:
+        "That of the trials, with the data and the disk that the likely candidate will need."
+        limit = _time_limit(self.predict.options)
+        with timing() as clock:  # a new one, since the run's corrects itself by this cost
+            making = sum(
+                (cost for _, cost in forecast(self.stages(self.likely, context), 0.4 * limit, context)), Cost()
+            )
+            tokens = min(making.tokens, 0.2 * limit / clock.seconds(writing_cost(context, 1), context))
+            trials = trials_cost(self.predict, self.candidates, self.samples(context))
+        return replace(trials, disk=making.disk, tokens=tokens)
+
+    def work(self, candidate: Candidate, context: Context) -> float:
+        "The arithmetic that the report of `candidate` is sized to."
+        if self.predict.options.time:
+            return 0.6 * flops_in(_time_limit(self.predict.options), context.device)
+        costs = [stage.cost(stage.usual, context) for stage in self.stages(candidate, context)]
+        return sum(cost.flops + cost.solving for cost in costs)
+
+    def report_cost(self, candidate: Candidate, context: Context) -> Cost:
+        "Of evaluating `candidate`. A format with its own runtime may have to write the original too, to time it."
+        made, work = self.predict.shapes.artifact.planned(kept_share=candidate.keep), self.work(candidate, context)
+        original = Cost(solving=self.predict.target.writing_flops(model_shape(context.original)))
+        return Evaluate().cost(made, replace(context, work=lambda _: work)) + original
+
+    def costs(self, context: Context, seconds: float) -> dict[str, Cost]:
+        "Of each part of the run from here on, by its name, if they have `seconds`."
+        tries = 3 if self.predict.options.max_loss else 1
+        search, report = self.search_cost(context), self.report_cost(self.likely, context)
+        seconds = (seconds - current_clock().seconds(search + report, context)) / tries
+        steps = forecast(self.stages(self.likely, context), seconds, context)
+        making = {step.name: sum([cost] * tries, Cost()) for step, cost in steps}
+        return {"searching": search, **making, "evaluating": report}
+
+# %% ../../nbs/api/goals/search.ipynb #62eeb018
+def _check_time(listing: Listing, context: Context, may_refuse: bool) -> None:
+    "Set the run's deadline, and say if its least work would overrun it."
+    clock, options = current_clock(), listing.predict.options
+    clock.deadline = clock.began + (limit := _time_limit(options))
+    writing = writing_cost(context, 4096 * context.data.is_stand_in)
+    needed = clock.seconds(sum(listing.costs(context, seconds=0).values(), writing), context) if options.time else 0
+    words = f"time is {options.time}, and on this machine the run needs about {format_duration(needed)}."
+    if may_refuse and needed > 2 * limit:
+        raise GoalError(words)
+    if needed > 1.25 * limit:
+        log.warning(words)
+
+
+def _tried(listing: Listing, context: Context) -> list[Candidate]:
+    "The candidates, with measured damage. The journal keeps them for a resumed run."
+
+    def try_them() -> list[dict[str, Any]]:
+        if len(candidates := listing.candidates) > 1 and listing.predict.options.has_goal:
+            log.info(f"Trying up to {len(candidates)} candidates...")
+            candidates = run_trials(listing.predict, candidates, listing.samples(context), context)
+        return list(map(asdict, candidates))
+
+    rows = Store(context.workspace).once("candidates", try_them)
+    return [Candidate.read(row, listing.predict.target) for row in rows]
+
+# %% ../../nbs/api/goals/search.ipynb #2e39215a
 @dataclass(frozen=True, repr=False)
 class Search(Step):
     "List the candidates for the goals in `settings`, and estimate their damage. It leaves the model as it is."
 
     name, traits = "meeting the goal", Traits(calls=("metric", "callbacks"))
     settings: CompressOptions
-    _listed: dict[int, tuple[Predictor, list[Candidate]]] = field(default_factory=dict)  # by the size of the vocabulary
+    _listed: dict[int, Listing] = field(default_factory=dict)  # by the size of the vocabulary
 
-    def listed(self, artifact: Artifact, context: Context) -> tuple[Predictor, list[Candidate]]:
-        "The candidates, with guessed damage. They are listed once, since that may take timings."
+    def listing(self, artifact: Artifact, context: Context) -> Listing:
+        "It is made once, since that may take timings."
         if (key := getattr(artifact.config, "vocab_size", 0)) not in self._listed:
             predict = Predictor(artifact, context, self.settings)
-            self._listed[key] = predict, list_candidates(predict, context)
-        self._listed[key][0].shapes.artifact = artifact
+            self._listed[key] = Listing(predict, list_candidates(predict, context))
+        self._listed[key].predict.shapes.artifact = artifact
         return self._listed[key]
-
-    def likely(self, artifact: Artifact, context: Context) -> Candidate:
-        "The one that the guesses favour."
-        ladder, limit = frontier(self.listed(artifact, context)[1]), self.settings.max_loss
-        return ladder[(next_rung(ladder, {}, limit, is_last=False) or 0) if limit else -1]
-
-    def tried(self, artifact: Artifact, context: Context) -> list[Candidate]:
-        "The candidates, with measured damage. The journal keeps them for a resumed run."
-
-        def try_them() -> list[dict[str, Any]]:
-            predict, candidates = self.listed(artifact, context)
-            if len(candidates) > 1 and self.settings.has_goal:
-                log.info(f"Trying up to {len(candidates)} candidates...")
-                samples = trial_samples(predict, candidates, context, self.limit / 6)
-                candidates = run_trials(predict, candidates, samples, context)
-            return list(map(asdict, candidates))
-
-        return [Candidate.read(row, self.target) for row in Store(context.workspace).once("candidates", try_them)]
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         if self.settings.max_loss and not context.data.is_stand_in:
             check_original(context)
-        is_first, likely = not self._listed, self.likely(artifact, context)
-        clock, costs = current_clock(), self.costs(artifact, context, seconds=0)
-        clock.deadline = clock.began + self.limit
-        needed = clock.seconds(sum(costs.values(), writing_cost(context, 4096 * context.data.is_stand_in)), context)
-        words = f"time is {self.settings.time}, and on this machine the run needs about {format_duration(needed)}."
-        if is_first and needed > 2 * self.limit:  # once data has been written, it is better to finish
-            raise GoalError(words)
-        if needed > 1.25 * self.limit:
-            log.warning(words)
-        return artifact.planned(kept_share=likely.keep)
+        is_first, listing = not self._listed, self.listing(artifact, context)
+        _check_time(listing, context, may_refuse=is_first)  # once data has been written, it is better to finish
+        return artifact.planned(kept_share=listing.likely.keep)
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
-        "That of the trials, with the data and the disk that the likely candidate will need."
-        with timing() as clock:  # a new one, since the run's corrects itself by this cost
-            stages = stages_for(self.likely(artifact, context), self.settings, artifact, context)
-            making = sum((cost for _, cost in forecast(stages, 0.4 * self.limit, context)), Cost())
-            tokens = min(making.tokens, 0.2 * self.limit / clock.seconds(writing_cost(context, 1), context))
-            predict, candidates = self.listed(artifact, context)
-            trials = trials_cost(predict, candidates, trial_samples(predict, candidates, context, self.limit / 6))
-        return replace(trials, disk=making.disk, tokens=tokens)
+        return self.listing(artifact, context).search_cost(context)
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
-        self.tried(artifact, context)
+        _tried(self.listing(artifact, context), context)
         return artifact, {}
-
-    def costs(self, artifact: Artifact, context: Context, seconds: float) -> dict[str, Cost]:
-        "Of each part of the run from here on, by its name, if they have `seconds` and the likely candidate wins."
-        likely, tries = self.likely(artifact, context), 3 if self.settings.max_loss else 1
-        search, report = self.cost(artifact, context), report_cost(artifact, likely, self.settings, context)
-        seconds = (seconds - current_clock().seconds(search + report, context)) / tries
-        steps = forecast(stages_for(likely, self.settings, artifact, context), seconds, context)
-        making = {step.name: sum([cost] * tries, Cost()) for step, cost in steps}
-        return {"searching": search, **making, "evaluating": report}
 
     def adjust(self, context: Context) -> Context:
         if context.processes > 1:
@@ -124,13 +167,9 @@ class Search(Step):
     def identity(self, context: Context) -> dict[str, Any]:
         options, defaults = asdict(self.settings), CompressOptions.defaults()
         if context.data.stored_verb:  # a run from before `type` could be unset, whose keys stay as they were stored
-            options["type"], defaults["type"] = (
-                options["type"] or {"onnx": "int8"}.get(options["format"], "q8_0"),
-                "q8_0",
-            )
-        return {
-            name: value for name, value in options.items() if name not in FREE_TO_CHANGE and value != defaults[name]
-        }
+            options["type"] = options["type"] or {"onnx": "int8"}.get(options["format"], "q8_0")
+            defaults["type"] = "q8_0"
+        return {key: value for key, value in options.items() if key not in FREE_TO_CHANGE and value != defaults[key]}
 
     def inputs(self) -> list[Path]:
         return [Path(self.settings.cache).expanduser()] if self.settings.cache else []
@@ -139,42 +178,13 @@ class Search(Step):
     def options(self) -> dict[str, Any]:
         return {name: getattr(self.settings, name) for name in ("size", "speedup", "max_loss", "time", "format")}
 
-    @property
-    def target(self) -> Format:
-        "The format of the result."
-        return FORMATS[self.settings.format]
-
-    @property
-    def limit(self) -> float:
-        "The seconds that the whole run may take."
-        return seconds_of(self.settings.time) if self.settings.time else math.inf
-
-
-def _work(artifact: Artifact, candidate: Candidate, options: CompressOptions, context: Context) -> float:
-    "The arithmetic that the report of `candidate` is sized to. With a time limit, the report gets a tenth of it."
-    if options.time:
-        return 0.6 * flops_in(seconds_of(options.time), context.device)
-    costs = [stage.cost(stage.usual, context) for stage in stages_for(candidate, options, artifact, context)]
-    return sum(cost.flops + cost.solving for cost in costs)
-
-
-def report_cost(artifact: Artifact, candidate: Candidate, options: CompressOptions, context: Context) -> Cost:
-    "Of evaluating `candidate`. A format with its own runtime may have to write the original too, to time it."
-    original, work = (
-        FORMATS[options.format].writing_flops(model_shape(context.original)),
-        _work(artifact, candidate, options, context),
-    )
-    return Evaluate().cost(artifact.planned(kept_share=candidate.keep), replace(context, work=lambda _: work)) + Cost(
-        solving=original
-    )
-
 # %% ../../nbs/api/goals/search.ipynb #aca229aa
 @dataclass
 class Maker:
     "Makes candidates in an open run."
 
     job: Job
-    predict: Predictor
+    listing: Listing
     start: StepResult  # of the search
 
     @property
@@ -190,14 +200,18 @@ class Maker:
     def make(self, candidate: Candidate, name: str, end: float, folder: Path) -> Attempt:
         "Run its steps by the moment `end` of `time.monotonic`, and export it into `folder`."
         log.info(f"Making {candidate.words}.")
-        stages, results = stages_for(candidate, self.predict.options, self.start.artifact, self.context), [self.start]
+        stages, results, options = (
+            self.listing.stages(candidate, self.context),
+            [self.start],
+            self.listing.predict.options,
+        )
         for number, stage in enumerate(stages):
             choose = partial(next_size, stages[number:], end - time.monotonic(), self.context)
             size = self.journal.once(f"{name}, stage {number}", choose)
             current_clock().start(partial(self._costs, candidate, stages[number:], size), self.context)
             results.append(self._run(stage.sized(size), results[-1], end, folder if stage is stages[-1] else None))
         attempt = self._measured(candidate, results[1:])
-        if results[-1].findings.get("export", {}).get("float_layers") and not attempt.is_enough(self.predict.options):
+        if results[-1].findings.get("export", {}).get("float_layers") and not attempt.is_enough(options):
             quantize, export = results[-2].step, stages[-1].step
             results[-2] = self._run(replace(quantize, tolerance=1e9), results[-3], end)  # type: ignore[type-var]
             attempt = self._measured(candidate, [*results[1:-1], self._run(export, results[-2], end, folder)])
@@ -214,32 +228,34 @@ class Maker:
         return self.job.run(step, after, **changes, folder=folder or self.context.folder)
 
     def _costs(self, candidate: Candidate, stages: Sequence[Stage], size: int) -> list[Cost]:
-        report = report_cost(self.start.artifact, candidate, self.predict.options, self.context)
+        report = self.listing.report_cost(candidate, self.context)
         return [stages[0].cost(size, self.context), *(s.cost(s.usual, self.context) for s in stages[1:]), report]
 
     def _measured(self, candidate: Candidate, results: list[StepResult]) -> Attempt:
         current_clock().start(lambda: [Cost()], self.context)
-        measured: dict[str, float] = {"bytes": self.predict.target.stored_size(file := results[-1].artifact)}
-        if self.predict.options.speedup:
-            (measured["speedup"],) = self.predict.speeds.measure([file])
+        predict, file = self.listing.predict, results[-1].artifact
+        measured: dict[str, float] = {"bytes": predict.target.stored_size(file)}
+        if predict.options.speedup:
+            (measured["speedup"],) = predict.speeds.measure([file])
         return Attempt(candidate, results, measured)
 
-    def smallest_within(self, ladder: list[Candidate], limit: float, end: float) -> tuple[Attempt, list[Attempt]]:
-        "The smallest that loses at most `limit`, in the run's folder; and all that were made, elsewhere, to find it."
-        attempts = dict[int, Attempt]()
+# %% ../../nbs/api/goals/search.ipynb #3b22563e
+def _smallest(maker: Maker, ladder: list[Candidate], limit: float, end: float) -> tuple[Attempt, list[Attempt]]:
+    "The smallest that loses at most `limit`, in the run's folder; and all that were made, elsewhere, to find it."
+    attempts = dict[int, Attempt]()
 
-        def loss(rung: int, end: float) -> float:
-            name = f"attempt-{rung}"
-            attempt = attempts[rung] = self.make(ladder[rung], name, end, self.context.workspace / name)
-            measure = partial(validation_loss, attempt.results[-1].artifact, self.context)
-            attempt.measured["loss"] = self.journal.once(f"loss {rung}", measure)
-            return attempt.measured["loss"]
+    def loss(rung: int, end: float) -> float:
+        name = f"attempt-{rung}"
+        attempt = attempts[rung] = maker.make(ladder[rung], name, end, maker.context.workspace / name)
+        measure = partial(validation_loss, attempt.results[-1].artifact, maker.context)
+        attempt.measured["loss"] = maker.journal.once(f"loss {rung}", measure)
+        return attempt.measured["loss"]
 
-        follows_kl = self.start.artifact.task.continues_text and not self.context.metric
-        best = attempts[smallest_within(ladder, limit, loss, end, follows_kl)]
-        *_, before, export = self.start, *best.results
-        best.results[-1] = self.job.run(export.step, before)
-        return best, list(attempts.values())
+    follows_kl = maker.start.artifact.task.continues_text and not maker.context.metric
+    best = attempts[smallest_within(ladder, limit, loss, end, follows_kl)]
+    *_, before, export = maker.start, *best.results
+    best.results[-1] = maker.job.run(export.step, before)
+    return best, list(attempts.values())
 
 # %% ../../nbs/api/goals/search.ipynb #5a238286
 def goal_pipeline(options: CompressOptions) -> tuple[Pipeline, Search]:
@@ -256,24 +272,24 @@ def reach_goal(options: CompressOptions, model: Any, data: Any, out: str | Path 
             return job.finish([])
         *_, searched = first = job.run_plan(until=search)
         artifact, context, clock = searched.artifact, searched.context, current_clock()
-        (predict, _), candidates = search.listed(artifact, context), search.tried(artifact, context)
+        candidates = _tried(listing := search.listing(artifact, context), context)
         if not (ladder := frontier(candidates)):
             raise GoalError(
                 f"Once its blocks were ranked, no shape of {artifact.name} met the goal. Ask for a little less."
             )
 
-        maker = Maker(job, predict, replace(searched, key=first_key({"goal": context.workspace.name}, context)))
-        report = report_cost(artifact, ladder[-1], options, context)
+        maker = Maker(job, listing, replace(searched, key=first_key({"goal": context.workspace.name}, context)))
+        report = listing.report_cost(ladder[-1], context)
         end = clock.deadline - clock.seconds(report, context) - 8 * bool(options.speedup)
         if options.max_loss:
-            best, attempts = maker.smallest_within(ladder, options.max_loss, end)
+            best, attempts = _smallest(maker, ladder, options.max_loss, end)
         else:
             best, attempts = maker.make(ladder[-1], "attempt", end, context.folder), []
 
         clock.start(lambda: [report], context)
-        work = _work(artifact, best.candidate, options, context)
+        work = listing.work(best.candidate, context)
         results = [*first, *best.results, job.run(Evaluate(), best.results[-1], work=lambda _: work)]
-        return job.finish(results, partial(goal_section, best, attempts, candidates, predict, search.name))
+        return job.finish(results, partial(goal_section, best, attempts, candidates, listing.predict, search.name))
 
 # %% ../../nbs/api/goals/search.ipynb #fc1cde0d
 def dry_run(options: CompressOptions, model: Any, data: Any, eval_data: Any, tokenizer: Any) -> Forecast:
@@ -284,12 +300,12 @@ def dry_run(options: CompressOptions, model: Any, data: Any, eval_data: Any, tok
         artifact, context = next((placed.artifact, placed.context) for placed in steps if placed.step is search)
         clock, writing = current_clock(), writing_cost(context, tokens)
         seconds = {"checking": time.monotonic() - clock.began, "writing": clock.seconds(writing, context)}
-        costs = search.costs(artifact, context, search.limit - sum(seconds.values()))
+        listing = search.listing(artifact, context)
+        costs = listing.costs(context, _time_limit(options) - sum(seconds.values()))
         seconds |= {name: clock.seconds(cost, context) for name, cost in costs.items()}
-        (predict, candidates), likely = search.listed(artifact, context), search.likely(artifact, context)
-        speedup = likely.speedup or predict.speed_of(likely)
-    if (total := sum(seconds.values())) > 1.25 * search.limit:
+        speedup = (likely := listing.likely).speedup or listing.predict.speed_of(likely)
+    if (total := sum(seconds.values())) > 1.25 * _time_limit(options):
         log.warning(f"time is {options.time}, and the run needs about {format_duration(total)}.")
     report = {"verb": "compress", "status": "planned", "plan": likely.words, "bytes": likely.bytes, "speedup": speedup}
     report |= {"seconds": total, "stage_seconds": seconds, "memory_bytes": sum(costs.values(), Cost()).peak}
-    return Forecast(report | {"candidates": len(candidates) if options.has_goal else 1})
+    return Forecast(report | {"candidates": len(listing.candidates) if options.has_goal else 1})
