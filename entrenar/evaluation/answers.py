@@ -22,7 +22,8 @@ from .outputs import device_of
 from .prose import chat_ids, prompts
 from .sizing import base_answers
 from ..generation.sampling import complete, generate, loops
-from ..models.placement import blocks_of, holding
+from ..models.anatomy import find_blocks
+from ..models.placement import holding
 from ..processor import fast_products
 
 # %% ../../nbs/api/evaluation/answers.ipynb #b2fb7cd4
@@ -56,7 +57,10 @@ def _prompt_ids(runnable: Runnable, texts: list[str], is_chat: bool) -> list[lis
 def _write(runnable: Runnable, inputs: Sequence[list[int]], limit: int) -> list[Answer]:
     ends = np.ravel(runnable.model.generation_config.eos_token_id).tolist()
     # Without `holding`, each new token would fetch every block.
-    with holding(blocks_of(model := runnable.model), device_of(model)), fast_products(model.parameters()):
+    with (
+        holding(find_blocks(model := runnable.model, required=False), device_of(model)),
+        fast_products(model.parameters()),
+    ):
         written = complete(model, inputs, limit, len(runnable.tokenizer))
     return [Answer(ids, runnable.tokenizer.decode(ids, skip_special_tokens=True), ids[-1] in ends) for ids in written]
 

@@ -47,10 +47,10 @@ def _check_not_convolutional(model: nn.Module) -> None:
         )
 
 
-def find_blocks(model: nn.Module) -> list[nn.Module]:
-    "The transformer blocks, in order. An encoder's come before its decoder's."
-    blocks = [block for stack in block_stacks(model).values() for block in stack]
-    if not blocks:
+def find_blocks(model: nn.Module, required: bool = True) -> list[nn.Module]:
+    "The transformer blocks, in order: an encoder's before its decoder's. Unless `required`, a plain module has none."
+    stacks = block_stacks(model) if required or hasattr(model, "config") else {}
+    if not (blocks := [block for stack in stacks.values() for block in stack]) and required:
         _check_not_convolutional(model)
         raise ModelError(f"{type(model).__name__} has no list of transformer blocks, and this step needs one.")
     return blocks

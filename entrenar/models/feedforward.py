@@ -37,12 +37,12 @@ class FeedForward:
     writer: str
 
     def read(self, block: nn.Module) -> tuple[Affine, Affine]:
-        "Copies of the readers, stacked, and of the writer."
+        "Copies in float32 of the readers, stacked, and of the writer."
 
         def stacked(*names: str) -> Affine:
             layers = [LinearView(name, block.get_submodule(name)) for name in names]
-            biases = [layer.bias for layer in layers if layer.bias is not None]
-            return Affine(torch.cat([layer.weight for layer in layers]), torch.cat(biases) if biases else None)
+            biases = [layer.bias.float() for layer in layers if layer.bias is not None]
+            return Affine(torch.cat([layer.weight.float() for layer in layers]), torch.cat(biases) if biases else None)
 
         return stacked(*self.readers), stacked(self.writer)
 
@@ -62,6 +62,11 @@ class FeedForward:
             return activation(values)
         halves = values.chunk(2, dim=-1)
         return activation(halves[self.gate]) * halves[1 - self.gate]
+
+    def run(self, block: nn.Module, inputs: Tensor) -> Tensor:
+        "The output of the MLP alone."
+        values = torch.cat([block.get_submodule(name)(inputs) for name in self.readers], -1)
+        return block.get_submodule(self.writer)(self.activate(block, values))
 
 # %% ../../nbs/api/models/feedforward.ipynb #3d52ced8
 def find_feedforward(block: nn.Module, units: Units, run: Callable[[], Any]) -> FeedForward:

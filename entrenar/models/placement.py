@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .anatomy import block_stacks
+from .anatomy import find_blocks
 from .memory import available_memory
 from .modes import forwarding
 from .paging import is_in_file, paged
@@ -47,14 +47,15 @@ def working_on(
     homes = {tensor: tensor.data for tensor in (*module.parameters(), *module.buffers())}
     try:
         for tensor, home in homes.items():
-            tensor.data = home.to(device or home.device, dtype if home.is_floating_point() else None)
+            moved = home.to(device or home.device)  # in its own type, which may be half as many bytes
+            tensor.data = moved.to(dtype) if dtype and home.is_floating_point() else moved
         yield
     finally:
         for tensor, home in homes.items():
             if keep and tensor.shape != home.shape:
                 home = paged(tensor.data.to(home))
             elif keep and tensor.data_ptr() != home.data_ptr():
-                home.copy_(tensor.data)
+                home.copy_(tensor.data.to(home.dtype))
             tensor.data = home
 
 # %% ../../nbs/api/models/placement.ipynb #0d9c7f9d
@@ -63,28 +64,30 @@ _LENT = 256_000_000
 
 def blocks_of(model: nn.Module) -> list[nn.Module]:
     "Its blocks, or none if it is not from transformers."
-    return [block for stack in block_stacks(model).values() for block in stack] if hasattr(model, "config") else []
+    return find_blocks(model, required=False)
 
 
 @contextmanager
-def copied(block: nn.Module, device: Device, dtype: torch.dtype | None) -> Iterator[None]:
-    "`block` on `device`, to be read only, and in memory even if it needs no converting."
-    with (
-        working_on(block, device, dtype, keep=False),
-        with_values({weight: weight.data.clone() for weight in block.parameters() if is_in_file(weight)}),
-    ):
+def copied(block: nn.Module, device: Device, dtype: torch.dtype | None, keep: bool = False) -> Iterator[None]:
+    "`working_on`, with the weights in memory even if they need no converting."
+    with working_on(block, device, dtype, keep):
+        for weight in filter(is_in_file, block.parameters()):
+            weight.data = weight.data.clone()
         yield
 
 
 @contextmanager
-def holding(blocks: Sequence[nn.Module], device: torch.device) -> Iterator[None]:
-    "Keep on `device`, in float32 and to be read only, as many of `blocks` as fit."
+def holding(
+    blocks: Sequence[nn.Module], device: torch.device, dtype: torch.dtype | None = torch.float32, keep: bool = False
+) -> Iterator[None]:
+    "Keep on `device` as many of `blocks` as fit. The other arguments are those of `working_on`."
     room = 450_000_000 if device.type == "cpu" else available_memory(device) // 2
     with ExitStack() as held:
         for block in blocks:
-            if (room := room - 4 * sum(weight.numel() for weight in block.parameters())) < 0:
+            room -= sum(weight.numel() * (dtype or weight.dtype).itemsize for weight in block.parameters())
+            if room < 0:
                 break
-            held.enter_context(copied(block, device, torch.float32))
+            held.enter_context(copied(block, device, dtype, keep))
         yield
 
 
@@ -101,7 +104,7 @@ def outside_blocks(model: nn.Module, blocks: Sequence[nn.Module]) -> nn.Module:
 def in_float32(model: nn.Module, device: Device = None) -> Iterator[None]:
     "A context in which `model` computes in float32 on `device`. It is for reading, with no gradients."
     target = torch.device(device or next(model.parameters()).device)
-    blocks = blocks_of(model)
+    blocks = find_blocks(model, required=False)
 
     @cache
     def room(number: int, shape: torch.Size, dtype: torch.dtype) -> Tensor:
@@ -126,7 +129,7 @@ def in_float32(model: nn.Module, device: Device = None) -> Iterator[None]:
 @contextmanager
 def for_timing(model: nn.Module, device: Device = None, dtype: torch.dtype = torch.float32) -> Iterator[None]:
     "A context in which `model` takes as long as it would whole on `device`. A large one gives meaningless outputs."
-    blocks, lenders, size = blocks_of(model), dict[tuple, list[nn.Module]](), 0
+    blocks, lenders, size = find_blocks(model, required=False), dict[tuple, list[nn.Module]](), 0
     with copied(outside_blocks(model, blocks), device, dtype), ExitStack() as held:
         for block in blocks:
             tensors = [*block.parameters(), *block.buffers()]

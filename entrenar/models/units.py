@@ -35,8 +35,6 @@ class Units:
         "The layer of `block` that reads the units and sums them."
         return LinearView(self.writer, block.get_submodule(self.writer))
 
-    writer_of = output_projection  # its older name
-
 # %% ../../nbs/api/models/units.ipynb #eb1b1ce3
 def _linear_shapes(block: nn.Module) -> dict[str, tuple[int, ...]]:
     linear = [(name, part) for name, part in block.named_modules() if isinstance(part, nn.Linear | Conv1D)]

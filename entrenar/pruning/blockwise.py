@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..calibration.inputs import measuring, model_calls, real_rows
+from ..calibration.inputs import measuring, model_calls, real_rows, sent
 from ..calibration.recording import Recording, StopForward
 from ..calibration.walk import walk_blocks
 from ..errors import ModelError
@@ -50,12 +50,23 @@ def _examples(
             seen.clear()
             with suppress(StopForward):
                 recording.run(index, number)
-            inputs, present, aim = (
-                recording.kept(real_rows(part, call.real)).float() for part in (*seen, wanted[number])
-            )
-            parts.append((inputs, aim - present, aim.square().mean(1, keepdim=True).clamp(min=1e-12).rsqrt()))
+            if not point.module:
+                recording.hidden[number] = recording.kept(seen[1])
+            inputs, present, aim = (recording.kept(real_rows(part, call.real)) for part in (*seen, wanted[number]))
+            scales = (aim := aim.float()).square().mean(1, keepdim=True).clamp(min=1e-12).rsqrt()
+            parts.append((inputs, aim - present, scales))
     inputs, targets, scales = map(torch.cat, zip(*parts, strict=True))
     return inputs, targets, scales
+
+
+def _add_mlp(layout: FeedForward, inputs: Tensor, recording: Recording, index: int) -> None:
+    "Complete the states that `_examples` left, given the MLP's `inputs`. Padding gets nothing."
+    for number, call in enumerate(recording.calls):
+        states = sent(recording.hidden[number], recording.device)
+        places = real_rows(torch.arange(states.shape[:-1].numel(), device=states.device)[:, None], call.real)[:, 0]
+        added = layout.run(recording.blocks[index], sent(inputs[: len(places)], states.device)).to(states.dtype)
+        recording.hidden[number] = recording.kept(states.flatten(0, -2).index_add(0, places, added).view_as(states))
+        inputs = inputs[len(places) :]
 
 # %% ../../nbs/api/pruning/blockwise.ipynb #e24a53aa
 def find_layout(model: PreTrainedModel, batches: Iterable[Any]) -> tuple[FeedForward, ResidualPoint]:
@@ -75,7 +86,7 @@ def fit_blocks(
     original: PreTrainedModel,  # of the same hidden width
     batches: Sequence[Any],
     kept: Sequence[int] | None = None,  # which of the original's blocks it has; by default all
-    passes: float = 2,
+    passes: float = 1,
     device: Device = None,  # where each block is worked on
     ranks: Ranks = ALONE,  # the processes that make this call together
 ) -> list[float]:
@@ -84,11 +95,14 @@ def fit_blocks(
     axes, left = dict[str, Axis](neurons=Neurons(point.units, 0, point=point)), []
     with measuring(both), fused_activations(both), bf16_products(model, original):
         ours, theirs = (recorded(side, model_calls(side, batches), device, ranks) for side in (model, original))
-        for visit in walk_blocks(ours, theirs, kept, label="Fitting blocks"):
+        dtype = torch.float32 if ours.quick_dtype or theirs.quick_dtype else None
+        for visit in walk_blocks(ours, theirs, kept, dtype=dtype, label="Fitting blocks"):
             examples = _examples(ours, visit.index, layout, point, targets_of(visit, axes)["neurons"])
             (first, second), activate = layout.read(visit.block), partial(layout.activate, visit.block)
             *layers, share = descend(first, activate, second, *examples, passes, ours.ranks)
             layout.write(visit.block, *layers)
             left.append(share)
+            if not point.module and len(left) < len(ours.blocks):
+                visit.advance(partial(_add_mlp, layout, examples[0]))
             del examples
     return left

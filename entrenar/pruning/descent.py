@@ -16,8 +16,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..calibration.inputs import sent
 from ..calibration.statistics import LayerStats
 from ..models.feedforward import Affine
+from ..models.modes import tensor_cores
 from ..models.ranks import ALONE, Ranks
 from ..processor import is_quick_in_bf16
 
@@ -35,7 +37,7 @@ class Coordinates:
         "Only a layer with a bias can take up a centre."
         ranks.add_up(centre := inputs.mean(0) * centred / ranks.count)
         (stats := LayerStats(len(centre), gram=True, name="an MLP")).add(inputs - centre)
-        energy, directions = torch.linalg.eigh(stats.total(ranks).gram().cpu().double())
+        energy, directions = torch.linalg.eigh(stats.total(ranks).gram().to(inputs.device if inputs.is_cuda else "cpu"))
         gain = (energy.clamp(min=0) / energy.mean().clamp(min=1e-30) + 0.01) ** -0.25
         return cls(centre, *((directions * gains @ directions.T).to(inputs) for gains in (gain, 1 / gain)))
 
@@ -58,7 +60,7 @@ def _adam(layers: tuple[Affine, Affine], share: float) -> torch.optim.Adam:
     for layer in layers:
         rate = share * float(layer.weight.square().mean().sqrt())
         groups.append({"params": [part.requires_grad_() for part in layer if part is not None], "lr": rate})
-    return torch.optim.Adam(groups, betas=(0.9, 0.99), eps=1e-15, fused=True)
+    return torch.optim.Adam(groups, betas=(0.5, 0.99), eps=1e-15, fused=True)
 
 
 def descend(
@@ -68,35 +70,44 @@ def descend(
     inputs: Tensor,  # (tokens, width), on any device
     targets: Tensor,  # (tokens, width)
     scales: Tensor,  # (tokens, 1): each token's error is multiplied by its own
-    passes: float = 2,
+    passes: float = 1,
     ranks: Ranks = ALONE,  # the processes that hold the other tokens, and share each step
 ) -> tuple[Affine, Affine, float]:
     "The two layers after descent, and the share of the held-out squared error that is left."
     device, count = first.weight.device, len(inputs) - min(len(inputs) // 16, 2048)
-    held_out, counts = torch.arange(count, len(inputs)), count * (torch.arange(ranks.count) == ranks.index)
+    held_out, counts = (
+        torch.arange(count, len(inputs), device=inputs.device),
+        count * (torch.arange(ranks.count) == ranks.index),
+    )
     ranks.add_up(counts)
     count = int(counts.min())  # so that all take as many steps
-    batch = max(min(count // 32, _BATCH // ranks.count), 1)
-    coordinates = Coordinates.of(inputs[:: 1 + count // 16384].to(device), first.bias is not None, ranks)
+    batch = max(min(count // 64, _BATCH // ranks.count), 1)
+    coordinates = Coordinates.of(inputs[:: 1 + count // 16384].to(device).float(), first.bias is not None, ranks)
     layers = coordinates.enter(first), copy.deepcopy(second)
 
     def error(rows: Tensor) -> Tensor:
-        given, wanted, scale = (part[rows].to(device) for part in (inputs, targets, scales))
+        given, wanted, scale = (sent(part[rows], device) for part in (inputs, targets, scales))
         neurons = activate(F.linear((given - coordinates.centre) @ coordinates.matrix, *layers[0]))
         return ((F.linear(neurons, *layers[1]) - wanted) * scale).square().mean()
 
     @torch.no_grad()
     def held_out_error() -> float:
-        ranks.add_up(total := error(held_out))
+        with tensor_cores(device):
+            ranks.add_up(total := error(held_out))
         return float(total)
 
     before, steps = held_out_error(), math.ceil(passes * (count // batch))
-    optimizer = _adam(layers, 0.02 * math.sqrt(min(768 / inputs.shape[1], 1) * batch * ranks.count / _BATCH))
+    optimizer = _adam(layers, 0.06 * math.sqrt(min(768 / inputs.shape[1], 1) * batch * ranks.count / _BATCH))
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 5, 1 - step / steps))
     generator = torch.Generator().manual_seed(0)
     order = torch.cat([torch.randperm(count, generator=generator) for _ in range(math.ceil(passes))])
-    for rows in order.split(batch)[:steps]:
-        with torch.enable_grad(), torch.autocast("cpu", torch.bfloat16, is_quick_in_bf16([second.weight])):
+    in_bf16 = (
+        is_quick_in_bf16([second.weight])
+        if device.type == "cpu"
+        else device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    )
+    for rows in order.to(inputs.device).split(batch)[:steps]:
+        with torch.enable_grad(), torch.autocast("cuda" if device.type == "cuda" else "cpu", torch.bfloat16, in_bf16):
             loss = error(rows)
         loss.backward()
         ranks.add_up(*(part.grad for group in optimizer.param_groups for part in group["params"]))

@@ -26,43 +26,42 @@ class Elimination:
     ) -> None:
         self.scale, unit_gram = unit_scale(gram)
         self.inverse = torch.cholesky_inverse(damped_cholesky(unit_gram, damping, name))
-        self.fit = weight * self.scale
+        self.taken = gram.new_zeros(0, len(gram))  # for the inputs that remain, H^-1 is inverse - taken^T taken
+        self.fit = (weight * self.scale).T.contiguous()  # (in, out)
         if shortfall is not None:
-            self.fit += (shortfall / self.scale) @ self.inverse
+            self.fit.addmm_(self.inverse, (shortfall / self.scale).T)
         self.columns = torch.arange(len(gram), device=gram.device)  # the inputs that remain
 
     def costs(self, size: int) -> Tensor:
         "The squared error that losing each remaining unit of `size` inputs would add."
-        blocks = (
-            self.inverse.unflatten(0, (-1, size)).unflatten(2, (-1, size)).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
-        )
         if size == 1:
-            return self.fit.square().sum(0) / blocks.flatten()
-        fits = self.fit.T.unflatten(0, (-1, size))
-        return (fits * torch.linalg.solve(blocks, fits)).sum((1, 2))
+            return (self.fit.square().sum(1) / (self.inverse.diagonal() - self.taken.square().sum(0)))[self.columns]
+        units = self.columns.view(-1, size)
+        taken, fits = self.taken.T[units], self.fit[units]
+        blocks = self.inverse[units[:, :, None], units[:, None]] - taken @ taken.mT
+        return (fits * torch.linalg.solve_ex(blocks, fits).result).sum((1, 2))
 
     def shrink(self, count: int, size: int = 1, groups: int = 1) -> None:
         "Go down to `count` units of `size` neighbouring inputs, equally many in each of `groups` equal runs."
         step = max(len(self.scale) // size // groups // 32, 1)
-        while (extra := (len(self.columns) // size - count) // groups) > 0:
-            costs = self.costs(size).view(groups, -1)
-            cheapest = costs.topk(min(extra, step), largest=False).indices
-            self._remove(torch.zeros_like(costs, dtype=torch.bool).scatter_(1, cheapest, True).flatten(), size)
+        while (extra := min((len(self.columns) // size - count) // groups, step)) > 0:
+            ranks = self.costs(size).view(groups, -1).argsort().argsort()
+            self._remove(ranks.flatten() < extra, extra * groups, size)
 
     def keep(self, units: Tensor, size: int = 1) -> None:
         "Go down to these `units`, by their original indices, whatever the others cost."
-        self._remove(~torch.isin(self.columns[::size] // size, units.to(self.columns.device)), size)
+        gone = ~torch.isin(self.columns[::size] // size, units.to(self.columns.device))
+        self._remove(gone, len(gone) - len(units), size)
 
-    def _remove(self, units: Tensor, size: int) -> None:
-        gone = units.repeat_interleave(size)
-        going, staying = gone.nonzero()[:, 0], (~gone).nonzero()[:, 0]
-        rows = self.inverse[going]
-        reply = torch.linalg.solve(rows[:, going], rows[:, staying])
-        self.fit = self.fit[:, staying].addmm_(self.fit[:, going], reply, alpha=-1)
-        self.inverse = self.inverse[staying[:, None], staying].addmm_(rows[:, staying].T, reply, alpha=-1)
-        self.columns = self.columns[staying]
+    def _remove(self, gone: Tensor, count: int, size: int) -> None:
+        "`gone` marks `count` of the units. With the count known, the host need not wait for a GPU."
+        columns = self.columns.view(-1, size)[gone.int().argsort(stable=True)]
+        self.columns, going = (part.flatten() for part in columns.split([len(gone) - count, count]))
+        rows = self.inverse[going].addmm_(self.taken[:, going].T, self.taken, alpha=-1)
+        factor = torch.linalg.cholesky_ex(rows[:, going]).L
+        taken, lost = (torch.linalg.solve_triangular(factor, part, upper=False) for part in (rows, self.fit[going]))
+        self.fit, self.taken = torch.addmm(self.fit, taken.T, lost, alpha=-1), torch.cat([self.taken, taken])
 
     def weight(self) -> Tensor:
         "The refitted weight at its original size, with zeros in the columns that have gone."
-        full = self.fit.new_zeros(len(self.fit), len(self.scale))
-        return full.index_copy_(1, self.columns, self.fit) / self.scale
+        return torch.zeros_like(self.fit).index_copy_(0, self.columns, self.fit[self.columns]).T / self.scale

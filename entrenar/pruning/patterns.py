@@ -30,10 +30,12 @@ def keep_top(scores: Tensor, count: int) -> Tensor:
             beaten_by[first] += later_wins.sum(0, dtype=torch.uint8)
             beaten_by[first + 1 :] += 1 - later_wins
         return (beaten_by < count).movedim(0, -1)
-    threshold = scores.kthvalue(size - count + 1, keepdim=True).values
-    mask = scores >= threshold
-    if mask.count_nonzero() * size == count * mask.numel():
-        return mask
+    if scores.is_cpu:
+        threshold = scores.kthvalue(size - count + 1, keepdim=True).values
+        if (mask := scores >= threshold).count_nonzero() * size == count * mask.numel():
+            return mask
+    else:  # a GPU divides a long row among its cores for `topk` only, and the host would wait to learn of ties
+        threshold = scores.topk(count, sorted=False).values.amin(-1, keepdim=True)
     above, tied = scores > threshold, scores == threshold
     return above | (tied & (tied.cumsum(-1) <= count - above.sum(-1, keepdim=True)))
 

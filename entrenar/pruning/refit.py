@@ -15,14 +15,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..calibration.inputs import real_rows
+from ..calibration.inputs import real_rows, sent
 from ..calibration.recording import Recording, StopForward, hidden_of
 from ..calibration.statistics import LayerStats
-from ..models.modes import forwarding
+from ..models.modes import forwarding, tensor_cores
 from ..models.placement import working_on
+from ..models.ranks import Ranks
 from ..models.units import Units
+from ..processor import add_product
+from .axes.base import Fit
 from .elimination import Elimination
 from .solvers import admm
+from .sparse import outlier_ratio
 from .zeros import pattern_of
 
 # %% ../../nbs/api/pruning/refit.ipynb #cde2dd26
@@ -52,8 +56,8 @@ def find_residual_point(recording: Recording, units: Units) -> ResidualPoint:
     points = [*(ResidualPoint(units, name, "input") for name in norms), ResidualPoint(units, "", "output")]
     seen: list[list[Tensor]] = [[] for _ in points]
     projection = units.output_projection(block)
-    nudge = torch.linspace(-1, 1, len(projection.weight), device=projection.weight.device)
-    with working_on(block, keep=False), ExitStack() as hooks:
+    nudge = torch.linspace(-1, 1, len(projection.weight), device=recording.device)
+    with working_on(block, recording.device, keep=False), ExitStack() as hooks:
         for point, tensors in zip(points, seen, strict=True):
             hooks.enter_context(point.watch(block, tensors))
         recording.run(0, 0)
@@ -85,72 +89,93 @@ def _observe(recording: Recording, index: int, point: ResidualPoint, silenced: b
             yield seen.pop(0), seen.pop()
 
 # %% ../../nbs/api/pruning/refit.ipynb #58ef6809
+class _Moments:
+    "Weighted means over the tokens, of a projection's input x and of the y that it should add."
+
+    def __init__(self, weight: Tensor, name: str) -> None:
+        self.weighted = LayerStats(weight.shape[1], gram=True, name=name)
+        self.x, self.y, self.yx = (torch.zeros_like(like) for like in (weight[0], weight[:, 0], weight))
+        self.total = weight.new_zeros(())
+
+    def add(self, x: Tensor, y: Tensor | None, stream: Tensor) -> None:
+        root = stream.float().square().mean(1, keepdim=True).clamp(min=1e-12).rsqrt()
+        scaled = x * root
+        self.x += root[:, 0] @ scaled
+        self.total += root.square().sum()
+        self.weighted.add(scaled := scaled if x.is_cpu else scaled.to(x.dtype))
+        if y is not None:
+            self.y += root[:, 0] @ (y := y * root)
+            with tensor_cores(x.device):
+                add_product(self.yx, y.T.to(scaled), scaled)
+
+    def finish(self, ranks: Ranks) -> Tensor:
+        "Turn the sums into means, and return that of x x^T."
+        ranks.add_up(self.x, self.y, self.yx, self.total)
+        for sums in (self.x, self.y, self.yx):
+            sums /= self.total
+        return self.weighted.total(ranks).gram().mul_(self.weighted.count / self.total)
+
+# %% ../../nbs/api/pruning/refit.ipynb #55efdd59
 class Refit:
     "Measures one output projection on the states that `recording` holds, and then shrinks it to any size."
 
     def __init__(
         self,
         recording: Recording,
-        index: int,  # of the block, which must be in float32
+        index: int,  # of the block
         point: ResidualPoint,  # of the projection
         targets: Sequence[Tensor] | None = None,  # what the point should hold on each call; by default, as now
     ) -> None:
         self.units, self.projection = point.units, point.units.output_projection(recording.blocks[index])
         self.name = next(name for name, module in recording.model.named_modules() if module is self.projection.module)
-        self.original = [parameter.data.clone() for parameter in self.projection.module.parameters()]
-        weight, bias = self.projection.weight, self.projection.bias
-        self.stats, weighted = (LayerStats(weight.shape[1], gram, self.name) for gram in (False, True))
-        shortfall, total = torch.zeros_like(weight), weight.new_zeros(())
-        self.mean_input, self.mean_gap = torch.zeros_like(weight[0]), torch.zeros_like(weight[:, 0])
+        self._weight, self._bias = self.projection.weight.float(), self.projection.bias
+        self.stats, moments = LayerStats(self._weight.shape[1], name=self.name), _Moments(self._weight, self.name)
         self._passed = list[list[Tensor]]()  # for each call, the projection's input and the block's output
         for number, seen in enumerate(_observe(recording, index, point, silenced=targets is not None)):
             if not point.module and type(recording) is Recording and recording.device.type == "cpu":
                 self._passed.append([recording.kept(part) for part in seen[targets is None :]])
             real = recording.calls[number].real
             inputs, present = (real_rows(tensor, real) for tensor in seen)
-            wanted = present if targets is None else real_rows(targets[number], real).to(present)
-            share = 1 / wanted.square().mean(1).clamp(min=1e-12)
             self.stats.add(inputs)
-            weighted.add(inputs * share.sqrt()[:, None])
-            if targets is not None:
-                gap = wanted - present if bias is None else wanted - present - bias
-                shortfall.addmm_(gap.T * share, inputs)
-                self.mean_gap += share @ gap
-            self.mean_input += share @ inputs
-            total += share.sum()
-        recording.ranks.add_up(shortfall, self.mean_input, self.mean_gap, total)
-        self.stats, weighted = self.stats.total(recording.ranks), weighted.total(recording.ranks)
-        self.mean_share = float(total) / weighted.count  # makes the costs of different blocks comparable
-        gram = weighted.gram().mul_(weighted.count / total)
-        for sums in (shortfall, self.mean_input, self.mean_gap):
-            sums /= total
-        if targets is not None:
-            shortfall -= weight @ gram
-            self.mean_gap -= weight @ self.mean_input
-        if bias is not None:  # not quite all of the mean, so that a constant input leaves more than noise
-            gram.addr_(self.mean_input, self.mean_input, alpha=-0.999)
-            shortfall.addr_(self.mean_gap, self.mean_input, alpha=-1)
+            if targets is None:
+                moments.add(inputs, None, present)
+            else:
+                wanted = real_rows(sent(targets[number], present.device), real).float()
+                moments.add(inputs, wanted - present - (0 if self._bias is None else self._bias), wanted)
+        self.stats.total(recording.ranks)
+        self._solve(moments.finish(recording.ranks), moments, has_targets=targets is not None)
+
+    def _solve(self, gram: Tensor, means: _Moments, has_targets: bool) -> None:
+        weight, tokens = self._weight, self.stats.count
+        self.mean_share = means.total / tokens  # makes the costs of different blocks comparable
+        self._mean_input, self._mean_gap = means.x, (means.y - weight @ means.x) * has_targets
+        shortfall = means.yx - weight @ gram if has_targets else None
+        if self._bias is not None:  # not quite all of the mean, so that a constant input leaves more than noise
+            gram.addr_(means.x, means.x, alpha=-0.999)
+            shortfall = shortfall if shortfall is None else shortfall.addr_(self._mean_gap, means.x, alpha=-1)
         # The fewer tokens there are for each input, the closer the fit must stay to the original weights.
-        damping = min(max(0.2 * len(gram) / weighted.count, 0.01), 1.0)
-        self.elimination = Elimination(weight, gram, None if targets is None else shortfall, damping, self.name)
-        self._zeros = None if targets is None else pattern_of(weight)
+        damping = min(max(0.2 * len(gram) / tokens, 0.01), 1.0)
+        self.elimination = Elimination(weight, gram, shortfall, damping, self.name)
+        self._zeros = pattern_of(self._weight) if has_targets else None
         self._gram = gram if self._zeros else None
 
-    def shrink(self, count: int, groups: int = 1) -> Tensor:
-        "Put the best fit on `count` units in `groups` groups into the projection, and return the units' indices."
+    def shrink(self, count: int, groups: int = 1) -> Fit:
+        "The best fit on `count` units in `groups` groups. It keeps the units' indices."
         size, elimination = self.units.size, self.elimination
         if self.units.groups > 1:
             elimination.shrink(groups, size * self.units.count // self.units.groups)
         elimination.shrink(count, size, groups)
-        self.restore()
-        weight, columns = elimination.weight(), elimination.columns
+        weight, columns, layer = elimination.weight(), elimination.columns, self.projection.module
         if self._zeros and self._gram is not None:
             zeros = replace(self._zeros, group=None) if len(columns) % (self._zeros.group or 1) else self._zeros
             weight[:, columns] = admm(weight[:, columns], self._gram[columns][:, columns], zeros, self.name)[0]
-        if (bias := self.projection.bias) is not None:
-            bias += self.mean_gap - (weight - self.projection.weight) @ self.mean_input
-        self.projection.weight.copy_(weight)
-        return (elimination.columns[::size] // size).cpu()
+        values = {"weight": self.projection.stored(weight).contiguous()}
+        if self._bias is not None:
+            values["bias"] = self._bias + self._mean_gap - (weight - self._weight) @ self._mean_input
+        fit = Fit((columns[::size] // size).cpu(), {}, {self.name: outlier_ratio(self.stats)}, self.advance)
+        for name, parameter in layer.named_parameters():
+            fit.changes[parameter, "data"] = values[name].to(parameter.dtype)
+        return fit
 
     def advance(self, recording: Recording, index: int) -> None:
         "`recording.advance`, from what was measured if the projection ends its block: only its own part is added."
@@ -163,8 +188,3 @@ class Refit:
                 output = recording.kept(output + part.view_as(output))
             recording.hidden[call] = output
         return None
-
-    def restore(self) -> None:
-        "Put the projection back as it was."
-        for parameter, original in zip(self.projection.module.parameters(), self.original, strict=True):
-            parameter.data.copy_(original)

@@ -6,6 +6,7 @@
 __all__ = ['split_calls', 'can_judge_blocks', 'Probe', 'rank_blocks']
 
 # %% ../../nbs/api/pruning/search.ipynb #3c65e10f
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -16,6 +17,7 @@ from ..calibration.recording import Recording
 from ..calibration.walk import Visit, walk_blocks
 from ..console import progress
 from ..errors import ModelError
+from ..models.modes import tensor_cores
 from ..models.placement import outside_blocks, working_on
 from .axes.base import Axis, Fit, applied
 from .plans import Plan
@@ -48,10 +50,10 @@ def can_judge_blocks(task: Task, calls: Sequence[Call]) -> bool:
 class Probe:
     "Judges a changed model by the hidden states that leave its last block."
 
-    def __init__(self, recording: Recording) -> None:
-        self.recording, self.task = recording, task_for(recording.model)
+    def __init__(self, recording: Recording, dtype: torch.dtype | None = torch.float32) -> None:
+        self.recording, self.dtype, self.task = recording, dtype, task_for(recording.model)
         self._outside, self._original = outside_blocks(recording.model, recording.blocks), recording.copy()
-        for visit in walk_blocks(self._original, changes=False):
+        for visit in walk_blocks(self._original, changes=False, dtype=dtype):
             visit.advance()
 
     def _rows(self, call: int, hidden: Tensor) -> Tensor:
@@ -61,7 +63,7 @@ class Probe:
     def divergences(self, candidates: Sequence[Sequence[Tensor]], endings: Sequence[Sequence[Fit]] = ()) -> list[float]:
         "For each candidate's final states, the mean divergence from the original's predictions: by default, KL."
         totals, count = torch.zeros(len(candidates), device=self.recording.device), torch.tensor(0)
-        with working_on(self._outside, self.recording.device, keep=False):
+        with working_on(self._outside, self.recording.device, keep=False), tensor_cores(self.recording.device):
             for call, original in enumerate(self._original.hidden):  # one call's logits at a time
                 expected = self._rows(call, original)
                 for number, states in enumerate(candidates):
@@ -75,7 +77,8 @@ class Probe:
 def _skipping(probe: Probe, gone: Sequence[int], trials: Sequence[int]) -> dict[int, float]:
     "The divergence with the blocks `gone` skipped, and each of `trials` in turn."
     shared, branches = probe.recording.copy(), dict[int, list[Tensor]]()
-    for visit in walk_blocks(shared, kept=[i for i in range(len(shared.blocks)) if i not in gone], changes=False):
+    kept = [index for index in range(len(shared.blocks)) if index not in gone]
+    for visit in walk_blocks(shared, kept=kept, changes=False, dtype=probe.dtype):
         branches = {trial: visit.outputs(states) for trial, states in branches.items()}
         if visit.index in trials:
             branches[visit.index] = list(shared.hidden)
@@ -90,10 +93,11 @@ def rank_blocks(
     candidates: Sequence[int],
     may_go: Callable[[list[int]], bool] = lambda gone: True,  # whether the model can do without all of these
     sizes: Sequence[int] | None = None,  # of the blocks; with them, the cost that counts is that of each parameter
+    shortlist: int | None = None,  # try only the first so many candidates, unless none of them may go
 ) -> list[int]:
-    "The `count` blocks among `candidates` that are missed least, in the order that they should go."
+    "`candidates` in the order that they should go. Each of the first `count` is chosen with the earlier ones gone."
     gone: list[int] = []
-    costs = dict.fromkeys(candidates, 0.0)  # what each added to the divergence when it was last tried
+    costs = dict.fromkeys(candidates, math.inf)  # what each added to the divergence when it was last tried
     so_far = 0.0
 
     def price(index: int) -> float:
@@ -102,7 +106,7 @@ def rank_blocks(
     for _ in progress(range(count), "Ranking blocks"):
         waiting, best = sorted(costs, key=price), None
         while best is None:
-            if not (trials := waiting[: 3 if gone else None]):
+            if not (trials := waiting[: 3 if gone else shortlist]):
                 raise ModelError(f"No block can be removed after {gone}, and {count} must go. Remove less.")
             measured, waiting = _skipping(probe, gone, trials), waiting[len(trials) :]
             costs |= {index: divergence - so_far for index, divergence in measured.items()}
@@ -110,7 +114,7 @@ def rank_blocks(
         gone.append(best)
         so_far = measured[gone[-1]]
         del costs[gone[-1]]
-    return gone
+    return gone + sorted(costs, key=price)
 
 # %% ../../nbs/api/pruning/search.ipynb #90e43e36
 def estimate_plans(
@@ -126,7 +130,7 @@ def estimate_plans(
     for plan, name in ((plan, name) for plan in endings for name in axes if name in plan.sizes):
         states[plan] = axes[name].enter(states[plan], plan.sizes[name])
         endings[plan].append(axes[name].leave(plan.sizes[name]))
-    for visit in walk_blocks(sample, changes=False, label="Trying the plans on each block"):
+    for visit in walk_blocks(sample, changes=False, dtype=probe.dtype, label="Trying the plans on each block"):
         here, fits = [plan for plan in plans if visit.index not in ranking[: len(sample.blocks) - plan.depth]], {}
         for name, axis in axes.items():
             if sizes := sorted({plan.sizes[name] for plan in here if name in plan.sizes}, reverse=True):

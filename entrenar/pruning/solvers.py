@@ -9,7 +9,8 @@ __all__ = ['magnitude', 'wanda', 'sparsegpt', 'refine', 'unit_scale', 'admm']
 import torch
 from torch import Tensor
 
-from ..calibration.sweep import damped_cholesky, sweep
+from ..calibration.graphs import Graphs
+from ..calibration.sweep import Factor, damped_cholesky, settle_columns, sweep_spans
 from .patterns import Pattern
 
 # %% ../../nbs/api/pruning/solvers.ipynb #40759f71
@@ -25,17 +26,33 @@ def wanda(weight: Tensor, gram: Tensor, pattern: Pattern) -> tuple[Tensor, Tenso
     return weight * mask, mask
 
 # %% ../../nbs/api/pruning/solvers.ipynb #49dec212
-def sparsegpt(weight: Tensor, gram: Tensor, pattern: Pattern, name: str = "a layer") -> tuple[Tensor, Tensor]:
+def _prune_span(both: Tensor, reply: Tensor, stiffness: Tensor, pattern: Pattern, stride: int) -> None:
+    "`both` holds a span's columns (k, out), and room for their mask."
+    present, kept = both
+
+    def settle(step: int, column: Tensor) -> Tensor:
+        if step % stride == 0:
+            ahead = slice(step, step + stride)
+            kept[ahead] = pattern.select(present[ahead].T.square() * stiffness[ahead]).T
+        return column * kept[step]
+
+    settle_columns(present, reply, settle)
+
+
+def sparsegpt(
+    weight: Tensor, gram: Tensor, pattern: Pattern, name: str = "a layer", graphs: Graphs | None = None
+) -> tuple[Tensor, Tensor]:
     "Prune from left to right, and correct the columns not yet reached."
-    stride = pattern.group or pattern.tile[1] * max(128 // pattern.tile[1], 1)
-    kept = torch.empty(weight.T.shape, dtype=torch.bool, device=weight.device)  # by column, as the sweep reads it
+    stride, graphs = pattern.group or pattern.tile[1] * max(128 // pattern.tile[1], 1), graphs or Graphs()
+    factor = Factor.of(gram, torch.arange(len(gram), device=gram.device), 0.01, name)
+    kept, stiffness = torch.empty_like(weight.T, dtype=torch.bool), factor.stiffness()
 
-    def settle(index: int, ahead: Tensor, stiffness: Tensor) -> Tensor:
-        if index % stride == 0:
-            kept[index : index + stride] = pattern.select(ahead[:, :stride].square() * stiffness[:stride]).T
-        return ahead[:, 0] * kept[index]
+    def settle_span(here: slice, present: Tensor, reply: Tensor) -> None:
+        both = torch.stack([present, present])
+        graphs.run(_prune_span, both, reply, stiffness[here], pattern=pattern, stride=stride)
+        present[:], kept[here] = both
 
-    return sweep(weight, gram, settle, group=stride, name=name), kept.T
+    return sweep_spans(weight, factor, settle_span, stride * max(128 // stride, 1)), kept.T
 
 # %% ../../nbs/api/pruning/solvers.ipynb #cbece67d
 def refine(weight: Tensor, gram: Tensor, start: Tensor, mask: Tensor, steps: int) -> Tensor:
@@ -55,8 +72,8 @@ def refine(weight: Tensor, gram: Tensor, start: Tensor, mask: Tensor, steps: int
 def unit_scale(gram: Tensor) -> tuple[Tensor, Tensor]:
     "The size of each input, and the Gram matrix of the inputs divided by it."
     sizes = gram.diagonal()
-    # Scaled all the way up, a channel that is almost dead would be given enormous weights.
-    scale = sizes.clamp(min=0.01 * float(sizes[sizes > 0].median()) if (sizes > 0).any() else 1.0).sqrt()
+    typical = sizes.where(sizes > 0, torch.nan).nanmedian().nan_to_num(100)
+    scale = sizes.maximum(0.01 * typical).sqrt()  # or a channel that is almost dead would be given enormous weights
     return scale, (gram / scale).div_(scale[:, None])
 
 

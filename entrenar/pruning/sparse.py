@@ -6,12 +6,14 @@
 __all__ = ['sparse_layers', 'outlier_ratio', 'prune_sparse']
 
 # %% ../../nbs/api/pruning/sparse.ipynb #5001ec57
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..calibration.graphs import Graphs
 from ..calibration.layers import solve_layers
 from ..calibration.routing import Problem
 from ..calibration.statistics import LayerStats
@@ -43,14 +45,6 @@ def outlier_ratio(stats: LayerStats) -> float:
     norms = stats.input_norms()
     return float(norms.max() / norms[norms > 0].median()) if norms.any() else 1.0
 
-
-def _pruned(weight: Tensor, gram: Tensor, method: str, pattern: Pattern, name: str) -> tuple[Tensor, Tensor]:
-    if method == "magnitude":
-        return magnitude(weight, pattern)
-    if method == "wanda":
-        return wanda(weight, gram, pattern)
-    return (sparsegpt if method == "sparsegpt" else admm)(weight, gram, pattern, name)
-
 # %% ../../nbs/api/pruning/sparse.ipynb #08f57200
 def prune_sparse(
     model: nn.Module,  # changed in place
@@ -65,14 +59,20 @@ def prune_sparse(
     options = options or PruningOptions()
     layers, pattern = sparse_layers(model, options), pattern or Pattern.parse(options.pattern, options.sparsity)
     masks, figures, watch = {}, {}, Stopwatch()
+    solvers: dict[str, Callable[..., tuple[Tensor, Tensor]]] = {
+        "magnitude": lambda weight, gram, pattern, name: magnitude(weight, pattern),
+        "wanda": lambda weight, gram, pattern, name: wanda(weight, gram, pattern),
+        "sparsegpt": partial(sparsegpt, graphs=Graphs()),
+        "admm": admm,
+    }
 
     def solve(stack: Sequence[Problem]) -> Iterator[dict[str, Tensor]]:
         ((group, stats),) = stack
-        gram = stats.gram()
+        gram, outliers = stats.gram(), outlier_ratio(stats)
         for layer in group:
             watch.charge(PruningStage.CALIBRATING)
-            weight, mask = _pruned(dense := layer.weight.float(), gram, options.method, pattern, layer.name)
-            measured = torch.tensor([output_error(dense, weight, gram), outlier_ratio(stats)])
+            weight, mask = solvers[options.method](dense := layer.weight.float(), gram, pattern, layer.name)
+            measured = torch.tensor([output_error(dense, weight, gram), outliers])
             watch.charge(PruningStage.COMPUTING_IMPORTANCE)
             yield {"weight": weight, "mask": layer.stored(mask), "figures": measured}
 

@@ -168,7 +168,7 @@ class StackHeads(_StackUnits):
             axis = self.layers[side := int(visit.index >= border)][0]
             assert axis.point
             refit = Refit(sample.stack_of(visit.index), visit.index - side * border, axis.point)
-            costs[side] += refit.elimination.costs(axis.units.size).cpu() * refit.mean_share
+            costs[side] += (refit.elimination.costs(axis.units.size) * refit.mean_share).cpu()
         for (axis, *_), blocks, cost in zip(self.layers, self.blocks, costs, strict=True):
             axis.order_kept = cost.argsort(descending=True) if bias_tables(blocks[0], axis.units) else None
 

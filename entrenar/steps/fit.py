@@ -40,9 +40,12 @@ class FitBlocks(Step, Options):
         tokens = min(
             self.tokens, context.data.train.tokens if context.splits and not context.data.is_stand_in else 65_536
         )
-        walk = tokens * (theirs.linear_weights + 1.6 * ours.linear_weights)
-        flops = 2 * (walk + 3.4 * min(self.tokens, 2 * tokens) * ours.linear_weights)
+        walk = tokens * (theirs.linear_weights + ours.linear_weights)
+        flops = 2 * (walk + 1.7 * self._passes(max(tokens, 1)) * tokens * ours.linear_weights)
         return Cost(paged_memory(theirs, 6 * tokens), flops * bf16_share(ours, context), 0, ours.stored, self.tokens)
+
+    def _passes(self, tokens: int) -> float:
+        return min(max(self.tokens / (2 * tokens), 1.0), 2.0)
 
     def _batches(self, artifact: Artifact, context: Context) -> list[Batch]:
         length = min(self.calibration_seq_len, context.window)
@@ -59,7 +62,7 @@ class FitBlocks(Step, Options):
             log.info(f"The blocks are not fitted one by one. {error}")
             return artifact, {}
         tokens = min(sum(batch.input_ids.numel() for batch in batches), context.data.train.tokens)
-        passes, model = 2 * min(max(self.tokens / tokens, 1), 2), artifact.take(paged=True)
+        passes, model = self._passes(tokens), artifact.take(paged=True)
         left = fit_blocks(model, original.read(), batches, artifact.kept_blocks, passes, context.device, context.ranks)
         return artifact.changed(model), {"fitting": {"tokens": tokens, "passes": passes, "error_left": left}}
 

@@ -55,9 +55,10 @@ class Axis(ABC):
     name: ClassVar[str]  # as `shrink` gives it
     order: ClassVar[int] = 20  # axes are planned and fitted from the lowest; the last takes up the rest of the budget
     repairs: ClassVar[bool] = False  # whether to fit it at size None too, to make up for what other axes removed
-    risky: ClassVar[bool] = False  # whether a near tie goes to the plan that leaves it alone
+    risky: ClassVar[bool] = False  # whether a plan that cuts it must win by a wide margin
     scales: ClassVar[bool] = False  # whether it shrinks the other axes' tensors too, so that its saving is counted last
     shares_work: ClassVar[bool] = False  # whether it adds up what it measures over `recording.ranks`
+    takes_bf16: ClassVar[bool] = False  # whether it can measure a block in bf16; otherwise blocks are in float32
     tokens_needed = 0  # with fewer calibration tokens, its choice is little better than chance
 
     def __init_subclass__(cls) -> None:

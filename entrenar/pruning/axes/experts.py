@@ -121,13 +121,8 @@ class RoutedExperts(Axis):
 
     def resize(self, model: PreTrainedModel, size: int) -> None:
         mixtures = filter(None, find_mixtures(model))
-        self.cut(
-            model,
-            [
-                torch.arange(mixture.count).view(mixture.groups, -1)[:, : size // mixture.groups].flatten()
-                for mixture in mixtures
-            ],
-        )
+        rows = [torch.arange(mixture.count).view(mixture.groups, -1) for mixture in mixtures]
+        self.cut(model, [groups[:, : size // len(groups)].flatten() for groups in rows])
 
     def cut(self, model: PreTrainedModel, kept: list[Tensor | None]) -> None:
         if rows := [row for row in kept if row is not None]:

@@ -24,14 +24,13 @@ from ...options.pruning import BudgetOptions
 from .base import Axis, Fit
 from ..elimination import Elimination
 from ..refit import Refit, ResidualPoint, find_residual_point
-from ..sparse import outlier_ratio
 
 # %% ../../../nbs/api/pruning/axes/standard.ipynb #3e999ebc
 @dataclass
 class Blocks(Axis):
     "Whole blocks. Should they differ in size, the largest are counted."
 
-    name, order, shares_work = "blocks", 0, True
+    name, order, shares_work, takes_bf16 = "blocks", 0, True, True
     count: int
 
     @classmethod
@@ -59,7 +58,7 @@ class Blocks(Axis):
 class UnitAxis(Axis):
     "Units behind an output projection."
 
-    shares_work = True
+    shares_work, takes_bf16 = True, True
     units: Units
     per_unit: int  # parameters; a head's include its keys and values where no other head shares them
     per_group: int = 0  # parameters in a shared KV head
@@ -101,14 +100,7 @@ class UnitAxis(Axis):
             refit.elimination = by_groups.setdefault(self.layout(size)[1], copy.copy(start))
             if self.order_kept is not None:
                 refit.elimination.keep(self.order_kept[: self.layout(size)[0]], self.units.size)
-            result = Fit(
-                refit.shrink(*self.layout(size)),
-                outliers={refit.name: outlier_ratio(refit.stats)},
-                advance=refit.advance,
-            )
-            result.changes = {(p, "data"): p.data.clone() for p in refit.projection.module.parameters()}
-            refit.restore()
-            return result
+            return refit.shrink(*self.layout(size))
 
         return fit
 
