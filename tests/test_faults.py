@@ -112,7 +112,7 @@ def test_a_full_disk_costs_only_the_steps_since_the_last_save(tmp_path, finetune
         "steps": 6,
         "save_every": 2,
         "seq_len": 16,
-        "max_windows": 2,
+        "evaluate": False,
         "finetune": finetune,
     }
 
