@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Item', 'Prediction', 'Answers', 'Metrics', 'where_labelled', 'figures_from', 'Distance', 'divergence', 'real_rows',
            'Loading', 'Grading', 'Task', 'needs_answers', 'real_vocab_size', 'reads_segments', 'unwanted_inputs',
-           'task_for']
+           'PlainModule', 'task_for']
 
 # %% ../../nbs/api/tasks/base.ipynb #747053a7
 import copy
@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +25,7 @@ from transformers import PretrainedConfig
 from ..data.collator import Batch
 from ..data.corpus import Corpus, Reader
 from ..data.examples import IGNORE, Dataset
-from ..errors import DataError, ModelError, spell, with_article
+from ..errors import ConfigError, DataError, ModelError, spell, with_article
 from ..losses.divergences import Distribution, distribution, divergence_terms
 from ..losses.logits import DistillationLoss
 from ..models.loading import base_of, task_of
@@ -319,6 +319,38 @@ def unwanted_inputs(task: Task, model: nn.Module) -> tuple[str, ...]:
     accepted = inspect.signature(model.forward).parameters
     is_open = not hasattr(model, "save_pretrained") and any(p.kind is p.VAR_KEYWORD for p in accepted.values())
     return () if task.name == "module" or is_open or "token_type_ids" in accepted else ("token_type_ids",)
+
+# %% ../../nbs/api/tasks/base.ipynb #bfdb0261
+class _NoReader(Reader):
+    def read(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ConfigError("task cannot be 'module': a plain module reads no corpus. Give the trainer a DataLoader.")
+
+
+class PlainModule(Task):
+    "Predicts a class for each row of a batch, or for each of its labels."
+
+    name = "module"
+
+    def prepare(self, raw: Any, seed: int = 0) -> Item:
+        values, labels = raw, None
+        if isinstance(raw, Mapping):
+            values, labels = {name: value for name, value in raw.items() if name != "labels"}, raw.get("labels")
+        elif isinstance(raw, tuple | list) and len(raw) in (1, 2):
+            values, labels = raw[0], raw[1] if len(raw) == 2 else None
+        inputs, args = (dict(values), ()) if isinstance(values, Mapping) else ({}, (values,))
+        first = next(iter((*args, *inputs.values())), None)
+        if not isinstance(first, Tensor):
+            raise DataError(
+                "A batch for a plain module must be x, (x, labels), or a dict of tensors with optional labels."
+            )
+        if labels is None:
+            labels = torch.full((len(first),), IGNORE, device=first.device)
+        counted = labels != IGNORE if labels.ndim > 1 else torch.ones_like(labels, dtype=torch.bool)
+        return Item(inputs, labels, counted, args=args)
+
+    @cached_property
+    def reader(self) -> Reader:
+        return _NoReader(self.name)
 
 # %% ../../nbs/api/tasks/base.ipynb #ae9b8b66
 def task_for(model: nn.Module | PretrainedConfig, tokenizer: Any = None) -> Task:

@@ -20,9 +20,8 @@ from ..data.images import ImageReader
 from ..data.records import DataLayout
 from ..errors import DataError, ModelError
 from ..models.loading import context_length
-from .base import Item, Loading, Task
+from .base import Item, Loading, PlainModule, Task
 from .classification import Classification
-from .module import PlainModule
 
 # %% ../../nbs/api/tasks/image_classification.ipynb #6200e69a
 class ImageClassification(Classification):

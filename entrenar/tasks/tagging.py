@@ -31,9 +31,8 @@ from ..data.records import Record, RecordReader
 from ..data.tokenizing import Document, Tokens
 from ..data.words import TaggedWords
 from ..errors import ConfigError, DataError, ModelError, did_you_mean, spell
-from .base import Answers, Grading, Item, Loading, Prediction, Task, unpack
+from .base import Answers, Grading, Item, Loading, PlainModule, Prediction, Task, unpack
 from .classification import Classification
-from .module import PlainModule
 
 # %% ../../nbs/api/tasks/tagging.ipynb #9081a925
 @lru_cache(1024)
