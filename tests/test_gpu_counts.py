@@ -1,20 +1,23 @@
 """What makes a card slow, counted on a simulated one: bytes that cross, waits, calls, work by type, and memory."""
 
+from contextlib import ExitStack
 from functools import cache
 from unittest.mock import patch
 
 import pytest
 import torch
+from compressed_tensors.compressors.pack_quantized import base as library
 from simulated_gpu import simulated_gpu
 
-from entrenar.calibration.inputs import model_calls
-from entrenar.calibration.sensitivity import measure_sensitivity
+import entrenar
+from entrenar.formats import gguf_bytes
 from entrenar.models.anatomy import block_parameters, linear_layers
 from entrenar.models.experts import expert_matrices
 from entrenar.quantization.blocks import BLOCK_TYPES
 from entrenar.quantization.grid import IntegerType
 from entrenar.quantization.solvers import quantize_model
-from entrenar.testing import tiny_model
+from entrenar.scratch import Scratch
+from entrenar.testing import sample_text, tiny_model, tiny_tokenizer
 
 CARD, WIDTH, LENGTH = torch.device("cuda", 0), 64, 64
 
@@ -69,7 +72,7 @@ def test_a_further_block_crosses_once_each_way_and_takes_no_memory(method):
 def test_more_text_costs_no_waits_and_no_memory_but_its_states(method):
     few, many = counted(method, rows=256), counted(method, rows=384)
     states = 2 * (384 - 256) * LENGTH * WIDTH * 2
-    assert many.waits == few.waits and many.fetched == few.fetched
+    assert (many.waits, many.blocking_sends, many.fetched) == (few.waits, few.blocking_sends, few.fetched)
     assert many.sent - few.sent < 1.05 * states  # they cross once
     assert many.peak[CARD] - few.peak[CARD] <= states
 
@@ -80,11 +83,11 @@ def test_the_matrix_work_is_on_tensor_cores(method):
     assert work["bf16"] + work["tf32"] > 0.95 * work.total() and work["bf16"] > 0.9 * work.total()
 
 
-@pytest.mark.parametrize("method", ["gptq", "gguf"])
+@pytest.mark.parametrize("method", METHODS)
 def test_a_further_column_or_row_costs_no_wait_and_hardly_a_call(method):
     def of_a_block(**sizes):
         two, three = counted(method, rows=16, **sizes), counted(method, rows=16, blocks=3, **sizes)
-        return three.calls - two.calls, three.waits - two.waits
+        return three.calls - two.calls, three.stalls.total() - two.stalls.total()
 
     (calls, waits), (more_calls, more_waits) = of_a_block(), of_a_block(intermediate_size=6 * WIDTH)
     assert more_waits == waits and more_calls - calls < 0.5 * 4 * WIDTH
@@ -115,13 +118,97 @@ def test_experts_go_through_their_columns_together():
     assert sweeps(8) == sweeps(4) == 4
 
 
-def test_sensitivity_holds_one_block_at_a_time():
-    def peak(blocks):
-        model, batches = made(blocks=blocks, rows=1, intermediate_size=16 * WIDTH)
+def test_padded_texts_are_joined_too():
+    def calls(count):
+        model, rows = made(blocks=1, rows=count)
+        masks = [torch.arange(LENGTH)[None] < LENGTH - number % 20 for number in range(count)]
         with simulated_gpu() as gpu:
-            measured = dict(measure_sensitivity(model, model_calls(model, batches), [], device=CARD))
-        assert measured["lm_head.weight"].rows.sum() > 0
-        return gpu.peak[CARD], 4 * block_parameters(model) // blocks
+            batches = [{"input_ids": ids, "attention_mask": mask} for ids, mask in zip(rows, masks, strict=True)]
+            METHODS["gptq"](model, batches, CARD)
+        return gpu.calls, gpu.stalls.total()
 
-    (shallow, block), (deep, _) = peak(2), peak(6)
-    assert deep - shallow < block / 2
+    assert calls(60) == calls(20)
+
+
+@pytest.mark.parametrize("name", BLOCK_TYPES)
+def test_a_type_is_searched_packed_and_unpacked_in_whole_matrices(name):
+    def work(weight):
+        data = gguf_bytes.pack_blocks(weight, kind.fit(weight))
+        return data, gguf_bytes.unpack_blocks(data, kind), gguf_bytes.pack_plainly(weight, kind)
+
+    kind, counts = BLOCK_TYPES[name], []
+    weight = torch.randn(520, 256, generator=torch.Generator().manual_seed(0))  # two of a CPU's pieces
+    for rows in (8, 8, 520):  # the first sends the type's tables
+        with simulated_gpu() as gpu:
+            results = work(weight[:rows].to(CARD, non_blocking=True))
+            counts.append((gpu.calls, gpu.stalls.total()))
+            assert all(result.is_cuda for result in results)
+            results = [result.cpu() for result in results]
+    assert counts[1] == counts[2] and counts[2][1] == 0
+    assert all(map(torch.equal, results, work(weight)))
+
+
+# The whole of a verb: the step, the export and the check of what was written.
+VERBS = {
+    "q4_k_m": lambda *given, **options: entrenar.export(*given[:2], given[2] / "m.gguf", type="q4_k_m", **options),
+    "int4": lambda *given, **options: entrenar.quantize(*given, **options),
+}
+SPIES = {"q4_k_m": (gguf_bytes, "_packed", "_unpacked"), "int4": (library, "pack_to_int32", "unpack_from_int32")}
+
+
+@cache
+def whole(verb, blocks):
+    model, _ = made(blocks=blocks, hidden_size=256, intermediate_size=256, head_dim=32)
+    options = {"tokenizer": tiny_tokenizer(), "device": "cuda", "evaluate": False, "seq_len": 128, "samples": 32}
+    (owner, *names), scratch, places = SPIES[verb], Scratch(), set()
+
+    def spy(function):
+        def spying(*args, **kwargs):
+            places.add((function.__name__, next(arg for arg in args if torch.is_tensor(arg)).device.type))
+            return function(*args, **kwargs)
+
+        return spying
+
+    with ExitStack() as spies, simulated_gpu() as gpu:
+        for name in names:
+            spies.enter_context(patch.object(owner, name, spy(getattr(owner, name))))
+        gpu.report = VERBS[verb](model, [sample_text(6000)], scratch.path / "out", **options).report
+    gpu.places, gpu.block = places, 2 * block_parameters(model) // blocks
+    return gpu
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_a_verb_does_its_work_on_the_card(verb):
+    gpu = whole(verb, 1)
+    assert {pair for pair in gpu.places if "meta" not in pair} == {(name, "cuda") for name in SPIES[verb][1:]}
+    assert gpu.replays
+    assert gpu.work_by_type["bf16"] + gpu.work_by_type["tf32"] > 0.95 * gpu.work_by_type.total()
+    assert gpu.work["cpu"] < 0.02 * gpu.work["cuda"]
+
+
+@pytest.mark.parametrize(("verb", "trips"), [("q4_k_m", 5), ("int4", 2)])
+def test_a_verb_takes_no_more_memory_for_a_further_block(verb, trips):
+    "A block is sent to be rounded and to be packed; for GGUF also twice to be measured, and to be checked."
+    one, two = whole(verb, 1), whole(verb, 2)
+    assert trips * one.block <= two.sent - one.sent < (trips + 1) * one.block  # with its grids and its bytes
+    assert one.block < two.fetched - one.fetched < 3 * one.block  # as weights, as bytes, and unpacked
+    assert two.peak[CARD] - one.peak[CARD] < one.block / 4  # its types may need other graphs
+
+
+@pytest.mark.parametrize(("given", "tokens"), [({}, 4 * 32 * 16), ({"samples": 32}, 32 * 16)])
+def test_a_card_calibrates_on_more_text_unless_told_how_much(given, tokens):
+    options = {"tokenizer": tiny_tokenizer(), "device": "cuda", "evaluate": False, "seq_len": 16}
+    with simulated_gpu():
+        report = entrenar.quantize(made(blocks=1)[0], [sample_text(6000)], **options, **given).report
+    assert report["quantization"]["calibration_tokens"] == tokens
+
+
+def test_a_resumed_step_calibrates_on_what_it_began_with(tmp_path):
+    def run(**options):
+        given = made()[0], [sample_text(6000)], tmp_path / "out"
+        return entrenar.quantize(*given, tokenizer=tiny_tokenizer(), evaluate=False, seq_len=16, **options).report
+
+    stop = patch("entrenar.steps.quantize.quantize_model", side_effect=KeyboardInterrupt)
+    with simulated_gpu(), stop, pytest.raises(KeyboardInterrupt):
+        run(device="cuda")
+    assert run(device="cpu", resume=True)["quantization"]["calibration_tokens"] == 4 * 32 * 16

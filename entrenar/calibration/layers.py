@@ -6,10 +6,11 @@
 __all__ = ['Solver', 'Group', 'input_groups', 'solve_layers']
 
 # %% ../../nbs/api/calibration/layers.ipynb #ccb0158d
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -83,19 +84,31 @@ def _measure_together(visit: Visit, groups: Sequence[Group]) -> list[LayerStats]
     return [stats.total(recording.ranks) for stats in every]
 
 # %% ../../nbs/api/calibration/layers.ipynb #5a0d3e33
-def _measure_next(visit: Visit, group: Group, is_last: bool) -> LayerStats:
+def _stressing_first(states: Tensor) -> Tensor:
+    gain = max(states.shape[1] / 16, 1) ** 0.5
+    return torch.cat([gain * states[:, :1], states[:, 1:]], 1) if states.ndim == 3 else states
+
+
+def _measure_next(visit: Visit, group: Group, is_first: bool, is_last: bool) -> LayerStats:
     (layer, *others), original = group.layers, visit.original
-    stats = LayerStats(layer.weight.shape[1], gram=True, name=layer.name)
+    stats, followed = LayerStats(layer.weight.shape[1], gram=True, name=layer.name), 0
     narrows = not others and len(layer.weight) < stats.input_dim  # then its outputs give the drift for less work
-    for number, call in enumerate(visit.recording.calls):
-        known = None
-        if original:
+
+    def rows(states: Tensor, call: Call) -> Tensor:
+        return real_rows(_stressing_first(states) if original and is_first else states, call.real)
+
+    if original:
+        for number, call in enumerate(original.recording.calls):
             known = original.run_until(number, layer.module, after=narrows)
-            known = real_rows(known if narrows else known[0], call.real)
-            known = known - layer.bias if narrows and layer.bias is not None else known
-        stats.add(real_rows(visit.run_until(number, layer.module)[0], call.real), known)
-        if original and is_last:
-            original.finish(number)
+            known = known[0] if not narrows else known if layer.bias is None else known - layer.bias
+            stats.add(rows(visit.run_until(number, layer.module)[0], call), rows(known, call))
+            if is_last:
+                original.finish(number)
+        if narrows:
+            stats.subtract_outputs(layer.weight)
+        followed = len(original.recording.calls)
+    for number, call in enumerate(visit.recording.calls[followed:], followed):
+        stats.add(rows(visit.run_until(number, layer.module)[0], call))
     return stats.total(visit.recording.ranks)
 
 
@@ -108,7 +121,7 @@ def _rounds(
         yield [[(group.layers, stats)] for group, stats in zip(groups, _measure_together(visit, groups), strict=True)]
     for group in groups if in_turn else ():
         if group.runs_once:
-            yield [[(group.layers, _measure_next(visit, group, group is groups[-1]))]]
+            yield [[(group.layers, _measure_next(visit, group, group is groups[0], group is groups[-1]))]]
         else:
             yield [[(group.layers, _measure_together(visit, [group])[0])]]
     for experts in mixtures:
@@ -171,6 +184,7 @@ def solve_layers(
     device: Device = None,  # where a block is worked on; by default where it is
     finished: FinishedBlocks | None = None,
     ranks: Ranks = ALONE,  # the processes that make this call together
+    followed: int | None = None,  # how many of the first calls the reference follows on a CPU; by default all
     in_turn: bool = False,  # whether a block's layers are measured so even with no reference
 ) -> dict[str, dict[str, Tensor]]:
     "Solve every matrix in turn. Returns what `solve` gave besides the weight, on the host, by the matrix's name."
@@ -182,6 +196,9 @@ def solve_layers(
 
     walks = []
     if recording := reference.afresh() if reference else record(model, calls, device, ranks):
+        if reference and followed and recording.device.type == "cpu":
+            count = math.ceil(followed / recording.ranks.count)
+            reference = replace(reference, calls=reference.calls[:count], hidden=reference.hidden[:count])
         dtype, inside = recording.quick_dtype, set(nn.ModuleList(recording.blocks).modules())
         walks.append(walk_blocks(recording, reference, dtype=dtype, finished=finished, label="Calibrating blocks"))
         modules = [module for module in modules if module not in inside]

@@ -35,7 +35,7 @@ class LayerStats:
 
     def reset(self) -> None:
         "Forget every row."
-        self.count, self._sums = 0, dict[str, Tensor]()
+        self.count, self._compared, self._sums = 0, 0, dict[str, Tensor]()
 
     def _sum(self, name: str, like: Tensor, *shape: int) -> Tensor:
         if name not in self._sums:
@@ -61,11 +61,16 @@ class LayerStats:
             if original is not None:
                 left = original.to(rows) - rows if original.shape == rows.shape else original.to(rows)
                 add_product(self._sum("drift", rows, left.shape[1]), left.T, rows)
+                self._compared += len(rows)
+
+    def subtract_outputs(self, weight: Tensor) -> None:
+        "If the original's outputs were given with every row so far, and will be with no more: turn them into the drift."
+        self._sums["drift"].addmm_(weight.float(), self.gram(), alpha=-self.count)  # they nearly cancel, so not in TF32
 
     def total(self, ranks: Ranks = ALONE) -> Self:
         "Add in the rows that the other processes have seen, and refuse sums that are not finite."
-        ranks.add_up(count := torch.tensor(self.count), *self._sums.values())
-        self.count = int(count)
+        ranks.add_up(counts := torch.tensor([self.count, self._compared]), *self._sums.values())
+        self.count, self._compared = counts.tolist()
         if not self.input_norms().isfinite().all():
             raise self._not_finite()
         return self
@@ -93,11 +98,10 @@ class LayerStats:
             gram[start:, start - _STRIP : start] = gram[start - _STRIP : start, start:].T
         return gram
 
-    def drift(self, weight: Tensor, gram: Tensor) -> Tensor | None:
-        "The mean of (the original's output - `weight` x) x^T, if the original's rows were given."
+    def drift(self, weight: Tensor) -> Tensor | None:
+        "The mean of (the original's output - `weight` x) x^T, over the rows that came with the original's."
         if "drift" not in self._sums:
             return None
-        if len(sums := self._mean("drift")) < self.input_dim:
-            return sums.addmm_(weight, gram, alpha=-1)  # the two nearly cancel, so this needs all of float32
+        mean = self._sums["drift"] / self._compared
         with tensor_cores(weight.device):
-            return weight @ sums
+            return weight @ mean if len(mean) == self.input_dim else mean

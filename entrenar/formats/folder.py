@@ -10,7 +10,7 @@ import math
 import os
 import shutil
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, cast
@@ -24,7 +24,7 @@ from ..console import log
 from ..errors import ModelError, require, spell
 from ..evaluation.cost import weight_bytes
 from .base import Format
-from .packed import packed_types, save_packed, storage_format, without_experts
+from .packed import packed_types, save_packed, storage_format, unpacking_on, without_experts
 from ..models.adapters import load_prefix
 from ..models.anatomy import linear_layers
 from ..models.experts import ExpertView, Matrix
@@ -54,13 +54,28 @@ def _packed_size(matrix: Matrix, kind: IntegerType, itemsize: int) -> int:
     (rows, columns), in_a_word = matrix.weight.shape, 32 // kind.bits
     groups, has_zero_points = columns // (kind.group_size or columns), kind.bits < 8 and not kind.symmetric
     size = 4 * rows * math.ceil(columns / in_a_word) + itemsize * rows * groups + 16
-    return (
-        size
-        + 4 * math.ceil(rows / in_a_word) * groups * has_zero_points
-        + (3 + has_zero_points) * (len(matrix.name) + 104)
-    )
+    zero_points, header = 4 * math.ceil(rows / in_a_word) * groups, len(matrix.name) + 104
+    return size + 3 * header + (zero_points + header) * has_zero_points
 
+# %% ../../nbs/api/formats/folder.ipynb #57447120
+def _check_packing(model: PreTrainedModel, options: QuantizationOptions) -> None:
+    require("compressed_tensors", "quantize")
+    kinds, wanted = packed_types(model, options), options.group_size
+    size = next(iter(kinds.values())).group_size
+    if size != wanted and (not size or wanted != QuantizationOptions.group_size):
+        widths = ", ".join(map(str, sorted({matrix.weight.shape[1] for matrix in kinds})))
+        instead = f"groups of {size} are used" if size else "each row gets one scale, which is less exact"
+        log.warning(
+            f"Groups of {wanted} do not divide the widths {widths}, so {instead}. {spell('exclude')} leaves a layer out."
+        )
+    taken = {matrix.name for matrix in kinds if not isinstance(matrix, ExpertView)}
+    storage_format(model, taken, options.bits)
+    asked = linear_layers(model, options.include, without_experts(model, options).exclude).keys()
+    for verb, names in {"quantized too": taken - asked, "left out too": asked - taken}.items():
+        if roles := ", ".join(sorted({name.rpartition(".")[2] for name in names})):
+            log.warning(f"Runtimes such as vLLM fuse layers that share an input, so {len(names)} are {verb}: {roles}.")
 
+# %% ../../nbs/api/formats/folder.ipynb #13773c17
 class TransformersFolder(Format):
     "Safetensors and a config, packed as compressed-tensors where the model is quantized."
 
@@ -82,36 +97,14 @@ class TransformersFolder(Format):
         )
 
     def _dtype(self, artifact: Artifact, type: str) -> torch.dtype:
-        asked = dtype_named(artifact.dtype)
-        stored, is_free = (
-            asked or dtype_named(artifact.config.dtype) or torch.float32,
-            artifact.history[-1].dtype == "auto",
-        )
+        stored = dtype_named(artifact.dtype) or dtype_named(artifact.config.dtype) or torch.float32
+        is_free = artifact.history[-1].dtype == "auto"
         return torch.bfloat16 if type != "auto" and is_free and stored == torch.float32 else stored
 
     def check(self, artifact: Artifact, type: str) -> None:
         super().check(artifact, type)
-        if type not in self.quantized_types and not self.given.get("bits"):
-            return
-        require("compressed_tensors", "quantize")
-        model, options = artifact.read(), self._options(type)
-        kinds, wanted = packed_types(model, options), options.group_size
-        if (size := next(iter(kinds.values())).group_size) != wanted and (
-            not size or wanted != QuantizationOptions.group_size
-        ):
-            widths = ", ".join(map(str, sorted({matrix.weight.shape[1] for matrix in kinds})))
-            instead = f"groups of {size} are used" if size else "each row gets one scale, which is less exact"
-            log.warning(
-                f"Groups of {wanted} do not divide the widths {widths}, so {instead}. {spell('exclude')} leaves a layer out."
-            )
-        taken = {matrix.name for matrix in kinds if not isinstance(matrix, ExpertView)}
-        storage_format(model, taken, options.bits)
-        asked = linear_layers(model, options.include, without_experts(model, options).exclude).keys()
-        for verb, names in {"quantized too": taken - asked, "left out too": asked - taken}.items():
-            if roles := ", ".join(sorted({name.rpartition(".")[2] for name in names})):
-                log.warning(
-                    f"Runtimes such as vLLM fuse layers that share an input, so {len(names)} are {verb}: {roles}."
-                )
+        if type in self.quantized_types or self.given.get("bits"):
+            _check_packing(artifact.read(), self._options(type))
 
     def goal_types(self, artifact: Artifact, for_speed: bool) -> list[str]:
         if bits := self.given.get("bits"):
@@ -141,12 +134,11 @@ class TransformersFolder(Format):
         dtype = self._dtype(artifact, type)
         is_cast = dtype != self._dtype(artifact, "auto")
         if artifact.quantization:
-            save_packed(
-                artifact.take(dtype, paged=True) if is_cast else artifact.read(), artifact.quantization.grids, place
-            )
+            model = artifact.take(dtype, paged=True) if is_cast else artifact.read()
+            save_packed(model, artifact.quantization.grids, place, self.device)
         elif type in self.quantized_types:
-            model = artifact.take(dtype, paged=True)
-            save_packed(model, quantize_model(model, dict(packed_types(model, self._options(type)))).grids, place)
+            kinds = packed_types(model := artifact.take(dtype, paged=True), self._options(type))
+            save_packed(model, quantize_model(model, dict(kinds), device=self.device).grids, place, self.device)
         elif not is_cast and artifact.location not in (None, artifact.history[-1].location):
             shutil.copytree(artifact.folder, place, copy_function=_link, dirs_exist_ok=True)
         else:
@@ -154,15 +146,16 @@ class TransformersFolder(Format):
         return {}
 
     def load(self, artifact: Artifact, dtype: torch.dtype | str = "auto") -> nn.Module:
-        stored = load_config(artifact.folder, artifact.trust).dtype if dtype == "auto" else dtype
-        return load_prefix(artifact.read(stored or dtype), artifact.folder / "adapter")
+        config = load_config(artifact.folder, artifact.trust)
+        is_packed = "pack-quantized" in str(getattr(config, "quantization_config", ""))
+        with unpacking_on(self.device) if is_packed and self.device.type != "cpu" else nullcontext():
+            model = artifact.read(config.dtype or dtype if dtype == "auto" else dtype)
+        return load_prefix(model, artifact.folder / "adapter")
 
     def usage(self, artifact: Artifact) -> dict[str, str]:
         library, loader = artifact.task.loading.library or ("transformers", artifact.task.loading.auto_class)
-        call, trust = (
-            loader if artifact.task.loading.library else f"{loader}.from_pretrained",
-            ", trust_remote_code=True",
-        )
+        call = loader if artifact.task.loading.library else f"{loader}.from_pretrained"
+        trust = ", trust_remote_code=True"
         lines = [f"from {library.replace('-', '_')} import {loader}", ""]
         lines.append(f'model = {call}("path/to/this/folder"{trust * hasattr(artifact.config, "auto_map")})')
         if artifact.prefix_length:

@@ -8,7 +8,6 @@ __all__ = []
 # %% ../../nbs/api/formats/gguf_runtime.ipynb #c3d72eab
 import http.client
 import json
-import math
 import os
 import re
 import secrets
@@ -20,10 +19,10 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,63 +33,11 @@ from transformers.modeling_outputs import CausalLMOutput
 from ..artifact import Artifact
 from ..console import collect_warnings, log
 from ..data.examples import Dataset
-from ..errors import ModelError, StorageError, require, spell
+from ..errors import ModelError, StorageError, spell
 from ..evaluation.cost import take_turns
 from ..evaluation.intervals import derived
 from .base import Format
-
-# %% ../../nbs/api/formats/gguf_runtime.ipynb #f5349d37
-class StoredTensor(NamedTuple):
-    "Where a tensor lies in its file, and how it is stored."
-
-    type: int
-    weights: int
-    dtype: np.dtype
-    shape: tuple[int, ...]  # as stored: a quantized row is bytes
-    offset: int
-
-    def read(self, file: Path) -> Tensor:
-        "Its values, in float32."
-        data = np.fromfile(file, self.dtype, math.prod(self.shape), offset=self.offset).reshape(self.shape)
-        return torch.from_numpy(require("gguf", "gguf").dequantize(data, self.type))
-
-
-class Header(NamedTuple):
-    "All of a GGUF file but its weights."
-
-    metadata: dict[str, Any]  # the architecture's own keys are without its name
-    tensors: dict[str, StoredTensor]
-
-
-@lru_cache(maxsize=1)
-def _parsed(file: "_File") -> Header:
-    reader = require("gguf", "gguf").GGUFReader(file.path)
-    prefix = reader.fields["general.architecture"].contents() + "."
-    fields = {key: field for key, field in reader.fields.items() if not key.endswith(("merges", "scores"))}
-    return Header(
-        {key.removeprefix(prefix): field.contents() for key, field in fields.items()},
-        {
-            entry.name: StoredTensor(
-                entry.tensor_type, entry.n_elements, entry.data.dtype, entry.data.shape, entry.data_offset
-            )
-            for entry in reader.tensors
-        },
-    )
-
-
-@dataclass(frozen=True)
-class _File:
-    path: Path = field(compare=False)  # a file that is moved into place is still the same
-    identity: tuple[int, ...]
-
-
-def read_header(file: Path) -> Header:
-    "The metadata of `file`, and where its tensors are."
-    try:
-        status = file.stat()
-        return _parsed(_File(file, (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)))
-    except (OSError, ValueError, IndexError, KeyError) as error:
-        raise ModelError(f"Cannot read {file} as GGUF: {error}") from error
+from .gguf_bytes import read_header
 
 # %% ../../nbs/api/formats/gguf_runtime.ipynb #40ab8f47
 _GUARD = """import os, signal, subprocess, sys, threading
@@ -311,7 +258,7 @@ class RunsInLlamaCpp(Format):
                     yield model, {"runtime": runtime | {"original": "float32"}}
                     return
         try:
-            read_back = self.load(artifact).to(device)
+            read_back = self.on(device).load(artifact).to(device)
         except ModelError as error:
             raise ModelError(f"{file} needs llama.cpp to run, and {reason}. {error}") from error
         yield read_back, {"simulated": reason}

@@ -7,12 +7,12 @@ __all__ = ['save_packed']
 
 # %% ../../nbs/api/formats/packed.ipynb #11cd5ae1
 import copy
+import inspect
 import io
 import json
 from collections import defaultdict
-from collections.abc import Collection, Mapping
-from contextlib import ExitStack, redirect_stderr, suppress
-from functools import partial
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,8 @@ import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..calibration.inputs import measuring, model_calls
+from ..calibration.inputs import model_calls
+from ..calibration.layers import input_groups
 from ..errors import ModelError, command, require, spell
 from ..files import write_text, writing
 from ..models.anatomy import LinearView, expert_modules, is_chosen, linear_layers
@@ -36,19 +37,10 @@ from ..tasks.base import task_for
 # %% ../../nbs/api/formats/packed.ipynb #1ca301d8
 def fused_groups(model: PreTrainedModel, layers: Mapping[str, LinearView]) -> list[list[str]]:
     "The groups of `layers` that a runtime may stack into one matrix."
-    inputs: dict[str, Tensor] = {}
-
-    def note(name: str, _: nn.Module, args: tuple[Tensor, ...]) -> None:
-        inputs.setdefault(name, args[0])
-
-    with measuring(model), ExitStack() as hooks:
-        for name, layer in layers.items():
-            hooks.enter_context(layer.module.register_forward_pre_hook(partial(note, name)))
-        model_calls(model, [torch.arange(8)])[0].run(model)
     groups = defaultdict(list)
-    for name, tensor in inputs.items():
-        parent, _, role = name.rpartition(".")
-        groups[parent, id(tensor), role in ("in_proj_a", "in_proj_b")].append(name)
+    for number, group in enumerate(input_groups(model, model_calls(model, [torch.arange(8)])[0], [*layers.values()])):
+        for parent, _, role in (layer.name.rpartition(".") for layer in group.layers):
+            groups[number, parent, role in ("in_proj_a", "in_proj_b")].append(f"{parent}.{role}".lstrip("."))
     return [group for group in groups.values() if len(group) > 1]
 
 # %% ../../nbs/api/formats/packed.ipynb #ded89c8f
@@ -181,10 +173,8 @@ def _describe(model: PreTrainedModel, packed: Collection[str], scheme: Any, fold
     library.ModelCompressor(quantization_config=config).update_config(str(folder))
     # sentence-transformers calls `forward` itself, and so passes by the hook that unpacks the weights on first use.
     # Its CrossEncoder takes any classifier of text. `generate` does the same when it runs an encoder.
-    task = task_for(model)
-    is_passed_by = (
-        task.loading.library or task.loading.pipeline_tag == "text-classification" or model.config.is_encoder_decoder
-    )
+    loading = task_for(model).loading
+    is_passed_by = loading.library or loading.pipeline_tag == "text-classification" or model.config.is_encoder_decoder
     if packing_fault(model, [name for name in linear if name in packed]) or is_passed_by:
         content = json.loads((folder / "config.json").read_bytes())
         content["quantization_config"]["dequantize"] = True
@@ -218,3 +208,24 @@ def save_packed(
     with writing(Path(folder)), quiet_transformers():
         model.save_pretrained(folder, state_dict=state)
         _describe(model, grids, scheme, Path(folder))
+
+# %% ../../nbs/api/formats/packed.ipynb #424c1336
+@contextmanager
+def unpacking_on(device: torch.device) -> Iterator[None]:
+    "A context in which compressed-tensors unpacks on `device`, and leaves the result where it would have been."
+    packer = require("compressed_tensors", "quantize").BaseCompressor.get_value_from_registry("pack-quantized")
+    defined, unpack = inspect.getattr_static(packer, "decompress"), packer.decompress
+
+    def on_device(state: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+        if not state["weight_packed"].is_cpu:
+            return unpack(state, *args, **kwargs)
+        sent = {
+            name: part if part is None or name == "weight_shape" else part.to(device) for name, part in state.items()
+        }
+        return {name: part if part is None else part.cpu() for name, part in unpack(sent, *args, **kwargs).items()}
+
+    packer.decompress = staticmethod(on_device)
+    try:
+        yield
+    finally:
+        packer.decompress = defined

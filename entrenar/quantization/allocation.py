@@ -6,7 +6,6 @@
 __all__ = ['Slots', 'Slot']
 
 # %% ../../nbs/api/quantization/allocation.ipynb #61ba1d8e
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -68,16 +67,9 @@ def lost_shares(weight: Tensor, kinds: Iterable[GridType], costs: Tensor | None 
     return dict(zip(errors, shares.tolist(), strict=True))
 
 # %% ../../nbs/api/quantization/allocation.ipynb #87f011c5
-def sensitivity_tokens(tokens: int, width: int) -> int:
-    "How many of the calibration's `tokens` the sensitivities are measured on."
-    return min(tokens, max(tokens // 6, 2048, min(4 * width, 4096)))
-
-
-def sensitivity_calls(model: PreTrainedModel, calls: Sequence[Call]) -> list[Call]:
-    "That many, from all over `calls`."
-    tokens, width = sum(call.tokens for call in calls), model.get_input_embeddings().weight.shape[1]
-    count = math.ceil(len(calls) * sensitivity_tokens(tokens, width) / tokens)
-    return [calls[number * len(calls) // count] for number in range(count)]
+def sensitivity_stride(tokens: int) -> int:
+    "They are measured on one call in so many, if all the calls have these `tokens`."
+    return min(max(tokens // 4096, 1), 8)
 
 
 def sensitivities_of(

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from ..calibration.graphs import Graphs
-from ..calibration.inputs import measuring, model_calls
+from ..calibration.inputs import Call, measuring, model_calls
 from ..calibration.layers import solve_layers
 from ..calibration.recording import record
 from ..calibration.routing import Problem
@@ -97,6 +97,12 @@ def _refitted(weight: Tensor, gram: Tensor, drift: Tensor, name: str) -> Tensor:
         step = torch.cholesky_solve(drift.mT, damped_cholesky(gram, 0, name)).mT
     return step.div_(2).add_(weight).mul_(weight != 0)
 
+
+def _followed(calls: Sequence[Call], layers: Sequence[LinearView]) -> int:
+    "How many calls: a multiple of 8, which several processes can share evenly."
+    wanted = 4 * max((layer.weight.shape[1] for layer in layers), default=0) / sum(call.tokens for call in calls)
+    return 8 * math.ceil(max(wanted, 0.5) * len(calls) / 8)
+
 # %% ../../nbs/api/quantization/rounding.ipynb #dbc0812c
 # (a matrix, its weight, its columns' costs) -> its grid, or None to leave it as it is
 FitGrid = Callable[[Matrix, Tensor, Tensor], Grid | None]
@@ -133,7 +139,7 @@ def _round_stack(stack: Sequence[Problem], fit: FitGrid, graphs: Graphs) -> list
     layers = [matrices for matrices, _ in stack]
     weight = torch.stack([torch.cat([matrix.weight for matrix in matrices]) for matrices in layers]).float()
     gram = stack[0][1].gram()[None] if len(stack) == 1 else torch.stack([stats.gram() for _, stats in stack])
-    if (drift := stack[0][1].drift(weight[0], gram[0])) is not None:  # only a lone layer has one
+    if (drift := stack[0][1].drift(weight[0])) is not None:  # only a lone layer has one
         weight, drift = _refitted(weight, gram, drift[None], layers[0][0].name), None
     return _rounded(layers, weight, gram, fit, graphs)
 
@@ -151,7 +157,8 @@ def round_model(
     ranks: Ranks = ALONE,  # the processes that make this call together
 ) -> dict[str, dict[str, Tensor]]:
     "Round every matrix. By its name: its grid's `state_dict`, and for a linear layer its output's `error`."
-    calls, rounded, graphs = model_calls(model, batches), {}, Graphs()
+    calls, layers, rounded, graphs = model_calls(model, batches), list(layers), {}, Graphs()
+    calls = calls[::2] + calls[1::2]
     reference = record(model, calls, device, ranks) if drift else None
 
     def round_end(end: LinearView, gram: Tensor) -> dict[str, Tensor]:
@@ -163,7 +170,7 @@ def round_model(
         for end, result in zip(ends or {}, ranks.take_turns(jobs), strict=True):
             end.weight.copy_(result.pop("weight").to(end.weight.dtype))
             rounded[end.name] = {key: tensor.cpu() for key, tensor in result.items()}
-    solve = partial(_round_stack, fit=fit, graphs=graphs)
+    solve, followed = partial(_round_stack, fit=fit, graphs=graphs), _followed(calls, layers)
     return rounded | solve_layers(
-        model, calls, layers, solve, mixtures, reference, device, finished, ranks, in_turn=True
+        model, calls, layers, solve, mixtures, reference, device, finished, ranks, followed, in_turn=True
     )

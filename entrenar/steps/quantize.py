@@ -35,8 +35,7 @@ from entrenar.quantization.allocation import (
     Slots,
     choose_types,
     sensitivities_of,
-    sensitivity_calls,
-    sensitivity_tokens,
+    sensitivity_stride,
     slot_damage,
 )
 from ..quantization.blocks import BlockGrid
@@ -131,7 +130,7 @@ class Quantize(Calibrated, QuantizationOptions):
             return Cost(paged_memory(shape), solving=5e3 * shape.parameters, disk=usual.disk)
         if not self.target.mixes:
             return usual
-        measured = sensitivity_tokens(int(usual.tokens), shape.width)
+        measured = usual.tokens / sensitivity_stride(int(usual.tokens))
         flops = 3 * 2 * usual.tokens * shape.linear_weights + 3 * pass_flops(shape, measured)
         memory = {**usual.memory, "logits": 4 * 4 * 512 * shape.vocabulary}
         return replace(usual, memory=memory, flops=flops, solving=3e4 * shape.parameters)
@@ -226,7 +225,7 @@ def _choose(
     damages, ends = dict[str, dict[str, float]](), dict[LinearView, Tensor]()
     if batches and (allocates or any(slot.is_one_of(model.get_input_embeddings()) for slot in slots.values())):
         wanted = {name: slot for name, slot in slots.items() if allocates or slot.is_end_of(model)}
-        calls, seed = sensitivity_calls(model, model_calls(model, batches)), context.options.seed
+        calls, seed = model_calls(model, batches)[:: sensitivity_stride(_tokens(batches))], context.options.seed
         for name, sensitivity in sensitivities_of(model, wanted, calls, seed, context.ranks, context.device):
             damages |= {name: slot_damage(model, slots[name], sensitivity)} if allocates else {}
             if slots[name].is_end_of(model):
