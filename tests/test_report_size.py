@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from simulated_gpu import simulated_gpu
+from torch.testing import assert_close
 
 import entrenar
 from entrenar.data.examples import Dataset, Example
@@ -62,6 +63,14 @@ def test_the_figures_that_judge_a_loss_are_whole():
     model = save_tiny("model", "bert", "embedding", num_hidden_layers=1)
     protocol = entrenar.compress(model, TEXTS, max_loss="50%", steps=0, device="cpu").report["protocol"]
     assert "tokens" not in protocol["size"] and protocol["size"]["passages"] == 24
+
+
+def test_magnitudes_are_pruned_alike_with_little_text_for_their_errors():
+    model = save_tiny("model", num_hidden_layers=1)
+    little, much = (entrenar.prune(model, TEXTS, **QUICK, evaluate=False, **asked) for asked in ({}, {"samples": 33}))
+    assert_close(little.model.state_dict(), much.model.state_dict(), atol=0, rtol=0)
+    ours, theirs = (run.report["pruning"]["details"]["layer_errors"] for run in (little, much))
+    assert ours != theirs and ours == pytest.approx(theirs, rel=0.25)
 
 
 def test_a_card_reads_large_batches_and_is_not_waited_for():

@@ -40,9 +40,9 @@ class ReportSize:
         return (3, 6) if self.seconds < 2 else (5, 10)
 
     @property
-    def timed_tokens(self) -> float:
+    def timed_tokens(self) -> int:
         "Of the examples on which a format's own runtime is timed."
-        return 1024 * self.seconds if self.seconds < 2 else math.inf
+        return int(1024 * self.seconds) if self.seconds < 2 else 4096
 
     @property
     def limits(self) -> dict[str, float]:
@@ -106,6 +106,8 @@ def tokens_read(
         tokens += written * (step + 3 * prompts) + prompts * (80 + min(written, 64) if is_chat else 10)
     if task.answers_inputs:  # only its decoder takes steps
         tokens += min(data_tokens, 4096) + 2 * min(size.answer_tokens, 64) * step
+    if brief and not task.generates:  # three rounds of the file, and of the original in two runtimes
+        tokens += 4.5 * min(data_tokens, size.timed_tokens)
     timed = min(128, size.record_tokens) + 4 * step * task.continues_text
     return tokens + (size.rounds[0] + 1) * timed * (not brief)
 

@@ -137,7 +137,10 @@ class ONNX(RunsInOnnxRuntime):
     def speeds(
         self, before: Artifact, theirs: Dataset, after: Artifact, ours: Dataset, device: torch.device
     ) -> dict[str, dict[str, Any]]:
-        groups, original = serving_groups(ours.lengths[: len(theirs)]), before.read(torch.float32).cpu()
+        groups, original = (
+            serving_groups(ours.lengths[: len(theirs)]),
+            before.read(torch.float32).cpu(),
+        )
         batches = batch_inputs(theirs, groups, before.task, unwanted_inputs(before.task, original))
         work = {
             ("after", "examples_per_second"): (self.load(after), batch_inputs(ours, groups, after.task)),

@@ -39,6 +39,7 @@ from ..processor import data_factor
 from ..scratch import Scratch
 from ..steps.base import Step, model_shape, works_in_bf16
 from ..steps.context import Context, WrittenFile, window_length
+from ..steps.evaluate import report_size
 from ..steps.memory import memory_for_each_process
 from ..steps.teacher import load_teacher
 from ..store import bytes_key, check_same, key_of
@@ -86,7 +87,7 @@ def tokens_to_write(steps: Sequence[Step], context: Context, to_learn: bool = Tr
         for step in (step for step in steps if step.traits.learns and read < math.inf):
             read = max(read, 1.17 * step.cost(context.models[0], context).tokens)
     else:
-        read = (options.max_windows or 0) * context.window or held_out
+        read = (options.max_windows or 0) * context.window or min(held_out, max(report_size(context).tokens, 2048))
     if prompts and math.isinf(read):  # an epoch is a pass over all of them
         return options.write_tokens or prompts * context.window
     return options.write_tokens or math.ceil(min(read, MOST_TOKENS * data_factor(_writing_device(steps, context))))

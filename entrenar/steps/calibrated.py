@@ -32,6 +32,10 @@ class Calibrated(Step, CalibrationOptions):
         length = self.calibration_seq_len or context.options.seq_len or min(context.window, 512)
         return min(length, context_length(artifact.config) or length)
 
+    def sample_count(self, length: int) -> int:
+        "How many sequences of this `length` it reads."
+        return self.calibration_samples
+
     def _spreads(self, context: Context) -> bool:
         "A stored run of these verbs that was split by position goes on with the first windows, under its own key."
         return self.spread and not (context.splits and context.splits.stored_verb in ("prune", "quantize"))
@@ -41,12 +45,12 @@ class Calibrated(Step, CalibrationOptions):
 
     def batches(self, artifact: Artifact, context: Context) -> list[Batch]:
         "The calibration data."
-        samples, length, seed = self.calibration_samples, self._length(artifact, context), context.options.seed
+        samples, seed = self.sample_count(length := self._length(artifact, context)), context.options.seed
         padding, longest = pad_id(artifact.task), context_length(artifact.config)
         return context.data.train.calibration_batches(samples, length, seed, self._spreads(context), padding, longest)
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
-        shape, tokens = model_shape(artifact), self.calibration_samples * self._length(artifact, context)
+        shape, tokens = model_shape(artifact), self.sample_count(length := self._length(artifact, context)) * length
         flops, disk = (
             4.5 * 2 * tokens * shape.linear_weights,
             2 * shape.stored + shape.linear_weights,

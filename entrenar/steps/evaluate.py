@@ -208,7 +208,7 @@ def _runtime_speeds(artifacts: Mapping[str, Artifact], context: Context, size: R
         return {}
     original = first.original if context.untrimmed else artifacts["before"]
     count = max(2, int(np.searchsorted(np.cumsum(context.evaluation.lengths), size.timed_tokens)))
-    theirs, ours = first.evaluation.take(count), context.evaluation.take(count)
+    theirs, ours = (side.take(count) if size.seconds < 2 else side for side in (first.evaluation, context.evaluation))
     return FORMATS[result.format].speeds(original, theirs, result, ours, context.device)
 
 # %% ../../nbs/api/steps/evaluate.ipynb #ba78b981

@@ -18,6 +18,7 @@ from ..errors import ConfigError
 from ..models.anatomy import find_blocks
 from ..models.surgery import check_keep_blocks, is_encoder_decoder, keep_blocks, stack_depths
 from ..options.pruning import BudgetOptions, PruningOptions
+from ..options.quantization import CalibrationOptions, SampleOptions
 from ..options.schema import option
 from ..options.training import StudentOptions
 from ..pruning.metrics import PruningMetrics, PruningResult, PruningStage
@@ -94,6 +95,12 @@ class Prune(Calibrated, BudgetOptions, PruningOptions):
     @property
     def traits(self) -> Traits:
         return Traits(reads="calibration", is_collective=True, is_kept=bool(self.keep))
+
+    def sample_count(self, length: int) -> int:
+        "Magnitudes need no data. It gives only the report's errors by layer, for which a few hundred tokens are enough."
+        count, defaults = self.calibration_samples, (SampleOptions.samples, CalibrationOptions.calibration_samples)
+        only_measures = self.method == "magnitude" and not (self.keep or self.structured)
+        return min(max(512 // length, 1), count) if only_measures and count in defaults else count
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         if artifact.quantization:
