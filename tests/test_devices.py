@@ -43,7 +43,7 @@ def short_reports(monkeypatch):
     "The simulation is slow, and a second token, passage or round of timing shows all that a later one would."
     write, take_turns, passages = answers._write, cost.take_turns, prose.passages
     monkeypatch.setattr(answers, "_write", lambda runnable, inputs, limit: write(runnable, inputs, min(limit, 2)))
-    monkeypatch.setattr(cost, "take_turns", lambda jobs, *_: take_turns(jobs, (1, 1), 0))
+    monkeypatch.setattr(cost, "take_turns", lambda jobs, *_: take_turns(jobs, (2, 2), 1e-9))
     monkeypatch.setattr(prose, "passages", lambda *part: passages(*part)[:2])
     monkeypatch.setattr("entrenar.report.page.figures_html", lambda _: "")
 
