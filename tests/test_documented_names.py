@@ -118,6 +118,9 @@ def report_keys():
     run = entrenar.compress(tiny_model(), [sample_text(4000)], tokenizer=tiny_tokenizer(), keep=0.7, bits=8, **sizes)
     report = json.loads((run.folder / "report.json").read_text(encoding="utf-8"))
     assert all(key in run.report for key in report)
+    for name in report["protocol"].get("too_noisy", ()):  # on a busy machine it was timed, and the report says so
+        for model in ("before", "before_training", "after"):
+            report[model].setdefault(name)
     return [*report, *(f"{key}.{part}" for key, value in report.items() if isinstance(value, dict) for part in value)]
 
 

@@ -235,6 +235,8 @@ class Reader:
         tokens: float = math.inf,  # how many the run will use. Large files are sampled, to twice that or more
     ) -> Corpus:
         "Read and tokenise `source`, in bounded memory."
+        if isinstance(source, RecordReader):  # which has options of its own
+            return replace(self.tokenised(source, tokenizer), by_position=by_position)
         is_whole = by_position or self.layout.grouped or (options and options.max_records) or math.isinf(tokens)
         most_bytes = math.inf if is_whole else SAMPLE_BYTES
         while True:
