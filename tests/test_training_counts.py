@@ -200,6 +200,11 @@ def test_compiled_blocks_train_as_plain_ones_do(recomputes, graphs, tmp_path):
     assert len(graphs) == 4 and not plain[1][name][~mask].any()
 
 
+def test_batches_of_one_shape_are_compiled_once(graphs):
+    trainer_for(3, tune={"compile": "always"}, device="cpu").fit(list(map(Example, ROWS)))
+    assert len(graphs) == 2
+
+
 def test_blocks_that_cannot_be_compiled_run_plainly(graphs):
     def run(compiles):
         trainer = trainer_for(2, tune={"compile": compiles}, device="cpu")

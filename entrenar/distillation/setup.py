@@ -233,6 +233,8 @@ def _to_compile(trainer: TrainingLoop) -> list[nn.Module]:
         batches = trainer.total_steps * tune.gradient_accumulation_steps
         if trainer.worker.device.type != "cuda" or not repays(list(map(ModelShape.of, models)), tokens, batches):
             return []
+    for _, member in members(trainer.teacher):  # it tries a few tokens to find its head, which must not be compiled for
+        getattr(member, "reader", None)
     return list(filter(block_stacks, models))
 
 

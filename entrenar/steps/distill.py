@@ -236,6 +236,7 @@ def _train(step: "Distill", artifact: Artifact, context: Context) -> tuple[Artif
     if isinstance(schedule := trainer.callbacks[0], ScheduledPruning):
         masks, pruning = schedule.masks, pruning_findings(schedule.options.sparsity or 0, schedule.result)
     trainer.engine.optimizer.state.clear()  # the evaluation needs the room
+    del trainer.teacher  # with the states that it remembers
     for teacher in context.originals if context.device.type != "cpu" else ():
         teacher.release()
     model, drift = plain_model(trainer.student, dtype, step.finetune, artifact, context)
