@@ -47,7 +47,7 @@ def _library(module_name: str) -> str | None:
 def _names(code: CodeType) -> set[str]:
     return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
 
-
+# %% ../../nbs/api/pipeline/keys.ipynb #c6db3273
 class _Describer:
     "Turns code and objects into JSON, and raises an error for what has no such form."
 
@@ -114,7 +114,7 @@ class _Describer:
         imported = [sys.modules[name] for name in sorted(names & sys.modules.keys()) if not _library(name)]
         return self((code, function.__defaults__, function.__kwdefaults__, closure, named, imported))
 
-
+# %% ../../nbs/api/pipeline/keys.ipynb #542e4a4a
 def code_key(
     value: Any,
     may_read: bool = False,  # whether the files that it opens can be ignored

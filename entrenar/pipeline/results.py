@@ -78,7 +78,7 @@ def save_result(result: Result, context: Context) -> Result:
     remove(place / "blocks")
     return replace(result, artifact=replace(artifact, location=str(place / "model")))
 
-
+# %% ../../nbs/api/pipeline/results.ipynb #f1cb495d
 def load_result(step: Step, parent: Artifact, context: Context) -> Result | None:
     "The result in the step's workspace, if a whole one is there. No weight is read."
     place = context.workspace

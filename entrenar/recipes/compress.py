@@ -18,7 +18,8 @@ from ..options.verbs import CompressOptions
 from ..pipeline.plan import find_task, plan, with_task_defaults
 from ..pipeline.resume import stored_options
 from ..pipeline.run import Run, put_in_place
-from ..pipeline.runner import Metric, Pipeline
+from ..pipeline.runner import Pipeline
+from ..steps.context import Metric
 from ..tasks.base import Task
 
 # %% ../../nbs/api/recipes/compress.ipynb #7ebe841e

@@ -16,8 +16,9 @@ from ..options.training import is_url
 from ..options.verbs import DistillOptions
 from ..pipeline.plan import options_for, plan
 from ..pipeline.run import Run
-from ..pipeline.runner import Metric, Pipeline
+from ..pipeline.runner import Pipeline
 from ..steps import Artifact
+from ..steps.context import Metric
 
 # %% ../../nbs/api/recipes/distill.ipynb #e70c52d7
 @takes(DistillOptions)

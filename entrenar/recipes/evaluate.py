@@ -17,9 +17,10 @@ from ..formats.base import FORMATS
 from ..options.schema import takes
 from ..options.verbs import EvaluateOptions
 from ..pipeline.run import Run
-from ..pipeline.runner import Metric, Pipeline
+from ..pipeline.runner import Pipeline
 from .compare import RunTable
 from ..steps import Evaluate
+from ..steps.context import Metric
 
 # %% ../../nbs/api/recipes/evaluate.ipynb #4b661bd5
 def _opened(model: Any, original: Artifact | None, trust: bool) -> Any:

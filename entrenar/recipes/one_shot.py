@@ -20,9 +20,10 @@ from ..options.schema import takes
 from ..options.verbs import PruneOptions, QuantizeOptions
 from ..pipeline.plan import options_for, plan
 from ..pipeline.run import Run
-from ..pipeline.runner import Metric, Pipeline
+from ..pipeline.runner import Pipeline
 from ..pruning.metrics import PruningStage
 from ..pruning.sparse import prune_sparse
+from ..steps.context import Metric
 from ..steps.prune import pruning_findings
 
 # %% ../../nbs/api/recipes/one_shot.ipynb #9cba895c
