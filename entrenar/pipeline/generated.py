@@ -22,7 +22,7 @@ import torch
 from transformers import PreTrainedModel
 
 from ..console import collect_warnings, log
-from ..data.prompts import read_prompts
+from ..data.questions import read_prompts
 from ..data.records import Record
 from ..errors import DataError, ModelError, spell
 from ..evaluation.prose import prompts as report_prompts

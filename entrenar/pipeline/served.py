@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from ..console import collect_warnings, log
-from ..data.prompts import PromptLayout
+from ..data.questions import PromptLayout
 from ..data.records import Record, RecordReader
 from ..data.sources import is_builtin
 from ..distillation.served import ServedTeacher, end_tokens

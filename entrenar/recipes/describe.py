@@ -19,8 +19,7 @@ from typing import Any
 from ..console import collect_warnings, log, printable
 from ..data.decoding import TextFile
 from ..data.examples import html_table, shorten
-from ..data.prompts import PromptLayout, read_prompts
-from ..data.questions import Questions
+from ..data.questions import PromptLayout, Questions, read_prompts
 from ..data.records import DataLayout, Record, RecordReader
 from ..data.sources import DataSource
 from ..data.words import TaggedWords
