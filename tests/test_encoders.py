@@ -99,7 +99,7 @@ def test_a_bart_classifier_keeps_its_end_token():
 def test_a_rerankers_training_is_told_in_its_own_units(monkeypatch):
     shown = []
     monkeypatch.setattr("entrenar.console.Progress.advance", lambda _, count=1, status="": shown.append(status))
-    monkeypatch.setattr("entrenar.steps.precision.Fidelity.LARGE", -1)  # so that any damage gets a note
+    monkeypatch.setattr("entrenar.steps.precision.PrecisionCheck.LARGE", -1)  # so that any damage gets a note
     rows = [{"query": query, "passage": passage} for query, passage in PAIRS]
 
     run = entrenar.distill(

@@ -50,7 +50,7 @@ def are_steady(figures: Sequence[float], within: float = 0.25) -> bool:
 
 def take_turns(
     jobs: Sequence[Sequence[Callable[[], float]]],  # for each model, as many pieces of work; each returns its seconds
-    rounds: tuple[int, int],  # the fewest, at least two, and the most
+    rounds: tuple[int, int],  # the fewest and the most
     seconds: float,  # after the fewest, start no new round once this much has been timed
 ) -> list[float]:
     "The median seconds of each model for all its pieces. Unsteady timings get three times the rounds and the seconds."

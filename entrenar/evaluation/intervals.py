@@ -77,6 +77,8 @@ def bootstrap(statistic: Statistic, count: int, seed: int = 0) -> dict[str, floa
 def medians_of(table: np.ndarray) -> list[float]:
     "The median of each column, with draws that resample the rows as `bootstrap` does."
     count, whole = len(table), np.median(table, 0)
+    if count < 2:
+        return whole.tolist()
     draws = np.median(table[np.random.default_rng(0).integers(count, size=(399, count))], 1)
     draws = whole + _stretch(count) * math.sqrt(count / (count - 1)) * (draws - whole)
     return list(map(Resampled, whole, draws.T))

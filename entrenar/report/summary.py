@@ -84,7 +84,7 @@ _TRAINING = {
     "kept_untrained": "not kept",
 }
 _PROTOCOL = {"tokens": "{:,} {unit}", "window": "windows of {}", "device": "on {}", "task": "as {a_task} model"}
-_RUNTIME = "{name} ran the file, against the original in {original}"
+_RUNTIME = "{name} gave the file's figures, against the original in {original}"
 _SERVED = (
     "{model}, on a server: {answers:,} answers, of which {cut_short:,} were cut short; its top {asked[top_k]} apply to "
     "{aligned_share:.1%} of their tokens, and there hold {kept_mass:.1%} of its probability"

@@ -24,7 +24,7 @@ from ..evaluation.bits import chunk_costs
 from ..evaluation.intervals import bootstrap, derived
 from ..options.training import TrainerOptions
 from .context import Context
-from .precision import Fidelity
+from .precision import PrecisionCheck
 from ..tasks.base import real_vocab_size
 
 # %% ../../nbs/api/steps/aligned.ipynb #1e962fa6
@@ -74,17 +74,17 @@ def teacher_for(model: nn.Module, context: Context) -> nn.Module | AlignedTeache
     return AlignedTeacher(model, context.translator) if context.translator else model
 
 
-def fidelity_of(context: Context, train: Dataset) -> Fidelity:
+def precision_check_for(context: Context, train: Dataset) -> PrecisionCheck:
     "For the models that read `train`."
-    return Fidelity(context.models[:1] if context.translator else context.models, train)
+    return PrecisionCheck(context.models[:1] if context.translator else context.models, train)
 
 
-def teacher_fidelity(fidelity: Fidelity, context: Context) -> Fidelity:
-    "`fidelity` on examples that the teacher can read. They share their findings."
+def teacher_check(precision_check: PrecisionCheck, context: Context) -> PrecisionCheck:
+    "`precision_check` on examples that the teacher can read. They share their findings."
     if not context.translator:
-        return fidelity
-    translated, task = copy.copy(fidelity), context.original.task
-    examples = [context.translator(example)[0] for example in fidelity.train.shuffle().take(8)]
+        return precision_check
+    translated, task = copy.copy(precision_check), context.original.task
+    examples = [context.translator(example)[0] for example in precision_check.train.shuffle().take(8)]
     translated.task, translated.vocab_size, translated.train = (
         task,
         real_vocab_size(task),

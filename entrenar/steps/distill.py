@@ -40,11 +40,11 @@ from ..options.verbs import FREE_TO_CHANGE, PipelineOptions, RunOptions
 from ..pruning.schedules import HoldMasks, ScheduledPruning
 from ..pruning.zeros import find_masks
 from ..quantization.training import QuantizationAware
-from .aligned import fidelity_of
+from .aligned import precision_check_for
 from .base import Cost, Phase, Step, Traits, bf16_share, model_shape, pass_flops, require_data
 from .context import Context, usual_length, window_length
 from .memory import advice, memory_for_each_process, memory_parts, method_of
-from .precision import Fidelity
+from .precision import PrecisionCheck
 from .prune import pruning_findings
 from entrenar.steps.teacher import (
     RemindTeachers,
@@ -182,7 +182,7 @@ def _masks(model: nn.Module, artifact: Artifact, schedules: list[ScheduledPrunin
 
 
 def _trainer(
-    step: "Distill", artifact: Artifact, context: Context, train: Dataset, fidelity: Fidelity
+    step: "Distill", artifact: Artifact, context: Context, train: Dataset, precision_check: PrecisionCheck
 ) -> DistillationTrainer:
     "The trainer, with its student, its teacher and its callbacks."
     model = artifact.take()
@@ -192,12 +192,12 @@ def _trainer(
     callbacks += [HoldMasks(masks)] if masks and step.finetune == "full" else []
     callbacks += [QuantizationAware(artifact.quantization)] if artifact.quantization else []
     if step.finetune == "qlora":
-        compare = partial(compare_base, fidelity, fidelity.logits(model), bits=step.qlora_bits)
+        compare = partial(compare_base, precision_check, precision_check.logits(model), bits=step.qlora_bits)
         callbacks.append(SimpleNamespace(on_fit_start=lambda trainer: compare(trainer.student)))
     if not context.data.valid and all(schedule.finished for schedule in schedules):  # a schedule's start is too dense
         callbacks.append(KeepUntrainedBySample())
     repeats = _steps(step, context, len(train)) * _rows(step, context) > len(train)
-    teacher = run_teacher(step, step.teacher_weights, context, fidelity, repeats * (sum(train.lengths) + 8192))
+    teacher = run_teacher(step, step.teacher_weights, context, precision_check, repeats * (sum(train.lengths) + 8192))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(context.options.seed)
         student = attach(model, method_of(step), masks, context.device)
@@ -224,12 +224,12 @@ def _findings(trainer: DistillationTrainer, train: Dataset) -> dict[str, Any]:
 def _train(step: "Distill", artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
     with collect_warnings(echo=False):  # `check` has given these
         train, valid = _datasets(step, context)
-    fidelity = fidelity_of(context, train)
+    precision_check = precision_check_for(context, train)
     train = written_by_teacher(step, context, train) if step.generate and artifact.task.continues_text else train
     if context.is_main:
         claim_checkpoints(context.workspace)
     context.wait()
-    dtype, trainer = artifact.read().dtype, _trainer(step, artifact, context, train, fidelity)
+    dtype, trainer = artifact.read().dtype, _trainer(step, artifact, context, train, precision_check)
     trainer.fit(train, valid, resume=context.options.resume)
 
     training, masks, pruning = _findings(trainer, train), artifact.masks, {}
@@ -242,7 +242,7 @@ def _train(step: "Distill", artifact: Artifact, context: Context) -> tuple[Artif
     model, drift = plain_model(trainer.student, dtype, step.finetune, artifact, context)
     if context.data.new_template:
         add_stop_token(model.generation_config, artifact.tokenizer)
-    trained, training = artifact.changed(model, masks=masks, schedule=None), training | drift | fidelity.findings
+    trained, training = artifact.changed(model, masks=masks, schedule=None), training | drift | precision_check.findings
 
     unseen = valid or Dataset(train.name, trainer.train.unread(training["steps"]))
     starts = [callback for callback in trainer.active_callbacks if isinstance(callback, KeepUntrained)]
@@ -281,7 +281,7 @@ class Distill(Step, TeacherOptions, TrainerOptions):
             artifact.task.check_labels(context.data.train)
         train, _ = _datasets(self, context)
         if self.cache and not (context.data.is_stand_in or context.served):
-            open_cache(self, context, Fidelity(context.models, train))
+            open_cache(self, context, PrecisionCheck(context.models, train))
         if self.memory_check:
             _check_memory(self.cost(artifact, replace(context, window=max(train.lengths))), context)
         config = trainer_config(self, context.options, context.window, None)

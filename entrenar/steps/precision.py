@@ -48,7 +48,7 @@ def named_for(task: Task, key: str) -> str:
     )
 
 # %% ../../nbs/api/steps/precision.ipynb #3747e7f6
-class Fidelity:
+class PrecisionCheck:
     "Compares models in fewer bits with themselves, and keeps the largest divergence of each kind in `findings`."
 
     LARGE, USELESS = 0.1, 1.0

@@ -47,7 +47,7 @@ from .base import Cost, Step, Traits, model_shape, pass_flops
 from .calibrated import Calibrated
 from .context import Context, read_corpus
 from .distill import trainer_config
-from .precision import Fidelity
+from .precision import PrecisionCheck
 from .teacher import open_cache
 from .verification import check_layers_run
 from ..store import Store
@@ -257,7 +257,7 @@ class TuneScales(Step, Options):
         schedule = {"eval_every": math.ceil(self.steps / 4), "cache": str(context.workspace / "teacher")}
         options = RunOptions.of(context.options, self, **schedule)
         train, valid = (part.examples(context.window) for part in (context.data.train, context.data.valid) if part)
-        teacher = open_cache(options, context, Fidelity(context.models, train))
+        teacher = open_cache(options, context, PrecisionCheck(context.models, train))
         config = trainer_config(options, options, context.window, None)
         trainer = DistillationTrainer(config, teacher, model, tokenizer=context.data.tokenizer)
         with trainable_scales(model, grids):

@@ -24,10 +24,10 @@ from ..files import read_json, write_json
 from ..models.modes import forked_rng
 from ..models.quantized import freeze_quantized
 from ..options.training import TrainerOptions
-from .aligned import teacher_fidelity, teacher_for
+from .aligned import teacher_check, teacher_for
 from .base import model_shape
 from .context import Context
-from .precision import Fidelity
+from .precision import PrecisionCheck
 from ..store import bytes_key, cache_identity
 
 # %% ../../nbs/api/steps/teacher.ipynb #b1cdd91a
@@ -40,28 +40,30 @@ def load_teacher(source: Artifact, precision: str, device: torch.device, shared:
     return source.read(dtype) if shared else source.take(dtype)
 
 
-def compare_teacher(fidelity: Fidelity, before: Tensor, model: nn.Module, name: str, precision: str) -> None:
+def compare_teacher(
+    precision_check: PrecisionCheck, before: Tensor, model: nn.Module, name: str, precision: str
+) -> None:
     "Report how far a teacher in `precision` is from the logits that it gave `before`."
     better = {"int4": "int8 or bf16", "int8": "bf16"}.get(precision, "fp32")
     what = f"The teacher {name} in {precision}"
-    fidelity.compare("teacher_precision_kl", before, model, what, f"Use {spell('teacher_precision', better)}.")
+    precision_check.compare("teacher_precision_kl", before, model, what, f"Use {spell('teacher_precision', better)}.")
 
 
-def compare_base(fidelity: Fidelity, before: Tensor, student: nn.Module, bits: int) -> None:
+def compare_base(precision_check: PrecisionCheck, before: Tensor, student: nn.Module, bits: int) -> None:
     "The same for a student under QLoRA, whose adapter adds nothing yet."
     remedy = "Use " + f"{spell('qlora_bits', 8)}, or " * (bits == 4) + f"{spell('finetune', 'lora')}."
-    fidelity.compare("qlora_base_kl", before, student, f"The student in {bits} bits, under qlora,", remedy)
+    precision_check.compare("qlora_base_kl", before, student, f"The student in {bits} bits, under qlora,", remedy)
 
 
 def checked_teacher(
-    source: Artifact, precision: str, device: torch.device, fidelity: Fidelity, shared: bool = False
+    source: Artifact, precision: str, device: torch.device, precision_check: PrecisionCheck, shared: bool = False
 ) -> PreTrainedModel:
     "`load_teacher`, and if that may take bits away, a comparison with the teacher as it is stored."
     if precision in ("auto", "fp32"):
         return load_teacher(source, precision, device, shared)
-    before = fidelity.logits(source.read("auto"))
+    before = precision_check.logits(source.read("auto"))
     model = load_teacher(source, precision, device, shared)
-    compare_teacher(fidelity, before, model if precision == "bf16" else model.to(device), source.name, precision)  # type: ignore[arg-type]
+    compare_teacher(precision_check, before, model if precision == "bf16" else model.to(device), source.name, precision)  # type: ignore[arg-type]
     return model
 
 # %% ../../nbs/api/steps/teacher.ipynb #f2dfc1ed
@@ -70,7 +72,7 @@ def cached_window(folder: str) -> int:
     return int((cache_identity(folder) or {}).get("window", 0))
 
 
-def open_cache(options: TrainerOptions, context: Context, fidelity: Fidelity) -> CachedTeacher:
+def open_cache(options: TrainerOptions, context: Context, precision_check: PrecisionCheck) -> CachedTeacher:
     "The cache that `options` names, or an error if it was made for another run."
     identity = {
         "teacher": context.original.fingerprint,
@@ -80,7 +82,7 @@ def open_cache(options: TrainerOptions, context: Context, fidelity: Fidelity) ->
         "data": context.data.whole.fingerprint,
         "window": str(context.window),
     }
-    load = partial(checked_teacher, context.original, options.teacher_precision, context.device, fidelity)
+    load = partial(checked_teacher, context.original, options.teacher_precision, context.device, precision_check)
     return CachedTeacher(str(options.cache), load, identity, options.cache_kind, options.top_k, options.temperature)
 
 # %% ../../nbs/api/steps/teacher.ipynb #863b8eac
@@ -101,18 +103,22 @@ def written_by_teacher(options: TrainerOptions, context: Context, train: Dataset
 
 # %% ../../nbs/api/steps/teacher.ipynb #ed4c6e25
 def run_teacher(
-    options: TrainerOptions, weights: Sequence[float], context: Context, fidelity: Fidelity, repeated_tokens: int
+    options: TrainerOptions,
+    weights: Sequence[float],
+    context: Context,
+    precision_check: PrecisionCheck,
+    repeated_tokens: int,
 ) -> Teacher:
     "The server, the cache or the originals. `repeated_tokens` are those of the data, if it is read more than once."
     if context.served and context.served.teacher:
         return context.served.teacher  # type: ignore[return-value]
     if options.cache:
-        return open_cache(options, context, fidelity)
+        return open_cache(options, context, precision_check)
     needs_more = options.hidden_weight or options.attention_weight or options.on_policy or options.fsdp
     remembers = context.original.task.continues_text and options.alpha and not (needs_more or context.translator)
-    fidelity, teachers = teacher_fidelity(fidelity, context), []
+    precision_check, teachers = teacher_check(precision_check, context), []
     for original in context.originals:
-        model = checked_teacher(original, options.teacher_precision, context.device, fidelity, not options.fsdp)
+        model = checked_teacher(original, options.teacher_precision, context.device, precision_check, not options.fsdp)
         shape = model_shape(original)
         room = max(8192, repeated_tokens if 3 * repeated_tokens * shape.width <= shape.parameters else 0)
         teachers.append(RememberingTeacher(model, room) if remembers else teacher_for(model, context))

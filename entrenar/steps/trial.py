@@ -36,11 +36,11 @@ from ..models.memory import available_memory
 from ..models.modes import forked_rng
 from ..models.quantized import freeze_quantized
 from ..options.training import TrainerOptions
-from .aligned import check_apart, fidelity_of, teacher_fidelity, teacher_for
+from .aligned import check_apart, precision_check_for, teacher_check, teacher_for
 from .base import model_shape
 from .context import Context
 from .memory import method_of
-from .precision import Fidelity, shortened
+from .precision import PrecisionCheck, shortened
 from .prune import UNUSED_SCHEDULE
 from .teacher import compare_base, compare_teacher
 from ..store import cache_identity
@@ -101,7 +101,12 @@ def _device(context: Context) -> torch.device:
 
 
 def _teacher(
-    step: TrainerOptions, source: Artifact, artifact: Artifact, context: Context, fidelity: Fidelity, held: ExitStack
+    step: TrainerOptions,
+    source: Artifact,
+    artifact: Artifact,
+    context: Context,
+    precision_check: PrecisionCheck,
+    held: ExitStack,
 ) -> nn.Module:
     precision, device = step.teacher_precision, _device(context)
     if step.cache and cache_identity(step.cache) is not None:
@@ -112,9 +117,9 @@ def _teacher(
         is_wide = precision == "fp32" or (precision == "auto" and context.device.type == "cpu")
         model = held.enter_context(_borrowed(source, "float32" if is_wide else "auto"))
     if precision.startswith("int"):
-        before = fidelity.logits(model)
+        before = precision_check.logits(model)
         freeze_quantized(model, int(precision[3:]), device)
-        compare_teacher(fidelity, before, model.to(device), source.name, precision)
+        compare_teacher(precision_check, before, model.to(device), source.name, precision)
     return model.to(device)
 
 # %% ../../nbs/api/steps/trial.ipynb #7df1ef2c
@@ -123,13 +128,13 @@ def _one_step(
     config: TrainerConfig,
     artifact: Artifact,
     context: Context,
-    fidelity: Fidelity,
+    precision_check: PrecisionCheck,
     held: ExitStack,
     packs: bool,
 ) -> None:
-    task, device, vocab_size = fidelity.task, _device(context), fidelity.vocab_size
+    task, device, vocab_size = precision_check.task, _device(context), precision_check.vocab_size
     held.enter_context(forked_rng(device))
-    rows = [shortened(row, length, task) for row, length in zip(fidelity.train, (6, 4), strict=False)]
+    rows = [shortened(row, length, task) for row, length in zip(precision_check.train, (6, 4), strict=False)]
     rows = [replace(row, class_label=0) for row in rows] if task.reader.layout.reads_labels else rows
     batch = pack_examples(Dataset("", rows), 10) if packs else rows
     item = task.prepare(DistillationCollator(pad_id(task))(batch)).to(device)
@@ -138,7 +143,7 @@ def _one_step(
     if step.cache and context.student:  # the run may never load this teacher, and must not hold it
         held.callback(context.original.release)
     models = [
-        _teacher(step, original, artifact, context, teacher_fidelity(fidelity, context), held)
+        _teacher(step, original, artifact, context, teacher_check(precision_check, context), held)
         for original in context.originals
     ]
     teacher: Teacher = Ensemble([teacher_for(model, context) for model in models])
@@ -152,10 +157,10 @@ def _one_step(
         teacher.fill([item], device, vocab_size)
 
     student = held.enter_context(_borrowed(artifact))
-    before = fidelity.logits(student) if step.finetune == "qlora" else None
+    before = precision_check.logits(student) if step.finetune == "qlora" else None
     student = attach(student, config.fine_tune.method, device=device).to(device)
     if before is not None:
-        compare_base(fidelity, before, student, step.qlora_bits)
+        compare_base(precision_check, before, student, step.qlora_bits)
     for model in (student,) if step.cache else (student, *models):
         check_packing(model, item)
     learner = Learner(student, config, vocab_size)
@@ -180,7 +185,7 @@ def try_training(
     "Refuse a run that cannot take one step, and name the options that may be the cause."
     try:
         with collect_warnings(echo=False), torch.enable_grad(), ExitStack() as held:
-            _one_step(step, config, artifact, context, fidelity_of(context, train), held, packs)
+            _one_step(step, config, artifact, context, precision_check_for(context, train), held, packs)
     except EntrenarError:
         raise
     except Exception as error:  # each family fails in its own way
