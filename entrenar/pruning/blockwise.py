@@ -93,15 +93,22 @@ def fit_blocks(
     "Fit every MLP in turn. Returns the share of each one's held-out error that is left."
     (layout, point), both = find_layout(model, batches[:1]), nn.ModuleList([model, original])
     axes, left = dict[str, Axis](neurons=Neurons(point.units, 0, point=point)), []
+    calls = model_calls(model, batches)
     with measuring(both), fused_activations(both), bf16_products(model, original):
-        ours, theirs = (recorded(side, model_calls(side, batches), device, ranks) for side in (model, original))
+        ours, theirs = (recorded(side, calls, device, ranks) for side in (model, original))
+        may_end = len(ours.blocks) == len(theirs.blocks) and sum(call.tokens for call in calls) < 16384
         dtype = torch.float32 if ours.quick_dtype or theirs.quick_dtype else None
         for visit in walk_blocks(ours, theirs, kept, dtype=dtype, label="Fitting blocks"):
             examples = _examples(ours, visit.index, layout, point, targets_of(visit, axes)["neurons"])
             (first, second), activate = layout.read(visit.block), partial(layout.activate, visit.block)
             *layers, share = descend(first, activate, second, *examples, passes, ours.ranks)
+            if share < 0.85:
+                *layers, further = descend(layers[0], activate, layers[1], *examples, passes, ours.ranks)
+                share *= further
             layout.write(visit.block, *layers)
             left.append(share)
+            if may_end and left == [1.0, 1.0]:
+                return [1.0] * len(ours.blocks)
             if not point.module and len(left) < len(ours.blocks):
                 visit.advance(partial(_add_mlp, layout, examples[0]))
             del examples

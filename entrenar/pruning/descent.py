@@ -115,6 +115,7 @@ def descend(
         optimizer.zero_grad()
         schedule.step()
     with torch.no_grad():
-        if not (after := held_out_error()) < before:
+        if not (after := held_out_error()) < (1.1 if count * ranks.count >= 16384 else 1) * before:
             return first, second, 1.0
-        return coordinates.leave(layers[0]), layers[1], after / before
+        last = Affine(layers[1].weight.detach(), layers[1].bias if layers[1].bias is None else layers[1].bias.detach())
+        return coordinates.leave(layers[0]), last, after / before

@@ -36,9 +36,10 @@ from ..evaluation.cost import are_steady, is_steady
 from ..evaluation.intervals import intervals_of
 from ..evaluation.sizing import FULL, SIZES, ReportSize, largest_within, sample_of, tokens_read
 from ..formats.base import FORMATS
+from ..models.anatomy import find_blocks
 from ..models.loading import context_length
 from ..models.memory import paged_memory
-from ..models.placement import blocks_of, for_timing, holding
+from ..models.placement import for_timing, holding
 from ..models.ranks import ALONE
 from .aligned import quality_apart
 from .base import Cost, Step, Traits, model_shape, pass_flops
@@ -173,7 +174,8 @@ def measure(artifacts: Mapping[str, Artifact], context: Context, brief: bool = F
         writing = [partial(answers, with_sample=False)] if getattr(result.tokenizer, "chat_template", None) else []
     with comparing(artifacts, context, size) as (comparison, runtime), ExitStack() as held:
         if writing and comparison.reference and result.task.generates and not FORMATS[result.format].runs_in_torch:
-            held.enter_context(holding(blocks_of(comparison.reference), context.device))  # as its answers would anyway
+            # Its answers would hold the blocks anyway.
+            held.enter_context(holding(find_blocks(comparison.reference, required=False), context.device))
         findings = [evaluator(replace(comparison, ranks=context.ranks)) for evaluator in shared]
         if not context.is_main:
             return {}

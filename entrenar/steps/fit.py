@@ -45,7 +45,7 @@ class FitBlocks(Step, Options):
         return Cost(paged_memory(theirs, 6 * tokens), flops * bf16_share(ours, context), 0, ours.stored, self.tokens)
 
     def _passes(self, tokens: int) -> float:
-        return min(max(self.tokens / (2 * tokens), 1.0), 2.0)
+        return min(max(self.tokens / tokens, 1.0), 2.0)
 
     def _batches(self, artifact: Artifact, context: Context) -> list[Batch]:
         length = min(self.calibration_seq_len, context.window)
