@@ -129,7 +129,7 @@ def forked(function: Callable[..., Any], *args: Any) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text", type=Path, help="a UTF-8 text file, such as WikiText-2")
-    parser.add_argument("--megabytes", type=float, nargs="+", default=[1, 10], help="of words, whatever the format")
+    parser.add_argument("--megabytes", type=float, nargs="+", default=[0.5, 5], help="of words, whatever the format")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--device", default="cpu", choices=["cpu"], help="tokenizers run on the CPU")
     args = parser.parse_args()
