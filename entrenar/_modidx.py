@@ -263,8 +263,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                          'entrenar/calibration/sweep.py'),
                                             'entrenar.calibration.sweep.settle_columns': ( 'api/calibration/sweep.html#settle_columns',
                                                                                            'entrenar/calibration/sweep.py'),
-                                            'entrenar.calibration.sweep.sweep': ( 'api/calibration/sweep.html#sweep',
-                                                                                  'entrenar/calibration/sweep.py'),
                                             'entrenar.calibration.sweep.sweep_spans': ( 'api/calibration/sweep.html#sweep_spans',
                                                                                         'entrenar/calibration/sweep.py'),
                                             'entrenar.calibration.sweep.with_diagonal': ( 'api/calibration/sweep.html#with_diagonal',
