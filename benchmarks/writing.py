@@ -29,13 +29,13 @@ def main() -> None:
     author = (ChatAuthor if tokenizer.chat_template else Author)(tokenizer, given.length, context.options.seed)
     with tempfile.TemporaryDirectory() as work:
         began = time.process_time()
-        found = write_records(author, given.tokens, [], context, Path(work), given.out)
+        counts = write_records(author, given.tokens, [], context, Path(work), given.out)
         seconds = time.process_time() - began
-    if found is None:
+    if counts is None:
         raise SystemExit(1)
     learnt = sum(sum(example.is_target) for example in load_corpus(given.out, tokenizer).examples(given.length))
-    found |= {"cpu_ms_per_token": 1000 * seconds / found["tokens"], "share_learnt": learnt / found["tokens"]}
-    print(json.dumps(found | {"share_of_windows_filled": found["tokens"] / found["records"] / given.length}))
+    counts |= {"cpu_ms_per_token": 1000 * seconds / counts["tokens"], "share_learnt": learnt / counts["tokens"]}
+    print(json.dumps(counts | {"share_of_windows_filled": counts["tokens"] / counts["records"] / given.length}))
 
 
 if __name__ == "__main__":

@@ -187,5 +187,5 @@ def pass_flops(shape: ModelShape, tokens: float) -> float:
 
 
 def writing_cost(context: Context, tokens: float) -> Cost:
-    "Of the original writing `tokens`. Each takes as long as three that it reads."
-    return Cost(flops=3 * pass_flops(model_shape(context.original), tokens))
+    "Of the original writing `tokens`. Each takes as long as two that it reads."
+    return Cost(flops=2 * pass_flops(model_shape(context.original), tokens))
