@@ -17,7 +17,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import entrenar
-from entrenar.steps import Distill, Prune, Step, TakeBlocks
+from entrenar.steps import Distill, Export, Prune, Step, TakeBlocks
 from entrenar.testing import sample_text, save_tiny, tiny_model, tiny_tokenizer, tiny_wordpiece
 
 TEXT, QUICK = [sample_text(3000)], {"max_windows": 1, "seq_len": 32}
@@ -228,6 +228,16 @@ def test_interrupted_training_goes_on_from_its_checkpoint_without_the_callback_t
         run(*steps, callbacks=[Scale(0)])
     finished = run(*steps).report
     assert "Resuming from step" in capsys.readouterr().err and run(*steps).report == finished
+
+
+def test_pruning_that_is_left_for_training_is_resumed_with_it_and_then_reused():
+    gradual = Prune(method="magnitude", sparsity=0.5, schedule="gradual", calibration_samples=4)
+    steps = gradual, Distill(steps=6, lr=1e-3, save_every=2)
+    with pytest.raises(KeyboardInterrupt):
+        run(*steps, callbacks=[Scale(0)])
+    assert run(*steps, keep_intermediate=True).report["pruning"]["achieved_sparsity"] == 0.5
+    exported = run(*steps, Export(format="gguf", type="f16"))
+    assert reused(exported) == ["training"] and exported.report["pruning"]["achieved_sparsity"] == 0.5
 
 
 def train_with_objects_of_this_process():
