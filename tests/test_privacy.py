@@ -16,7 +16,7 @@ from sentence_transformers.sentence_transformer import modules
 import entrenar
 from entrenar.report.schema import Report
 from entrenar.steps import Step
-from entrenar.testing import MockServer, completion, save_images, save_tiny, tiny_model, tiny_wordpiece
+from entrenar.testing import MockServer, completion, save_images, save_tiny, tiny_chat_model, tiny_model, tiny_wordpiece
 
 MARK = "zq4417"
 QUICK = {"max_windows": 2, "seq_len": 64, "batch_size": 2}
@@ -38,6 +38,8 @@ def private_place(tmp_path, monkeypatch):
 def source(family="llama", task="causal", name="model", **config):
     "A model as a user's trainer leaves one: its settings and its card name the folder that it started from."
     folder = Path(save_tiny(Path(f"runs/{MARK}-{name}"), family, task, num_hidden_layers=2, **config))
+    for part in tiny_chat_model(num_hidden_layers=2) if name == "writer" else ():  # random bytes are seldom text
+        part.save_pretrained(folder)
     if family == "bert":
         (folder / "chat_template.jinja").unlink()
         tiny_wordpiece().save_pretrained(folder)
@@ -98,7 +100,12 @@ RUNS = {
     ),
     "prefix": lambda out: entrenar.distill(source(), chats(), out, finetune="prefix", steps=1, **QUICK),
     "answered prompts": lambda out: entrenar.distill(
-        source(), jsonl([{"prompt": line[:14]} for line in LINES]), out, steps=1, write_tokens=2000, **QUICK
+        source(name="writer"),
+        jsonl([{"prompt": line[:14]} for line in LINES]),
+        out,
+        steps=1,
+        write_tokens=2000,
+        **QUICK,
     ),
     "served": served,
     "prune": lambda out: entrenar.prune(source("t5", "seq2seq"), texts(), out, samples=4, **COLUMN, **QUICK),
