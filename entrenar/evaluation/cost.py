@@ -53,7 +53,7 @@ def take_turns(
     rounds: tuple[int, int],  # the fewest and the most
     seconds: float,  # after the fewest, start no new round once this much has been timed
 ) -> list[float]:
-    "The median seconds of each model for all its pieces. Unsteady timings get three times the rounds and the seconds."
+    "The median seconds of each model for all its pieces. Unsteady timings get three times the seconds, in up to nine times the rounds."
     (fewest, most), table = rounds, list[np.ndarray]()
     while True:
         table.append(row := np.zeros(len(jobs)))
@@ -63,10 +63,8 @@ def take_turns(
         if len(table) < fewest:
             continue
         logs = np.log(np.maximum(table, 1e-9))  # so that no draw is negative
-        medians, spent = (
-            [derived(np.exp, median) for median in medians_of(logs)],
-            max(len(table) / most, np.sum(table) / seconds),
-        )
+        medians = [derived(np.exp, median) for median in medians_of(logs)]
+        spent = max((len(table) / most) ** 0.5, np.sum(table) / seconds)
         if spent >= 3 or are_steady(medians, 0.25 if spent >= 1 else 0.03):
             return medians
 
