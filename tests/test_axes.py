@@ -53,7 +53,7 @@ def test_a_run_that_is_stopped_in_training_resumes_exactly(tmp_path):
     update, calls = Engine.update, itertools.count(1)
 
     def interrupted(engine, *args):
-        if engine.config.output_dir and next(calls) == 4:  # a trial step has no folder
+        if engine.learner.config.output_dir and next(calls) == 4:  # a trial step has no folder
             raise KeyboardInterrupt
         return update(engine, *args)
 

@@ -1,6 +1,7 @@
 """What makes pruning slow on a card, counted on a simulated one: bytes that cross, waits, work by type, and memory."""
 
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from simulated_gpu import simulated_gpu
 from entrenar.models.anatomy import block_parameters
 from entrenar.options.pruning import BudgetOptions, PruningOptions
 from entrenar.pruning.blockwise import fit_blocks
+from entrenar.pruning.descent import descend
 from entrenar.pruning.plans import Plan
 from entrenar.pruning.sparse import prune_sparse
 from entrenar.pruning.structured import prune_structured
@@ -34,7 +36,9 @@ def work_on(method, device, blocks=2, rows=64, neurons=128):
     if method == "fit":
         teacher = original(blocks, neurons)
         prune_structured(model, [text(8, seed=2)], plan=half)
-        return model, lambda: fit_blocks(model, teacher, batches, device=device)
+        # How many descents a block gets depends on its gain. To compare counts, each gets one.
+        once = patch("entrenar.pruning.blockwise.descend", lambda *given: (*descend(*given)[:2], 0.9))
+        return model, once(lambda: fit_blocks(model, teacher, batches, device=device))
     return model, lambda: prune_sparse(model, batches, PruningOptions(method=method), device)
 
 

@@ -60,7 +60,7 @@ def _adam(layers: tuple[Affine, Affine], share: float) -> torch.optim.Adam:
     for layer in layers:
         rate = share * float(layer.weight.square().mean().sqrt())
         groups.append({"params": [part.requires_grad_() for part in layer if part is not None], "lr": rate})
-    return torch.optim.Adam(groups, betas=(0.5, 0.99), eps=1e-15, fused=True)
+    return torch.optim.Adam(groups, betas=(0.75, 0.99), eps=1e-15, fused=True)
 
 
 def descend(
@@ -97,7 +97,7 @@ def descend(
         return float(total)
 
     before, steps = held_out_error(), math.ceil(passes * (count // batch))
-    optimizer = _adam(layers, 0.06 * math.sqrt(min(768 / inputs.shape[1], 1) * batch * ranks.count / _BATCH))
+    optimizer = _adam(layers, 0.04 * math.sqrt(min(768 / inputs.shape[1], 1) * batch * ranks.count / _BATCH))
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 5, 1 - step / steps))
     generator = torch.Generator().manual_seed(0)
     order = torch.cat([torch.randperm(count, generator=generator) for _ in range(math.ceil(passes))])
