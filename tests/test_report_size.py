@@ -22,7 +22,8 @@ def as_if_large(monkeypatch, tmp_path):
     "Nothing is free, as for a model of real size. Timings have a clock of their own."
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sizing._FREE_FLOPS, "cpu", 0)
-    monkeypatch.setattr("entrenar.evaluation.cost.stopwatch", lambda *_, **__: 0.01)
+    for module in ("cost", "answers"):
+        monkeypatch.setattr(f"entrenar.evaluation.{module}.stopwatch", lambda *_, **__: 0.01)
     monkeypatch.setattr("entrenar.evaluation.comparison.measure_token_latency", lambda models, *_: [1.0] * len(models))
 
 
