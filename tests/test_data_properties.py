@@ -243,9 +243,8 @@ def test_packing_keeps_every_document_and_every_target(rows, seq_len):
     lengths=st.lists(st.integers(1, 50), max_size=130),
     size=st.integers(1, 5),
     seed=st.integers(),
-    grouped=st.booleans(),
 )
-def test_an_epoch_holds_every_example_once(lengths, size, seed, grouped):
-    plan = plan_batches(lengths, size, seed, grouped)
+def test_an_epoch_holds_every_example_once(lengths, size, seed):
+    plan = plan_batches(lengths, size, seed)
     assert sorted(index for batch in plan for index in batch) == list(range(len(lengths)))
     assert all(len(batch) == size for batch in plan[:-1])
