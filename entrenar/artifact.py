@@ -19,7 +19,7 @@ from transformers import ImageProcessingMixin, PretrainedConfig, PreTrainedModel
 
 from .errors import ConfigError, ModelError
 from .evaluation.outputs import keeps_documents_apart
-from .files import writing
+from .files import Scratch, scratch_folder, writing
 from .models.kinds import ImageTokenizer
 from entrenar.models.loading import (
     check_kind,
@@ -37,7 +37,6 @@ from .models.vocabulary import embedding_rows, keep_tokens, trimmed_config
 from .models.weight_files import check_weights, prefix_length
 from .pruning.schedules import ScheduledPruning
 from .quantization.solvers import Quantization
-from .scratch import Scratch, scratch_folder
 from .store import files_key, key_of
 from .tasks.base import Task, task_for
 

@@ -146,7 +146,7 @@ VERBS |= {
         [f"{_CHAT} --size 92MB --out small.gguf", f"{_EMBEDDER} --format onnx --out served"],
     ),
     "evaluate": Verb(
-        "Measure models, GGUF files or ONNX folders, alone or against their original.",
+        "Measure models or ONNX folders, alone or against their original; or GGUF files against it.",
         verbs.EvaluateOptions,
         [
             Argument("against", "MODEL", "The original, to compare with."),

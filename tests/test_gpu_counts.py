@@ -10,13 +10,13 @@ from compressed_tensors.compressors.pack_quantized import base as library
 from simulated_gpu import simulated_gpu
 
 import entrenar
+from entrenar.files import Scratch
 from entrenar.formats import gguf_bytes
 from entrenar.models.anatomy import block_parameters, linear_layers
 from entrenar.models.experts import expert_matrices
 from entrenar.quantization.blocks import BLOCK_TYPES
 from entrenar.quantization.grid import IntegerType
 from entrenar.quantization.solvers import quantize_model
-from entrenar.scratch import Scratch
 from entrenar.testing import sample_text, tiny_model, tiny_tokenizer
 
 CARD, WIDTH, LENGTH = torch.device("cuda", 0), 64, 64

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from ..console import log
+from ..console import collect_warnings, log
 from .collator import Batch, DistillationCollator, pack_examples, plan_batches, whole_number
 from .documents import DocumentEncoder
 from .examples import Dataset, Example, LazyExamples, html_table
@@ -100,7 +100,8 @@ class Spans:
         collate = DistillationCollator(pad_id, length)
         if not (layout.whole_texts or layout.reads_completions or whole_chats):
             return collate.batch_dataset(self.windows(samples, length, seed if spread else None), max(1, 512 // length))
-        examples = self.examples(length).shuffle(seed)
+        with collect_warnings(echo=False):  # that long records are cut, which here costs the user nothing
+            examples = self.examples(length).shuffle(seed)
         examples = examples.take(int(np.searchsorted(np.cumsum(examples.lengths), wanted)) + 1)
         rows = max(1, 512 * len(examples) // sum(examples.lengths))
         return [collate(examples[index] for index in batch) for batch in plan_batches(examples.lengths, rows, seed)]

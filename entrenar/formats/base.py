@@ -25,6 +25,7 @@ from ..data.collator import Batch
 from ..data.examples import Dataset
 from ..errors import ModelError, OptionError, did_you_mean, spell
 from ..evaluation.cost import measure_latency, measure_token_latency
+from ..files import Scratch
 from ..models.anatomy import block_parameters
 from ..models.memory import ModelShape, empty_model
 from ..models.placement import for_timing, in_float32
@@ -34,7 +35,6 @@ from ..quantization.dynamic import Int8Trial, worth_rounding
 from ..quantization.grid import Grid, GridType
 from ..quantization.solvers import quantize_model
 from ..registry import Registry
-from ..scratch import Scratch
 
 # %% ../../nbs/api/formats/base.ipynb #4ef4146a
 FORMATS: Registry["Format"] = Registry("format", "entrenar.formats")

@@ -25,7 +25,7 @@ from transformers.initialization import no_init_weights
 from ..artifact import Artifact
 from ..console import log, progress
 from ..errors import ModelError, NumericalError, require, spell
-from ..files import atomic
+from ..files import Scratch, atomic
 from .gguf_bytes import pack_blocks, pack_plainly, read_header
 from .gguf_layout import GGUFLayout, gguf_layout
 from .gguf_runtime import RunsInLlamaCpp
@@ -47,7 +47,6 @@ from ..models.provenance import hub_name, provenance, read_card
 from ..quantization.allocation import Slot
 from ..quantization.blocks import BLOCK_TYPES, BlockGrid
 from ..quantization.grid import Grid
-from ..scratch import Scratch
 
 # %% ../../nbs/api/formats/gguf_file.ipynb #9461702d
 _TOKENIZERS = WeakKeyDictionary[PreTrainedTokenizerBase, tuple[object, FileTokenizer]]()

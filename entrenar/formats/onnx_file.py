@@ -20,13 +20,12 @@ from ..console import format_bytes, log
 from ..data.examples import Dataset
 from ..errors import ModelError, require, spell
 from ..evaluation.intervals import derived
-from ..files import writing
+from ..files import Scratch, writing
 from .onnx_graph import LONGEST_CHECK, large_tables, traceable, write_graph, write_int8
 from .onnx_runtime import OnnxModel, RunsInOnnxRuntime, batch_inputs, seconds_for, serving_groups
 from ..models.loading import context_length
 from ..models.memory import ModelShape, empty_model
 from ..quantization.dynamic import worth_rounding
-from ..scratch import Scratch
 from ..tasks.base import unwanted_inputs
 
 # %% ../../nbs/api/formats/onnx_file.ipynb #a0b67a1d

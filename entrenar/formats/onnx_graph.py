@@ -26,11 +26,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..errors import ModelError, require
+from ..files import Scratch
 from .onnx_runtime import OnnxModel
 from ..models.loading import context_length, pad_id
 from ..models.memory import available_memory
 from ..quantization.dynamic import every_linear, worth_rounding
-from ..scratch import Scratch
 from ..tasks.base import Task
 
 # %% ../../nbs/api/formats/onnx_graph.ipynb #e2420de1

@@ -22,6 +22,7 @@ from ..artifact import Artifact
 from ..console import collect_warnings, progress
 from ..data.examples import Dataset
 from ..errors import ModelError
+from ..files import Scratch
 from ..formats.base import Format
 from ..models.anatomy import expert_modules
 from ..models.memory import empty_model
@@ -29,7 +30,6 @@ from ..models.surgery import can_keep, keep_blocks
 from ..options.pruning import BudgetOptions
 from ..pruning.plans import Plan, Shape, shape_of
 from ..pruning.stack_axes import axis_of
-from ..scratch import Scratch
 
 # %% ../../nbs/api/goals/shapes.ipynb #f5cf0cdd
 class Shapes:

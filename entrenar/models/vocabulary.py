@@ -18,10 +18,10 @@ import torch
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import ModelError
+from ..files import keep_folder, scratch_folder
 from .loading import load_tokenizer, quiet_transformers
 from .memory import empty_model
 from .tokenizer_files import save_tokenizer
-from ..scratch import keep_folder, scratch_folder
 
 # %% ../../nbs/api/models/vocabulary.ipynb #fdd68e5b
 _ENDINGS = ("_token_id", "_token_ids", "_token_index", "_words_ids", "suppress_tokens")

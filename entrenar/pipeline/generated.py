@@ -26,7 +26,7 @@ from ..data.questions import read_prompts
 from ..data.records import Record
 from ..errors import DataError, ModelError, spell
 from ..evaluation.prose import prompts as report_prompts
-from ..files import read_json, remove, write_json, write_text, writing
+from ..files import Scratch, read_json, remove, write_json, write_text, writing
 from ..generation.authors import Answerer, Author, ChatAuthor, gather
 from ..generation.sampling import most_rows, run_scripts
 from ..models.loading import context_length
@@ -36,7 +36,6 @@ from .guard import check_file
 from .opening import with_data
 from .resume import earlier_report, holds_other_model
 from ..processor import data_factor
-from ..scratch import Scratch
 from ..steps.base import Step, model_shape, works_in_bf16
 from ..steps.context import Context, WrittenFile, window_length
 from ..steps.evaluate import report_size

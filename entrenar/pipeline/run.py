@@ -18,7 +18,7 @@ from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from ..artifact import Artifact, unwrapped
 from ..errors import ConfigError, EntrenarError, StorageError
 from ..evaluation.outputs import device_of
-from ..files import json_text, read_json
+from ..files import Scratch, json_text, keep_folder, read_json
 from ..formats.base import FORMATS
 from ..formats.onnx_runtime import OnnxModel
 from ..manifest import MANIFEST, is_model_file, result_files, without_paths
@@ -27,7 +27,6 @@ from ..models.provenance import is_licence
 from ..report.page import figures_html, model_card, report_html, summary_html
 from ..report.schema import Report, public_report
 from ..report.table import summary_text
-from ..scratch import Scratch, keep_folder
 
 # %% ../../nbs/api/pipeline/run.ipynb #fbbfc302
 class Run:

@@ -19,6 +19,7 @@ import torch.distributed as dist
 from ..console import collect_warnings
 from ..distillation.engine import Worker
 from ..errors import ConfigError, called_as
+from ..files import scratch_folder
 from ..models.loading import quiet_transformers
 from ..models.paging import paging
 from ..options.config import write_config
@@ -34,7 +35,6 @@ from .record import recorded_options, report_head, run_config, side_hash
 from .resume import begin, is_finished, keys_for, record_failure
 from .run import Run, put_in_place
 from .served import ServedData
-from ..scratch import scratch_folder
 from ..steps import Context, Cost, Evaluate, Export, Step
 from ..steps.base import Phase
 from ..steps.context import Metric

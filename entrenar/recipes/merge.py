@@ -14,7 +14,7 @@ from typing import Any
 
 from ..artifact import location_of, unwrapped
 from ..console import collect_warnings
-from ..files import writing
+from ..files import Scratch, writing
 from ..merging.streaming import Merger
 from ..models.loading import quiet_transformers
 from ..options.schema import takes
@@ -22,7 +22,6 @@ from ..options.verbs import MergeOptions
 from ..pipeline.plan import plan
 from ..pipeline.run import Run
 from ..pipeline.runner import Pipeline
-from ..scratch import Scratch
 from ..steps import Artifact
 
 # %% ../../nbs/api/recipes/merge.ipynb #1755165b

@@ -18,7 +18,15 @@ from .schema import WITHHELD
 from .verdict import judge
 
 # %% ../../nbs/api/report/summary.ipynb #c95bf42d
-_SERIES = {"layer_errors", "outliers", "layer_sparsity", "loss_history", "val_loss_history", "finetune_losses"}
+_SERIES = {
+    "layer_errors",
+    "outliers",
+    "layer_sparsity",
+    "loss_history",
+    "val_loss_history",
+    "finetune_losses",
+    "validation_kl",
+}
 
 
 def _show(value: Any) -> str:

@@ -164,7 +164,7 @@ def compare_artifacts(
 def measure(artifacts: Mapping[str, Artifact], context: Context, brief: bool = False) -> Findings:
     "Run every evaluator that suits the models."
     size, result = report_size(context, brief), artifacts["after"]
-    protocol = {"size": size.limits, "is_short": size != _as_asked(FULL, context)}
+    protocol = {"size": size.limits, "is_short": not context.evaluation or size != _as_asked(FULL, context)}
     if (context := _sampled(context, size)).evaluation:
         protocol["eval_data"] = context.data.held_out.summary | {"used": context.evaluation.summary}
 

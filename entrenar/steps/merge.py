@@ -19,14 +19,13 @@ from ..console import collect_warnings
 from ..errors import ModelError
 from ..evaluation.comparison import Findings, merged, on_data, on_prose
 from ..evaluation.cost import weight_bytes
-from ..files import atomic
+from ..files import Scratch, atomic
 from ..merging.adapters import Adapted, reference_model
 from ..merging.streaming import Merger
 from ..models.loading import load_config, model_folder
 from ..models.memory import paged_memory
 from ..models.sentence_modules import SentenceModules
 from ..options.verbs import MergingOptions
-from ..scratch import Scratch
 from .base import Cost, Step, Traits, model_shape
 from .context import Context
 from .evaluate import Evaluate, comparing, sizes

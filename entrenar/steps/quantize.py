@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from ..artifact import Artifact
 from ..calibration.inputs import model_calls
-from ..console import collect_warnings, progress
+from ..console import progress
 from ..data.collator import Batch
 from ..data.sources import is_builtin
 from ..distillation.callbacks import KeepUntrained
@@ -190,8 +190,7 @@ def _batches(step: Quantize, artifact: Artifact, slots: Slots, context: Context)
 
 def _float_layers(step: Quantize, artifact: Artifact, context: Context) -> dict[str, Any]:
     model, task = artifact.take(torch.float32).to(context.device).requires_grad_(False), artifact.task
-    with collect_warnings(echo=False):  # that long records are cut, which here costs the user nothing
-        batches = _calibration(step, artifact, context).batches(artifact, context)
+    batches = _calibration(step, artifact, context).batches(artifact, context)
     items = [task.prepare(batch, context.options.seed) for batch in batches]
     choice = choose_float_layers(Int8Trial(model, task, items), step.tolerance)
     divergences = {"all_int8": choice.all_int8, "as_written": choice.divergence}
