@@ -29,6 +29,7 @@ from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerFast
 
 from .models.kinds import ImageTokenizer
 from .registry import TASKS
+from .tiny_wrappers import WRAPPERS, save_processor, wrapper_sizes
 
 # %% ../nbs/api/testing.ipynb #e42c69ec
 _DECODER = {
@@ -68,7 +69,10 @@ def tiny_model(
     ids: dict[str, Any] = {"vocab_size": 260, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     if not TASKS[task].reads_text:
         ids = {} if "num_labels" in overrides else {"id2label": dict(enumerate(_COLOURS))}
-    config = AutoConfig.for_model(family, **{**ids, **_SIZES.get(family, _GROUPED), **overrides})
+    sizes = {**ids, **_SIZES.get(family, _GROUPED), **overrides}
+    if family in WRAPPERS:
+        task, sizes = "multimodal", wrapper_sizes(family, ids | _GROUPED, overrides)
+    config = AutoConfig.for_model(family, **sizes)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         return getattr(transformers, TASKS[task].loading.auto_class).from_config(config).eval()
@@ -131,7 +135,10 @@ def save_tiny(folder: str | Path, family: str = "llama", task: str = "causal", s
     "Save a tiny model with its tokenizer, and return the folder."
     transformers.logging.disable_progress_bar()
     tiny_model(family, task, seed, **overrides).save_pretrained(folder)
-    (tiny_tokenizer() if TASKS[task].reads_text else tiny_image_processor()).save_pretrained(folder)
+    if family in WRAPPERS:
+        save_processor(Path(folder), family, tiny_tokenizer())
+    else:
+        (tiny_tokenizer() if TASKS[task].reads_text else tiny_image_processor()).save_pretrained(folder)
     return str(folder)
 
 # %% ../nbs/api/testing.ipynb #20d78e9a

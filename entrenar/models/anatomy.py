@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import ConfigError, ModelError, advice, command
+from .wrappers import towers
 
 # %% ../../nbs/api/models/anatomy.ipynb #95ff3f54
 def _is_linear(module: nn.Module) -> bool:
@@ -28,10 +29,14 @@ def _inside(name: str, parents: Sequence[str]) -> bool:
     return any(not parent or name.startswith(f"{parent}.") for parent in parents)
 
 
+def _text_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    return model.named_modules(memo=set(towers(model).values()))  # it passes over what it takes for seen
+
+
 def block_stacks(model: nn.Module) -> dict[str, nn.ModuleList]:
-    "Each stack of blocks, by its name in the model."
+    "Each stack of blocks, by its name in the model. Those of a wrapper's towers do not count."
     stacks: dict[str, nn.ModuleList] = {}
-    for name, module in model.named_modules():
+    for name, module in _text_modules(model):
         candidate = isinstance(module, nn.ModuleList) and len(module) > 0 and not _inside(name, list(stacks))
         if candidate and all(not _is_linear(m) and any(map(_is_linear, m.modules())) for m in module.children()):
             stacks[name] = module
@@ -104,7 +109,7 @@ def is_chosen(name: str, include: Sequence[str], exclude: Sequence[str]) -> bool
 # %% ../../nbs/api/models/anatomy.ipynb #02b28046
 def expert_modules(model: nn.Module) -> list[str]:
     "The names of the modules that hold the experts of a mixture."
-    return [name for name, _ in model.named_modules() if name.rpartition(".")[2] == "experts"]
+    return [name for name, _ in _text_modules(model) if name.rpartition(".")[2] == "experts"]
 
 
 def linear_layers(
@@ -114,7 +119,7 @@ def linear_layers(
 ) -> dict[str, LinearView]:
     "The chosen linear layers by name. A choice that cannot be honoured is an error."
     include, exclude = ([given] if isinstance(given, str) else list(given or ()) for given in (include, exclude))
-    kind, modules = type(model).__name__, dict(model.named_modules())
+    kind, modules = type(model).__name__, dict(_text_modules(model))
     tied = {id(m.weight) for m in modules.values() if isinstance(m, nn.Embedding)}
     # torch's own attention reads the weight of `out_proj` and never calls it, so it cannot be calibrated.
     uncalled = {m.out_proj for m in modules.values() if isinstance(m, nn.MultiheadAttention)}

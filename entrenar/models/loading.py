@@ -34,6 +34,7 @@ from .paging import mapped_tensors, paging_new_weights
 from .ranks import unpacking_alone
 from .sentence_modules import SentenceModules
 from .weight_files import NO_SAFETENSORS, check_weights, fetch_model, stored_apart, stored_files
+from .wrappers import is_wrapper
 from ..options.training import is_url
 from ..registry import TASKS
 
@@ -160,6 +161,7 @@ def auto_class(config: PretrainedConfig) -> Any:
 
 def context_length(config: PretrainedConfig) -> int | None:
     "The longest sequence that the model takes, or None if it has no limit."
+    config = config.get_text_config() if is_wrapper(config) else config
     length = getattr(config, "max_position_embeddings", None)
     side, patch = getattr(config, "image_size", None), getattr(config, "patch_size", None)
     if length is None and isinstance(side, int) and isinstance(patch, int):  # an image's patches, and the class token
@@ -198,7 +200,10 @@ def base_of(model: nn.Module) -> Any:
 
 def pad_id(model: Any) -> int:
     "The id to pad with. Only a decoder that classifies cares, since it finds each row's end by it."
-    return max(getattr(getattr(model, "config", None), "pad_token_id", None) or 0, 0)
+    config = getattr(model, "config", None)
+    return max(
+        getattr(config.get_text_config() if config and is_wrapper(config) else config, "pad_token_id", None) or 0, 0
+    )
 
 # %% ../../nbs/api/models/loading.ipynb #2423bd13
 def resolve_device(name: str | torch.device = "auto") -> torch.device:

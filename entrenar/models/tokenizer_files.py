@@ -54,6 +54,14 @@ def _own_code(source: str | Path, settings: Path | None) -> dict[Path, Path]:
     return code
 
 
+def processor_files(source: str) -> dict[str, Path]:
+    "The files that `AutoProcessor` reads beside the tokenizer's, by name. `source` is a Hub name or a folder."
+    with suppress(ModelError), explained(source):  # a config may come from nowhere
+        files = _files(source, ["*processor_config.json", "chat_template.json"]) if source else {}
+        return {str(place): file for place, file in files.items()}
+    return {}
+
+
 def copy_tokenizer(source: str | Path, folder: Path) -> None:
     "Copy the tokenizer's files, and no others, from a Hub name or a folder."
     with explained(source):

@@ -284,7 +284,7 @@ class Task(Metrics, Distance):
 
     def check_comparable(self, other: "Task", names: tuple[str, str]) -> None:
         "Refuse a model whose outputs do not line up with ours. `names` are our model's and the other's."
-        if other.name != self.name:
+        if other.name != self.name and not (self.continues_text and other.continues_text):
             raise ModelError(
                 f"{names[1]} is {with_article(other.name)} model and {names[0]} {with_article(self.name)} one. "
                 "They must do the same task."
