@@ -1773,6 +1773,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                        'entrenar.formats.base.Storage': ('api/formats/base.html#storage', 'entrenar/formats/base.py'),
                                        'entrenar.formats.base.Storage.check': ( 'api/formats/base.html#storage.check',
                                                                                 'entrenar/formats/base.py'),
+                                       'entrenar.formats.base.Storage.companions': ( 'api/formats/base.html#storage.companions',
+                                                                                     'entrenar/formats/base.py'),
                                        'entrenar.formats.base.Storage.configured': ( 'api/formats/base.html#storage.configured',
                                                                                      'entrenar/formats/base.py'),
                                        'entrenar.formats.base.Storage.describe': ( 'api/formats/base.html#storage.describe',

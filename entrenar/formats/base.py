@@ -123,9 +123,14 @@ class Storage(ABC):
         fixed, sizes = self.fixed_size(artifact), [slot.sizes.values() for slot in slots]
         return fixed + sum(map(min, sizes)), fixed + sum(map(max, sizes))
 
+    def companions(self, artifact: Artifact, place: Path) -> list[Path]:
+        "The other files of weights that `write` puts beside `place`, and that the runtime loads with it."
+        return []
+
     def stored_size(self, artifact: Artifact) -> int:
         "The bytes that it really takes there."
-        return Path(str(artifact.location)).stat().st_size
+        place = Path(str(artifact.location))
+        return sum(file.stat().st_size for file in (place, *self.companions(artifact, place)) if file.exists())
 
     # Writing
 

@@ -180,7 +180,9 @@ def check_outputs(context: Context, steps: Sequence[Step], data: Sequence[Any], 
     out, options = context.folder, context.options
     inputs = [model.folder for model in context.models] + [path for step in steps for path in step.inputs()]
     inputs += [file for source in data for file in data_files(source)]
-    outputs = Outputs(context, [file for step in steps if (file := step.traits.file)], inputs, has_folder)
+    files, formats = [file for step in steps if (file := step.traits.file)], FORMATS.members.values()
+    files += [other for file in files for stored in formats for other in stored.companions(context.models[-1], file)]
+    outputs = Outputs(context, files, inputs, has_folder)
     for cache in (path for step in steps if step.traits.training for path in step.inputs()):
         if any(ours.resolve().is_relative_to(cache.resolve()) for ours in (out / "checkpoints", out / "adapter")):
             raise StorageError(
