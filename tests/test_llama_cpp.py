@@ -19,7 +19,7 @@ from entrenar import Pipeline, export
 from entrenar.artifact import Artifact
 from entrenar.console import collect_warnings
 from entrenar.errors import ModelError
-from entrenar.formats import gguf_layout
+from entrenar.formats.gguf_families import llama
 from entrenar.formats.gguf_file import GGUF, read_gguf, write_gguf
 from entrenar.formats.gguf_tokenizer import SPLITTING_RULES, file_tokenizer, pre_tokenizer
 from entrenar.steps import Distill, Export, TakeBlocks
@@ -146,7 +146,7 @@ def test_an_export_is_read_back_and_has_the_predicted_size(case, file):
 
 
 def test_the_comparison_notices_rows_in_the_wrong_order(file, monkeypatch):
-    monkeypatch.setattr(gguf_layout, "interleave", lambda rows, head_dim: rows)
+    monkeypatch.setattr(llama, "interleave", lambda rows, head_dim: rows)
     theirs, stock = perplexities(opinionated("llama"), file)
     assert theirs > 2 * stock
 

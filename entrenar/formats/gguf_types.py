@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/formats/gguf_types.ipynb #9d3d4988
+import re
 from collections import defaultdict
 
 import torch
@@ -43,7 +44,7 @@ def _in_block(file_type: str, role: str, block: int, blocks: int) -> str | None:
 
 def usual_type(
     name: str,  # of a matrix, in the file
-    width: int,  # of its rows, a multiple of 32
+    width: int,  # of its rows, or of the longest block that they can have
     file_type: str,
     blocks: int,  # in the model
     is_head: bool,  # a tied embedding is one
@@ -60,6 +61,11 @@ def usual_type(
     return _PLAIN[kind] if width % BLOCK_TYPES[kind].block else kind
 
 # %% ../../nbs/api/formats/gguf_types.ipynb #d64bd9d3
+_ALWAYS_F32 = re.compile(
+    r"^cls\.|\.bias$|(position_embd|token_types|ffn_gate_inp|ffn_gate_inp_shexp|conv1d|conv)\.weight$"
+)
+
+
 def file_shapes(model: PreTrainedModel) -> dict[str, torch.Size]:
     "The shape of each tensor of the file, by name."
     layout = gguf_layout(model.config)
@@ -69,7 +75,7 @@ def file_shapes(model: PreTrainedModel) -> dict[str, torch.Size]:
 
 def float_type(name: str, shape: torch.Size) -> str:
     "The type of a tensor that is not quantized."
-    return "f32" if len(shape) == 1 or name.endswith(("position_embd.weight", "ffn_gate_inp.weight")) else "f16"
+    return "f32" if len(shape) == 1 or _ALWAYS_F32.search(name) else "f16"
 
 
 def tensor_size(shape: torch.Size, kind: str) -> int:
@@ -94,8 +100,9 @@ def _matrices(model: PreTrainedModel) -> dict[str, list[Matrix]]:
     layout, stored = gguf_layout(model.config), dict(model.named_parameters())
     matrices = defaultdict[str, list[Matrix]](list)
     for name, module in model.named_modules():
-        if isinstance(module, nn.Linear | Conv1D | nn.Embedding) and f"{name}.weight" in stored:
-            matrices[layout.name(f"{name}.weight")].append(LinearView(name, module))  # type: ignore[arg-type]
+        is_matrix = isinstance(module, nn.Linear | Conv1D | nn.Embedding) and (key := f"{name}.weight") in stored
+        if is_matrix and key in layout.parts(key, stored[key].data) and layout.name(key):
+            matrices[layout.name(key)].append(LinearView(name, module))  # type: ignore[arg-type]
     for expert in expert_matrices(model).values():
         matrices[layout.name(expert.stack)].append(expert)
     return matrices
@@ -103,13 +110,14 @@ def _matrices(model: PreTrainedModel) -> dict[str, list[Matrix]]:
 
 def gguf_slots(model: PreTrainedModel, file_type: str) -> dict[str, Slot]:
     "The tensors that a file of `file_type` quantizes, by name."
-    shapes, slots = file_shapes(model), {}
+    layout, shapes, slots = gguf_layout(model.config), file_shapes(model), {}
     head = "output.weight" if "output.weight" in shapes else "token_embd.weight"
     for name, matrices in _matrices(model).items():
-        if file_type == "f16" or (shape := shapes[name])[-1] % 32 or float_type(name, shape) == "f32":
+        shape, blocks = shapes[name], layout.settings["block_count"]
+        kinds = [kind for kind in BLOCK_TYPES.values() if layout.keeps_blocks(name, shape[-1], kind.block)]
+        if file_type == "f16" or not kinds or float_type(name, shape) == "f32":
             continue
-        kinds = [kind for kind in BLOCK_TYPES.values() if shape[-1] % kind.block == 0]
-        usual = BLOCK_TYPES[usual_type(name, shape[-1], file_type, model.config.num_hidden_layers, name == head)]
+        usual = BLOCK_TYPES[usual_type(name, max(kind.block for kind in kinds), file_type, blocks, name == head)]
         if _is_pruned(matrices[0].weight):
             kinds = [kind for kind in kinds if kind.holds_zero]
             usual = min((kind for kind in kinds if kind.bits >= usual.bits), key=lambda kind: kind.bits)
@@ -120,5 +128,8 @@ def gguf_slots(model: PreTrainedModel, file_type: str) -> dict[str, Slot]:
 
 def usual_types(model: PreTrainedModel, file_type: str) -> dict[str, str]:
     "The type of every tensor, in a file of `file_type` that is made without calibration."
-    floats = {name: float_type(name, shape) for name, shape in file_shapes(model).items()}
-    return floats | {name: slot.usual.name for name, slot in gguf_slots(model, file_type).items()}
+    shapes = file_shapes(model)
+    types = {name: float_type(name, shape) for name, shape in shapes.items()}
+    if file_type != "f16":
+        types |= {name: "q8_0" for name, kind in types.items() if kind == "f16" and shapes[name][-1] % 32 == 0}
+    return types | {name: slot.usual.name for name, slot in gguf_slots(model, file_type).items()}
