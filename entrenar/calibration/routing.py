@@ -17,7 +17,7 @@ from torch import Tensor
 from .inputs import Call, real_rows
 from .recording import first_input
 from .statistics import LayerStats
-from ..models.experts import Experts, Matrix
+from ..models.experts import Experts, ExpertView, Matrix
 from ..models.memory import available_memory
 from ..models.modes import tensor_cores
 from ..models.ranks import ALONE, Ranks
@@ -77,10 +77,10 @@ def expert_problems(
         (stats := LayerStats(rows.shape[1], gram=True, name=matrices[0].name)).add(rows)
         return matrices, stats.total(ranks)
 
-    def inner(gate: Matrix, up: Matrix, rows: Tensor) -> Tensor:
+    def inner(gate: ExpertView, up: ExpertView, rows: Tensor) -> Tensor:
         with tensor_cores(device):
             tokens = routing.tokens[rows].float()
-            return experts.activate(tokens @ gate.weight.T.float(), tokens @ up.weight.T.float())
+            return experts.activate(gate(tokens), up(tokens))
 
     # All processes must take the same experts at once, and they solve them one by one anyway.
     room = 500_000_000 if device.type == "cpu" else available_memory(device) // 8

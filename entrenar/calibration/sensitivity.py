@@ -64,7 +64,7 @@ def _add_experts(experts: Experts, three: Sequence[Sensitivity], routing: Routin
     for expert, (gate, up, down) in enumerate(experts.matrices):
         rows, weights = routing.of(expert)
         tokens, at_output = routing.tokens[rows], (gradient[rows] * weights).to(gradient)
-        halves = [(tokens @ matrix.weight.T).requires_grad_() for matrix in (gate, up)]
+        halves = [matrix(tokens).requires_grad_() for matrix in (gate, up)]
         with torch.enable_grad():
             inner = experts.activate(*halves)
         gradients = (*torch.autograd.grad(inner, halves, at_output @ down.weight), at_output)

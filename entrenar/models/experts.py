@@ -8,8 +8,10 @@ __all__ = []
 # %% ../../nbs/api/models/experts.ipynb #7312a3c5
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
@@ -26,6 +28,9 @@ class ExpertView:
     expert: int
     role: str  # gate_proj, up_proj or down_proj
     parameter: Tensor  # the stack
+    biases: Tensor | None = None  # the stack of those
+    is_transposed: bool = False  # whether the stack holds each matrix as (in, out)
+    is_interleaved: bool = False  # whether the rows of gate and up take turns; otherwise up follows gate
 
     @property
     def name(self) -> str:
@@ -39,8 +44,22 @@ class ExpertView:
 
     def stored(self, stack: Tensor) -> Tensor:
         "Its part of a tensor that is laid out like the stack."
-        matrix = stack[self.expert]
-        return matrix if self.role == "down_proj" else matrix.chunk(2)[self.role == "up_proj"]
+        return self._rows(stack[self.expert].T if self.is_transposed else stack[self.expert])
+
+    def _rows(self, rows: Tensor) -> Tensor:
+        if self.role == "down_proj":
+            return rows
+        half = int(self.role == "up_proj")
+        return rows[half::2] if self.is_interleaved else rows.chunk(2)[half]
+
+    @property
+    def bias(self) -> Tensor | None:
+        "The bias, outside autograd, if there is one."
+        return None if self.biases is None else self._rows(self.biases.data[self.expert])
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        "Its outputs, in the type of `inputs`."
+        return F.linear(inputs, self.weight.to(inputs.dtype), None if self.bias is None else self.bias.to(inputs.dtype))
 
     @property
     def weight(self) -> Tensor:
@@ -56,29 +75,32 @@ class Experts:
     "The experts of one block. Their module takes the tokens, the experts chosen for each, and the router's weights."
 
     name: str
-    module: nn.Module
+    module: Any  # an `nn.Module`, with the attributes that transformers gives to all stacked experts
 
     @cached_property
     def matrices(self) -> list[list[ExpertView]]:
         "For each expert: its gate, up and down."
-        first, last = (self.module.get_parameter(name) for name in ("gate_up_proj", "down_proj"))
-        stacks = {"gate_proj": first, "up_proj": first, "down_proj": last}
-        return [[ExpertView(self.name, n, role, stack) for role, stack in stacks.items()] for n in range(len(last))]
+        module, stacks = self.module, {"gate_proj": "gate_up_proj", "up_proj": "gate_up_proj", "down_proj": "down_proj"}
+        layout = module.is_transposed, not module.is_concatenated
+        tensors = {role: (getattr(module, at), getattr(module, f"{at}_bias", None)) for role, at in stacks.items()}
+        return [
+            [ExpertView(self.name, n, role, *pair, *layout) for role, pair in tensors.items()]
+            for n in range(len(module.down_proj))
+        ]
 
     def activate(self, gate: Tensor, up: Tensor) -> Tensor:
         "The input of an expert's last matrix, from the outputs of its first two."
-        return self.module.act_fn(gate) * up  # type: ignore[operator]
+        both = torch.stack([gate, up], -2 if self.module.is_concatenated else -1).flatten(-2)
+        return self.module._apply_gate(both)  # the hook through which all of transformers' kernels activate
 
 
 def stacked_experts(model: nn.Module) -> list[Experts]:
-    "The model's experts, of those that are gated MLPs with no bias, stacked in the usual way."
-    usual = {"is_transposed": False, "is_concatenated": True}
+    "The model's experts, of those that are gated MLPs in two stacks."
     return [
         Experts(name, module)
         for name, module in ((name, model.get_submodule(name)) for name in expert_modules(model))
-        if dict(module.named_parameters()).keys() == {"gate_up_proj", "down_proj"}
-        and hasattr(module, "act_fn")
-        and all(getattr(module, key, None) == value for key, value in usual.items())
+        if {key.removesuffix("_bias") for key, _ in module.named_parameters()} == {"gate_up_proj", "down_proj"}
+        and hasattr(module, "is_transposed")
     ]
 
 
@@ -97,6 +119,8 @@ def routers(model: nn.Module) -> list[str]:
 def checkpoint_names(model: PreTrainedModel) -> dict[str, str]:
     "The name under which each expert's matrix is saved. It is empty for a family that saves its stacks whole."
     matrices, stacks = list(expert_matrices(model).values()), dict[str, Tensor]()
+    if any(matrix.is_transposed for matrix in matrices):
+        return {}
     keys = {parameter: key for key, parameter in model.named_parameters()}
     for number, matrix in enumerate(matrices):
         blank = torch.zeros(len(matrix.parameter), 1 if matrix.role == "down_proj" else 2, 1)

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from ..errors import ConfigError, ModelError
 from .anatomy import block_stacks, expert_modules, find_blocks
 from .experts import Experts
-from .surgery import reconfigure, skeleton
+from .surgery import reconfigure, skeleton, text_config
 from .units import checked_rows
 
 # %% ../../nbs/api/models/mixtures.ipynb #c0742160
@@ -90,7 +90,7 @@ _COUNT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_
 
 
 def _count_changes(model: PreTrainedModel, old: int, new: int) -> dict[str, int]:
-    return {key: new for key in _COUNT_KEYS if getattr(model.config, key, None) == old}
+    return {key: new for key in _COUNT_KEYS if getattr(text_config(model), key, None) == old}
 
 
 def _sizes(module: nn.Module) -> dict[str, Any]:
@@ -129,7 +129,7 @@ def find_mixtures(model: PreTrainedModel) -> list[Mixture | None]:
     if len(block_stacks(model)) != 1:
         raise ModelError(f"{kind} is not one stack of blocks, so its experts cannot be removed.")
     count = len(next(model.get_submodule(names[0]).parameters(), ()))
-    groups = getattr(config := getattr(model, "config", None), "n_group", None) or 1
+    groups = getattr(config := text_config(model), "n_group", None) or 1
     if config is None or not (changes := _count_changes(model, count, count + groups)):
         raise ModelError(f"{kind} has no config entry that counts its stacked experts, so none can be removed.")
     mixtures: list[Mixture | None] = []

@@ -20,13 +20,12 @@ from transformers import PreTrainedModel
 
 from ..errors import ModelError
 from .loading import quiet_transformers
-from .surgery import reconfigure, shapes, skeleton
+from .surgery import head_size, reconfigure, shapes, skeleton, text_config
 
 # %% ../../nbs/api/models/residual.ipynb #dd2b90e2
 def _at_width(model: PreTrainedModel, width: int) -> dict[str, int]:
     "The changes to the config that leave the heads as they are."
-    config, heads = model.config, getattr(model.config, "num_attention_heads", None)
-    size = heads and (getattr(config, "head_dim", None) or config.hidden_size // heads)
+    size = head_size(text_config(model))
     return {"hidden_size": width} | ({"head_dim": size} if size else {})
 
 
@@ -36,7 +35,8 @@ def _refusal(model: nn.Module, reason: str) -> ModelError:
 
 def stream_dims(model: PreTrainedModel) -> dict[str, int]:
     "Each parameter that has the hidden width, with the dimension that has it."
-    config = getattr(model, "config", None)
+    if (config := text_config(model)) is not getattr(model, "config", None):
+        raise _refusal(model, "its vision or audio tower writes into that width, and is carried over unchanged")
     if not hasattr(config, "hidden_size") or model.config.is_encoder_decoder or model.main_input_name != "input_ids":
         raise _refusal(model, "it is not one stack of blocks that reads text")
     width, before, dims = model.config.hidden_size, shapes(skeleton(model, {})), {}

@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..errors import ConfigError, ModelError, command
 from .anatomy import LinearView, block_stacks, expert_modules, find_blocks
-from .surgery import reconfigure, shapes, skeleton
+from .surgery import head_size, reconfigure, shapes, skeleton, text_config
 
 # %% ../../nbs/api/models/units.ipynb #7f404f33
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def checked_rows(kept: Sequence[Sequence[int] | Tensor], blocks: int, count: int
     return rows
 
 # %% ../../nbs/api/models/units.ipynb #c770c3e0
-_WIDTH_KEYS = ("intermediate_size", "n_inner", "ffn_dim", "hidden_dim", "ffn_hidden_size", "d_ff")
+_WIDTH_KEYS = ("intermediate_size", "n_inner", "ffn_dim", "hidden_dim", "ffn_hidden_size", "d_ff", "decoder_ffn_dim")
 
 
 def find_neurons(model: PreTrainedModel) -> Units:
@@ -102,7 +102,7 @@ def find_neurons(model: PreTrainedModel) -> Units:
             f"{kind} is a mixture of experts ({experts[0]}), and experts cannot be narrowed. "
             f"{command('prune', method='experts')} removes whole ones."
         )
-    for key in (key for key in _WIDTH_KEYS if hasattr(getattr(model, "config", None), key)):
+    for key in (key for key in _WIDTH_KEYS if hasattr(text_config(model), key)):
         with suppress(ModelError):
             if units := neurons_in(blocks, find_blocks(skeleton(model, {key: 1})), key):
                 return units
@@ -133,10 +133,9 @@ def _head_changes(size: int, heads: int, groups: int) -> dict[str, int]:
 
 def find_heads(model: PreTrainedModel) -> Units:
     "The attention heads of `model`, or an error if its config cannot express fewer."
-    config, block = getattr(model, "config", None), find_blocks(model)[0]
-    if config is not None and (groups := getattr(config, "num_key_value_heads", None)):
+    config, block = text_config(model), find_blocks(model)[0]
+    if config is not None and (size := head_size(config)) and (groups := getattr(config, "num_key_value_heads", None)):
         count = config.num_attention_heads
-        size = getattr(config, "head_dim", None) or config.hidden_size // count
         with suppress(ModelError):
             moved = narrowed(find_blocks(model), find_blocks(skeleton(model, _head_changes(size, 1, 1))))
             if len(writers := projections(block, moved)) == 1:

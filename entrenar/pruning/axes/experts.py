@@ -21,6 +21,7 @@ from ...calibration.routing import routing_of
 from ...errors import ConfigError, ModelError
 from ...models.anatomy import block_parameters, find_blocks
 from ...models.mixtures import Mixture, find_mixtures, keep_experts
+from ...models.surgery import text_config
 from ...options.pruning import BudgetOptions
 from .base import Axis, Fit
 from ..rerouting import Rerouting
@@ -34,7 +35,7 @@ def _fewest(model: PreTrainedModel, mixture: Mixture) -> int:
     with mixture.router.register_forward_pre_hook(lambda _, args: seen.append(args)):
         whole = routed()
     used, groups = whole.chosen.shape[1], mixture.groups
-    open_groups = getattr(model.config, "topk_group", None) or groups  # those that one token may choose from
+    open_groups = getattr(text_config(model), "topk_group", None) or groups  # those that one token may choose from
     each = max(-(-used // min(open_groups, groups)), 2)  # a group is scored by its best two
     every = torch.arange(mixture.count)
     for kept in (every.flip(0), every.view(groups, -1)[:, -each:].flatten()):
