@@ -40,6 +40,7 @@ from ..errors import ConfigError, ModelError, require
 from ..evaluation.outputs import device_of, keeps_documents_apart
 from ..models.adapters import Full, Method, PrefixTuning, QLoRA, attach
 from ..models.anatomy import block_stacks
+from ..models.attention import quick_attention
 from ..models.loading import base_of, check_same_tokens, context_length, load_tokenizer, resolve_device
 from ..models.memory import ModelShape
 from ..models.modes import forked_rng, fused_activations, recomputing, returning_attention
@@ -264,6 +265,7 @@ def enter_modes(learner: Learner, teacher: Teacher, item: Item, cleanup: ExitSta
     config, student, (_, first) = learner.config, learner.student, members(teacher)[0]
     for model in (*_models_of(teacher), student):
         cleanup.enter_context(fused_activations(model))
+        cleanup.enter_context(quick_attention(model))
     if config.fine_tune.gradient_checkpointing:
         cleanup.enter_context(recomputing(student))
     if config.attention_transfer is not None:
