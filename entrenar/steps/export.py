@@ -7,7 +7,7 @@ __all__ = ['Export']
 
 # %% ../../nbs/api/steps/export.ipynb #2acbcb27
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -34,13 +34,15 @@ def publishing(folder: Path) -> AbstractContextManager[Path]:
 
 
 @contextmanager
-def _replacing(file: Path) -> Iterator[Path]:
+def _replacing(file: Path, companions: Sequence[Path] = ()) -> Iterator[Path]:
     "The same for one file, which is made under its own name since a format may record that."
     with atomic(file) as new:
         remove(staging := new.with_suffix(".folder"))
         staging.mkdir()
         try:
             yield staging
+            for other in companions:
+                (staging / other.name).replace(other)
             (staging / file.name).replace(new)
         finally:
             remove(staging)
@@ -123,7 +125,8 @@ class Export(Step):
         if not context.is_main:  # the first process writes, and the pipeline waits for it
             artifact.release()
             return artifact.planned().stored(place, self.format), {}
-        with _replacing(place) if self.file else publishing(context.folder) as staging:
+        companions = self.target.companions(artifact, place)
+        with _replacing(place, companions) if self.file else publishing(context.folder) as staging:
             if not self.file and name:
                 config = copy.deepcopy(artifact.config)
                 vars(config).pop("quantization_config", None)  # it describes safetensors, which this folder lacks

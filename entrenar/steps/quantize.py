@@ -78,7 +78,7 @@ class Quantize(Calibrated, QuantizationOptions):
             return artifact.planned(quantization=Quantization(details)), {}
         slots = self._slots(model := artifact.take(paged=True))
         batches = _batches(self, artifact, slots, context) if self.method == "gptq" else None
-        chosen, ends = _choose(self, artifact, model, slots, batches if artifact.task.continues_text else None, context)
+        chosen, ends = _choose(self, artifact, model, slots, batches if artifact.task.reads_text else None, context)
         kinds = {matrix: chosen[name] for name, slot in slots.items() for matrix in slot.matrices}
         result = quantize_model(model, kinds, batches, ends, context.device, context.finished_blocks(), context.ranks)
         result.details |= self._details | self.target.describe(chosen)
