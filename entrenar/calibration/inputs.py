@@ -17,8 +17,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..errors import DataError
+from ..models.attention import quick_attention
 from ..models.loading import context_length
+from ..models.modes import fused_activations
+from ..models.paging import spilled
 from ..processor import fast_products
+from ..tasks.base import task_for
 
 # %% ../../nbs/api/calibration/inputs.ipynb #86398dd8
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
@@ -85,6 +89,22 @@ class _ImageCall(Call):
         return replace(self, kwargs={name: tensor[rows] for name, tensor in self.kwargs.items()})
 
 
+@dataclass
+class _SpeechCall(Call):
+    "Its transcripts can be cut short, and the encoder's output cannot."
+
+    def _sliced(self, index: Any) -> Call:
+        states = self.kwargs["encoder_outputs"][:, index[0] if isinstance(index, tuple) else index]
+        kwargs = self.kwargs | {"decoder_input_ids": self.ids[index], "encoder_outputs": states}
+        return _SpeechCall((), kwargs, None if self.real is None else self.real[index])
+
+
+def _speech_call(model: nn.Module, batch: Any) -> Call:
+    item = (task := task_for(model)).prepare(batch)
+    inputs = {name: spilled(tensor.cpu()) for name, tensor in task.model_inputs(model, item).items()}
+    return _SpeechCall((), inputs | {"use_cache": False}, item.real)
+
+
 def _pixels(batch: Any) -> Tensor | None:
     return batch.get("pixel_values") if isinstance(batch, Mapping) else getattr(batch, "pixel_values", None)
 
@@ -134,6 +154,8 @@ def model_calls(
     batches = list(batches)
     if all(isinstance(batch, Call) for batch in batches):
         calls = batches
+    elif getattr(model, "main_input_name", None) == "input_features":
+        calls = [_speech_call(model, batch) for batch in batches]
     elif getattr(model, "main_input_name", None) == "pixel_values" and _pixels(batches[0]) is not None:
         patches = context_length(model.config) or 1
         calls = [_ImageCall((), {"pixel_values": _pixels(batch)}, patches=patches) for batch in batches]
@@ -181,7 +203,7 @@ def measuring(model: nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        with torch.no_grad(), fast_products(model.parameters()):
+        with torch.no_grad(), fast_products(model.parameters()), fused_activations(model), quick_attention(model):
             yield
     finally:
         for module, training in modes.items():

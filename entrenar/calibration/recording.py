@@ -162,7 +162,7 @@ def record(
     model: nn.Module, calls: Sequence[Call], device: Device = None, ranks: Ranks = ALONE, tokens: int = 8192
 ) -> Recording | None:
     "Record `calls`, or return None if running the blocks one by one is not what `model` does."
-    if len(block_stacks(model)) != 1 or not calls[0].kwargs.keys() & {"input_ids", "pixel_values"}:
+    if len(block_stacks(model)) != 1 or not calls[0].kwargs.keys() & {"input_ids", "decoder_input_ids", "pixel_values"}:
         return None
     blocks, probe, outputs = find_blocks(model), calls[0].head(2, 16), []
     with measuring(model):

@@ -35,6 +35,7 @@ class Batch:
     token_type_ids: Tensor | None = None  # (batch, tokens), only for pairs of texts
     scores: Tensor | None = None  # (batch, scores), NaN where there is none
     pixel_values: Tensor | None = None  # (batch, channels, height, width), only for images
+    audio: list[Any] | None = None  # each row's `Clip`, only for speech
 
     @property
     def batch_size(self) -> int:
@@ -111,6 +112,8 @@ class DistillationCollator:
             batch.target_ids = _pad(targets, min(max(map(len, targets)), self.max_length), IGNORE, left=False)
         if rows and rows[0].pixel_values is not None:
             batch.pixel_values = torch.stack([row.pixel_values for row in rows])
+        if rows and rows[0].audio is not None:
+            batch.audio = [row.audio for row in rows]
         return batch
 
     __call__ = collate

@@ -71,6 +71,7 @@ class Example:
     position_ids: list[int] | None = None  # in a packed example: they restart at 0 with each document
     token_type_ids: list[int] | None = None  # for a pair of texts, where the model tells them apart by type
     pixel_values: Any = field(default=None, compare=False, repr=False)  # of an image, whose ids are blanks
+    audio: Any = field(default=None, compare=False, repr=False)  # the `Clip` that the ids are a transcript of
 
     def __post_init__(self) -> None:
         self.input_ids = as_ids(self.input_ids, "input_ids")

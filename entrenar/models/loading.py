@@ -129,13 +129,13 @@ def model_folder(name: str | Path, trust_remote_code: bool = False, revision: st
 
 # %% ../../nbs/api/models/loading.ipynb #292743bc
 def check_kind(config: PretrainedConfig, architecture: str | None = None) -> None:
-    "Refuse a model of speech, detection or the like, unless a task from outside claims it."
+    "Refuse a model of detection or the like, unless a task from outside claims it."
     name = architecture or (config.architectures or [""])[0]
     outside = (task for task in TASKS.members.values() if not task.__module__.startswith(f"{TASKS.package}."))
     if (kind := other_kind(config, name)) and not any(task.matches(config, name) for task in outside):
         raise ModelError(
             f"{config.name_or_path or 'This'} is {kind} ({name or config.model_type}). "
-            "entrenar takes models of text, and image classifiers."
+            "entrenar takes models of text, Whisper, and image classifiers."
         )
 
 
@@ -182,7 +182,8 @@ def load_tokenizer(name: str | Path, trust_remote_code: bool = False) -> PreTrai
     "The tokenizer of a model, or the `ImageTokenizer` of a model of images."
     reads_text = True
     with suppress(ModelError):  # a tokenizer may come with no model
-        reads_text = TASKS[task_of(_stated_config(name, trust_remote_code))].reads_text
+        task = TASKS[task_of(_stated_config(name, trust_remote_code))]
+        reads_text = task.reads_text or task.predicts_tokens
     if not reads_text:
         return _load_image_processor(name, trust_remote_code)
     with explained(name):

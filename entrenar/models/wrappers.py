@@ -25,7 +25,9 @@ def is_wrapper(config: object) -> bool:
 
 def _wrapper_in(model: nn.Module) -> tuple[str, PreTrainedModel] | None:
     "The stock wrapper and its name, which under peft is not the outermost module."
-    modules = model.named_modules() if is_wrapper(getattr(model, "config", None)) else ()
+    config = getattr(model, "config", None)
+    is_whisper = getattr(config, "model_type", None) == "whisper" and getattr(config, "is_encoder_decoder", False)
+    modules = model.named_modules() if is_wrapper(config) or is_whisper else ()  # Whisper's encoder is a tower too
     return next(((name, module) for name, module in modules if isinstance(module, PreTrainedModel)), None)
 
 

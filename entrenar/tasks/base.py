@@ -235,7 +235,7 @@ class Task(Metrics, Distance):
     unit: ClassVar[str] = "tokens"  # what one prediction is for, such as "texts"
     defaults: ClassVar[dict[str, Any]] = {}  # for the verbs' options, where the usual ones do not suit it
 
-    reads_text: ClassVar[bool] = True  # if not, it reads images, and its tokenizer is their processor
+    reads_text: ClassVar[bool] = True  # if not, it reads images or audio
     predicts_tokens: ClassVar[bool] = False  # its outputs range over the vocabulary: a head to fuse, a cache to store
     generates: ClassVar[bool] = False  # in one of the next two ways
     continues_text: ClassVar[bool] = False  # it can be packed, be trained on-policy, and write samples and data
@@ -259,6 +259,10 @@ class Task(Metrics, Distance):
         "The item for a batch. `seed` is for any random choice."
         batch, inputs, real = unpack(raw)
         return Item(inputs, torch.full_like(batch.input_ids, IGNORE), real, real)
+
+    def model_inputs(self, model: nn.Module, item: Item) -> Mapping[str, Any]:
+        "The keyword arguments of `model` for an item. A frozen encoder's output may be looked up here."
+        return item.inputs
 
     def probe_inputs(self, tokens: Tensor) -> dict[str, Tensor]:
         "The least that the model needs to run on `tokens`: (1, length)."
