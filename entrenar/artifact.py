@@ -86,6 +86,7 @@ class _Known:
     trust: bool = False  # whether its own Python code may run
     dtype: str = "auto"  # the type that steps get it in
     format: str = "transformers"
+    template: Path | None = None  # the file whose layout its own has, if that did not come from the config
     masks: Mapping[str, Tensor] = field(default_factory=dict)  # by parameter name; False marks a pruned weight
     quantization: Quantization | None = None  # the grids that its weights lie on
     kept_blocks: list[int] | None = None  # which of the original's blocks it has

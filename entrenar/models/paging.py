@@ -133,7 +133,8 @@ def paging_new_weights() -> AbstractContextManager:
     return register_module_parameter_registration_hook(page) if is_paging() else nullcontext()
 
 # %% ../../nbs/api/models/paging.ipynb #059d88e1
-_DTYPES = {"BF16": torch.bfloat16, "BOOL": torch.bool, "U8": torch.uint8, "F8_E4M3": torch.float8_e4m3fn}
+_DTYPES = {"BF16": torch.bfloat16, "BOOL": torch.bool, "U8": torch.uint8}
+_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu}
 _DTYPES |= {f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)}
 _DTYPES |= {f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)}
 _NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE: without it, a file larger than memory cannot be mapped privately
