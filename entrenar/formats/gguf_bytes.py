@@ -150,6 +150,9 @@ def pack_plainly(weight: Tensor, kind: BlockType) -> Tensor:
     return torch.cat(pieces)
 
 # %% ../../nbs/api/formats/gguf_bytes.ipynb #eea5830c
+FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+
 class StoredTensor(NamedTuple):
     "Where a tensor lies in its file, and how it is stored."
 
@@ -168,11 +171,16 @@ class StoredTensor(NamedTuple):
         data = np.fromfile(file, np.uint8, self.size, offset=self.offset).reshape(self.weights // self.shape[-1], -1)
         if self.type in BLOCK_TYPES:
             return unpack_blocks(torch.from_numpy(data).to(device), BLOCK_TYPES[self.type]).view(self.shape)
-        if dtype := {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}.get(self.type):
+        if dtype := FLOATS.get(self.type):
             return torch.from_numpy(data).view(dtype).to(device).float().view(self.shape)
         gguf = require("gguf", "gguf")
         values = gguf.dequantize(data, gguf.GGMLQuantizationType[self.type.upper()])
         return torch.from_numpy(values).to(device).view(self.shape)
+
+    def mapped(self, file: Path) -> Tensor:
+        "A tensor of one of the `FLOATS`, in its own type. It stays in the file."
+        data = np.memmap(file, np.uint8, "c", self.offset, self.size)
+        return torch.from_numpy(data).view(FLOATS[self.type]).view(self.shape)
 
 
 class Header(NamedTuple):
@@ -189,14 +197,15 @@ def _numbers(file: mmap.mmap, layout: str) -> tuple[Any, ...]:
     return struct.unpack(f"<{layout}", file.read(struct.calcsize(f"<{layout}")))
 
 
-def _value(file: mmap.mmap, kind: int) -> Any:
+def _value(file: mmap.mmap, kind: int, as_bytes: bool = False) -> Any:
     if kind == _STRING:
-        return file.read(*_numbers(file, "Q")).decode(errors="replace")
+        text = file.read(*_numbers(file, "Q"))
+        return text if as_bytes else text.decode(errors="replace")
     if kind != _ARRAY:
         return _numbers(file, _VALUE_TYPES[kind])[0]
     kind, count = _numbers(file, "IQ")
     if kind in (_STRING, _ARRAY):
-        return [_value(file, kind) for _ in range(count)]
+        return [_value(file, kind, as_bytes) for _ in range(count)]
     return list(_numbers(file, f"{count}{_VALUE_TYPES[kind]}"))
 
 
@@ -218,10 +227,10 @@ def _parsed(path: Path, *identity: int) -> Header:
         if magic != b"GGUF" or version not in (2, 3):
             raise ValueError("it does not start as a little-endian file of version 2 or 3 does.")
         metadata = {_value(file, _STRING): _value(file, *_numbers(file, "I")) for _ in range(keys)}
-        prefix, table = (
-            f"{metadata['general.architecture']}.",
-            _tensors(file, tensors, metadata.get("general.alignment", 32)),
-        )
+        if "general.architecture" not in metadata and not metadata.get("split.no"):  # only a first part has it
+            raise ValueError("it names no architecture, so it holds no model.")
+        prefix = f"{metadata.get('general.architecture')}."
+        table = _tensors(file, tensors, metadata.get("general.alignment", 32))
         return Header({key.removeprefix(prefix): value for key, value in metadata.items()}, dict(table))
 
 
@@ -232,3 +241,14 @@ def read_header(file: Path) -> Header:
         return _parsed(file, status.st_ino, status.st_size, status.st_mtime_ns)
     except (OSError, ValueError, LookupError, ArithmeticError, TypeError, RecursionError, struct.error) as error:
         raise ModelError(f"Cannot read {file} as GGUF: {error}") from error
+
+# %% ../../nbs/api/formats/gguf_bytes.ipynb #1f8c405f
+def typed_metadata(path: Path) -> dict[str, tuple[Any, int, int | None]]:
+    "Each value of a file that `read_header` can read, with GGUF's numbers for its type and its items'. Texts are bytes."
+    with path.open("rb") as opened, mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as file:
+        metadata = {}
+        for _ in range(_numbers(file, "4sIQQ")[-1]):
+            key, (kind,) = _value(file, _STRING), _numbers(file, "I")
+            items = struct.unpack_from("<I", file, file.tell())[0] if kind == _ARRAY else None
+            metadata[key] = _value(file, kind, as_bytes=True), kind, items
+        return metadata
