@@ -101,7 +101,7 @@ class _SpeechCall(Call):
 
 def _speech_call(model: nn.Module, batch: Any) -> Call:
     item = (task := task_for(model)).prepare(batch)
-    inputs = {name: spilled(tensor.cpu()) for name, tensor in task.model_inputs(model, item).items()}
+    inputs = {name: spilled(tensor.cpu()) for name, tensor in task.model_inputs(model, item.inputs).items()}
     return _SpeechCall((), inputs | {"use_cache": False}, item.real)
 
 

@@ -234,6 +234,7 @@ class Task(Metrics, Distance):
     grading: ClassVar[Grading] = Grading({"kl": (0.15, 0.7)})
     unit: ClassVar[str] = "tokens"  # what one prediction is for, such as "texts"
     defaults: ClassVar[dict[str, Any]] = {}  # for the verbs' options, where the usual ones do not suit it
+    refused_options: ClassVar[Mapping[str, str]] = {}  # the verbs' options that it cannot serve, each with the reason
 
     reads_text: ClassVar[bool] = True  # if not, it reads images or audio
     predicts_tokens: ClassVar[bool] = False  # its outputs range over the vocabulary: a head to fuse, a cache to store
@@ -260,9 +261,9 @@ class Task(Metrics, Distance):
         batch, inputs, real = unpack(raw)
         return Item(inputs, torch.full_like(batch.input_ids, IGNORE), real, real)
 
-    def model_inputs(self, model: nn.Module, item: Item) -> Mapping[str, Any]:
-        "The keyword arguments of `model` for an item. A frozen encoder's output may be looked up here."
-        return item.inputs
+    def model_inputs(self, model: nn.Module, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        "What `model` is called with, for an item's or a probe's `inputs`. A frozen encoder's output is looked up here."
+        return inputs
 
     def probe_inputs(self, tokens: Tensor) -> dict[str, Tensor]:
         "The least that the model needs to run on `tokens`: (1, length)."
