@@ -13,11 +13,12 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Protocol
 
-from torch import Tensor, nn
-from transformers import PretrainedConfig
+from torch import Tensor
+from transformers import PretrainedConfig, PreTrainedModel
 
 from ..errors import ModelError, advice, require, spell, with_article
 from ..models.loading import task_of
+from ..models.wrappers import text_model
 from ..registry import TASKS, Registry
 
 # %% ../../nbs/api/formats/gguf_layout.ipynb #b9abd0b2
@@ -100,9 +101,9 @@ class GGUFLayout:
                 return {re.sub(pattern, part, parameter): view for part, view in split(tensor).items()}
         return {parameter: tensor}
 
-    def tensors(self, model: nn.Module) -> dict[str, Tensor]:
-        "Views of all that the model saves, under their names in the file and not yet arranged. A tied head is left out."
-        saved = model.state_dict()
+    def tensors(self, model: PreTrainedModel) -> dict[str, Tensor]:
+        "Views of the weights, under their names in the file and not yet arranged. Towers and a tied head are left out."
+        saved = (model := text_model(model)).state_dict()
         weights = [*model.named_parameters(), *(pair for pair in model.named_buffers() if pair[0] in saved)]
         parts = (part for key, tensor in weights for part in self.parts(key, tensor.data).items())
         return {name: view for key, view in parts if (name := self.name(key))}
@@ -154,8 +155,9 @@ def gguf_layout(config: PretrainedConfig) -> GGUFLayout:
     "The layout of a model with this config, or an error that names what llama.cpp would get wrong."
     task, text = task_of(config), config.get_text_config()
     task = "causal" if TASKS[task].continues_text else task
-    if layout := FAMILIES.members.get(f"{task} {text.model_type}"):
-        return layout(text)
+    for part in (config, text):
+        if layout := FAMILIES.members.get(f"{task} {part.model_type}"):
+            return layout(part)
     known = sorted(name.split()[1] for name in FAMILIES.members if name.split()[0] == task)
     covered = (
         f"GGUF export covers {task} models of the types {', '.join(known)}"

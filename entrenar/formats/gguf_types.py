@@ -8,6 +8,8 @@ __all__ = []
 # %% ../../nbs/api/formats/gguf_types.ipynb #9d3d4988
 import re
 from collections import defaultdict
+from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +19,9 @@ from transformers.pytorch_utils import Conv1D
 from .gguf_layout import gguf_layout
 from ..models.anatomy import LinearView
 from ..models.experts import Matrix, expert_matrices
+from ..models.wrappers import text_model
 from ..quantization.allocation import Slot
-from ..quantization.blocks import BLOCK_TYPES
+from ..quantization.blocks import BLOCK_TYPES, BlockType
 from ..quantization.grid import GridType
 
 # %% ../../nbs/api/formats/gguf_types.ipynb #cbdf3c2f
@@ -94,18 +97,27 @@ def _is_pruned(weight: Tensor) -> bool:
     sample = weight[:: len(weight) // 64 | 1]
     return not weight.is_meta and bool((sample[sample.any(1)] == 0).float().mean() > 0.05)
 
-
+# %% ../../nbs/api/formats/gguf_types.ipynb #29c8990f
 def _matrices(model: PreTrainedModel) -> dict[str, list[Matrix]]:
     "The model's matrices, by their tensor's name in the file. The experts of a block are three tensors."
-    layout, stored = gguf_layout(model.config), dict(model.named_parameters())
-    matrices = defaultdict[str, list[Matrix]](list)
-    for name, module in model.named_modules():
+    layout, text, matrices = gguf_layout(model.config), text_model(model), defaultdict[str, list[Matrix]](list)
+    stored, places = dict(text.named_parameters()), {module: name for name, module in model.named_modules()}
+    for name, module in text.named_modules():
         is_matrix = isinstance(module, nn.Linear | Conv1D | nn.Embedding) and (key := f"{name}.weight") in stored
         if is_matrix and key in layout.parts(key, stored[key].data) and layout.name(key):
-            matrices[layout.name(key)].append(LinearView(name, module))  # type: ignore[arg-type]
-    for expert in expert_matrices(model).values():
-        matrices[layout.name(expert.stack)].append(expert)
+            matrices[layout.name(key)].append(LinearView(places[module], module))  # type: ignore[arg-type]
+    for expert, in_text in zip(expert_matrices(model).values(), expert_matrices(text).values(), strict=True):
+        matrices[layout.name(in_text.stack)].append(expert)
     return matrices
+
+
+def gguf_slot(matrices: list[Matrix], shapes: Sequence[torch.Size], kinds: list[BlockType], usual: BlockType) -> Slot:
+    "The slot of tensors of these `shapes`, which hold `matrices`."
+    if _is_pruned(matrices[0].weight):
+        kinds = [kind for kind in kinds if kind.holds_zero]
+        usual = min((kind for kind in kinds if kind.bits >= usual.bits), key=lambda kind: kind.bits)
+    sizes = {kind: sum(padded(tensor_size(shape, kind.name)) for shape in shapes) for kind in kinds}
+    return Slot(matrices, cast(dict[GridType, int], sizes), usual)
 
 
 def gguf_slots(model: PreTrainedModel, file_type: str) -> dict[str, Slot]:
@@ -118,11 +130,7 @@ def gguf_slots(model: PreTrainedModel, file_type: str) -> dict[str, Slot]:
         if file_type == "f16" or not kinds or float_type(name, shape) == "f32":
             continue
         usual = BLOCK_TYPES[usual_type(name, max(kind.block for kind in kinds), file_type, blocks, name == head)]
-        if _is_pruned(matrices[0].weight):
-            kinds = [kind for kind in kinds if kind.holds_zero]
-            usual = min((kind for kind in kinds if kind.bits >= usual.bits), key=lambda kind: kind.bits)
-        sizes: dict[GridType, int] = {kind: padded(tensor_size(shape, kind.name)) for kind in kinds}
-        slots[name] = Slot(matrices, sizes, usual)
+        slots[name] = gguf_slot(matrices, [shape], kinds, usual)
     return slots
 
 

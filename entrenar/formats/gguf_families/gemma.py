@@ -9,7 +9,10 @@ __all__ = []
 from dataclasses import replace
 from typing import Any
 
+import torch
+from torch import Tensor
 from transformers import PretrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from ...errors import ModelError
 from .llama import decoder_layout, rotary
@@ -51,3 +54,59 @@ def _gemma(config: PretrainedConfig) -> GGUFLayout:
         extra["rope.freq_base_swa"] = rotary(config, (), "sliding_attention")[0]["rope.freq_base"]
     rope = rotary(config, ("linear",), "full_attention" if full else "sliding_attention")
     return replace(decoder_layout("gemma3", config, rope, extra, None if period else window), transforms=_NORMS)
+
+# %% ../../../nbs/api/formats/gguf_families/gemma.ipynb #fd336ad8
+def _gemma4_rotary(config: PretrainedConfig, full: PretrainedConfig) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    stated = config.rope_parameters["full_attention"]
+    if stated["rope_type"] != "proportional":
+        raise ModelError(f"llama.cpp needs a proportional rotary embedding in Gemma 4's full blocks, not {stated}.")
+    plain = stated["rope_theta"] ** -(torch.arange(0, full.head_dim, 2) / full.head_dim)
+    factors = plain / ROPE_INIT_FUNCTIONS["proportional"](full, layer_type="full_attention")[0]
+    settings = {"rope.dimension_count": full.head_dim, "rope.freq_base": float(stated["rope_theta"])}
+    return settings, {"rope_freqs.weight": factors.clamp(max=1e30)}
+
+
+_GEMMA4_NAMES = {
+    "layer_scalar$": "layer_scalar.weight",
+    r".*\.(\d+)\.router\.scale": r"=blk.\1.ffn_gate_inp.scale",
+    r".*\.(\d+)\.router\.per_expert_scale": r"=blk.\1.ffn_down_exps.scale",
+    r"(\d)\.experts\.": r"\1.mlp.experts.",
+}
+
+# %% ../../../nbs/api/formats/gguf_families/gemma.ipynb #b6b544a0
+@family("gemma4_text")
+def _gemma4(config: PretrainedConfig) -> GGUFLayout:
+    insist(
+        config,
+        hidden_activation=("gelu_pytorch_tanh", "gelu_new"),
+        attention_bias=(False,),
+        use_bidirectional_attention=(None, "vision"),
+    )
+    if config.hidden_size_per_layer_input:
+        insist(config, vocab_size_per_layer_input=(config.vocab_size,))
+    slides = [kind == "sliding_attention" for kind in config.layer_types]
+    first = len(slides) - config.num_kv_shared_layers
+    if not any(slides) or (first < len(slides) and slides[first - 2 : first] != [True, False]):
+        raise ModelError(
+            "llama.cpp needs a sliding block in Gemma 4, and a sliding and a full one just before those that share keys. "
+            f"This one has layer_types={config.layer_types} and num_kv_shared_layers={config.num_kv_shared_layers}."
+        )
+    blocks = [config.per_layer_config[place] for place in range(len(slides))]
+    sliding, full = blocks[slides.index(True)], blocks[-1]
+    doubles = [config.use_double_wide_mlp and place >= first for place in range(len(slides))]
+    extra = {
+        "feed_forward_length": [config.intermediate_size * (1 + is_double) for is_double in doubles],
+        "embedding_length_per_layer_input": config.hidden_size_per_layer_input or 0,
+        "final_logit_softcapping": float(config.final_logit_softcapping or 0),
+        "attention.head_count_kv": [block.num_key_value_heads for block in blocks],
+        "attention.sliding_window": config.sliding_window,
+        "attention.sliding_window_pattern": slides,
+        "attention.shared_kv_layers": config.num_kv_shared_layers,
+        "attention.key_length_swa": sliding.head_dim,
+        "attention.value_length_swa": sliding.head_dim,
+    }
+    extra |= {f"{key}_swa": value for key, value in rotary(sliding, (), "sliding_attention")[0].items()}
+    if config.enable_moe_block:
+        extra |= {"expert_count": config.num_experts, "expert_used_count": config.top_k_experts}
+        extra |= {"expert_feed_forward_length": config.moe_intermediate_size}
+    return replace(decoder_layout("gemma4", full, _gemma4_rotary(config, full), extra), renames=_GEMMA4_NAMES)

@@ -6,6 +6,7 @@
 __all__ = ['interleave']
 
 # %% ../../../nbs/api/formats/gguf_families/llama.ipynb #8ce22765
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -35,16 +36,18 @@ def neighbouring_pairs(config: PretrainedConfig) -> dict[str, Transform]:
 
 
 def rotary(
-    config: PretrainedConfig, kinds: tuple[str, ...], layer_type: str | None = None
+    config: PretrainedConfig,
+    kinds: tuple[str, ...],
+    layer_type: str | None = None,
+    **allowed: Any,  # the values that the graph applies in place of the usual ones; `...` for any
 ) -> tuple[dict[str, Any], dict[str, Tensor]]:
     "The settings and tensors that describe the rotary embedding, which must be plain or of one of these `kinds`."
     stated = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     rope = {key: value for key, value in stated.items() if value is not None}
     kind, theta = rope.get("rope_type", "default"), float(rope["rope_theta"])
-    usual = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "truncate": True}
-    free = ("partial_rotary_factor", "attention_factor") if "longrope" in kinds else ()
-    fixed = [key for key in (*usual, "attention_factor", "mscale") if key in rope and key not in free]
-    if kind not in ("default", *kinds) or any(rope[key] != usual.get(key) for key in fixed):
+    usual: dict[str, Any] = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "truncate": True}
+    usual |= {"attention_factor": None, "mscale": None} | allowed
+    if kind not in ("default", *kinds) or any(value not in (..., rope.get(key, value)) for key, value in usual.items()):
         raise ModelError(f"GGUF export cannot express this rotary embedding: {rope}. Keep the model in safetensors.")
     turned = int(head_size(config) * rope.get("partial_rotary_factor", 1))
     settings: dict[str, Any] = {"rope.dimension_count": turned, "rope.freq_base": theta}
@@ -58,6 +61,8 @@ def rotary(
         return settings, {f"rope_factors_{n}.weight": torch.tensor(rope[f"{n}_factor"]) for n in ("long", "short")}
     if kind != "default":
         settings |= {"rope.scaling.type": kind, "rope.scaling.factor": float(rope["factor"])}
+    if kind == "yarn" and "attention_factor" in rope:  # the file's is relative to YaRN's own
+        settings["rope.scaling.attn_factor"] = rope["attention_factor"] / (1 + 0.1 * math.log(rope["factor"]))
     return settings, {}
 
 # %% ../../../nbs/api/formats/gguf_families/llama.ipynb #d4854072
@@ -78,12 +83,14 @@ def decoder_layout(
         "block_count": config.num_hidden_layers,
         "context_length": context,
         "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
+        "feed_forward_length": getattr(config, "intermediate_size", 0),
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": config.num_key_value_heads,
         "attention.key_length": head_size(config),
         "attention.value_length": head_size(config),
-        "attention.layer_norm_rms_epsilon": float(config.rms_norm_eps),
+        "attention.layer_norm_rms_epsilon": float(
+            config.norm_eps if hasattr(config, "norm_eps") else config.rms_norm_eps
+        ),
     }
     return GGUFLayout(architecture, settings | rope[0] | extra, rope[1], caveat)
 
@@ -91,6 +98,18 @@ def decoder_layout(
 def used_window(config: PretrainedConfig) -> int | None:
     "The sliding window, if any block has one."
     return config.sliding_window if "sliding_attention" in (getattr(config, "layer_types", None) or ()) else None
+
+
+def interval(config: PretrainedConfig) -> int:
+    "The `n` for which every `n`-th block, and no other, has full attention. Most graphs can be told no more than that."
+    kinds = config.layer_types
+    places = [place for place, kind in enumerate(kinds, 1) if kind == "full_attention"]
+    if not places or places[0] == 1 or places != list(range(places[0], len(kinds) + 1, places[0])):
+        raise ModelError(
+            f"llama.cpp needs the two kinds of block of {config.model_type} at even intervals, and this one has "
+            f"layer_types={kinds}. Prune its width in place of its depth, or keep it in safetensors."
+        )
+    return places[0]
 
 
 def as_llama(
@@ -124,12 +143,47 @@ def _qwen3(config: PretrainedConfig) -> GGUFLayout:
 @family("phi3")
 def _phi3(config: PretrainedConfig) -> GGUFLayout:
     insist(config, head_dim=(config.hidden_size / config.num_attention_heads,))
-    rope = rotary(config, ("longrope",))
+    rope = rotary(config, ("longrope",), partial_rotary_factor=..., attention_factor=...)
     layout = decoder_layout("phi3", config, rope, {"attention.sliding_window": 0}, config.sliding_window)
     if 0 < (short := rope[0].get("rope.scaling.original_context_length", 0)) < layout.settings["context_length"]:
         advice = f"With a context above {short} tokens llama.cpp uses the long rotary factors even for short texts."
         layout.caveat = f"{layout.caveat or ''} {advice} For those, run it with -c {short}.".strip()
     return layout
+
+# %% ../../../nbs/api/formats/gguf_families/llama.ipynb #8a0ab23b
+@family("ministral3")
+def _ministral3(config: PretrainedConfig) -> GGUFLayout:
+    rope = config.rope_parameters
+    extra = {
+        "attention.temperature_scale": float(rope["llama_4_scaling_beta"]),
+        "rope.scaling.original_context_length": rope["original_max_position_embeddings"],
+        "rope.scaling.yarn_log_multiplier": float(rope.get("mscale") and rope.get("mscale_all_dim") or 0),
+    }
+    layout = decoder_layout("mistral3", config, rotary(config, ("yarn",), mscale=1), extra, config.sliding_window)
+    return replace(layout, transforms=neighbouring_pairs(config))
+
+
+@family("smollm3")
+def _smollm3(config: PretrainedConfig) -> GGUFLayout:
+    if all(config.no_rope_layers):  # in spite of the name, a one is a block that rotates
+        return as_llama(config, used_window(config), {})
+    fourths = [int(place % 4 > 0) for place in range(1, config.num_hidden_layers + 1)]
+    insist(config, attention_bias=(False,), mlp_bias=(False,), no_rope_layers=(fourths,))
+    layout = decoder_layout("smollm3", config, rotary(config, ("linear", "yarn")), {}, used_window(config))
+    return replace(layout, transforms=neighbouring_pairs(config))
+
+
+@family("olmo2", "olmo3")
+def _olmo(config: PretrainedConfig) -> GGUFLayout:
+    filling = config.hidden_size / config.num_attention_heads
+    insist(config, attention_bias=(False,), tie_word_embeddings=(False,), head_dim=(filling,))
+    rope = rotary(config, ("yarn",), "full_attention" if config.model_type == "olmo3" else None, attention_factor=...)
+    if not (window := used_window(config)):
+        return decoder_layout("olmo2", config, rope, {})
+    if rotary(config, (), "sliding_attention")[0]["rope.freq_base"] != rope[0]["rope.freq_base"]:
+        raise ModelError("llama.cpp gives all of OLMo's blocks one rope_theta. Keep this one in safetensors.")
+    extra = {"attention.sliding_window": window, "attention.sliding_window_pattern": interval(config)}
+    return decoder_layout("olmo2", config, rope, extra)
 
 # %% ../../../nbs/api/formats/gguf_families/llama.ipynb #2e4db8ff
 @family("gpt2")

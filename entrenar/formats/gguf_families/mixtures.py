@@ -9,9 +9,11 @@ __all__ = []
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
 from transformers import PretrainedConfig
 
-from .llama import as_llama, decoder_layout, rotary
+from ...errors import ModelError
+from .llama import as_llama, decoder_layout, interval, rotary
 from ..gguf_layout import GGUFLayout, family, insist
 
 # %% ../../../nbs/api/formats/gguf_families/mixtures.ipynb #4e45e23a
@@ -45,3 +47,88 @@ def _granite(config: PretrainedConfig) -> GGUFLayout:
     experts = expert_counts(config, config.num_local_experts) if config.model_type == "granitemoe" else {}
     layout = as_llama(config, None, extra | experts, config.model_type)
     return replace(layout, renames={"block_sparse_moe.router": "mlp.gate", "block_sparse_moe": "mlp"})
+
+# %% ../../../nbs/api/formats/gguf_families/mixtures.ipynb #ac48fa3f
+def _alternating(both: Tensor, ending: str) -> dict[str, Tensor]:
+    halves = {f"experts.gate_proj{ending}": both[..., ::2], f"experts.up_proj{ending}": both[..., 1::2]}
+    return {name: half if ending else half.mT for name, half in halves.items()}
+
+
+@family("gpt_oss")
+def _gpt_oss(config: PretrainedConfig) -> GGUFLayout:
+    insist(config, swiglu_alpha=(1.702,), swiglu_limit=(7.0,), attention_bias=(True,))
+    extra = expert_counts(config, config.num_local_experts) | {
+        "expert_feed_forward_length": config.intermediate_size,
+        "attention.sliding_window": config.sliding_window,
+        "attention.sliding_window_pattern": interval(config),
+    }
+    layout = decoder_layout("gpt-oss", config, rotary(config, ("yarn",), truncate=...), extra)
+    layout.renames = {"_proj_bias$": "_proj.bias", "sinks$": "sinks.weight"}
+    layout.splits = {
+        r"experts\.gate_up_proj$": lambda both: _alternating(both, ""),
+        r"experts\.gate_up_proj_bias$": lambda both: _alternating(both, ".bias"),
+        r"experts\.down_proj$": lambda down: {"experts.down_proj": down.mT},
+    }
+    if not config.rope_parameters.get("truncate", True):
+        layout.caveat = (
+            "llama.cpp rounds the bounds of this model's YaRN, as it does in every gpt-oss file, so its predictions "
+            "differ slightly from those of transformers at any type."
+        )
+    return layout
+
+# %% ../../../nbs/api/formats/gguf_families/mixtures.ipynb #f0ae4082
+def _shared_experts(config: PretrainedConfig) -> dict[str, Any]:
+    is_v2 = config.model_type == "deepseek_v2"
+    kinds = getattr(config, "mlp_layer_types", None)
+    dense = kinds.count("dense") if kinds else min(config.first_k_dense_replace, config.num_hidden_layers)
+    insist(config, mlp_layer_types=(["dense"] * dense + ["sparse"] * (config.num_hidden_layers - dense),))
+    settings = expert_counts(config, config.n_routed_experts) | {
+        "leading_dense_block_count": dense,
+        "expert_feed_forward_length": config.moe_intermediate_size,
+        "expert_shared_count": config.n_shared_experts,
+        "expert_gating_func": 1 if is_v2 else 2,  # softmax or sigmoid
+        "expert_weights_norm": bool(config.norm_topk_prob and not is_v2),
+        "expert_weights_scale": float(config.routed_scaling_factor),
+    }
+    if config.n_group == config.topk_group or (is_v2 and config.topk_method == "greedy"):
+        return settings
+    insist(config, **{"topk_method": ("greedy",)} if is_v2 else {})
+    return settings | {"expert_group_count": config.n_group, "expert_group_used_count": config.topk_group}
+
+
+_CORRECTION = {"gate.e_score_correction_bias": "gate.e_score_correction.bias"}
+
+
+@family("glm4_moe")
+def _glm4_moe(config: PretrainedConfig) -> GGUFLayout:
+    rope = rotary(config, ("linear", "yarn"), partial_rotary_factor=...)
+    return replace(decoder_layout("glm4moe", config, rope, _shared_experts(config)), renames=_CORRECTION)
+
+# %% ../../../nbs/api/formats/gguf_families/mixtures.ipynb #6ab44d01
+@family("deepseek_v2", "deepseek_v3", "glm4_moe_lite")
+def _deepseek(config: PretrainedConfig) -> GGUFLayout:
+    insist(config, attention_bias=(False,), mlp_bias=(False,), rope_interleave=(True,))
+    if config.num_hidden_layers in (26, 27):  # it takes such a model for DeepSeek-V2-Lite
+        insist(config, q_lora_rank=(None,))
+    stated = config.rope_parameters
+    mscale = stated.get("mscale_all_dim") or 0
+    if stated["rope_type"] == "yarn" and not mscale == stated.get("mscale") != 0:
+        raise ModelError(f"llama.cpp needs this model's mscale and mscale_all_dim to be set and equal: {stated}.")
+    extra = _shared_experts(config) | {
+        "attention.head_count_kv": 1,
+        "attention.key_length": config.kv_lora_rank + config.qk_rope_head_dim,
+        "attention.value_length": config.kv_lora_rank,
+        "attention.key_length_mla": config.qk_nope_head_dim + config.qk_rope_head_dim,
+        "attention.value_length_mla": config.v_head_dim,
+        "attention.q_lora_rank": config.q_lora_rank or 0,
+        "attention.kv_lora_rank": config.kv_lora_rank,
+        "rope.scaling.yarn_log_multiplier": 0.1 * mscale,
+    }
+
+    def keys_and_values(both: Tensor) -> dict[str, Tensor]:
+        heads = both.unflatten(0, (config.num_attention_heads, -1))
+        keys, values = heads.split([config.qk_nope_head_dim, config.v_head_dim], dim=1)
+        return {"k_b_proj": keys.mT, "v_b_proj": values}
+
+    layout = decoder_layout("deepseek2", config, rotary(config, ("yarn",), mscale=...), extra)
+    return replace(layout, renames=_CORRECTION, splits={"kv_b_proj": keys_and_values})
