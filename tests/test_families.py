@@ -1,7 +1,8 @@
 """Every verb on a tiny model of each family: it gives a model that reloads and generates, or exits 2 before the work.
 
 `make test` runs the families in QUICK, and `make sweep` all of them. The table on the page of supported models is
-read from TABLE, which these tests hold to the truth. To write it afresh: python tests/test_families.py
+read from TABLE, which these tests hold to the truth. To write it afresh, or only the rows of some families:
+python tests/test_families.py [FAMILY ...]
 """
 
 import io
@@ -25,15 +26,19 @@ from entrenar.testing import sample_text, save_tiny
 TABLE = Path(__file__).parent.parent / "nbs" / "reference" / "families.json"
 MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 8}
 DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
 ROUTED = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4}
+GEMMA4 = {"vocab_size_per_layer_input": 260, "hidden_size_per_layer_input": 8, "global_head_dim": 16}
+GEMMA4 |= {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3, "sliding_window": 8}
 KINDS = {
     "Dense": {
         **dict.fromkeys(["llama", "mistral", "qwen3", "gemma", "phi", "phi3"], {}),
         "qwen2": {"vocab_size": 272},  # its tokenizer class adds a token
         **dict.fromkeys(["gemma2", "gemma3_text"], {"query_pre_attn_scalar": 8}),
         **dict.fromkeys(["granite", "olmo2", "cohere", "starcoder2", "stablelm", "smollm3", "gpt2", "gpt_neox"], {}),
+        "gemma4_text": {**GEMMA4, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+        "ministral3": {},
         "opt": {},
         "bloom": {},
         "gptj": {"rotary_dim": 4},
@@ -47,15 +52,17 @@ KINDS = {
         "granitemoe": {"num_local_experts": 4},
         "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
         "deepseek_v3": {**EXPERTS, **LATENT, **ROUTED},
+        "glm4_moe": {**EXPERTS, **ROUTED},
     },
     "Hybrid": {
         "lfm2": {"full_attn_idxs": [1, 3]},
         "qwen3_5_text": DELTA,
+        "qwen3_5_moe_text": {**DELTA, **EXPERTS, "shared_expert_intermediate_size": 32},
         "qwen3_next": {**DELTA, **EXPERTS, "shared_expert_intermediate_size": 32},
         "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2},
         "bamba": {**MAMBA2, "attn_layer_indices": [1, 3]},
         "falcon_h1": {**MAMBA2, "mamba_d_ssm": 64},
-        "recurrent_gemma": {"lru_width": 32, "attention_window_size": 32},
+        "recurrent_gemma": {"lru_width": 32, "attention_window_size": 32, "intermediate_size": 128},
     },
     "State-space and recurrent": {
         "mamba": {"time_step_rank": 4},
@@ -123,6 +130,7 @@ def works(command, out):
     if status:
         began = [line for line in said.getvalue().splitlines() if line.endswith("...")]
         assert status == 2 and not began and not out.exists(), said.getvalue()
+        print(said.getvalue().strip())
     elif "--out" in command:
         model, ids = reloaded(out), torch.tensor([[5, 6, 7]])
         assert model(input_ids=ids).logits.isfinite().all()
@@ -160,13 +168,14 @@ def test_the_table_has_every_family():
 
 
 def row(family):
+    print(f"{family}:")
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         prepare(family)
         done = {verb: works(command, Path(f"out{n}")) for n, (verb, command) in enumerate(COMMANDS.items())}
-    print(family, done, file=sys.stderr)
     return {"works": [verb for verb in done if done[verb]], "refused": [verb for verb in done if not done[verb]]}
 
 
 if __name__ == "__main__":
-    table = {kind: {family: row(family) for family in families} for kind, families in KINDS.items()}
+    rows = recorded() | {family: row(family) for family in sys.argv[1:] or FAMILIES}
+    table = {kind: {family: rows[family] for family in families} for kind, families in KINDS.items()}
     TABLE.write_text(json.dumps(table, indent=1) + "\n", encoding="utf-8")

@@ -57,12 +57,12 @@ Problem = tuple[Sequence[Matrix], LayerStats]  # matrices that share an input, a
 
 
 def expert_problems(
-    experts: Experts, routing: Routing, borrowers: list[str], ranks: Ranks = ALONE
+    experts: Experts, routing: Routing, borrowers: list[str], ranks: Ranks = ALONE, only_downs: bool = False
 ) -> Iterator[list[Problem]]:
     "Yield the gate and up of as many experts as fit, and then their downs. Those that borrow join `borrowers`."
     usual, device = routing.weights.float().square().mean(), routing.tokens.device
     ranks.add_up(counts := routing.chosen.flatten().bincount(minlength=len(experts.matrices)).cpu())
-    wanted = max(experts.matrices[0][0].weight.shape)
+    wanted = max(experts.matrices[0][2].weight.shape[only_downs:])
 
     def inputs_of(expert: int) -> tuple[Tensor, Tensor]:
         (rows, weights), lack = routing.of(expert), wanted - int(counts[expert])
@@ -87,5 +87,6 @@ def expert_problems(
     at_once = max(room // (64 * wanted**2), 1) if ranks.count == 1 else 1
     for start in range(0, len(counts), at_once):
         some = [(three, *inputs_of(three[0].expert)) for three in experts.matrices[start : start + at_once]]
-        yield [problem(three[:2], routing.tokens[rows] * weights) for three, rows, weights in some]
+        if not only_downs:
+            yield [problem(three[:2], routing.tokens[rows] * weights) for three, rows, weights in some]
         yield [problem([down], inner(gate, up, rows) * weights) for (gate, up, down), rows, weights in some]

@@ -32,7 +32,7 @@ class FeedForward:
     "The layout of a family's MLPs. Its names are those within a block."
 
     readers: tuple[str, ...]  # the layers that read the MLP's input
-    activation: str
+    activation: str  # empty for a SiLU that is no module
     gate: int | None  # which half of the readers' outputs is activated, to multiply the other; None if all of it is
     writer: str
 
@@ -57,7 +57,7 @@ class FeedForward:
 
     def activate(self, block: nn.Module, values: Tensor) -> Tensor:
         "The neurons, given the readers' outputs."
-        activation = block.get_submodule(self.activation)
+        activation = block.get_submodule(self.activation) if self.activation else F.silu
         if self.gate is None:
             return activation(values)
         halves = values.chunk(2, dim=-1)
@@ -85,8 +85,8 @@ def find_feedforward(block: nn.Module, units: Units, run: Callable[[], Any]) -> 
     if inputs.keys() >= {*readers, units.writer}:
         blank = FeedForward(readers, "", None, units.writer)
         values, neurons = F.linear(inputs[readers[0]], *blank.read(block)[0]), inputs[units.writer]
-        for name in (name for name, seen in inputs.items() if seen.shape == neurons.shape):
-            is_plain = not list(block.get_submodule(name).parameters())
+        for name in (*(name for name, seen in inputs.items() if seen.shape == neurons.shape), ""):
+            is_plain = not name or not list(block.get_submodule(name).parameters())
             for gate in ((None,) if values.shape == neurons.shape else (0, 1)) * is_plain:
                 layout = replace(blank, activation=name, gate=gate)
                 if (layout.activate(block, values.clone()) - neurons).norm() <= 1e-4 * neurons.norm():

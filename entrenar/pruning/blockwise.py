@@ -19,7 +19,7 @@ from ..calibration.inputs import measuring, model_calls, real_rows, sent
 from ..calibration.recording import Recording, StopForward
 from ..calibration.walk import walk_blocks
 from ..errors import ModelError
-from ..models.anatomy import LinearView, expert_modules
+from ..models.anatomy import LinearView
 from ..models.feedforward import FeedForward, find_feedforward
 from ..models.modes import bf16_products, forwarding, fused_activations
 from ..models.placement import Device, working_on
@@ -73,8 +73,6 @@ def find_layout(model: PreTrainedModel, batches: Iterable[Any]) -> tuple[FeedFor
     "How its MLPs are built and where they add, or an error that says why they cannot be fitted."
     if is_encoder_decoder(model):
         raise ModelError(f"{type(model).__name__} has two stacks of blocks.")
-    if expert_modules(model):
-        raise ModelError(f"{type(model).__name__} has a mixture of experts in place of each MLP.")
     units = find_neurons(model)
     with measuring(model):
         recording = recorded(model, [model_calls(model, batches)[0].head(1, 16)])

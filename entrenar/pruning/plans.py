@@ -13,7 +13,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from ..errors import ConfigError, ModelError
+from ..errors import ConfigError, ModelError, command
 from ..models.anatomy import block_parameters, block_stacks, expert_modules, find_blocks
 from ..models.surgery import is_encoder_decoder
 from ..options.pruning import BudgetOptions, PruningOptions
@@ -126,17 +126,21 @@ def list_plans(model: PreTrainedModel, shape: Shape, budget: BudgetOptions) -> l
         raise ModelError(
             f"{type(model).__name__} has several stacks of blocks. Distil it into a smaller model instead."
         )
-    if budget.shrink == BudgetOptions.shrink and expert_modules(model):  # a mixture has these in place of neurons
-        budget = BudgetOptions.of(budget, shrink=("blocks", "experts", "heads"))
+    if budget.shrink == BudgetOptions.shrink and expert_modules(model):
+        budget = BudgetOptions.of(budget, shrink=("blocks", "experts", "neurons", "heads"))
     steps, obstacles, smallest = {}, [], Plan(shape.depth)
     for name in budget.shrink:
         try:
             steps[name] = axis_of(model, name).sizes(model, budget)
-            smallest = smallest.at(name, steps[name][-1]) if steps[name] else smallest
+            smaller = smallest.at(name, steps[name][-1]) if steps[name] else smallest
+            smallest = smaller if all(axis.allows(smaller.sizes) for axis in shape.axes.values()) else smallest
         except ModelError as error:
             obstacles.append(str(error))
     if not steps:
-        raise ModelError(" ".join(obstacles))
+        others = {"neurons": "width", "blocks": "depth"}
+        other = next((name for name in others if name in shape.axes and name not in budget.shrink), "")
+        way = f" {command('prune', method=others[other])} removes {other}." if other else ""
+        raise ModelError(" ".join(obstacles) + way)
 
     def fits(plan: Plan) -> bool:
         return shape.size(plan) <= allowed and all(axis.allows(plan.sizes) for axis in shape.axes.values())

@@ -83,8 +83,8 @@ class PlanSearch:
 
     @property
     def neurons(self) -> int | None:
-        "How many an MLP has, if they are an axis."
-        return axis.units.count if isinstance(axis := self.axes.get("neurons"), Neurons) else None
+        "How many an MLP has, if they are an axis; in a mixture, as many times more as each expert has fewer tokens."
+        return axis.tokens_needed if isinstance(axis := self.axes.get("neurons"), Neurons) else None
 
     @contextmanager
     def _trying(self, probe_tokens: int, fit_tokens: int) -> Iterator[tuple[Probe, Recording]]:

@@ -114,7 +114,8 @@ def _gains(model: nn.Module, grids: Mapping[Matrix, BlockGrid]) -> dict[Tensor, 
     for matrix, grid in grids.items():  # the two halves of a stack of experts may differ in type
         blocks[matrix.parameter].append(grid.kind.block)
     turned = {module.weight for module in model.modules() if isinstance(module, Conv1D)}
-    gains = {weight: _Gained(weight, max(sizes), 0 if weight in turned else -1) for weight, sizes in blocks.items()}
+    turned |= {matrix.parameter for matrix in grids if isinstance(matrix, ExpertView) and matrix.is_transposed}
+    gains = {weight: _Gained(weight, max(sizes), -2 if weight in turned else -1) for weight, sizes in blocks.items()}
     return gains | {vector: _Gained(vector) for vector in model.parameters() if vector.ndim == 1}
 
 # %% ../../nbs/api/quantization/training.ipynb #e7c33e8c
@@ -152,6 +153,7 @@ def trainable_scales(
         gained.parameter.data.copy_(gained.value().detach())
     for matrix, grid in grids.items():
         gained = gains[matrix.parameter]
-        gain = matrix.stored(gained.gain.data) if isinstance(matrix, ExpertView) else gained.gain.data
+        gain = gained.gain.data
+        gain = matrix.stored(gain.movedim(-1, gained.dim)) if isinstance(matrix, ExpertView) else gain
         grids[matrix] = grid.times(1 + gain.repeat_interleave(gained.block // grid.kind.block, dim=1))
         matrix.weight.copy_(grids[matrix].snap(matrix.weight))

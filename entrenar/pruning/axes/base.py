@@ -36,6 +36,13 @@ class Fit:
             setattr(owner, attribute, value)
 
 # %% ../../../nbs/api/pruning/axes/base.ipynb #b706ce2e
+def less_each(counts: list[int], whole: list[int], saved: list[int]) -> list[int]:
+    "`counts`, of the largest blocks in order, if each `whole` block has `saved` some. Others may then be the largest."
+    after = sorted(size - less for size, less in zip(whole, saved, strict=True))
+    lost = [was - now for was, now in zip(sorted(whole), after, strict=True)]
+    return [count - less for count, less in zip(counts, lost[-len(counts) :], strict=True)]
+
+
 @contextmanager
 def applied(*fits: Fit) -> Iterator[None]:
     "Swap `fits` in for a while."

@@ -6,16 +6,16 @@
 __all__ = ['RoutedExperts']
 
 # %% ../../../nbs/api/pruning/axes/experts.ipynb #1d0a929b
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ...calibration.inputs import measuring, model_calls, real_rows
+from ...calibration.inputs import measuring, model_calls
 from ...calibration.recording import Recording
 from ...calibration.routing import routing_of
 from ...errors import ConfigError, ModelError
@@ -23,7 +23,8 @@ from ...models.anatomy import block_parameters, find_blocks
 from ...models.mixtures import Mixture, find_mixtures, keep_experts
 from ...models.surgery import text_config
 from ...options.pruning import BudgetOptions
-from .base import Axis, Fit
+from .base import Axis, Fit, less_each
+from ..refit import token_shares
 from ..rerouting import Rerouting
 from ...tasks.base import task_for
 
@@ -83,10 +84,11 @@ class RoutedExperts(Axis):
         return [mixture.each * (mixture.count - size) if mixture else 0 for mixture in self.mixtures]
 
     def remaining(self, counts: list[int], size: int) -> list[int]:
-        "`counts` are the largest blocks', in order. A dense block may be among the largest only afterwards."
-        after = [whole - saved for whole, saved in zip(self.block_sizes, self._saved(size), strict=True)]
-        lost = [was - now for was, now in zip(sorted(self.block_sizes), sorted(after), strict=True)]
-        return [count - less for count, less in zip(counts, lost[-len(counts) :], strict=True)]
+        return less_each(counts, self.block_sizes, self._saved(size))
+
+    def allows(self, sizes: Mapping[str, Any]) -> bool:
+        "A mixture gets fewer experts or narrower ones, not both."
+        return not {self.name, "neurons"} <= sizes.keys()
 
     def budget(self, model: PreTrainedModel, sparsity: float) -> BudgetOptions:
         "The budget that removes the share `sparsity` of the experts, or the least above it that can be."
@@ -109,9 +111,7 @@ class RoutedExperts(Axis):
     def measure(self, recording: Recording, index: int, targets: Sequence[Tensor] | None) -> Callable[[int], Fit]:
         if not (mixture := self.mixtures[index]):
             return lambda size: Fit(None)
-        states = zip(recording.hidden, recording.calls, strict=True)
-        squares = torch.cat([real_rows(h.flatten(2).float().square().mean(2, True), call.real) for h, call in states])
-        shares = 1 / squares[:, 0].clamp(min=1e-12)
+        shares = token_shares(recording)
         rerouting = Rerouting(mixture, recording.calls, partial(recording.run, index), shares, recording.ranks)
 
         def fit(size: int) -> Fit:
