@@ -68,6 +68,10 @@ class Storage(ABC):
         "The format with those of a verb's or a step's options that it takes, such as `group_size`."
         return self
 
+    def with_template(self, file: Path, artifact: Artifact) -> Self:
+        "The format, laid out like `file`: one that another program made of the model that `artifact` comes from."
+        raise OptionError("template", f"is not for {self.name}. Leave it out, or pass {spell('format', 'gguf')}.")
+
     def type_of(self, type: str | None) -> str:
         "The type that a user's name stands for, or the default."
         if (type := (type or self.types[0]).lower()) not in self.types:
@@ -214,6 +218,7 @@ Damage = Callable[[Artifact, Sequence[int], str | None, int | None], float]
 def _mixed_damage(target: Format, model: PreTrainedModel, batches: Sequence[Batch]) -> Damage:
     slots, calls = target.slots(model, target.quantized_types[0]), model_calls(model, batches)
     measured = {name: slot_damage(model, slots[name], part) for name, part in sensitivities_of(model, slots, calls)}
+    outputs = sum(call.tokens if model.get_output_embeddings() else len(call.ids) for call in calls)
 
     def damage(cut: Artifact, blocks: Sequence[int], type: str | None, size: int | None) -> float:
         offered = target.slots(empty_model(cut.config, cut.trust), target.type_of(type))
@@ -226,7 +231,7 @@ def _mixed_damage(target: Format, model: PreTrainedModel, batches: Sequence[Batc
             damages[name] = {kind.name: known.get(kind.name, scale / 4**kind.bits) for kind in slot.sizes}
         chosen = {name: slot.usual for name, slot in offered.items()}
         chosen = choose_types(offered, damages, size - target.fixed_size(cut)) if size else chosen
-        return sum(damages[name][kind.name] for name, kind in chosen.items()) / (2 * sum(call.tokens for call in calls))
+        return sum(damages[name][kind.name] for name, kind in chosen.items()) / (2 * outputs)
 
     return damage
 
@@ -238,7 +243,7 @@ def rounding_damage(
     batches: Sequence[Batch],  # a couple of thousand tokens
 ) -> Damage:
     "A function that estimates the divergence that storing a model in `target` adds."
-    if target.mixes and artifact.task.continues_text:
+    if target.mixes and artifact.task.reads_text:
         return _mixed_damage(target, model, batches)
     trial = Int8Trial(model, artifact.task, [artifact.task.prepare(batch) for batch in batches])
 

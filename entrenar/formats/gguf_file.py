@@ -7,11 +7,10 @@ __all__ = ['write_gguf', 'read_gguf']
 
 # %% ../../nbs/api/formats/gguf_file.ipynb #e0481609
 import copy
-import re
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -24,29 +23,34 @@ from transformers.initialization import no_init_weights
 
 from ..artifact import Artifact
 from ..console import log, progress
-from ..errors import ModelError, NumericalError, require, spell
-from ..files import Scratch, atomic
-from .gguf_bytes import pack_blocks, pack_plainly, read_header
+from ..errors import ModelError, require, spell
+from ..files import atomic
+from .gguf_bytes import pack_blocks, read_header
 from .gguf_layout import GGUFLayout, gguf_layout
+from .gguf_pieces import encoder_tokenizer
 from .gguf_runtime import RunsInLlamaCpp
 from .gguf_tokenizer import FileTokenizer, file_tokenizer
-from entrenar.formats.gguf_types import (
-    FILE_TYPES,
-    MIXES,
-    file_shapes,
-    gguf_slots,
-    padded,
-    tensor_size,
-    usual_types,
+from .gguf_types import FILE_TYPES, MIXES, file_shapes, gguf_slots, padded, usual_types
+from entrenar.formats.gguf_writer import (
+    add_metadata,
+    after_header,
+    check_range,
+    check_read_back,
+    commonest,
+    data_size,
+    description,
+    encode,
+    header_size,
 )
-from ..models.experts import ExpertView
 from ..models.loading import auto_class
 from ..models.memory import ModelShape, empty_model
 from ..models.paging import paging_new_weights
-from ..models.provenance import hub_name, provenance, read_card
+from ..models.sentence_modules import SentenceModules
+from ..models.wrappers import text_model
 from ..quantization.allocation import Slot
-from ..quantization.blocks import BLOCK_TYPES, BlockGrid
+from ..quantization.blocks import BlockGrid
 from ..quantization.grid import Grid
+from ..tasks.base import task_for
 
 # %% ../../nbs/api/formats/gguf_file.ipynb #9461702d
 _TOKENIZERS = WeakKeyDictionary[PreTrainedTokenizerBase, tuple[object, FileTokenizer]]()
@@ -54,88 +58,39 @@ _TOKENIZERS = WeakKeyDictionary[PreTrainedTokenizerBase, tuple[object, FileToken
 
 def _tokenizer(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> FileTokenizer:
     "Each step's check asks for this, so a tokenizer's last answer is kept while nothing about it has changed."
-    stated = (model.generation_config.eos_token_id, model.config.eos_token_id)
+    task, text = task_for(model.config, tokenizer), model.config.get_text_config()
+    stated = (model.generation_config.eos_token_id, text.eos_token_id) if task.generates else ()
     stops = [index for ids in stated for index in ([ids] if isinstance(ids, int) else ids or [])]
-    rows, backend = model.config.vocab_size, getattr(tokenizer, "backend_tokenizer", None)
-    key = (
-        rows,
-        stops,
-        hash(backend and backend.to_str()),
-        str(tokenizer.chat_template),
-        str(tokenizer.special_tokens_map),
-    )
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    key: tuple[object, ...] = (task.name, text.vocab_size, getattr(text, "type_vocab_size", None), stops)
+    key += (hash(backend and backend.to_str()), str(tokenizer.chat_template), str(tokenizer.special_tokens_map))
     if _TOKENIZERS.get(tokenizer, [None])[0] != key:
-        _TOKENIZERS[tokenizer] = key, file_tokenizer(tokenizer, rows, stops)
+        stored = file_tokenizer(tokenizer, text.vocab_size, stops) if task.generates else encoder_tokenizer(task)
+        _TOKENIZERS[tokenizer] = key, stored
     return _TOKENIZERS[tokenizer][1]
 
 
 def _size_label(model: PreTrainedModel) -> str:
     experts = gguf_layout(model.config).settings.get("expert_count", 0)
     in_experts = sum(shape.numel() for name, shape in file_shapes(model).items() if "_exps." in name)
-    total = model.num_parameters()
+    total = text_model(model).num_parameters()
     return require("gguf", "gguf").size_label(total, total - in_experts, in_experts // (experts or 1), experts)
 
 
-def _description(model: PreTrainedModel, source: str, strips: bool) -> Any:
-    gguf, size = require("gguf", "gguf"), _size_label(model)
-    card, origin = (read_card(source), provenance([source])) if source else ({}, {})
-    front = {key: card[key] for key in ("tags", "pipeline_tag", "language") if key in card} | origin
-    public = hub_name(source) or next(iter(origin.get("base_model", ())), f"{model.config.model_type}-{size}")
-    about = gguf.Metadata.apply_metadata_heuristic(gguf.Metadata(size_label=size), front, {"_name_or_path": public})
-    about.tags, about.languages = ([str(word) for word in words or ()] for words in (about.tags, about.languages))
-    # llama.cpp reads "phi3" in the name as: special tokens swallow the spaces after them.
-    about.name = re.sub("(?i)(phi)-?3", r"\1 3", about.name) + " (phi3 tokens)" * strips
-    sampling = model.generation_config.to_diff_dict()
-    about.sampling_top_k, about.sampling_top_p = sampling.get("top_k"), sampling.get("top_p")
-    about.sampling_min_p, about.sampling_temp = sampling.get("min_p"), sampling.get("temperature")
-    return about
-
-
-def _add_metadata(writer: Any, metadata: Mapping[str, Any]) -> None:
-    adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, str: writer.add_string}
-    for key, value in metadata.items():
-        adders.get(type(value), writer.add_array)(key, value)
-
-
-@contextmanager
-def _after_header(
-    path: Path,
-    model: PreTrainedModel,
-    types: Mapping[str, str],
-    file_type: str = "f16",
-    tokenizer: FileTokenizer | None = None,
-    source: str = "",
-) -> Iterator[Any]:
-    "Yield a writer that has written all but the tensors."
-    gguf, layout = require("gguf", "gguf"), gguf_layout(model.config)
-    with closing(gguf.GGUFWriter(path, layout.architecture)) as writer:
-        if tokenizer:
-            _description(model, source, tokenizer.vocabulary.strips).set_gguf_meta_model(writer)
-            _add_metadata(writer, tokenizer.metadata)
-        writer.add_type("model")
-        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{file_type.upper()}"])
-        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        _add_metadata(writer, {f"{layout.architecture}.{key}": value for key, value in layout.settings.items()})
-        for name, shape in file_shapes(model).items():
-            code = gguf.GGMLQuantizationType[types[name].upper()]
-            writer.add_tensor_info(name, tuple(shape), float, tensor_size(shape, types[name]), raw_dtype=code)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        yield writer
+def _describe(model: PreTrainedModel, tokenizer: FileTokenizer | None, source: str, writer: Any) -> None:
+    layout = gguf_layout(model.config)
+    if tokenizer:
+        description(model, source, _size_label(model), tokenizer.vocabulary.strips).set_gguf_meta_model(writer)
+        add_metadata(writer, tokenizer.metadata)
+    writer.add_type("model")
+    add_metadata(writer, {f"{layout.architecture}.{key}": value for key, value in layout.settings.items()})
 
 # %% ../../nbs/api/formats/gguf_file.ipynb #9445f399
-def _encode(name: str, tensor: Tensor, kind: str) -> Tensor:
-    if kind in BLOCK_TYPES:
-        return pack_plainly(tensor.flatten(0, -2), BLOCK_TYPES[kind])
-    return tensor.float() if kind == "f32" else tensor.half()
-
-
 def _pack(layout: GGUFLayout, name: str, slot: Slot, grids: Mapping[str, Grid], device: torch.device | str) -> Tensor:
     "A layout only moves whole rows, so it can arrange their bytes. Experts come in order."
     pairs = ((matrix.weight.to(device), grids[matrix.name].to(device)) for matrix in slot.matrices)
-    rows, first = torch.cat([pack_blocks(weight, cast(BlockGrid, grid)) for weight, grid in pairs]), slot.matrices[0]
-    return rows if isinstance(first, ExpertView) else layout.arrange(name, first.stored(rows))
+    rows = torch.cat([pack_blocks(weight, cast(BlockGrid, grid)) for weight, grid in pairs])
+    return layout.arrange_blocks(name, rows)
 
 
 def write_gguf(
@@ -158,19 +113,15 @@ def write_gguf(
         )
     for warning in filter(None, [layout.caveat, stored.warning]):
         log.warning(warning)
-    with atomic(path) as temporary, _after_header(temporary, model, kinds, file_type, stored, source) as writer:
+    header = layout.architecture, partial(_describe, model, stored, source), file_shapes(model), kinds, file_type
+    with atomic(path) as temporary, after_header(temporary, *header) as write:
         # A tied head is listed once, as the embedding, and llama.cpp ties it again.
         for name, tensor in progress((layout.tensors(model) | layout.extra_tensors).items(), "Writing GGUF"):
-            largest = float(torch.stack(tensor.aminmax()).abs().max())
-            if not largest <= torch.finfo(torch.float32 if kinds[name] == "f32" else torch.float16).max:
-                raise NumericalError(
-                    f"{name} holds {largest:g}, which {kinds[name]} cannot store. Check the model's weights."
-                )
+            check_range(name, tensor, kinds[name])
             if grids and name in slots:
-                data = _pack(layout, name, slots[name], grids, device)
+                write(_pack(layout, name, slots[name], grids, device))
             else:
-                data = _encode(name, layout.arrange(name, tensor.to(device)), kinds[name])
-            writer.write_tensor_data(data.contiguous().cpu().numpy())
+                write(encode(layout.arrange(name, tensor.to(device)), kinds[name]))
     written = {"format": "gguf", "type": file_type, "architecture": layout.architecture, "types": kinds}
     return written | {
         "tensors": dict(Counter(kinds.values())),
@@ -190,10 +141,14 @@ def _decoded(path: Path, model: PreTrainedModel, device: torch.device | str) -> 
 def read_gguf(path: str | Path, config: PretrainedConfig, device: torch.device | str = "cpu") -> PreTrainedModel:
     "An fp32 model of this `config` on the host, with the weights that the file holds. They are decoded on `device`."
     config = copy.deepcopy(config)
-    config.tie_word_embeddings &= "output.weight" not in read_header(Path(path)).tensors  # a stored head wins
+    if "output.weight" in read_header(Path(path)).tensors:  # a stored head wins
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     with no_init_weights(), paging_new_weights():
         model = auto_class(config).from_config(config, dtype=torch.float32)
     model.tie_weights()
+    whole = {(view.data_ptr(), view.numel()) for view in gguf_layout(config).tensors(model).values()}
+    for weight in (weight for weight in model.parameters() if (weight.data_ptr(), weight.numel()) not in whole):
+        weight.data.zero_()  # the file may leave out what is never used
     for _, weights, values in _decoded(Path(path), model, device):
         weights.copy_(values)
     return model.eval()
@@ -213,28 +168,38 @@ def _skeleton(artifact: Artifact) -> PreTrainedModel:
 
 
 def _header_size(artifact: Artifact) -> int:
-    types, tokenizer = usual_types(model := empty_model(artifact.config), "f16"), artifact.tokenizer
-    scratch = Scratch()
+    model, tokenizer = empty_model(artifact.config), artifact.tokenizer
 
     def size(model: PreTrainedModel, stored: FileTokenizer | None) -> int:
-        with _after_header(path := scratch.path / "header", model, types, "f16", stored, artifact.name):
-            return path.stat().st_size
+        describe = partial(_describe, model, stored, artifact.name)
+        return header_size(gguf_layout(model.config).architecture, describe, file_shapes(model))
 
     bare, known = size(model, None), _TOKENIZER_SIZES.setdefault(tokenizer, {})
-    if (
-        key := (artifact.history[-1].location, artifact.config.vocab_size, len(tokenizer), str(tokenizer.chat_template))
-    ) not in known:
+    rows = artifact.config.get_text_config().vocab_size
+    if (key := (artifact.history[-1].location, rows, len(tokenizer), str(tokenizer.chat_template))) not in known:
         known[key] = size(model := _skeleton(artifact), _tokenizer(model, tokenizer)) - bare
     return padded(bare + known[key] + 8)  # another shape's size label may be a little longer
 
-
-def _commonest(model: PreTrainedModel, types: Mapping[str, str]) -> str:
-    "llama.cpp's name for a file of the type that most of the weights have."
-    weights = Counter[str]()
-    for name, shape in file_shapes(model).items():
-        weights[types.get(name, "f16")] += shape.numel()
-    kind = weights.most_common(1)[0][0]
-    return kind if kind in FILE_TYPES else f"{kind}_s"
+# %% ../../nbs/api/formats/gguf_file.ipynb #005ab33a
+def _encoder_usage(artifact: Artifact) -> str:
+    modules, settings = SentenceModules.of(artifact.config.name_or_path), gguf_layout(artifact.config).settings
+    length, file = min(settings["context_length"], 8192), "--model path/to/this/folder/model.gguf"
+    is_reranker, is_normalized = (
+        "classifier.output_labels" in settings,
+        any(kind == "Normalize" for kind, _ in modules.listed),
+    )
+    lines = [f"llama-server {file} --{'reranking' if is_reranker else 'embeddings'} -b {length} -ub {length}"]
+    if not is_reranker:
+        lines.append(f'llama-embedding {file} --prompt "Your text."' + " --embd-normalize -1" * (not is_normalized))
+    prompts = (modules.settings.get("prompts") or {}).items()
+    lines += [f"# Its prompt {name!r} goes before the text: {prompt!r}" for name, prompt in prompts if prompt]
+    cuts = {
+        "max_seq_length": "# The original reads a text's first {} tokens.",
+        "truncate_dim": "# Keep a vector's first {} numbers.",
+    }
+    return "\n".join(
+        lines + [line.format(modules.settings[key]) for key, line in cuts.items() if modules.settings.get(key)]
+    )
 
 # %% ../../nbs/api/formats/gguf_file.ipynb #9d1deb54
 class GGUF(RunsInLlamaCpp):
@@ -248,6 +213,10 @@ class GGUF(RunsInLlamaCpp):
         super().check(artifact, type)
         gguf_layout(artifact.config)
         _tokenizer(_skeleton(artifact), artifact.tokenizer)
+        self.check_source(artifact, type)
+
+    def check_source(self, artifact: Artifact, type: str) -> None:
+        "Refuse weights that are quantized already, if `type` cannot hold them."
         packed = getattr(artifact.config, "quantization_config", None) or {}
         if packed and packed.get("quant_method") != "compressed-tensors":
             raise ModelError(f"{artifact.name} is quantized by {packed.get('quant_method')}. Export its original.")
@@ -266,9 +235,8 @@ class GGUF(RunsInLlamaCpp):
         return gguf_slots(model, type)
 
     def size(self, artifact: Artifact, type: str) -> int:
-        shapes = file_shapes(model := empty_model(artifact.config))
-        tensors = (padded(tensor_size(shapes[name], kind)) for name, kind in usual_types(model, type).items())
-        return _header_size(artifact) + sum(tensors)
+        model = empty_model(artifact.config)
+        return _header_size(artifact) + data_size(file_shapes(model), usual_types(model, type))
 
     def writing_flops(self, shape: ModelShape) -> float:
         return 5e3 * shape.parameters
@@ -279,10 +247,12 @@ class GGUF(RunsInLlamaCpp):
         if not quantization or quantization.format != self.name:
             return {"method": "rtn"} | write(type)
         types = quantization.details["types"]
-        label = _commonest(model, types) if (type := quantization.details["type"]) == "mixed" else type
+        label = commonest(file_shapes(model), types) if (type := quantization.details["type"]) == "mixed" else type
         return write(label, types, quantization.grids) | {"type": type}
 
     def usage(self, artifact: Artifact) -> dict[str, str]:
+        if not artifact.task.generates:
+            return {"sh": _encoder_usage(artifact)}
         code = {
             "sh": 'llama-completion --model path/to/this/folder/model.gguf --jinja --prompt "Your text." -n 32 --single-turn'
         }
@@ -305,9 +275,7 @@ class GGUF(RunsInLlamaCpp):
             tensors = ((name, weights, loaded[name]) for name, weights in layout.tensors(model).items())
         limit = 0.05 if meant.quantization and meant.quantization.format == self.name else 0.5
         for name, weights, values in tensors:
-            weights = weights.to(self.device).float()
-            if not (error := float(values.to(weights).dist(weights) / weights.norm().clamp(min=1e-4))) < limit:
-                raise ModelError(f"The file is not the one that was made: read back, {name} differs by {error:.0%}.")
+            check_read_back(name, weights, values.to(self.device), limit)
         return True
 
     def _unpacked(self, artifact: Artifact) -> PreTrainedModel:

@@ -26,18 +26,22 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GenerationConfig, PretrainedConfig
 from transformers.modeling_outputs import CausalLMOutput
+from transformers.utils import ModelOutput
 
 from ..artifact import Artifact
 from ..console import collect_warnings, log
 from ..data.examples import Dataset
-from ..errors import ModelError, StorageError, spell
+from ..errors import ModelError, StorageError, spell, with_article
 from ..evaluation.cost import take_turns
 from ..evaluation.intervals import derived
 from .base import Format
-from .gguf_bytes import read_header
+from .gguf_bytes import Header, read_header
+from .onnx_runtime import batch_inputs, seconds_for, serving_groups
+from ..tasks.base import task_for
 
 # %% ../../nbs/api/formats/gguf_runtime.ipynb #40ab8f47
 _GUARD = """import os, signal, subprocess, sys, threading
@@ -169,17 +173,56 @@ class LlamaCppModel(nn.Module):
         written = [(reply["tokens"] + ends)[:max_new_tokens] for reply in self._complete(prompts, max_new_tokens)]
         return torch.cat([input_ids, input_ids.new_tensor(written)], 1)
 
+# %% ../../nbs/api/formats/gguf_runtime.ipynb #8bc44133
+class LlamaCppEncoder(nn.Module):
+    "An embedder's or a reranker's file in a running `llama-server`."
+
+    def __init__(self, server: _Server, file: Path, config: PretrainedConfig) -> None:
+        super().__init__()
+        (metadata, tensors), self.server, self.config = read_header(file), server, config
+        self.head = {name: tensor.read(file) for name, tensor in tensors.items() if name.startswith("cls.")}
+        self.activation = F.gelu if metadata["general.architecture"] == "modern-bert" else torch.tanh
+        self.epsilon = metadata.get("attention.layer_norm_epsilon")
+        self.place = nn.Parameter(torch.empty(0), requires_grad=False)  # where outputs go
+
+    def _scores(self, states: Tensor) -> Tensor:
+        for name in ("cls", "cls.output"):
+            if (weight := self.head.get(f"{name}.weight")) is not None:
+                states = F.linear(states, torch.atleast_2d(weight), self.head.get(f"{name}.bias"))
+                states = self.activation(states) if name == "cls" else states
+            if name == "cls" and (gain := self.head.get("cls.norm.weight")) is not None:
+                states = F.layer_norm(states, gain.shape, gain, eps=self.epsilon)
+        return states[:, :1] - states[:, 1:2].sum(1, keepdim=True)  # of two outputs, the log-odds of the first
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, **_: object) -> ModelOutput:
+        rows = [ids[mask].tolist() for ids, mask in zip(input_ids.cpu(), attention_mask.bool().cpu(), strict=True)]
+        replies = self.server.ask("/embedding", {"content": rows, "embd_normalize": -1})
+        vectors = [reply["embedding"][0] for reply in sorted(replies, key=lambda reply: reply["index"])]
+        states = torch.from_numpy(np.array(vectors, np.float32))
+        outputs = {"logits": self._scores(states)} if self.head else {"text_vectors": states}
+        return ModelOutput({name: values.to(self.place.device) for name, values in outputs.items()})
+
+
+def _pooling(header: Header) -> str:
+    "That which makes an embedder's vector, or the input of a reranker's head."
+    if any(name.startswith("cls.") for name in header.tensors):
+        return {"qwen3": "last", "modern-bert": "mean"}.get(header.metadata["general.architecture"], "cls")
+    return {2: "cls", 3: "last"}.get(header.metadata.get("pooling_type", 0), "mean")
+
 
 @contextmanager
-def in_llama_cpp(file: Path, config: PretrainedConfig, length: int, device: torch.device) -> Iterator[LlamaCppModel]:
+def in_llama_cpp(
+    file: Path, config: PretrainedConfig, length: int, device: torch.device
+) -> Iterator[LlamaCppModel | LlamaCppEncoder]:
     "`file` in llama.cpp, with room for rows of `length` tokens."
-    metadata, slots = read_header(file).metadata, max(1, min(12, 12_288 // length))
-    arguments = ["-m", file.resolve(), "--embeddings", "--pooling", "none", "-np", slots, "-c", slots * (length + 2)]
+    metadata, slots = (header := read_header(file)).metadata, max(1, min(12, 12_288 // length))
+    kind, pooling = (LlamaCppModel, "none") if task_for(config).generates else (LlamaCppEncoder, _pooling(header))
+    arguments = ["-m", file.resolve(), "--embeddings", "--pooling", pooling, "-np", slots, "-c", slots * (length + 2)]
     arguments += ["-b", length, "-ub", length, "--no-warmup", "--no-jinja", "--chat-template", "chatml", "-cram", 0]
-    if metadata.get("context_length", length) < length:
-        arguments += ["--override-kv", f"{metadata['general.architecture']}.context_length=int:{length}"]
+    if metadata.get("context_length", length) < (needed := length + (pooling == "last")):
+        arguments += ["--override-kv", f"{metadata['general.architecture']}.context_length=int:{needed}"]
     with _serving([*arguments, *_machine(device)]) as server:
-        yield LlamaCppModel(server, file, config).to(device)
+        yield kind(server, file, config).eval().to(device)
 
 # %% ../../nbs/api/formats/gguf_runtime.ipynb #a70b6d56
 def token_seconds(files: Sequence[Path], device: torch.device) -> list[float]:
@@ -205,15 +248,40 @@ def token_seconds(files: Sequence[Path], device: torch.device) -> list[float]:
         totals = take_turns([[partial(once, link)] for link in links], (3, 5), 1.5 * len(files))
     return [derived(lambda total: total / 16, total) for total in totals]
 
+# %% ../../nbs/api/formats/gguf_runtime.ipynb #95b2e1bd
+def _input_seconds(files: Sequence[tuple[Artifact, Dataset]], device: torch.device) -> list[float]:
+    "The seconds for each token of the first file's examples. The others have the same examples, in their own tokens."
+    if not shutil.which("llama-server"):
+        raise ModelError(
+            "The speed of a GGUF file is measured in llama-server, which is not on PATH. Install llama.cpp."
+        )
+    groups, work = serving_groups(files[0][1].lengths[: min(len(examples) for _, examples in files)], 2048), []
+    with ExitStack() as held:
+        for file, examples in files:
+            running = in_llama_cpp(Path(str(file.location)), file.config, max(examples.lengths), device)
+            work.append((held.enter_context(running), batch_inputs(examples, groups, file.task)))
+        tokens = sum(files[0][1].lengths[index] for group in groups for index in group)
+        return [derived(lambda total: total / tokens, total) for total in seconds_for(work)]
+
 # %% ../../nbs/api/formats/gguf_runtime.ipynb #9d740673
 def _has_tokens(tokens: Sequence[str], original: Artifact) -> bool:
-    "Whether a file's tokens are the original's. llama.cpp's converter may respell spaces and added tokens."
+    "Whether a file's tokens are the original's. It may respell spaces, the marks of WordPiece and added tokens."
+
+    def bare(token: str) -> str:
+        return token.replace("▁", " ").lstrip(" #")
+
     tokenizer, added = original.tokenizer, set(original.tokenizer.added_tokens_decoder)
     plain = {index: token for token, index in tokenizer.get_vocab().items() if index not in added}
     return len(tokens) <= max(original.config.get_text_config().vocab_size, len(tokenizer)) and all(
-        index < len(tokens) and tokens[index].replace("▁", " ") == token.replace("▁", " ")
-        for index, token in plain.items()
+        index < len(tokens) and bare(tokens[index]) == bare(token) for index, token in plain.items()
     )
+
+
+def _does_task(header: Header, original: Artifact) -> bool:
+    has_head = any(name.startswith("cls.") for name in header.tensors)
+    if original.task.continues_text:
+        return header.metadata.get("attention.causal", True)
+    return original.task.name == ("reranking" if has_head else "embedding")
 
 
 class RunsInLlamaCpp(Format):
@@ -232,8 +300,11 @@ class RunsInLlamaCpp(Format):
             original = Artifact.of(file.parent, trust_remote_code=trust)
         if original is None:
             raise ModelError(f"{path} is read with its original's tokenizer. Name that model with {spell('against')}.")
-        if not (original.task.continues_text and _has_tokens(metadata.get("tokenizer.ggml.tokens", []), original)):
-            raise ModelError(f"{path} is not a causal model with the tokens of {original.name}. Give its own original.")
+        if not (
+            _does_task(read_header(file), original) and _has_tokens(metadata.get("tokenizer.ggml.tokens", []), original)
+        ):
+            kind = with_article(original.task.name)
+            raise ModelError(f"{path} is not {kind} model with the tokens of {original.name}. Give its own original.")
         return replace(original.stored(file, self.name), name=str(path))
 
     @contextmanager
@@ -270,20 +341,25 @@ class RunsInLlamaCpp(Format):
         return {"parameters": sum(counts.values()), "block_parameters": in_blocks}
 
     def times(self, artifacts: Sequence[Artifact], dataset: Dataset, device: torch.device) -> list[float]:
-        return token_seconds([Path(str(artifact.location)) for artifact in artifacts], device)
+        return self._seconds([(artifact, dataset) for artifact in artifacts], device)
+
+    def _seconds(self, files: Sequence[tuple[Artifact, Dataset]], device: torch.device) -> list[float]:
+        if not files[0][0].task.generates:
+            return _input_seconds(files, device)
+        return token_seconds([Path(str(file.location)) for file, _ in files], device)
 
     def speeds(
         self, before: Artifact, theirs: Dataset, after: Artifact, ours: Dataset, device: torch.device
     ) -> dict[str, dict[str, Any]]:
         "The original is timed as an f16 file, if it is of a family that we write."
-        files, seconds = {"after": Path(str(after.location))}, list[float]()
+        files, seconds = {"after": (after, ours)}, list[float]()
         if not shutil.which("llama-bench"):
             return {}
         with tempfile.TemporaryDirectory(prefix="entrenar-") as folder:
             with suppress(ModelError, StorageError), collect_warnings(echo=False):  # about a file that nobody keeps
                 self.write(before, place := Path(folder, "original.gguf"), "f16")
-                files = {"before": place} | files
+                files = {"before": (before.stored(place, self.name), theirs)} | files
             with suppress(ModelError):  # `running` has said why
-                seconds = token_seconds(list(files.values()), device)
+                seconds = self._seconds(list(files.values()), device)
         pairs = zip(files, seconds, strict=False)
         return {key: {"tokens_per_second": derived(np.reciprocal, time)} for key, time in pairs}

@@ -220,6 +220,9 @@ class Embedding(_VectorMeasures):
             save_tokenizer(self.tokenizer or load_tokenizer(self.config.name_or_path), folder)
 
     def read_output(self, output: Any, inputs: Mapping[str, Any]) -> Tensor:
+        if (vectors := getattr(output, "text_vectors", None)) is not None:  # its runtime has pooled them
+            is_normalized = any(kind == "Normalize" for kind, _ in self.modules.listed)
+            return (F.normalize(vectors) if is_normalized else vectors)[:, : self.modules.settings.get("truncate_dim")]
         states, ids = output.last_hidden_state, inputs["input_ids"]
         mask = inputs.get("attention_mask", torch.ones_like(ids)).clone()
         for prompt in (prompt for prompt in self._unpooled if len(prompt) < ids.shape[1]):
