@@ -20,6 +20,7 @@ from transformers import ImageProcessingMixin, PretrainedConfig, PreTrainedModel
 from .errors import ConfigError, ModelError
 from .evaluation.outputs import keeps_documents_apart
 from .files import Scratch, scratch_folder, writing
+from .models.carried import Carried, carried_by
 from .models.kinds import ImageTokenizer
 from entrenar.models.loading import (
     check_kind,
@@ -28,6 +29,7 @@ from entrenar.models.loading import (
     model_folder,
     quiet_transformers,
 )
+from .models.low_bit import note_changes
 from .models.memory import empty_model
 from .models.paging import is_paging, is_read_only, own_weights
 from .models.provenance import is_for_card, licence_files
@@ -112,6 +114,16 @@ class _Known:
         place = Path(str(self.location))
         return place.parent if place.is_file() else model_folder(str(self.location), self.trust)
 
+    @property
+    def source(self) -> "_Known":
+        "The checkpoint that its weights descend from: the one that the run was given, or what a merge made of those."
+        return self.parent.source if self.parent and "merge" not in self.findings else self
+
+    @property
+    def carried(self) -> Carried | None:
+        "The tensors of its source that transformers does not load, if there are any."
+        return carried_by(self.source.folder, self.trust) if self.source.location else None
+
     @cached_property
     def prefix_length(self) -> int:
         "The virtual tokens of the trained prefix that lies beside it, if one does."
@@ -160,6 +172,8 @@ class _Stored(_Known):
         if self.kept_tokens and embedding_rows(model.config) != embedding_rows(self.config):
             keep_tokens(model, self.kept_tokens, self.trust)
             model.name_or_path = model.config.name_or_path = self.config.name_or_path
+        if carried := self.carried:
+            vars(model)["closed_axes"] = carried.closed_axes
         return model
 
     def read(self, dtype: torch.dtype | str | None = None) -> PreTrainedModel:
@@ -235,6 +249,7 @@ class Artifact(_Stored):
         if is_read_only(model):
             raise ConfigError("This model came from `artifact.read()`, which is for running. Change `artifact.take()`.")
         held = {model.dtype: model.eval()}
+        note_changes(model)
         model.config.architectures = self.config.architectures  # it keeps its task, even if it was built anew
         return self.planned(
             location=None, config=model.config, dtype=str(model.dtype), _models=held, answers=None, **known

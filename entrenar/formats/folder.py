@@ -27,8 +27,10 @@ from .base import Format
 from .packed import packed_types, save_packed, storage_format, unpacking_on, without_experts
 from ..models.adapters import load_prefix
 from ..models.anatomy import linear_layers
+from ..models.carried import add_tensors, carried_dtype, carried_tensors
 from ..models.experts import ExpertView, Matrix
 from ..models.loading import load_config
+from ..models.low_bit import keep_encoded
 from ..models.memory import empty_model
 from ..options.quantization import QuantizationOptions
 from ..options.schema import Options
@@ -123,11 +125,14 @@ class TransformersFolder(Format):
         return {"bits": kind.bits, "group_size": kind.group_size}
 
     def size(self, artifact: Artifact, type: str) -> int:
-        model, itemsize = empty_model(artifact.config, artifact.trust), self._dtype(artifact, type).itemsize
+        model, dtype = empty_model(artifact.config, artifact.trust), self._dtype(artifact, type)
+        itemsize, carried = dtype.itemsize, artifact.carried
         tensors = {id(tensor): (name, tensor) for name, tensor in model.state_dict(keep_vars=True).items()}  # tied once
         size = 64 + sum(_entry_size(name, tensor, itemsize) for name, tensor in tensors.values())
         for matrix, kind in packed_types(model, self._options(type)).items() if type in self.quantized_types else ():
             size += _packed_size(matrix, kind, itemsize) - itemsize * matrix.weight.numel()
+        for name, (key, shape) in carried.layout(model, artifact.kept_by_stack).items() if carried else ():
+            size += len(name) + 88 + math.prod(shape) * carried_dtype(carried, key, dtype).itemsize
         return size
 
     def write(self, artifact: Artifact, place: Path, type: str) -> dict[str, Any]:
@@ -143,6 +148,11 @@ class TransformersFolder(Format):
             shutil.copytree(artifact.folder, place, copy_function=_link, dirs_exist_ok=True)
         else:
             (artifact.take(dtype, paged=True) if is_cast else artifact.read()).save_pretrained(place)
+        if carried := artifact.carried:
+            result = empty_model(artifact.config, artifact.trust)
+            add_tensors(place, carried_tensors(carried, result, dtype, artifact.kept_by_stack, artifact.kept_tokens))
+        is_free = type != "bfloat16" and artifact.history[-1].dtype == "auto" and artifact.source.location
+        keep_encoded(place, artifact.source.folder if is_free else None)
         return {}
 
     def load(self, artifact: Artifact, dtype: torch.dtype | str = "auto") -> nn.Module:

@@ -23,6 +23,7 @@ from ..errors import ModelError
 from .checkpoints import Checkpoint, StoredTensors, read_json, stored_shapes
 from .folding import REPEATABLE_INITS, Folded
 from ..models.loading import auto_class, model_folder, quiet_transformers
+from ..models.low_bit import stored_tensors
 from ..models.memory import empty_model
 
 # %% ../../nbs/api/merging/adapters.ipynb #bc18574e
@@ -182,8 +183,10 @@ def reference_model(adapter: Adapted, dtype: torch.dtype | str) -> nn.Module:
     if rows != base_rows:
         config.get_text_config().vocab_size = base_rows
     with quiet_transformers(), warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-        model = auto_class(config).from_pretrained(
-            base.name,
+        stored = stored_tensors(base.folder) if base.encoded else {}  # `config` describes those as they expand
+        model = (type(adapter.host.empty) if stored else auto_class(config)).from_pretrained(
+            None if stored else base.name,
+            state_dict={key: tensor[...].clone() for key, tensor in stored.items()} or None,
             config=config,
             dtype=dtype,
             use_safetensors=True,

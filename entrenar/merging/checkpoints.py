@@ -17,16 +17,12 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
+from transformers.core_model_loading import WeightConverter, dot_natural_key
 
 from ..errors import ModelError
+from ..models.carried import name_finder
 from ..models.loading import load_config, model_folder
+from ..models.low_bit import Encoded, stored_tensors
 from ..models.memory import empty_model
 
 # %% ../../nbs/api/merging/checkpoints.ipynb #376754cc
@@ -82,24 +78,20 @@ class StoredTensors:
         self.shapes = {key: shapes[key] for name in state for key in self.sources.get(name, [])}
 
     def _match(self, state: dict[str, Tensor]) -> dict[str, tuple[int, ...]]:
-        rules = get_model_conversion_mapping(self.empty)
-        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-        by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-        files = _weight_files(self.name, self.folder)
+        find, files = name_finder(self.empty), _weight_files(self.name, self.folder)
         stored = {key: (file, shape) for file in files for key, shape in stored_shapes(file).items()}
+        self.encoded = {key: t for key, t in stored_tensors(self.folder).items() if isinstance(t, Encoded)}
+        stored |= {key: (self.folder, tuple(tensor.shape)) for key, tensor in self.encoded.items()}
         shapes = {}
         for key in sorted(stored, key=dot_natural_key):  # the order in which experts are stacked
-            target, pattern = rename_source_key(key, renamings, converters, self.empty.base_model_prefix, state)
-            if target not in state:
-                target, pattern = key, None
+            target, rule, pattern = find(key)
             if target not in state:
                 continue
             stored_name, targets = target if self.own_name(key) == self._names[target] else key, [target]
-            if pattern:
-                made = by_pattern[pattern].target_patterns
+            if rule and pattern:
+                made = rule.target_patterns
                 targets = [target.replace(made[0], suffix) for suffix in made]
-                self.converted[stored_name] = by_pattern[pattern], pattern, targets
+                self.converted[stored_name] = rule, pattern, targets
             for name in targets:
                 self.sources.setdefault(name, []).append(stored_name)
             self._places[stored_name], shapes[stored_name] = (stored[key][0], key), stored[key][1]
@@ -122,8 +114,10 @@ class StoredTensors:
         return self._names.get(modern) or self._names.get(f"{self.empty.base_model_prefix}.{modern}", key)
 
     def read(self, name: str) -> Tensor:
-        "One stored tensor, in the type that it was saved in."
+        "One stored tensor, in the type that it was saved in; one in FP8 or MXFP4 is expanded to float32."
         file, key = self._places[name if name in self._places else self.sources[self.aliases[name]][0]]
+        if key in self.encoded:
+            return self.encoded[key][...]
         with _opened(file) as handle:
             return handle.get_tensor(key)
 

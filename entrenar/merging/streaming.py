@@ -29,7 +29,10 @@ from ..files import write_text, writing
 from .adapters import Adapted, adapter_config
 from .checkpoints import Checkpoint
 from .methods import dare, linear, slerp, ties
+from ..models.carried import carried_by, carried_tensors
 from ..models.loading import check_same_tokens, load_tokenizer, model_folder
+from ..models.low_bit import keep_encoded
+from ..models.paging import paged
 from ..models.tokenizer_files import save_tokenizer
 from ..options.verbs import MergingOptions
 
@@ -79,6 +82,10 @@ def _check_alike(first: Checkpoint | Adapted, other: Checkpoint | Adapted, is_ba
             f"{first.name} and {other.name} cannot be merged: {key} is {ours[key]} in one and {theirs.get(key)} in the "
             "other. Merge models that were fine-tuned from one base, and kept its settings."
         )
+
+
+def _stored(model: Checkpoint | Adapted) -> Checkpoint:
+    return model.base if isinstance(model, Adapted) else model
 
 
 def _tokenizer_source(model: Checkpoint | Adapted) -> str:
@@ -202,30 +209,53 @@ class Merger:
             return first.clone()  # a table of indices has no mean
         del first
         base = self.base.read(name).float() if self.base and self._subtracts else torch.zeros(())
-        seed = zlib.crc32(f"{self.seed} {name}".encode())
-        merged = _combine(self._each(name), base, self.weights, self.options, seed).to(self.dtype).contiguous()
+        merged = (
+            _combine(self._each(name), base, self.weights, self.options, self._seed(name)).to(self.dtype).contiguous()
+        )
         if not _is_finite(merged):
             raise NumericalError(
                 f"The merged {name} is not finite in {self.dtype}. Check the base, {spell('scale')} and {spell('dtype')}."
             )
         return merged
 
+    def _carried(self) -> dict[str, Tensor]:
+        "The tensors that transformers does not load: merged if every model has them, or else those of the first that has."
+        held = [
+            carried_tensors(carried, self.models[0].empty, self.dtype) if carried else {}
+            for model in [*self.models, *[self.base] * self._subtracts]
+            for carried in [model and carried_by(_stored(model).folder, self._trust)]
+        ]
+        tensors = {name: tensor for each in reversed(held) for name, tensor in each.items() if name not in self.shapes}
+        for name, first in tensors.items():
+            versions = [each[name] for each in held if name in each and each[name].shape == first.shape]
+            if len(versions) == len(held) > 1 and first.is_floating_point():
+                base = versions.pop().float() if self._subtracts else torch.zeros(())
+                merged = _combine((t.float() for t in versions), base, self.weights, self.options, self._seed(name))
+                tensors[name] = paged(merged.to(first.dtype))
+        return tensors
+
+    def _seed(self, name: str) -> int:
+        return zlib.crc32(f"{self.seed} {name}".encode())
+
     def save(self, folder: Path) -> None:
         "Write the merged model into `folder`, with the config, the tokenizer and any code of the first."
-        first = self.models[0]
+        first, carried = self.models[0], self._carried()
         sizes = {name: math.prod(shape) * self.dtype.itemsize for name, shape in self.shapes.items()}
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            _write_shards(folder, sizes, self.options.shard_mb * 1e6, self.tensor)
+            sizes |= {name: tensor.nbytes for name, tensor in carried.items()}
+            limit = self.options.shard_mb * 1e6
+            _write_shards(folder, sizes, limit, lambda name: carried[name] if name in carried else self.tensor(name))
             config = copy.deepcopy(first.config)
             config.dtype = self.dtype
             if first.empty.all_tied_weights_keys and first.aliases.keys() <= self.shapes.keys():
                 config.tie_word_embeddings = False  # other runtimes would believe the config, and drop the head
             config.save_pretrained(folder)
+            keep_encoded(folder, _stored(first).folder if self.options.dtype == "auto" else None)
             if first.empty.is_remote_code():
                 custom_object_save(first.empty, folder)
             save_tokenizer(self.tokenizer, folder, self._trust)
-            generation = (first.base if isinstance(first, Adapted) else first).folder / "generation_config.json"
+            generation = _stored(first).folder / "generation_config.json"
             if generation.exists():
                 (folder / generation.name).write_bytes(generation.read_bytes())
 

@@ -197,8 +197,9 @@ def carried_tensors(
     stored, tensors, cut = stored_tensors(carried.folder, dtype) if carried.extras else {}, {}, []
     for name, (key, shape) in carried.layout(model, kept_blocks).items():
         tensor, twin = stored[key][...], carried.extras[key].twin
-        if tensor.shape != shape and kept_tokens and not twin:
-            tensor = tensor[list(kept_tokens[: shape[0]])]
+        if tensor.shape != shape and not twin:  # the tokens that an adapter adds get zeros
+            tensor = tensor[list(kept_tokens[: shape[0]])] if kept_tokens else tensor
+            tensor = torch.cat([tensor, tensor.new_zeros(max(shape[0] - len(tensor), 0), *shape[1:])])
         elif tensor.shape != shape and twin and re.search("mlp|feed_forward|moe|mixer", twin):
             tensor, cut = _cut(key, shape, stored, model.config), [*cut, name]
         if tensor.shape != shape:
