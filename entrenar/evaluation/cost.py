@@ -22,12 +22,13 @@ from .intervals import derived, interval, medians_of
 from .outputs import device_of, probe_inputs
 from ..generation.sampling import generate
 from ..models.loading import base_of
+from ..models.weight_files import stored_files
 
 # %% ../../nbs/api/evaluation/cost.ipynb #17b5765e
 def weight_bytes(folder: str | Path) -> int:
     "The size of the weight files that transformers or peft would load from a folder."
-    names = ("model.safetensors", "model*-of-*.safetensors", "adapter_model.safetensors")
-    return sum(file.stat().st_size for name in names for file in Path(folder).glob(name))
+    files = [*stored_files(Path(folder)), *Path(folder).glob("adapter_model.safetensors")]
+    return sum(file.stat().st_size for file in files)
 
 # %% ../../nbs/api/evaluation/cost.ipynb #899fb97e
 def stopwatch(work: Callable[..., object], *args: object, **keywords: object) -> float:
