@@ -21,6 +21,7 @@ from transformers import PreTrainedModel
 
 from ..artifact import Artifact
 from ..calibration.inputs import model_calls
+from ..calibration.sensitivity import Sensitivity
 from ..data.collator import Batch
 from ..data.examples import Dataset
 from ..errors import ModelError, OptionError, did_you_mean, spell
@@ -30,7 +31,7 @@ from ..models.anatomy import block_parameters
 from ..models.memory import ModelShape, empty_model
 from ..models.placement import for_timing, in_float32
 from ..options.schema import Options
-from ..quantization.allocation import Slot, choose_types, sensitivities_of, slot_damage
+from ..quantization.allocation import Slot, Slots, choose_types, sensitivities_of, slot_damage
 from ..quantization.dynamic import Int8Trial, worth_rounding
 from ..quantization.grid import Grid, GridType
 from ..quantization.solvers import quantize_model
@@ -68,10 +69,6 @@ class Storage(ABC):
         "The format with those of a verb's or a step's options that it takes, such as `group_size`."
         return self
 
-    def with_template(self, file: Path, artifact: Artifact) -> Self:
-        "The format, laid out like `file`: one that another program made of the model that `artifact` comes from."
-        raise OptionError("template", f"is not for {self.name}. Leave it out, or pass {spell('format', 'gguf')}.")
-
     def type_of(self, type: str | None) -> str:
         "The type that a user's name stands for, or the default."
         if (type := (type or self.types[0]).lower()) not in self.types:
@@ -96,6 +93,12 @@ class Storage(ABC):
     def slots(self, model: PreTrainedModel, type: str) -> dict[str, Slot]:
         "The tensors that are quantized in a file of this type, each with the grids that it may have."
         return {}
+
+    def spared(
+        self, model: PreTrainedModel, slots: Slots, measure: Callable[[Slots], Iterator[tuple[str, Sensitivity]]]
+    ) -> list[str]:
+        "The slots that had better stay in floating point. `measure` gives the sensitivities of any."
+        return []
 
     def describe(self, kinds: Mapping[str, GridType]) -> dict[str, Any]:
         "What the report says of the type that each slot was given."

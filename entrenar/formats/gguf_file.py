@@ -121,7 +121,7 @@ def write_gguf(
             if grids and name in slots:
                 write(_pack(layout, name, slots[name], grids, device))
             else:
-                write(encode(layout.arrange(name, tensor.to(device)), kinds[name]))
+                write(encode(layout.arrange(name, tensor.to(device)), kinds[name], source))
     written = {"format": "gguf", "type": file_type, "architecture": layout.architecture, "types": kinds}
     return written | {
         "tensors": dict(Counter(kinds.values())),

@@ -277,11 +277,12 @@ def _has_tokens(tokens: Sequence[str], original: Artifact) -> bool:
     )
 
 
-def _does_task(header: Header, original: Artifact) -> bool:
-    has_head = any(name.startswith("cls.") for name in header.tensors)
-    if original.task.continues_text:
-        return header.metadata.get("attention.causal", True)
-    return original.task.name == ("reranking" if has_head else "embedding")
+def suits(header: Header, original: Artifact) -> bool:
+    "Whether a file does the original's task, with its tokens."
+    task, has_head = original.task, any(name.startswith("cls.") for name in header.tensors)
+    is_causal, other = header.metadata.get("attention.causal", True), "reranking" if has_head else "embedding"
+    does_task = is_causal if task.continues_text else task.name == other
+    return does_task and _has_tokens(header.metadata.get("tokenizer.ggml.tokens", []), original)
 
 
 class RunsInLlamaCpp(Format):
@@ -300,9 +301,7 @@ class RunsInLlamaCpp(Format):
             original = Artifact.of(file.parent, trust_remote_code=trust)
         if original is None:
             raise ModelError(f"{path} is read with its original's tokenizer. Name that model with {spell('against')}.")
-        if not (
-            _does_task(read_header(file), original) and _has_tokens(metadata.get("tokenizer.ggml.tokens", []), original)
-        ):
+        if not suits(read_header(file), original):
             kind = with_article(original.task.name)
             raise ModelError(f"{path} is not {kind} model with the tokens of {original.name}. Give its own original.")
         return replace(original.stored(file, self.name), name=str(path))

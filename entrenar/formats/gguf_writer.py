@@ -20,6 +20,7 @@ from transformers import PreTrainedModel
 from ..errors import ModelError, NumericalError, require
 from ..files import Scratch
 from .gguf_bytes import pack_plainly
+from .gguf_mxfp4 import pack_mxfp4
 from .gguf_types import FILE_TYPES, padded, tensor_size
 from ..models.provenance import hub_name, provenance, read_card
 from ..quantization.blocks import BLOCK_TYPES
@@ -71,8 +72,8 @@ def data_size(shapes: Shapes, types: Mapping[str, str]) -> int:
 def commonest(shapes: Shapes, types: Mapping[str, str]) -> str:
     "llama.cpp's name for a file of the type that most of the weights have."
     weights = Counter[str]()
-    for name, shape in shapes.items():
-        weights[types.get(name, "f16")] += shape.numel()
+    for name, kind in types.items():
+        weights[kind] += shapes[name].numel()
     kind = weights.most_common(1)[0][0]
     return kind if kind in FILE_TYPES else f"{kind}_s"
 
@@ -84,8 +85,10 @@ def check_range(name: str, tensor: Tensor, kind: str) -> None:
         raise NumericalError(f"{name} holds {largest:g}, which {kind} cannot store. Check the model's weights.")
 
 
-def encode(tensor: Tensor, kind: str) -> Tensor:
-    "The data of the nearest values."
+def encode(tensor: Tensor, kind: str, source: str = "") -> Tensor:
+    "The data of the nearest values. `source` is the model that the tensor came from."
+    if kind == "mxfp4":
+        return pack_mxfp4(tensor, source)
     if kind in BLOCK_TYPES:
         return pack_plainly(tensor.flatten(0, -2), BLOCK_TYPES[kind])
     return tensor.float() if kind == "f32" else tensor.half()

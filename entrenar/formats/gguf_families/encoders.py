@@ -116,7 +116,7 @@ def _modern_bert_embedder(config: PretrainedConfig) -> GGUFLayout:
 def _modern_bert_reranker(config: PretrainedConfig) -> GGUFLayout:
     if config.classifier_pooling != "mean":
         raise _cannot(config, f"with classifier_pooling={config.classifier_pooling!r}")
-    insist(config, classifier_activation=_GELU)
+    insist(config, classifier_activation=_GELU, classifier_bias=(False,))
     head = {r"^head\.dense": "=cls", r"^head\.norm": "=cls.norm", "^classifier": "=cls.output"}
     return _as_reranker(_modern_bert(config), head)
 
