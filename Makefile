@@ -103,7 +103,7 @@ lint-code: $(INSTALLED)
 
 lint-export: $(INSTALLED)
 	@$(call in_copy,nbs); nbdev_export; \
-	diff -ru --exclude=__pycache__ --exclude=py.typed --exclude='*.json*' --exclude='*.txt' "$(CURDIR)/entrenar" entrenar \
+	diff -ru --exclude=__pycache__ --exclude=py.typed --exclude='*.json*' --exclude='*.txt' --exclude='*.jinja' "$(CURDIR)/entrenar" entrenar \
 		|| { echo "entrenar/ differs from the notebooks. Run: make export" >&2; exit 1; }
 
 lint-readme: $(INSTALLED) $(QUARTO)
