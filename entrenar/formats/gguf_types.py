@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from .gguf_layout import gguf_layout
+from .gguf_mxfp4 import stays_mxfp4
 from ..models.anatomy import LinearView
 from ..models.experts import Matrix, expert_matrices
 from ..models.wrappers import text_model
@@ -83,6 +84,8 @@ def float_type(name: str, shape: torch.Size) -> str:
 
 def tensor_size(shape: torch.Size, kind: str) -> int:
     "The bytes of a tensor."
+    if kind == "mxfp4":
+        return shape.numel() // 32 * 17
     block, size = (BLOCK_TYPES[kind].block, BLOCK_TYPES[kind].size) if kind in BLOCK_TYPES else (1, int(kind[1:]) // 8)
     return shape.numel() // block * size
 
@@ -98,13 +101,16 @@ def _is_pruned(weight: Tensor) -> bool:
     return not weight.is_meta and bool((sample[sample.any(1)] == 0).float().mean() > 0.05)
 
 # %% ../../nbs/api/formats/gguf_types.ipynb #29c8990f
+_IN_SLOTS = re.compile(r"^blk\.|^output\.|token_embd\.")
+
+
 def _matrices(model: PreTrainedModel) -> dict[str, list[Matrix]]:
     "The model's matrices, by their tensor's name in the file. The experts of a block are three tensors."
     layout, text, matrices = gguf_layout(model.config), text_model(model), defaultdict[str, list[Matrix]](list)
     stored, places = dict(text.named_parameters()), {module: name for name, module in model.named_modules()}
     for name, module in text.named_modules():
         is_matrix = isinstance(module, nn.Linear | Conv1D | nn.Embedding) and (key := f"{name}.weight") in stored
-        if is_matrix and key in layout.parts(key, stored[key].data) and layout.name(key):
+        if is_matrix and key in layout.parts(key, stored[key].data) and _IN_SLOTS.search(layout.name(key)):
             matrices[layout.name(key)].append(LinearView(places[module], module))  # type: ignore[arg-type]
     for expert, in_text in zip(expert_matrices(model).values(), expert_matrices(text).values(), strict=True):
         matrices[layout.name(in_text.stack)].append(expert)
@@ -127,7 +133,7 @@ def gguf_slots(model: PreTrainedModel, file_type: str) -> dict[str, Slot]:
     for name, matrices in _matrices(model).items():
         shape, blocks = shapes[name], layout.settings["block_count"]
         kinds = [kind for kind in BLOCK_TYPES.values() if layout.keeps_blocks(name, shape[-1], kind.block)]
-        if file_type == "f16" or not kinds or float_type(name, shape) == "f32":
+        if file_type == "f16" or not kinds or float_type(name, shape) == "f32" or stays_mxfp4(model.config, name):
             continue
         usual = BLOCK_TYPES[usual_type(name, max(kind.block for kind in kinds), file_type, blocks, name == head)]
         slots[name] = gguf_slot(matrices, [shape], kinds, usual)
@@ -140,4 +146,5 @@ def usual_types(model: PreTrainedModel, file_type: str) -> dict[str, str]:
     types = {name: float_type(name, shape) for name, shape in shapes.items()}
     if file_type != "f16":
         types |= {name: "q8_0" for name, kind in types.items() if kind == "f16" and shapes[name][-1] % 32 == 0}
+    types |= {name: "mxfp4" for name in shapes if stays_mxfp4(model.config, name)}
     return types | {name: slot.usual.name for name, slot in gguf_slots(model, file_type).items()}

@@ -70,7 +70,7 @@ _GEMMA4_NAMES = {
     "layer_scalar$": "layer_scalar.weight",
     r".*\.(\d+)\.router\.scale": r"=blk.\1.ffn_gate_inp.scale",
     r".*\.(\d+)\.router\.per_expert_scale": r"=blk.\1.ffn_down_exps.scale",
-    r"(\d)\.experts\.": r"\1.mlp.experts.",
+    r".*\.(\d+)\.experts\.(\w+)_proj": r"=blk.\1.ffn_\2_exps",
 }
 
 # %% ../../../nbs/api/formats/gguf_families/gemma.ipynb #b6b544a0
