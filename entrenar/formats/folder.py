@@ -28,7 +28,7 @@ from .packed import packed_types, save_packed, storage_format, unpacking_on, wit
 from ..models.adapters import load_prefix
 from ..models.anatomy import linear_layers
 from ..models.carried import add_tensors, carried_dtype, carried_tensors
-from ..models.experts import ExpertView, Matrix
+from ..models.experts import ExpertView, Matrix, expert_matrices
 from ..models.loading import load_config
 from ..models.low_bit import keep_encoded
 from ..models.memory import empty_model
@@ -131,6 +131,8 @@ class TransformersFolder(Format):
         size = 64 + sum(_entry_size(name, tensor, itemsize) for name, tensor in tensors.values())
         for matrix, kind in packed_types(model, self._options(type)).items() if type in self.quantized_types else ():
             size += _packed_size(matrix, kind, itemsize) - itemsize * matrix.weight.numel()
+        if type not in self.quantized_types:  # most families save each expert's matrices apart
+            size += sum(len(name) + 100 for name in expert_matrices(model))
         for name, (key, shape) in carried.layout(model, artifact.kept_by_stack).items() if carried else ():
             size += len(name) + 88 + math.prod(shape) * carried_dtype(carried, key, dtype).itemsize
         return size
