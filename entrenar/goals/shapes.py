@@ -80,13 +80,16 @@ class Shapes:
         if plan not in self._empty:
             self._empty[plan] = self.cut(empty_model(self.artifact.config, self.artifact.trust, shared=False), plan)
             self._empty[plan].config.dtype = self.artifact.config.dtype
+            if plan != self.whole:  # it will be trained, which takes its weights off the source's grid
+                vars(self._empty[plan].config).pop("stored_in", None)
         return self._empty[plan]
 
     def planned(self, plan: Plan) -> Artifact:
         "An artifact with the config of `plan`."
         artifact = self.artifact
         if self.keeps_dtype and artifact.dtype == "auto":
-            artifact = replace(artifact, dtype=str(artifact.config.dtype or torch.float32), parent=None)
+            dtype = str(artifact.config.dtype or torch.float32)
+            artifact = replace(artifact, dtype=dtype, parent=replace(artifact.history[-1], dtype=dtype))
         return artifact.planned(config=self.empty(plan).config)
 
     def share(self, plan: Plan) -> float:
