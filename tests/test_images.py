@@ -130,7 +130,7 @@ def test_networks_without_a_stack_of_blocks_are_only_distilled():
 @pytest.mark.parametrize(
     ("family", "architecture", "kind"),
     [
-        ("whisper", "WhisperForConditionalGeneration", "speech"),
+        ("moonshine", "MoonshineForConditionalGeneration", "speech"),
         ("wav2vec2", "Wav2Vec2ForCTC", "speech"),
         ("detr", "DetrForObjectDetection", "detection"),
         ("vit", "ViTModel", "no classification head"),

@@ -115,7 +115,7 @@ def test_a_run_inside_its_data_resumes_and_another_programs_metrics_do_not_stop_
 
 
 def test_estimate_refuses_what_distill_does():
-    whisper = transformers.WhisperConfig(architectures=["WhisperForConditionalGeneration"], d_model=12, vocab_size=260)
+    whisper = transformers.WhisperConfig(architectures=["WhisperForAudioClassification"], d_model=12, vocab_size=260)
     whisper.save_pretrained("whisper")
     tiny_tokenizer().save_pretrained("whisper")
     packed = VERBS["quantize"]("home/model", "home/text.txt")

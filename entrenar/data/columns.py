@@ -71,7 +71,8 @@ def _flags(options: DataOptions) -> dict[str, str]:
 
 def known_names(options: DataOptions) -> set[str]:
     "The `plain` form of every name that would mark a row as a header."
-    usual = [name for names in (*NAMES.values(), *PAIRS, ("tokens", "words", "ner_tags")) for name in names]
+    others = ("tokens", "words", "ner_tags", "file_name", "transcript", "transcription")
+    usual = [name for names in (*NAMES.values(), *PAIRS, others) for name in names]
     return {plain(name) for name in (*usual, *_flags(options).values()) if not name.isdigit()}
 
 # %% ../../nbs/api/data/columns.ipynb #80f2fa89

@@ -95,10 +95,35 @@ def _files_in(folder: Path, options: DataOptions, dropped: Counter[str]) -> list
     if not data:
         raise DataError(
             f"{folder} holds no data file ({' '.join(FORMATS)}). For other names, pass {spell('data_format')}; "
-            "images need a model of images."
+            "images and audio need a model that reads them."
         )
     dropped["other_files"] += len(files) - len(data)
     return data
+
+# %% ../../nbs/api/data/sources.ipynb #d671571c
+def _named_files(name: str, what: str) -> list[tuple[Path, str]]:
+    if (path := Path(name).expanduser()).is_dir():
+        places = {file: file.relative_to(path).parts for file in files_under(path)}
+        return [(file, parts[0] if len(parts) > 1 else "") for file, parts in places.items()]
+    named = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not (files := [(file, "") for file in named if file.is_file()]):
+        raise DataError(f"There is no {quoted(name)}. A model of {what} needs a folder of {what} for its data.")
+    return files
+
+
+def find_files(source: Any, suffixes: str, what: str) -> tuple[list[tuple[Path, str]], list[Path]]:
+    "The files of `what` in some folders, files or patterns, each with its subfolder; and the other files there."
+    names = list(source) if isinstance(source, list | tuple) else [source]
+    if not names or not all(isinstance(name, str | os.PathLike) for name in names):
+        raise DataError(f"A model of {what} needs a folder of {what}. Give one as {spell('data')}.")
+    files, wanted = [file for name in names for file in _named_files(os.fspath(name), what)], suffixes.split()
+    others = [path for path, _ in files if path.suffix.lower() not in wanted]
+    if len(others) == len(files):
+        kinds = ", ".join(
+            kind for kind, _ in Counter(path.suffix.lower() or path.name for path in others).most_common(5)
+        )
+        raise DataError(f"{names[0]} holds no {what} ({suffixes}){f', only {kinds}' * bool(kinds)}.")
+    return [(path, folder) for path, folder in files if path.suffix.lower() in wanted], others
 
 # %% ../../nbs/api/data/sources.ipynb #48f292b0
 _SPLIT_RANKS = {"train": 0, "training": 0, "test": 2, "testing": 2, "testset": 2, "testa": 1, "testb": 2}

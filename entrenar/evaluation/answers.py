@@ -113,7 +113,7 @@ _COUNTS = {"loops": "looping_answers", "empty": "empty_answers", "never stops": 
 def answers(comparison: Comparison, with_sample: bool = True) -> Findings:
     "A causal model's broken answers, a chat model's KL on chats, and under `answers` all that was written."
     models, size, task = comparison.models, comparison.size, comparison.result.task
-    if not task.generates:
+    if not (task.generates and task.reads_text):
         return {}
     is_chat = bool(comparison.result.tokenizer.chat_template)
     kind, (count, limit) = ("chat", (size.prompts, size.answer_tokens)) if is_chat else ("text", base_answers(size))
@@ -171,6 +171,10 @@ def rouge_l(text: str, target: str) -> float:
     return 2 * longest[-1] / (len(ours) + len(theirs)) if ours or theirs else 1.0
 
 # %% ../../nbs/api/evaluation/answers.ipynb #ea8414ef
+def _answers_text(comparison: Comparison) -> bool:
+    return comparison.result.task.answers_inputs and comparison.result.task.reads_text
+
+
 def _answered(runnable: Runnable, most: int) -> tuple[list[str], list[str]]:
     "What it writes for its examples, and what it should."
     examples = list(runnable.examples or ())[:64]
@@ -183,7 +187,7 @@ def _answered(runnable: Runnable, most: int) -> tuple[list[str], list[str]]:
 
 def text_scores(comparison: Comparison) -> Findings:
     "An encoder-decoder's exact match and ROUGE-L, and how often it writes what the original does."
-    if not (comparison.result.task.answers_inputs and comparison.result.examples):
+    if not (_answers_text(comparison) and comparison.result.examples):
         return {}
     most, seed = min(128, 2 * comparison.size.answer_tokens, comparison.window - 1), comparison.options.seed
     texts = {key: _answered(runnable, most) for key, runnable in comparison.models.items()}
@@ -201,7 +205,7 @@ def text_scores(comparison: Comparison) -> Findings:
 
 def writing_speed(comparison: Comparison) -> Findings:
     "The time that an encoder-decoder takes to write a few tokens."
-    if not (comparison.result.task.answers_inputs and (examples := comparison.result.examples)):
+    if not (_answers_text(comparison) and (examples := comparison.result.examples)):
         return {}
     size, middle = comparison.size, int(np.argsort(examples.lengths[:64])[min(len(examples), 64) // 2])
     count = min(32, size.answer_tokens // 2, comparison.window - 1)

@@ -59,7 +59,7 @@ def probe_inputs(model: nn.Module, ids: Sequence[int] = (5, 6, 7)) -> dict[str, 
     task = task_of_module(model)
     rows = getattr(task.config and task.config.get_text_config(), "vocab_size", None)
     rows = rows or base_of(model).get_input_embeddings().num_embeddings
-    return task.probe_inputs(torch.tensor([ids], device=device_of(model)) % rows)
+    return dict(task.model_inputs(model, task.probe_inputs(torch.tensor([ids], device=device_of(model)) % rows)))
 
 # %% ../../nbs/api/evaluation/outputs.ipynb #507dd6ad
 class OutputReader:
@@ -76,7 +76,8 @@ class OutputReader:
     def read(self, item: Item, hidden: bool = False, attention: bool = False) -> Outputs:
         "Run the model on an item that is on its device. `hidden` and `attention` ask for those features too."
         wanted = {name: True for name, on in (("output_hidden_states", hidden), ("output_attentions", attention)) if on}
-        inputs = {name: value for name, value in item.inputs.items() if name not in self.unwanted}
+        given = self.model_task.model_inputs(self.model, item.inputs)
+        inputs = {name: value for name, value in given.items() if name not in self.unwanted}
         stop_short: Any = self.head.intercepted() if self.head else nullcontext()
         mask = item.host.inputs.get("attention_mask") if self.model_task.continues_text else None
         padding = padded_right if mask is not None and (mask[:, 1:] <= mask[:, :-1]).all() else nullcontext

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..artifact import location_of, unwrapped
-from ..errors import ConfigError, ModelError, spell
+from ..errors import ConfigError, ModelError, OptionError, spell, with_article
 from ..formats.base import FORMATS
 from ..models.loading import load_config
 from ..options.schema import Options
@@ -69,7 +69,10 @@ def options_for(kind: type[VerbOptions], model: Any, given: Mapping[str, Any]) -
 
 
 def with_task_defaults(options: VerbOptions, task: Task | None) -> VerbOptions:
-    "`options`, with the defaults of `task` for those that were left out."
+    "`options`, with the defaults of `task` for those that were left out. Any that it cannot serve is refused."
+    for name, reason in task.refused_options.items() if task else ():
+        if task and getattr(options, name, None):
+            raise OptionError(name, f"is not for {with_article(task.name)} model: {reason}.")
     defaults = dict(task.defaults) if task else {}
     if getattr(options, "finetune", None) != "full":  # adapters have rates of their own
         defaults.pop("lr", None)

@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 
 from ..calibration.recording import Recording
 from ..calibration.walk import walk_blocks
+from ..errors import ModelError
 from ..models.anatomy import block_stacks
 from ..models.surgery import by_stack, is_encoder_decoder, shared_tables, stack_depths
 from ..models.units import Units, bias_tables, keep_stack_heads, keep_stack_neurons, stack_heads, stack_neurons
@@ -180,5 +181,7 @@ _OWN: dict[str, type[Axis]] = {"blocks": StackBlocks, "neurons": StackNeurons, "
 
 
 def axis_of(model: PreTrainedModel, name: str) -> Axis:
-    "The axis called `name`, as `model` has it."
+    "The axis called `name`, as `model` has it. What its checkpoint carries may have closed it."
+    if reason := getattr(model, "closed_axes", {}).get(name):
+        raise ModelError(reason)
     return (_OWN[name] if name in _OWN and is_encoder_decoder(model) else AXES[name]).of(model)

@@ -133,9 +133,9 @@ class _Tally(RecordReader):
         self.tally = {"characters": characters, "labels": dict(labels.most_common()), "first_records": first}
 
 # %% ../../nbs/api/recipes/describe.ipynb #2cee386c
-def _describe_images(corpus: Any, classes: list[str]) -> dict[str, Any]:
+def _describe_files(corpus: Any, classes: list[str]) -> dict[str, Any]:
     labels = Counter(classes[label] for label in corpus.fitter.store.index["class_label"] if label >= 0)
-    sources = [{"name": corpus.name, "format": "images", "columns": {}}]
+    sources = [{"name": corpus.name, "format": corpus.reading["format"], "columns": {}}]
     counts = {"characters": 0, "labels": dict(labels.most_common(20)), "first_records": []}
     return {**corpus.summary, **counts, "sources": sources, "source_count": 1}
 
@@ -162,7 +162,7 @@ def _read_for(model: str | Path, source: Any, options: DataOptions) -> dict[str,
     task = task_for(getattr(model, "config", None) or load_config(name))
     tokenizer = task.tokenizer = load_tokenizer(name) if tokenizer is None else tokenizer
     if not task.reads_text:
-        return _describe_images(task.reader.read(source, tokenizer, options), list(task.reader.label_names)) | {
+        return _describe_files(task.reader.read(source, tokenizer, options), list(task.reader.label_names)) | {
             "model": str(model)
         }
     if task.continues_text and (report := _as_prompts(source, options)):

@@ -35,6 +35,7 @@ from entrenar.evaluation.comparison import (
 from ..evaluation.cost import are_steady, is_steady
 from ..evaluation.intervals import intervals_of
 from ..evaluation.sizing import FULL, SIZES, ReportSize, largest_within, sample_of, tokens_read
+from ..evaluation.transcripts import error_rates, transcribing_speed
 from ..formats.base import FORMATS
 from ..models.anatomy import find_blocks
 from ..models.loading import context_length
@@ -169,7 +170,7 @@ def measure(artifacts: Mapping[str, Artifact], context: Context, brief: bool = F
         protocol["eval_data"] = context.data.held_out.summary | {"used": context.evaluation.summary}
 
     shared: list[Evaluator] = [partial(_on_data, context), partial(on_prose, in_pairs=has_pairs(context))]
-    writing: list[Evaluator] = [answers, text_scores]
+    writing: list[Evaluator] = [answers, text_scores, error_rates]
     if brief:
         writing = [partial(answers, with_sample=False)] if getattr(result.tokenizer, "chat_template", None) else []
     with comparing(artifacts, context, size) as (comparison, runtime), ExitStack() as held:
@@ -184,7 +185,7 @@ def measure(artifacts: Mapping[str, Artifact], context: Context, brief: bool = F
         findings.append(_steady(_runtime_speeds(artifacts, context, size)))
     elif not brief:
         with comparing(artifacts, context, size, is_timed=True) as (comparison, _):
-            findings += [_steady(evaluator(comparison)) for evaluator in (latency, writing_speed)]
+            findings += [_steady(evaluator(comparison)) for evaluator in (latency, writing_speed, transcribing_speed)]
     return merged({"protocol": protocol | runtime}, *findings)
 
 # %% ../../nbs/api/steps/evaluate.ipynb #507a5c81
@@ -292,6 +293,6 @@ def _bounds(task: Task, key: str, value: float) -> tuple[float, float]:
     "Shares and correlations end at 1, and what is better for being lower ends at 0."
     key = key.removeprefix("chat_").removeprefix("prose_")
     if key in (*task.shares, "broken_answers"):
-        return 0, 1
+        return 0, 1 if value <= 1 else math.inf  # a word error rate counts added words too
     is_score = key in task.metrics | task.distances and key not in task.grading.lower_is_better
     return -math.inf if is_score or value < 0 else 0, 1 if is_score and value <= 1 else math.inf

@@ -16,6 +16,7 @@ import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..console import collect_warnings, log, progress
+from ..data.audio import AudioCorpus
 from ..data.corpus import Corpus
 from ..data.examples import Dataset
 from ..data.fitting import Fitter
@@ -29,6 +30,7 @@ from .base import Step
 from .context import Context
 from .evaluate import report_size
 from .teacher import load_teacher
+from ..tasks.speech import Speech, write_targets
 
 # %% ../../nbs/api/steps/references.ipynb #143b737c
 def _stored(corpus: Corpus, span: np.ndarray) -> Document:
@@ -63,18 +65,30 @@ def _posed(corpus: Corpus, context: Context, most: int, seed: int | None, prefix
     )
 
 
+def _with_fewer_clips(context: Context, train: AudioCorpus, most: int) -> Context:
+    if train is context.data.held_out or len(train.spans) <= most:
+        return context
+    log.warning(f"The original transcribes {most:,} of {len(train.spans):,} clips to learn on ({spell('generate')}).")
+    spans = np.random.default_rng(context.options.seed).permutation(train.spans)[:most]
+    return context.with_data(train=replace(train, spans=spans[spans[:, 0].argsort()]))
+
+
 def with_inputs(context: Context, steps: Sequence[Step]) -> Context:
     "The context, with the inputs chosen that the original is to answer."
     splits, options, config, prefixes = context.data, context.options, context.original.config, [list[int]()]
     if not context.original.task.answers_inputs:
         return context
+    asked = max([0, *(training.generate for step in steps if (training := step.traits.training))])
+    if isinstance(splits.train, AudioCorpus):
+        return _with_fewer_clips(
+            context, splits.train, asked or (1024 if any(s.traits.training for s in steps) else 256)
+        )
     if splits.is_builtin:  # T5 is told what to do by a prefix, and its config lists those that it knows
         known = (getattr(config, "task_specific_params", None) or {}).values()
         prefixes = (
             encode(splits.tokenizer, [task["prefix"].strip() for task in known if task.get("prefix")]) or prefixes
         )
-    most = max([0, *(training.generate for step in steps if (training := step.traits.training))]) or 1024
-    seed = None if splits.whole.by_position else options.seed
+    most, seed = asked or 1024, None if splits.whole.by_position else options.seed
     held_out = _posed(splits.held_out, context, options.max_windows or 128, seed, prefixes)
     train = held_out if splits.train is splits.held_out else _posed(splits.train, context, most, options.seed, prefixes)
     parts = {train: f"to learn on ({spell('generate')})", held_out: f"to measure on ({spell('max_windows')})"}
@@ -112,8 +126,22 @@ def _only_for_report(context: Context, evaluation: Dataset) -> Context:
     return context.with_data(train=(corpus := replace(corpus, fitter=fitter, spans=spans)), held_out=corpus)
 
 
+def _with_transcripts(context: Context, task: Speech, evaluation: Dataset, learns: bool) -> Context:
+    "Every clip that the run will read gets its targets."
+    evaluation = evaluation if learns else sample_of(evaluation, task, report_size(context))
+    parts = [part.examples(context.window) for part in (context.data.train, context.data.valid) if part and learns]
+    clips = dict.fromkeys(example.audio for part in (*parts, evaluation) for example in part)
+    log.info(f"The original transcribes {len(clips):,} clips...")
+    model = load_teacher(context.original, "auto", context.device, shared=True).to(context.device)
+    write_targets(model, task, list(clips))
+    model.cpu()
+    return context.with_data(evaluation=evaluation)
+
+
 def with_references(context: Context, steps: Sequence[Step]) -> Context:
     "The context, with the original's greedy output as the target of each input that `with_inputs` chose."
+    if context.evaluation and isinstance(task := context.original.task, Speech):
+        return _with_transcripts(context, task, context.evaluation, any(step.traits.learns for step in steps))
     if context.evaluation and context.data.train is context.data.held_out and not any(s.traits.learns for s in steps):
         context = (
             _only_for_report(context, context.evaluation)

@@ -29,8 +29,8 @@ from ..tasks.base import Task
 # %% ../../nbs/api/steps/verification.ipynb #66087e17
 def probe_tokens(artifact: Artifact, context: Context) -> Tensor:
     "A few real tokens: (1, length)."
-    if not artifact.task.reads_text:  # it makes up a picture
-        return torch.zeros(1, 1, dtype=torch.long)
+    if not artifact.task.reads_text:  # it makes up a picture, or a sound
+        return torch.arange(8 if artifact.task.predicts_tokens else 1)[None]
     ids = (
         context.evaluation[0].input_ids
         if context.evaluation
@@ -54,7 +54,7 @@ def failing_as(problem: str) -> Iterator[None]:
 @torch.no_grad()
 def probe_logits(model: nn.Module, task: Task, tokens: Tensor) -> Tensor:
     "Some of the logits at each position, in fp32. Those of a position where any is not finite are all NaN."
-    inputs = task.probe_inputs(tokens.to(device_of(model)))
+    inputs = task.model_inputs(model, task.probe_inputs(tokens.to(device_of(model))))
     logits = task.read_output(model(**inputs), inputs).flatten(0, -2).float().cpu()
     return (
         logits[:, :: 1 + logits.shape[1] // 4096].where(logits.isfinite().all(1, keepdim=True), torch.nan).contiguous()

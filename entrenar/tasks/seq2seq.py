@@ -119,7 +119,7 @@ class Seq2Seq(Task):
     @classmethod
     def matches(cls, config: PretrainedConfig, architecture: str) -> bool:
         other_head = architecture.endswith(("ForSequenceClassification", "ForMaskedLM", "ForPreTraining"))
-        return getattr(config, "is_encoder_decoder", False) and not other_head
+        return getattr(config, "is_encoder_decoder", False) and not other_head and config.model_type != "whisper"
 
     @cached_property
     def reader(self) -> Reader:
