@@ -142,7 +142,7 @@ VERBS |= {
             _EVAL_DATA,
             Argument("out", "FILE|DIR", "The GGUF file to write, or the folder for ONNX. Required."),
         ],
-        "format type size method samples steps data out overwrite",
+        "format type size template method samples steps data out overwrite",
         [f"{_CHAT} --size 92MB --out small.gguf", f"{_EMBEDDER} --format onnx --out served"],
     ),
     "evaluate": Verb(

@@ -50,6 +50,12 @@ class FileOptions(Options):
         None, "The size limit of the weight files, such as 85MB. For GGUF, each tensor's type is chosen to fit it."
     )
 
+    template: str | None = option(
+        None,
+        "For a family that entrenar cannot write as GGUF: the f16 or bf16 file that llama.cpp's convert_hf_to_gguf.py "
+        "made of this very model. The result has its metadata and its small tensors.",
+    )
+
     @field_validator("type", mode="before")
     @classmethod
     def _in_lower_case(cls, value: Any) -> Any:

@@ -97,6 +97,12 @@ class CompressOptions(RunOptions, CalibrationOptions, BudgetOptions, FileOptions
         self.trim_vocabulary |= self.vocabulary_size is not None
         if self.max_loss and not self.evaluate:
             raise ConfigError(f"{spell('max_loss')} is judged by the evaluation. Drop {spell('evaluate', False)}.")
+        if self.template:
+            asked = {name: getattr(self, name) for name in ("speedup", "max_loss", "time", "trim_vocabulary")}
+            asked |= {"keep": self.keep != 1 and "keep" in self.given, "shrink": "shrink" in self.given}
+            if other := next(filter(asked.get, asked), None):
+                raise OptionError("template", f"holds the whole model, so nothing can be pruned. Drop {spell(other)}.")
+            self.keep = 1
         if not self.has_goal:
             self.keep = self.keep or BudgetOptions.keep
         if not (self.has_goal or self.time):
@@ -112,8 +118,8 @@ class CompressOptions(RunOptions, CalibrationOptions, BudgetOptions, FileOptions
 
     @property
     def has_goal(self) -> bool:
-        "Whether a size, a speed or a loss was asked for."
-        return bool(self.size or self.speedup or self.max_loss)
+        "Whether a size, a speed or a loss is to be searched for. With a template there is one shape, and no search."
+        return bool(self.size or self.speedup or self.max_loss) and not self.template
 
 # %% ../../nbs/api/options/verbs.ipynb #a105bfc0
 class DistillOptions(TeacherOptions, RunOptions, StudentOptions):

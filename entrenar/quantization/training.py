@@ -109,23 +109,24 @@ class _Gained:
         return (self._blocks * (1 + self.gain[..., None])).flatten(-2).movedim(-1, self.dim)
 
 
-def _gains(model: nn.Module, grids: Mapping[Matrix, BlockGrid]) -> dict[Tensor, _Gained]:
+def _gains(model: nn.Module, grids: Mapping[Matrix, BlockGrid], vectors: bool) -> dict[Tensor, _Gained]:
     blocks = defaultdict(list)
     for matrix, grid in grids.items():  # the two halves of a stack of experts may differ in type
         blocks[matrix.parameter].append(grid.kind.block)
     turned = {module.weight for module in model.modules() if isinstance(module, Conv1D)}
     turned |= {matrix.parameter for matrix in grids if isinstance(matrix, ExpertView) and matrix.is_transposed}
     gains = {weight: _Gained(weight, max(sizes), -2 if weight in turned else -1) for weight, sizes in blocks.items()}
-    return gains | {vector: _Gained(vector) for vector in model.parameters() if vector.ndim == 1}
+    return gains | {vector: _Gained(vector) for vector in model.parameters() if vectors and vector.ndim == 1}
 
 # %% ../../nbs/api/quantization/training.ipynb #e7c33e8c
 @contextmanager
 def trainable_scales(
     model: nn.Module,  # in float32, with its matrices on `grids`
     grids: dict[Matrix, BlockGrid],  # changed in place, like the model
+    vectors: bool = True,  # whether norms and biases are trained too
 ) -> Iterator[None]:
     "A context in which training `model` changes only its scales, norms and biases."
-    gains = _gains(model.requires_grad_(False), grids)
+    gains = _gains(model.requires_grad_(False), grids, vectors)
     places = [
         (m, key, weight)
         for m in model.modules()

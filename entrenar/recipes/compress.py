@@ -67,7 +67,7 @@ def compress_options(given: CompressOptions, task: Task | None, data: Any) -> Co
         )
     if options.bits and options.type:
         raise one_of("bits", "type")
-    if options.type or (options.format != CompressOptions.format and not options.has_goal):
+    if options.type or (options.format != CompressOptions.format and not (options.has_goal or options.size)):
         options.type = target.type_of(options.type)
     lacks_data = data is None and task is not None and not task.generates
     if options.has_goal:
@@ -75,10 +75,12 @@ def compress_options(given: CompressOptions, task: Task | None, data: Any) -> Co
         has_short_rows = task and task.reader.layout.whole_texts and not task.generates
         if task and has_short_rows and "batch_size" not in {*options.given, *task.defaults}:
             options.batch_size = 32
-    elif not options.given & {"keep", "shrink"} and (options.bits or options.type or lacks_data):
+    elif not (options.template or options.given & {"keep", "shrink"}) and (options.bits or options.type or lacks_data):
         options.keep, options.bits = 1, options.bits or (None if options.type else 8)
     is_rounded = options.bits or options.type in target.quantized_types
-    is_untrained = options.keep == 1 and options.type and not (is_rounded and target.trainable == "weights")
+    is_untrained = (
+        options.keep == 1 and (options.type or options.template) and not (is_rounded and target.trainable == "weights")
+    )
     if not options.given & {"steps", "epochs"} and (lacks_data or (is_untrained and not options.time)):
         options.steps = 0
     return options

@@ -21,6 +21,7 @@ from ..distillation.engine import Worker
 from ..errors import ConfigError, ModelError, spell
 from ..files import remove, writing
 from ..formats.base import FORMATS
+from ..formats.gguf_template import format_of, template_files
 from ..models.loading import resolve_device
 from ..models.memory import empty_model
 from ..options.schema import takes
@@ -40,7 +41,7 @@ class Exported(Run):
     @cached_property
     def model(self) -> Any:
         "The weights of the file, in an fp32 transformers model; or for ONNX, a module that runs the file."
-        return super().model if self.folder else FORMATS[self._written.format].load(self._written)
+        return super().model if self.folder else format_of(self._written).load(self._written)
 
 # %% ../../nbs/api/recipes/export.ipynb #12812fd2
 @takes(ExportOptions)
@@ -77,7 +78,8 @@ def export(
         return Exported(report, artifact.stored(path / target.file_name, target.name), path)
     with _shared_folder(path, settings.device) as folder:
         report = pipeline.run(artifact, data, folder, eval_data=eval_data).report
-    return Exported(report, artifact.stored(path, target.name))
+    written = artifact.planned(template=next(iter(template_files(settings.template)), None))
+    return Exported(report, written.stored(path, target.name))
 
 # %% ../../nbs/api/recipes/export.ipynb #a15cbd0b
 def _only_rounds(artifact: Artifact, settings: ExportOptions, has_data: bool) -> bool:
@@ -86,6 +88,8 @@ def _only_rounds(artifact: Artifact, settings: ExportOptions, has_data: bool) ->
         return False
     if getattr(artifact.config, "quantization_config", None):
         return True
+    if settings.template:  # its slots are not known yet
+        return not has_data and settings.type == target.type_of(None)
     slots = target.slots(empty_model(artifact.config, artifact.trust), target.type_of(settings.type)).values()
     return not has_data and all(slot.usual.bits >= 8 for slot in slots)
 

@@ -101,6 +101,8 @@ class Export(TypedDict, total=False):
     architecture: Public[str]
     types: Public[dict[str, str]]  # of each tensor
     float_layers: Public[list[str]]
+    template_hash: Public[str]
+    not_found: Public[list[str]]  # the template's matrices that were rounded plainly
 
 
 class StepEntry(TypedDict):

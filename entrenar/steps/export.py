@@ -17,6 +17,7 @@ from ..artifact import Artifact
 from ..errors import ConfigError, StorageError, spell
 from ..files import atomic, remove
 from ..formats.base import FORMATS, Format
+from ..formats.gguf_template import template_files, with_template
 from ..manifest import drop_paths, file_sizes, replacing_result
 from ..models.memory import paged_memory
 from ..models.provenance import hub_name
@@ -26,6 +27,7 @@ from .base import Cost, Step, Traits, model_shape
 from .context import Context
 from .prune import UNUSED_SCHEDULE
 from .verification import probe_logits, probe_tokens, verify
+from ..store import files_key
 
 # %% ../../nbs/api/steps/export.ipynb #b25096a7
 def publishing(folder: Path) -> AbstractContextManager[Path]:
@@ -56,6 +58,7 @@ class Export(Step):
     format: str = "transformers"
     type: str | None = None  # how the weights are stored; by default as the format prefers
     file: str | Path | None = None
+    template: str | Path | None = None  # a converter's file, whose layout it takes
 
     def __post_init__(self) -> None:
         self.target.type_of(self.type)
@@ -72,6 +75,13 @@ class Export(Step):
         file = Path(self.file).expanduser() if self.file else None
         return Traits(phase="write", reads="nothing", file=file, is_collective=True)
 
+    def inputs(self) -> list[Path]:
+        return template_files(self.template)
+
+    def identity(self, context: Context) -> dict[str, Any]:
+        "A template counts by its content, as one of the `inputs`."
+        return {name: value for name, value in self.options.items() if name != "template"}
+
     def adjust(self, context: Context) -> Context:
         return context.for_blocks_of(*self.target.block_sizes)
 
@@ -80,8 +90,12 @@ class Export(Step):
             raise ConfigError(UNUSED_SCHEDULE)
         if not self.target.runs_in_torch:
             self._check_leaves_torch(artifact, context)
-        self.target.check(artifact, kind := self.target.type_of(self.type))
-        made = artifact.quantization
+        is_measured = context.options.evaluate and context.evaluation is not None
+        target, made = with_template(self.target, self.template, artifact, is_measured), artifact.quantization
+        target.check(artifact, kind := target.type_of(self.type))
+        template_hash = files_key(*self.inputs()) if self.template else None
+        if made and made.format == self.format and made.details.get("template_hash") != template_hash:
+            raise ConfigError("Quantize and Export must have the same template, or none.")
         if (
             made
             and FORMATS[made.format].file_name
@@ -112,9 +126,13 @@ class Export(Step):
         if artifact.parent is None and not self.target.file_name:  # no step has taken its answers
             answers = probe_logits(model := artifact.take(paged=True), artifact.task, probe_tokens(artifact, context))
             artifact = replace(artifact.changed(model), answers=answers)
-        details = self.target.on(context.device).write(artifact, place, self.target.type_of(self.type))
-        verify(artifact, written := artifact.planned().stored(place, self.format), context)
+        target = with_template(self.target, self.template, artifact).on(context.device)
+        details = target.write(artifact, place, target.type_of(self.type))
+        verify(artifact, written := self._stored(artifact, place), context)
         return written, details
+
+    def _stored(self, artifact: Artifact, place: Path) -> Artifact:
+        return artifact.planned(template=next(iter(self.inputs()), None)).stored(place, self.format)
 
     def _place(self, context: Context) -> Path:
         return self.traits.file or context.folder / self.target.file_name
@@ -124,8 +142,8 @@ class Export(Step):
         place = self._place(context)
         if not context.is_main:  # the first process writes, and the pipeline waits for it
             artifact.release()
-            return artifact.planned().stored(place, self.format), {}
-        companions = self.target.companions(artifact, place)
+            return self._stored(artifact, place), {}
+        companions = with_template(self.target, self.template, artifact).companions(artifact, place)
         with _replacing(place, companions) if self.file else publishing(context.folder) as staging:
             if not self.file and name:
                 config = copy.deepcopy(artifact.config)

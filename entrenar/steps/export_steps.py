@@ -27,13 +27,14 @@ def export_steps(
     lr: float = TuneScales.lr,
     training: Sequence[Step] = (),  # the steps that train the weights
     file: str | Path | None = None,  # to write alone, and not the run's folder
+    template: str | Path | None = None,  # a converter's file, whose layout it takes
     **options: Any,  # the others of `Quantize`, such as calibration_samples
 ) -> list[Step]:
     "The steps that store a model in `format`."
     target = FORMATS[format]
     is_quantized, export = (
         bool(size) or target.type_of(type) in target.quantized_types,
-        Export(format=format, type=type, file=file),
+        Export(format=format, type=type, file=file, template=template),
     )
     if target.rounds_activations and method:
         raise OptionError("method", f"is not for {format}, whose runtime does the rounding. Leave it out.")
@@ -42,7 +43,7 @@ def export_steps(
     if steps and (method == "rtn" or not is_quantized):
         other = spell("method", "rtn") if is_quantized else spell("type", target.type_of(type))
         raise OptionError("steps", f"trains the scales of a calibrated file, which {other} does not make. Drop one.")
-    quantize = Quantize(format=format, type=type, size=size, method=method or "gptq", **options)
+    quantize = Quantize(format=format, type=type, size=size, method=method or "gptq", template=template, **options)
     if not is_quantized or (method == "rtn" and not size and quantize.traits.is_final):
         return [*training, export]
     if not quantize.traits.is_final:

@@ -8,6 +8,8 @@ __all__ = ['Quantize', 'TuneScales']
 # %% ../../nbs/api/steps/quantize.ipynb #7c770825
 import math
 from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -23,8 +25,9 @@ from ..distillation.callbacks import KeepUntrained
 from ..distillation.trainer import DistillationTrainer
 from ..errors import ConfigError, ModelError, NumericalError, OptionError, command
 from ..formats.base import FORMATS, Format
+from ..formats.gguf_template import template_files, with_template
 from ..models.anatomy import LinearView
-from ..models.experts import Matrix
+from ..models.experts import Matrix, expert_matrices
 from ..models.memory import paged_memory
 from ..options.common import bytes_of
 from ..options.quantization import QuantizationOptions
@@ -32,6 +35,7 @@ from ..options.schema import Options, one_of, option
 from ..options.verbs import ExportOptions, RunOptions
 from ..processor import data_factor
 from entrenar.quantization.allocation import (
+    Slot,
     Slots,
     choose_types,
     sensitivities_of,
@@ -60,6 +64,7 @@ class Quantize(Calibrated, QuantizationOptions):
     format: str = "transformers"
     type: str | None = None  # by default the format's own
     size: str | None = None  # such as "85MB"
+    template: str | None = None  # a converter's file, whose layout the result will take
     tolerance: float = option(TOLERANCE, "The divergence above which layers stay in float, for ONNX.", at_least=0)
     grows: bool = option(False, "Whether a card calibrates on more than `calibration_samples`, as its speed allows.")
 
@@ -76,13 +81,17 @@ class Quantize(Calibrated, QuantizationOptions):
         if self.target.rounds_activations:
             details = self._details | _float_layers(self, artifact, context)
             return artifact.planned(quantization=Quantization(details)), {}
-        slots = self._slots(model := artifact.take(paged=True))
+        target = self._target_for(artifact)
+        slots = target.slots(model := artifact.take(paged=True), self._type)
         batches = _batches(self, artifact, slots, context) if self.method == "gptq" else None
+        spared = _spared(self, model, slots, batches, context) if batches and artifact.task.continues_text else []
+        slots = {name: slot for name, slot in slots.items() if name not in spared}
         chosen, ends = _choose(self, artifact, model, slots, batches if artifact.task.reads_text else None, context)
         kinds = {matrix: chosen[name] for name, slot in slots.items() for matrix in slot.matrices}
         result = quantize_model(model, kinds, batches, ends, context.device, context.finished_blocks(), context.ranks)
-        result.details |= self._details | self.target.describe(chosen)
+        result.details |= self._details | target.describe(chosen)
         result.details |= {"calibration_tokens": _tokens(batches)} if batches and artifact.task.reads_text else {}
+        result.details |= {"float_layers": spared} if spared else {}
         findings = {} if self.target.file_name else {"quantization": result.details}  # a file's go with its export
         return artifact.changed(model, quantization=result), findings
 
@@ -99,16 +108,19 @@ class Quantize(Calibrated, QuantizationOptions):
     def _details(self) -> dict[str, Any]:
         return {"format": self.format} | ({"type": "mixed", "size": self.size} if self.size else {"type": self._type})
 
-    def _slots(self, model: PreTrainedModel) -> Slots:
-        return self.target.slots(model, self._type)
+    def _target_for(self, artifact: Artifact) -> Format:
+        return with_template(FORMATS[self.format], self.template, artifact).configured(self)
+
+    def inputs(self) -> list[Path]:
+        return template_files(self.template)
 
     def check(self, artifact: Artifact, context: Context) -> Artifact:
         if artifact.quantization:
             raise ConfigError("The model is quantized already, and a file holds one scheme. Use one Quantize.")
         if getattr(artifact.config, "quantization_config", None):
             raise ModelError(f"{artifact.name} is already quantized. Start from the model in floating point.")
-        self.target.check(artifact, self._type)
-        slots = self._slots(model := artifact.read())
+        (target := self._target_for(artifact)).check(artifact, self._type)
+        slots = target.slots(model := artifact.read(), self._type)
         matrices = [matrix for slot in slots.values() for matrix in slot.matrices]
         for matrix in matrices:
             if not matrix.weight.is_meta and not all(bound.isfinite() for bound in matrix.weight.aminmax()):
@@ -119,7 +131,7 @@ class Quantize(Calibrated, QuantizationOptions):
             _budget(self, artifact, model, slots)
         calibrated = [matrix.name for matrix in matrices if isinstance(matrix, LinearView) and self.method == "gptq"]
         check_layers_run(calibrated, artifact, context)
-        described = self.target.describe({name: slot.usual for name, slot in slots.items()})
+        described = target.describe({name: slot.usual for name, slot in slots.items()})
         return artifact.planned(quantization=Quantization(self._details | described))
 
     def cost(self, artifact: Artifact, context: Context) -> Cost:
@@ -140,8 +152,8 @@ class Quantize(Calibrated, QuantizationOptions):
         return replace(context, in_blocks=in_blocks).for_blocks_of(*self.target.block_sizes)
 
     def identity(self, context: Context) -> dict[str, Any]:
-        "A result is as good on any device, so the amount that one chose is not part of its key."
-        return {name: value for name, value in super().identity(context).items() if name != "grows"}
+        "A result is as good on any device, so the amount that one chose is not part of its key. A template counts by its content."
+        return {name: value for name, value in super().identity(context).items() if name not in ("grows", "template")}
 
     @property
     def traits(self) -> Traits:
@@ -199,16 +211,29 @@ def _float_layers(step: Quantize, artifact: Artifact, context: Context) -> dict[
 # %% ../../nbs/api/steps/quantize.ipynb #a2e2c853
 def _budget(step: Quantize, artifact: Artifact, model: PreTrainedModel, slots: Slots) -> int:
     "The bytes that `size` leaves for the slots, or an error if they cannot be that few."
-    fixed, size, kept = step.target.fixed_size(artifact), bytes_of(str(step.size)), artifact.kept_share
+    fixed, size, kept = step._target_for(artifact).fixed_size(artifact), bytes_of(str(step.size)), artifact.kept_share
     least = fixed + sum(min(slot.sizes.values()) * (1 if slot.is_end_of(model) else kept) for slot in slots.values())
     if size < least:
+        goal = f", or prune too: {command('compress', format=step.format, size=str(step.size))}" * (not step.template)
         raise OptionError(
             "size",
             f"is {step.size}, but the smallest file of this model is {'about ' * (kept < 1)}"
-            f"{math.ceil(least / 1000) / 1000:.3f}MB. Ask for that much, or prune too: "
-            f"{command('compress', format=step.format, size=str(step.size))}.",
+            f"{math.ceil(least / 1000) / 1000:.3f}MB. Ask for that much{goal}.",
         )
     return size - fixed
+
+
+def _spared(step: Quantize, model: PreTrainedModel, slots: Slots, batches: list[Batch], context: Context) -> list[str]:
+    calls, seed = model_calls(model, batches)[:: sensitivity_stride(_tokens(batches))], context.options.seed
+    return step.target.spared(
+        model, slots, lambda some: sensitivities_of(model, some, calls, seed, context.ranks, context.device)
+    )
+
+
+def _parts(slot: Slot) -> list[Slot]:
+    "A tensor may stack several layers, each with its own sensitivity."
+    runs = groupby(slot.matrices, lambda matrix: replace(slot, matrices=[matrix]).parameter_name)
+    return [replace(slot, matrices=list(matrices)) for _, matrices in runs]
 
 
 def _choose(
@@ -224,11 +249,15 @@ def _choose(
     damages, ends = dict[str, dict[str, float]](), dict[LinearView, Tensor]()
     if batches and (allocates or any(slot.is_one_of(model.get_input_embeddings()) for slot in slots.values())):
         wanted = {name: slot for name, slot in slots.items() if allocates or slot.is_end_of(model)}
+        parts = {part.parameter_name: (name, part) for name, slot in wanted.items() for part in _parts(slot)}
+        by_key = {key: part for key, (_, part) in parts.items()}
         calls, seed = model_calls(model, batches)[:: sensitivity_stride(_tokens(batches))], context.options.seed
-        for name, sensitivity in sensitivities_of(model, wanted, calls, seed, context.ranks, context.device):
-            damages |= {name: slot_damage(model, slots[name], sensitivity)} if allocates else {}
-            if slots[name].is_end_of(model):
-                ends[cast(LinearView, slots[name].matrices[0])] = sensitivity.squares[0]
+        for key, sensitivity in sensitivities_of(model, by_key, calls, seed, context.ranks, context.device):
+            name, part = parts[key]
+            for kind, damage in slot_damage(model, part, sensitivity).items() if allocates else ():
+                damages[name][kind] = damages.setdefault(name, {}).get(kind, 0) + damage
+            if part.is_end_of(model):
+                ends[cast(LinearView, part.matrices[0])] = sensitivity.squares[0]
     if not allocates:
         return {name: slot.usual for name, slot in slots.items()}, ends
     damages = damages or {name: slot_damage(model, slots[name]) for name in progress(slots, "Choosing types")}
@@ -248,9 +277,9 @@ class TuneScales(Step, Options):
         if not self.steps:
             return artifact, {}
         given, model = self._quantization(artifact), artifact.take(torch.float32).to(context.device)
-        slots = FORMATS[given.format].slots(model, FORMATS[given.format].quantized_types[0]).values()
-        grids: dict[Matrix, BlockGrid] = {}
-        for matrix in (matrix for slot in slots for matrix in slot.matrices):
+        experts, grids = expert_matrices(model), dict[Matrix, BlockGrid]()
+        for name in sorted(given.grids):
+            matrix = experts.get(name) or LinearView(name, model.get_submodule(name))
             grids[matrix] = cast(BlockGrid, given.grids[matrix.name].to(context.device))
             matrix.weight.copy_(grids[matrix].snap(matrix.weight))  # a 16-bit type has moved them slightly
         schedule = {"eval_every": math.ceil(self.steps / 4), "cache": str(context.workspace / "teacher")}
@@ -259,7 +288,7 @@ class TuneScales(Step, Options):
         teacher = open_cache(options, context, PrecisionCheck(context.models, train))
         config = trainer_config(options, options, context.window, None)
         trainer = DistillationTrainer(config, teacher, model, tokenizer=context.data.tokenizer)
-        with trainable_scales(model, grids):
+        with trainable_scales(model, grids, vectors="template_hash" not in given.details):  # a template has its own
             state = trainer.fit(train, valid)
         start = next(callback for callback in trainer.active_callbacks if isinstance(callback, KeepUntrained))
         history = [(0, start.loss), *state.val_loss_history]

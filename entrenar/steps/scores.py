@@ -22,6 +22,7 @@ from ..evaluation.comparison import Comparison, Findings
 from ..evaluation.intervals import with_error
 from ..evaluation.outputs import device_of
 from ..formats.base import FORMATS
+from ..formats.gguf_template import format_of
 from ..models.loading import base_of
 from .context import Context
 
@@ -88,7 +89,7 @@ def check_scores(artifact: Artifact, context: Context) -> None:
     if context.options.tasks and not context.options.evaluate:
         raise ConfigError(f"Give {spell('tasks')} or {spell('evaluate', False)}, not both.")
     if artifact.location and not FORMATS[artifact.format].runs_in_torch and (context.metric or context.options.tasks):
-        FORMATS[artifact.format].load(artifact)  # anyone's file may run in its runtime, and not load in torch
+        format_of(artifact).load(artifact)  # anyone's file may run in its runtime, and not load in torch
     if context.metric and not (context.splits and context.data.is_stand_in):
         original = context.original
         own_score(FORMATS[original.format].load(original, original.dtype), original.tokenizer, context)
@@ -119,7 +120,7 @@ def scores(artifacts: Mapping[str, Artifact], context: Context, comparison: Comp
     for key, runnable in comparison.models.items() if context.metric or context.options.tasks else ():
         artifact = context.untrimmed.original if context.untrimmed and key == "before" else artifacts[key]
         is_torch = hasattr(runnable.model, "save_pretrained") or FORMATS[artifact.format].runs_in_torch
-        model = runnable.model if is_torch else FORMATS[artifact.format].load(artifact).to(device_of(runnable.model))
+        model = runnable.model if is_torch else format_of(artifact).load(artifact).to(device_of(runnable.model))
         findings[key] = own_score(model, artifact.tokenizer, context)
         if key != "before_training":
             findings[key] |= task_scores(base_of(model), artifact.tokenizer, context, seed=key == "after")
