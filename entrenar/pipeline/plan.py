@@ -109,7 +109,7 @@ def plan_compress(
     )
 
 # %% ../../nbs/api/pipeline/plan.ipynb #31fee86b
-_FOR_QUANTIZING = ("type", "size", "group_size", "calibration_samples", "calibration_seq_len")
+_FOR_QUANTIZING = ("type", "size", "template", "group_size", "calibration_samples", "calibration_seq_len")
 
 
 def trimming(options: CompressOptions) -> list[Step]:
@@ -176,7 +176,7 @@ def _plan_distill(options: DistillOptions, has_student: bool = False) -> list[St
 def _plan_export(options: ExportOptions, only_rounds: bool = False, file: str | Path | None = None) -> list[Step]:
     steps = export_steps(
         options.format,
-        **{name: getattr(options, name) for name in ("type", "size", "steps", "lr")},
+        **{name: getattr(options, name) for name in ("type", "size", "template", "steps", "lr")},
         method=options.method or ("rtn" if only_rounds else None),
         file=file,
         **_calibration(options),

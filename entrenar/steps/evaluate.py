@@ -37,6 +37,7 @@ from ..evaluation.intervals import intervals_of
 from ..evaluation.sizing import FULL, SIZES, ReportSize, largest_within, sample_of, tokens_read
 from ..evaluation.transcripts import error_rates, transcribing_speed
 from ..formats.base import FORMATS
+from ..formats.gguf_template import format_of
 from ..models.anatomy import find_blocks
 from ..models.loading import context_length
 from ..models.memory import paged_memory
@@ -102,7 +103,7 @@ def _sampled(context: Context, size: ReportSize) -> Context:
 # %% ../../nbs/api/steps/evaluate.ipynb #49d1205f
 def sizes(artifact: Artifact) -> dict[str, int]:
     "Its parameters, and the bytes of its files."
-    stored = FORMATS[artifact.format]
+    stored = format_of(artifact)
     return stored.parameters(artifact) | {"bytes": stored.stored_size(artifact)}
 
 
@@ -111,10 +112,10 @@ def _started(
     artifact: Artifact, room: int, device: torch.device, is_timed: bool
 ) -> Iterator[tuple[nn.Module, dict[str, Any]]]:
     if is_timed:
-        with for_timing(model := FORMATS[artifact.format].load(artifact), device):
+        with for_timing(model := format_of(artifact).load(artifact), device):
             yield model, {}
     else:
-        with FORMATS[artifact.format].running(artifact, room, device) as started:
+        with format_of(artifact).running(artifact, room, device) as started:
             yield started
 
 
@@ -212,7 +213,7 @@ def _runtime_speeds(artifacts: Mapping[str, Artifact], context: Context, size: R
     original = first.original if context.untrimmed else artifacts["before"]
     count = max(2, int(np.searchsorted(np.cumsum(context.evaluation.lengths), size.timed_tokens)))
     theirs, ours = (side.take(count) if size.seconds < 2 else side for side in (first.evaluation, context.evaluation))
-    return FORMATS[result.format].speeds(original, theirs, result, ours, context.device)
+    return format_of(result).speeds(original, theirs, result, ours, context.device)
 
 # %% ../../nbs/api/steps/evaluate.ipynb #ba78b981
 def _steady(findings: Findings) -> Findings:

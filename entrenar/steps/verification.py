@@ -18,7 +18,7 @@ from ..artifact import Artifact
 from ..data.examples import Dataset
 from ..errors import MissingExtraError, ModelError, NumericalError, advice, spell, with_article
 from ..evaluation.outputs import device_of
-from ..formats.base import FORMATS
+from ..formats.gguf_template import format_of
 from ..generation.sampling import generate
 from ..models.anatomy import block_stacks
 from ..models.loading import base_of
@@ -149,7 +149,7 @@ def _drop_weights(block: nn.Module, *_: object) -> None:
 
 def verify(meant: Artifact, written: Artifact, context: Context) -> None:
     "Refuse a written model that does not load, is not finite, or is not the one that was meant."
-    stored, task, tokens = FORMATS[written.format].on(context.device), meant.task, probe_tokens(meant, context)
+    stored, task, tokens = format_of(written).on(context.device), meant.task, probe_tokens(meant, context)
     will_run = context.options.evaluate and context.evaluation is not None
     if (meant.answers is None or meant.answers.isfinite().all()) and stored.verify_file(meant, written, will_run):
         return
