@@ -27,6 +27,7 @@ from ..errors import ModelError, require, spell
 from ..files import atomic
 from .gguf_bytes import pack_blocks, read_header
 from .gguf_layout import GGUFLayout, gguf_layout
+from .gguf_mmproj import check_towers, mmproj_files, mmproj_size, read_mmproj, write_mmproj
 from .gguf_pieces import encoder_tokenizer
 from .gguf_runtime import RunsInLlamaCpp
 from .gguf_tokenizer import FileTokenizer, file_tokenizer
@@ -151,6 +152,7 @@ def read_gguf(path: str | Path, config: PretrainedConfig, device: torch.device |
         weight.data.zero_()  # the file may leave out what is never used
     for _, weights, values in _decoded(Path(path), model, device):
         weights.copy_(values)
+    read_mmproj(model, Path(path), device)
     return model.eval()
 
 # %% ../../nbs/api/formats/gguf_file.ipynb #1d3c170c
@@ -203,7 +205,7 @@ def _encoder_usage(artifact: Artifact) -> str:
 
 # %% ../../nbs/api/formats/gguf_file.ipynb #9d1deb54
 class GGUF(RunsInLlamaCpp):
-    "One file for llama.cpp, with the tokenizer and the chat template in it."
+    "One file for llama.cpp, with the tokenizer and the chat template in it; and for a wrapper, one of its towers."
 
     name, file_name, types, mixes = "gguf", "model.gguf", FILE_TYPES, MIXES
     quantized_types, trainable, block_sizes = tuple(name for name in FILE_TYPES if name != "f16"), "scales", (256,)
@@ -212,6 +214,7 @@ class GGUF(RunsInLlamaCpp):
     def check(self, artifact: Artifact, type: str) -> None:
         super().check(artifact, type)
         gguf_layout(artifact.config)
+        check_towers(artifact)
         _tokenizer(_skeleton(artifact), artifact.tokenizer)
         self.check_source(artifact, type)
 
@@ -236,7 +239,11 @@ class GGUF(RunsInLlamaCpp):
 
     def size(self, artifact: Artifact, type: str) -> int:
         model = empty_model(artifact.config)
-        return _header_size(artifact) + data_size(file_shapes(model), usual_types(model, type))
+        tensors = data_size(file_shapes(model), usual_types(model, type))
+        return _header_size(artifact) + tensors + mmproj_size(artifact, type)
+
+    def companions(self, artifact: Artifact, place: Path) -> list[Path]:
+        return mmproj_files(artifact, place)
 
     def writing_flops(self, shape: ModelShape) -> float:
         return 5e3 * shape.parameters
@@ -245,10 +252,14 @@ class GGUF(RunsInLlamaCpp):
         model, quantization = self._unpacked(artifact), artifact.quantization
         write = partial(write_gguf, model, artifact.tokenizer, place, source=artifact.name, device=self.device)
         if not quantization or quantization.format != self.name:
-            return {"method": "rtn"} | write(type)
+            return {"method": "rtn"} | write(type) | write_mmproj(artifact, model, place, type, self.device)
         types = quantization.details["types"]
         label = commonest(file_shapes(model), types) if (type := quantization.details["type"]) == "mixed" else type
-        return write(label, types, quantization.grids) | {"type": type}
+        return (
+            write(label, types, quantization.grids)
+            | {"type": type}
+            | write_mmproj(artifact, model, place, type, self.device)
+        )
 
     def usage(self, artifact: Artifact) -> dict[str, str]:
         if not artifact.task.generates:
@@ -256,6 +267,10 @@ class GGUF(RunsInLlamaCpp):
         code = {
             "sh": 'llama-completion --model path/to/this/folder/model.gguf --jinja --prompt "Your text." -n 32 --single-turn'
         }
+        for file in self.companions(artifact, place := Path("path/to/this/folder", self.file_name)):
+            code["sh"] += (
+                f'\nllama-mtmd-cli --model {place} --mmproj {file} --jinja --image picture.png --prompt "Describe it."'
+            )
         if artifact.config.model_type in ("llama", "qwen2", "qwen3", "phi3", "gpt2"):  # which transformers reads
             code["python"] = (
                 "from transformers import AutoConfig, AutoModelForCausalLM\n\n"

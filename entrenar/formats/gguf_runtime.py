@@ -155,7 +155,7 @@ class LlamaCppModel(nn.Module):
         return CausalLMOutput(logits=self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits)
 
     def _complete(self, prompts: list[list[int]], count: int, **settings: Any) -> list[dict[str, Any]]:
-        body = {"prompt": prompts, "n_predict": count, "temperature": 0, "return_tokens": True, "cache_prompt": True}
+        body = {"prompt": prompts, "n_predict": count, "temperature": 0, "return_tokens": True, "cache_prompt": False}
         try:
             replies = self.server.ask("/completion", body | {"samplers": ["top_k"], "top_k": 1} | settings)
         except ModelError:  # it gives up on an answer whose bytes are no text, so that one is held to ASCII
@@ -290,6 +290,7 @@ class RunsInLlamaCpp(Format):
 
     def open(self, path: Path, original: Artifact | None, trust: bool = False) -> Artifact | None:
         files = sorted(path.glob("*.gguf")) if path.is_dir() else [path] * (path.suffix == ".gguf")
+        files = [file for file in files if not file.name.startswith("mmproj")] or files
         if not files:
             return None
         if len(files) > 1:
@@ -334,7 +335,8 @@ class RunsInLlamaCpp(Format):
         yield read_back, {"simulated": reason}
 
     def parameters(self, artifact: Artifact) -> dict[str, int]:
-        tensors = read_header(Path(str(artifact.location))).tensors
+        files = [place := Path(str(artifact.location)), *filter(Path.is_file, self.companions(artifact, place))]
+        tensors = {name: tensor for file in files for name, tensor in read_header(file).tensors.items()}
         counts = {name: tensor.weights for name, tensor in tensors.items() if not name.startswith("rope_")}
         in_blocks = sum(count for name, count in counts.items() if name.startswith("blk."))
         return {"parameters": sum(counts.values()), "block_parameters": in_blocks}
