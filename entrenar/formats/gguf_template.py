@@ -10,6 +10,7 @@ import copy
 import shutil
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -39,6 +40,7 @@ from entrenar.formats.gguf_writer import (
     encode,
     header_size,
 )
+from ..models.anatomy import LinearView
 from ..models.experts import Matrix
 from ..models.memory import empty_model
 from ..options.common import bytes_of
@@ -47,6 +49,7 @@ from ..quantization.allocation import Slot
 from ..quantization.blocks import BLOCK_TYPES, BlockGrid
 from ..quantization.grid import GridType
 from ..store import files_key
+from ..tasks.base import Task
 
 # %% ../../nbs/api/formats/gguf_template.ipynb #3200e638
 def _read_template(file: Path, original: Artifact) -> Header:
@@ -74,6 +77,7 @@ class Template:
     key: str  # a hash of its content
     header: Header
     found: dict[str, Rows]
+    idle: set[str]  # the model's layers that are never called, and so cannot be calibrated
 
     @cached_property
     def shapes(self) -> dict[str, torch.Size]:
@@ -89,6 +93,21 @@ class Template:
     def not_found(self) -> list[str]:
         "Those of them that are none of the model's."
         return [name for name in self.matrices if name not in self.found]
+
+    @cached_property
+    def groups(self) -> dict[str, list[str]]:
+        "For each of the model's matrices that can be calibrated, the tensors that share its type."
+        groups, found = dict[str, list[str]](), self.found
+        for name in (name for name in self.matrices if name in found):
+            group = [*dict.fromkeys(other for source in found[name].sources for other in groups.get(source, ())), name]
+            groups |= {source: group for member in group for source in found[member].sources}
+        spoilt = {group[0] for source, group in groups.items() if source in self.idle}
+        return {source: group for source, group in groups.items() if group[0] not in spoilt}
+
+    @cached_property
+    def plain(self) -> set[str]:
+        "The matrices that are in no group."
+        return set(self.matrices).difference(*self.groups.values())
 
     @cached_property
     def header_size(self) -> int:
@@ -116,17 +135,21 @@ class Template:
         return types
 
 # %% ../../nbs/api/formats/gguf_template.ipynb #4e20cbc2
-def _groups(template: Template) -> dict[str, list[str]]:
-    "For each of the model's matrices that can be quantized, the tensors that share its type."
-    groups, found = dict[str, list[str]](), template.found
-    for name in (name for name in template.matrices if name in found):
-        group = [*dict.fromkeys(other for source in found[name].sources for other in groups.get(source, ())), name]
-        groups |= {source: group for member in group for source in found[member].sources}
-    return groups
+@torch.no_grad()
+def _idle(model: PreTrainedModel, task: Task) -> set[str]:
+    "If the model does not run at all, `Quantize` will say so."
+    layers = {first.module: name for name, (first, *_) in sources_of(model).items() if isinstance(first, LinearView)}
+    called = set[torch.nn.Module]()
+    with suppress(Exception), ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(lambda layer, *_: called.add(layer)))
+        model(**task.probe_inputs(torch.arange(4, 12, device=model.device)[None]))
+        return {name for layer, name in layers.items() if layer not in called}
+    return set()
 
 
 def _slots(template: Template, sources: Sources, file_type: str) -> dict[str, Slot]:
-    types, groups, slots = template.usual_types(file_type), _groups(template), dict[str, Slot]()
+    types, groups, slots = template.usual_types(file_type), template.groups, dict[str, Slot]()
     members = dict[tuple[str, ...], list[Matrix]]()
     for source in (source for source in sources if source in groups and file_type != "f16"):
         members.setdefault(tuple(groups[source]), []).extend(sources[source])
@@ -157,8 +180,8 @@ class _TemplateSizes(GGUF):
         known, status = _TEMPLATES.setdefault(self.original, {}), self.file.stat()
         if (state := (self.file, status.st_ino, status.st_size, status.st_ctime_ns)) not in known:
             header = _read_template(self.file, self.original)
-            found = find_rows(self.file, self._unpacked(replace(self.original, dtype="auto")))
-            known[state] = Template(self.file, files_key(self.file), header, found)
+            found = find_rows(self.file, model := self._unpacked(replace(self.original, dtype="auto")))
+            known[state] = Template(self.file, files_key(self.file), header, found, _idle(model, self.original.task))
         return known[state]
 
     def configured(self, options: Options) -> Self:
@@ -169,23 +192,21 @@ class _TemplateSizes(GGUF):
         return _slots(self.template, sources_of(model), type)
 
     def describe(self, kinds: Mapping[str, GridType]) -> dict[str, Any]:
-        groups = [group for group in _groups(self.template).values() if group[0] in kinds]
+        groups = [group for group in self.template.groups.values() if group[0] in kinds]
         types = {name: kinds[group[0]].name for group in groups for name in group}
         return {"types": self._within_limit() | types, "template_hash": self.template.key}
 
     def _within_limit(self) -> dict[str, str]:
-        "The types of the matrices that were not found, if a size decides them."
+        "The types of the matrices that are rounded plainly, if a size decides them."
         if self.limit is None:
             return {}
         template, shapes = self.template, self.template.shapes
-        are_few = 20 * sum(shapes[name].numel() for name in template.not_found) <= sum(
-            s.numel() for s in shapes.values()
-        )
+        are_few = 20 * sum(shapes[name].numel() for name in template.plain) <= sum(s.numel() for s in shapes.values())
         for file_type in ("q8_0", "q6_k", "q5_k_s", "q4_k_s", "q3_k_s", "q2_k"):
             types = template.usual_types(file_type)
             if are_few or template.header_size + data_size(shapes, types) <= self.limit:
                 break
-        return {name: types[name] for name in template.not_found}
+        return {name: types[name] for name in sorted(template.plain)}
 
     def _types(self, model: PreTrainedModel, type: str) -> dict[str, str]:
         usual = {name: slot.usual for name, slot in self.slots(model, type).items()}
@@ -237,7 +258,7 @@ class FromTemplate(_TemplateSizes):
         header = architecture, template.describe, template.shapes, types, label
         with atomic(place) as temporary, after_header(temporary, *header) as write:
             for name in progress(template.shapes, "Writing GGUF"):
-                if grids and name in template.found and types[name] in BLOCK_TYPES:
+                if grids and name not in template.plain and types[name] in BLOCK_TYPES:
                     write(_gathered(template.found[name], sources, packed))
                 else:
                     check_range(name, values := self._meant(name, sources), types[name])
@@ -250,7 +271,10 @@ class FromTemplate(_TemplateSizes):
         sources, file = sources_of(self._unpacked(meant)), Path(str(written.location))
         is_on_grids = meant.quantization is not None and meant.quantization.format == self.name
         for name, stored in read_header(file).tensors.items():
-            weights, limit = self._meant(name, sources), 0.05 if is_on_grids and name in self.template.found else 0.5
+            weights, limit = (
+                self._meant(name, sources),
+                0.05 if is_on_grids and name not in self.template.plain else 0.5,
+            )
             check_read_back(name, weights, stored.read(file, self.device).view(weights.shape), limit)
         return True
 
