@@ -7,6 +7,7 @@ python tests/test_families.py [FAMILY ...]
 
 import io
 import json
+import re
 import sys
 import tempfile
 from contextlib import chdir, redirect_stderr, redirect_stdout
@@ -16,12 +17,16 @@ from unittest.mock import patch
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors import safe_open
 from simulated_gpu import simulated_gpu
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from entrenar.cli import main
 from entrenar.formats.gguf_file import read_gguf
+from entrenar.models.anatomy import expert_modules, linear_layers
+from entrenar.models.carried import add_tensors
 from entrenar.testing import sample_text, save_tiny
+from entrenar.tiny_wrappers import WRAPPERS
 
 TABLE = Path(__file__).parent.parent / "nbs" / "reference" / "families.json"
 MAMBA2 = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 8}
@@ -70,10 +75,13 @@ KINDS = {
         "falcon_mamba": {"time_step_rank": 4},
         "rwkv": {},
     },
+    "With a vision tower": dict.fromkeys(WRAPPERS, {})
+    | dict.fromkeys(["qwen3_vl_moe", "qwen3_5_moe"], {"text_config": EXPERTS}),
 }
 FAMILIES = {family: sizes for families in KINDS.values() for family, sizes in families.items()}
 QUICK = ["llama", "falcon", "deepseek_v3", "lfm2", "mamba"]
 
+BLOCKS = r"^(?!.*(vis|audio)).*\b(layers|h|blocks)\."
 DATA = "--data text.txt --seq-len 16 --max-windows 2 --batch-size 2"
 COMMANDS = {
     "compress": f"compress model {DATA} --calibration-samples 4 --calibration-seq-len 16 --steps 1 --out out",
@@ -92,12 +100,18 @@ COMMANDS = {
 }
 
 
+def stock(folder, **options):
+    is_wrapper = AutoConfig.from_pretrained(folder).model_type in WRAPPERS
+    return (AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM).from_pretrained(folder, **options)
+
+
 def prepare(family):
     Path("text.txt").write_text(sample_text(1500), encoding="utf-8")
     for seed, name in enumerate(["model", "other"]):
         save_tiny(name, family, seed=seed, **FAMILIES[family])
-    model = AutoModelForCausalLM.from_pretrained("model")
-    linear = [name for name, m in model.named_modules() if isinstance(m, torch.nn.Linear) or hasattr(m, "nf")]
+        add_tensors(Path(name), {"mtp.norm.weight": torch.ones(7), "extra_head.weight": torch.ones(3, 5)})
+    model = stock("model")
+    linear = list(linear_layers(model, exclude=expert_modules(model)))
     get_peft_model(model, LoraConfig(r=2, target_modules=linear[:1], init_lora_weights=False)).save_pretrained(
         "adapter"
     )
@@ -107,12 +121,26 @@ def reloaded(out):
     "By stock transformers and peft; a GGUF by our own reader, which test_llama_cpp.py compares with llama.cpp."
     if out.is_file():
         return read_gguf(out, AutoConfig.from_pretrained("model"))
-    model, info = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    model, info = stock(out, output_loading_info=True)
     assert not info["missing_keys"] and not info["mismatched_keys"], info
     config = out / "adapter" / "adapter_config.json"
     return (
         PeftModel.from_pretrained(model, config.parent) if config.exists() and "PREFIX" in config.read_text() else model
     )
+
+
+def roles(folder):
+    "The names of the stored tensors, without the numbers of blocks and experts, and as they are before packing."
+    keys = [key for file in Path(folder).glob("model*.safetensors") for key in safe_open(file, "pt").offset_keys()]
+    packing = "(?<=weight)_(packed|scale|shape|zero_point)$|(?<=proj)_(blocks|scales)$"
+    return {re.sub(rf"\.\d+(?=\.)|{packing}", "", key) for key in keys}
+
+
+def check_nothing_is_lost(out):
+    "Only with its last block may a kind of tensor go."
+    depths = {AutoConfig.from_pretrained(folder).get_text_config().num_hidden_layers for folder in (out, "model")}
+    lost = {name for name in roles("model") - roles(out) if len(depths) == 1 or not re.search(BLOCKS, name)}
+    assert not lost and roles(out) <= roles("model"), (lost, roles(out) - roles("model"))
 
 
 def works(command, out):
@@ -135,6 +163,8 @@ def works(command, out):
         model, ids = reloaded(out), torch.tensor([[5, 6, 7]])
         assert model(input_ids=ids).logits.isfinite().all()
         assert model.generate(input_ids=ids, max_new_tokens=3, min_new_tokens=3, do_sample=False).shape == (1, 6)
+        if out.is_dir():
+            check_nothing_is_lost(out)
     return status == 0
 
 

@@ -137,9 +137,9 @@ def test_a_trimmed_vocabulary_counts_towards_a_size():
         [" ".join(random.Random(0).choices(["the", "name", "of", "value", "is", "a", "name."], k=1600))],
     )
     with pytest.raises(GoalError, match="add trim_vocabulary=True"):
-        entrenar.compress(model, text, tokenizer=tokenizer, size="50kB", **QUICK)
-    run = entrenar.compress(model, text, tokenizer=tokenizer, size="50kB", vocabulary_size=300, **QUICK)
-    assert weight_bytes(run.folder) <= 50_000 and len(run.tokenizer) == 300
+        entrenar.compress(model, text, tokenizer=tokenizer, size="45kB", **QUICK)
+    run = entrenar.compress(model, text, tokenizer=tokenizer, size="45kB", vocabulary_size=300, **QUICK)
+    assert weight_bytes(run.folder) <= 45_000 and len(run.tokenizer) == 300
 
 
 @pytest.mark.parametrize(

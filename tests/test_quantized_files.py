@@ -9,14 +9,19 @@ import gguf
 import pytest
 import torch
 from launching import in_two_processes
+from safetensors.torch import load_file
+from test_families import DELTA
 from transformers import AutoModelForCausalLM
 
 import entrenar
+from entrenar.artifact import Artifact
 from entrenar.errors import EntrenarError
-from entrenar.testing import sample_text, save_tiny, tiny_chat_model
+from entrenar.formats.base import FORMATS
+from entrenar.testing import sample_text, save_tiny, tiny_chat_model, tiny_model, tiny_tokenizer
 
 TEXT, HELD_OUT = [sample_text(4000)], [sample_text(4600)[4000:]]
 QUICK = {"seq_len": 64, "samples": 8, "max_windows": 4}
+WEIGHTS = "model.safetensors"
 WIDE = {"num_hidden_layers": 1, "intermediate_size": 256, "initializer_range": 0.1}
 
 
@@ -156,3 +161,30 @@ def test_two_processes_round_and_tune_one_file(tmp_path):
 
 if __name__ == "__main__":
     work(Path(sys.argv[1]))
+
+
+def test_a_hybrids_most_damaged_recurrent_layers_are_spared_within_the_promised_size(tmp_path):
+    model = tiny_model("qwen3_5_text", initializer_range=0.1, **DELTA)
+    with torch.no_grad():  # an outlier that only rounding notices
+        model.model.layers[0].input_layernorm.weight[0] = -1
+        model.model.layers[0].linear_attn.in_proj_b.weight.mul_(4)[:, 0] = 100
+    promised = FORMATS["transformers"].size(Artifact.of(model.bfloat16(), tiny_tokenizer()), "w4a16")
+    run = entrenar.quantize(model, TEXT, tmp_path / "out", tokenizer=tiny_tokenizer(), evaluate=False, **QUICK)
+    gates, stored = [f"model.layers.0.linear_attn.in_proj_{gate}" for gate in "ab"], load_file(run.folder / WEIGHTS)
+    assert sorted(run.report["quantization"]["float_layers"]) == gates  # runtimes fuse the two
+    assert all(stored[f"{name}.weight"].equal(model.get_submodule(name).weight) for name in gates)
+    assert "model.layers.1.linear_attn.in_proj_b.weight_packed" in stored
+    assert (run.folder / WEIGHTS).stat().st_size <= promised
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_oss"])
+def test_transposed_weights_stay_on_their_grids_in_training(family, tmp_path):
+    sizes = {"num_local_experts": 4} if family == "gpt_oss" else {}
+    model = tiny_model(family, num_hidden_layers=1, initializer_range=0.1, **sizes).bfloat16()
+    original, options = (
+        Artifact.of(model, tiny_tokenizer()),
+        {"method": "rtn", "steps": 4, "lr": 1e-3, "evaluate": False},
+    )
+    run = entrenar.quantize(model, TEXT, tmp_path / "out", tokenizer=tiny_tokenizer(), **options, **QUICK)
+    assert not run.report["training"].get("kept_untrained")
+    assert (run.folder / WEIGHTS).stat().st_size <= FORMATS["transformers"].size(original, "w4a16")

@@ -9,34 +9,46 @@ __all__ = []
 import math
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..artifact import Artifact, dtype_named
+from ..calibration.sensitivity import Sensitivity
 from ..console import log
 from ..errors import ModelError, require, spell
 from ..evaluation.cost import weight_bytes
 from .base import Format
-from .packed import packed_types, save_packed, storage_format, unpacking_on, without_experts
+from .mxfp4_experts import MXFP4
+from entrenar.formats.packed import (
+    packed_size,
+    packed_types,
+    recurrent_groups,
+    save_packed,
+    storage_format,
+    unpacking_on,
+    without_experts,
+)
 from ..models.adapters import load_prefix
 from ..models.anatomy import linear_layers
 from ..models.carried import add_tensors, carried_dtype, carried_tensors
-from ..models.experts import ExpertView, Matrix, expert_matrices
+from ..models.experts import ExpertView, expert_matrices
 from ..models.loading import load_config
 from ..models.low_bit import keep_encoded
 from ..models.memory import empty_model
+from ..models.units import recurrent_layers
 from ..options.quantization import QuantizationOptions
 from ..options.schema import Options
-from ..quantization.allocation import Slot
+from ..quantization.allocation import Slot, Slots
 from ..quantization.grid import GridType, IntegerType
 from ..quantization.solvers import quantize_model
+from ..quantization.sparing import MOST_SPARED, choose_spared
 
 # %% ../../nbs/api/formats/folder.ipynb #7baf6111
 def _link(source: str, target: str) -> None:
@@ -51,19 +63,14 @@ def _entry_size(name: str, tensor: Tensor, itemsize: int) -> int:
     "The bytes of a tensor, and at most those of its line in the header."
     return len(name) + 88 + tensor.numel() * (itemsize if tensor.is_floating_point() else tensor.itemsize)
 
-
-def _packed_size(matrix: Matrix, kind: IntegerType, itemsize: int) -> int:
-    (rows, columns), in_a_word = matrix.weight.shape, 32 // kind.bits
-    groups, has_zero_points = columns // (kind.group_size or columns), kind.bits < 8 and not kind.symmetric
-    size = 4 * rows * math.ceil(columns / in_a_word) + itemsize * rows * groups + 16
-    zero_points, header = 4 * math.ceil(rows / in_a_word) * groups, len(matrix.name) + 104
-    return size + 3 * header + (zero_points + header) * has_zero_points
-
 # %% ../../nbs/api/formats/folder.ipynb #57447120
 def _check_packing(model: PreTrainedModel, options: QuantizationOptions) -> None:
     require("compressed_tensors", "quantize")
     kinds, wanted = packed_types(model, options), options.group_size
-    size = next(iter(kinds.values())).group_size
+    if not isinstance(kind := next(iter(kinds.values())), IntegerType):
+        log.info(f"The experts go to {kind.name.upper()}, as in the published model. The rest stays in floating point.")
+        return
+    size = kind.group_size
     if size != wanted and (not size or wanted != QuantizationOptions.group_size):
         widths = ", ".join(map(str, sorted({matrix.weight.shape[1] for matrix in kinds})))
         instead = f"groups of {size} are used" if size else "each row gets one scale, which is less exact"
@@ -112,25 +119,43 @@ class TransformersFolder(Format):
         if bits := self.given.get("bits"):
             return [f"w{bits}a16"]
         plain = ["bfloat16"] * (self._dtype(artifact, "bfloat16") != self._dtype(artifact, "auto")) + ["auto"]
-        with suppress(ModelError):  # it cannot be packed
-            return [*self.quantized_types, *plain] if not for_speed and self.slots(artifact.read(), "w4a16") else plain
-        return plain
+        packed = list[str]()
+        for type in () if for_speed else self.quantized_types:
+            with suppress(ModelError):  # it cannot be packed so
+                storage_format(artifact.read(), self.slots(artifact.read(), type), self._options(type).bits)
+                packed.append(type)
+        return packed + plain
 
     def slots(self, model: PreTrainedModel, type: str) -> dict[str, Slot]:
         kinds, itemsize = packed_types(model, self._options(type)), model.dtype.itemsize
-        return {m.name: Slot([m], {kind: _packed_size(m, kind, itemsize)}, kind) for m, kind in kinds.items()}
+        return {m.name: Slot([m], {kind: packed_size(m, kind, itemsize)}, kind) for m, kind in kinds.items()}
+
+    def spared(
+        self, model: PreTrainedModel, slots: Slots, measure: Callable[[Slots], Iterator[tuple[str, Sensitivity]]]
+    ) -> list[str]:
+        groups = recurrent_groups(model, slots) if all(slot.usual.bits < 8 for slot in slots.values()) else []
+        if spared := choose_spared(model, slots, groups, measure) if groups else []:
+            log.info(
+                f"{len(spared)} recurrent layers, such as {spared[0]}, would lose too much, and are not quantized."
+            )
+        return spared
 
     def describe(self, kinds: Mapping[str, GridType]) -> dict[str, Any]:
-        kind = cast(IntegerType, next(iter(kinds.values())))
-        return {"bits": kind.bits, "group_size": kind.group_size}
+        kind = next(iter(kinds.values()))
+        return {"bits": int(kind.bits), "group_size": getattr(kind, "group_size", MXFP4.block)}
 
     def size(self, artifact: Artifact, type: str) -> int:
         model, dtype = empty_model(artifact.config, artifact.trust), self._dtype(artifact, type)
         itemsize, carried = dtype.itemsize, artifact.carried
         tensors = {id(tensor): (name, tensor) for name, tensor in model.state_dict(keep_vars=True).items()}  # tied once
         size = 64 + sum(_entry_size(name, tensor, itemsize) for name, tensor in tensors.values())
-        for matrix, kind in packed_types(model, self._options(type)).items() if type in self.quantized_types else ():
-            size += _packed_size(matrix, kind, itemsize) - itemsize * matrix.weight.numel()
+        kinds = packed_types(model, self._options(type)) if type in self.quantized_types else {}
+        for matrix, kind in kinds.items():
+            size += packed_size(matrix, kind, itemsize) - itemsize * matrix.weight.numel()
+        if type == "w4a16":  # room for the layers that may be spared
+            weights = {matrix.name: matrix.weight.numel() for matrix in kinds}
+            recurrent = sum(weights.get(name, 0) for name in recurrent_layers(model))
+            size += math.ceil((itemsize - 0.5) * min(recurrent, MOST_SPARED * sum(weights.values())))
         if type not in self.quantized_types:  # most families save each expert's matrices apart
             size += sum(len(name) + 100 for name in expert_matrices(model))
         for name, (key, shape) in carried.layout(model, artifact.kept_by_stack).items() if carried else ():

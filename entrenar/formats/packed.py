@@ -10,6 +10,7 @@ import copy
 import inspect
 import io
 import json
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr, suppress
@@ -20,18 +21,28 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from ..calibration.inputs import model_calls
 from ..calibration.layers import input_groups
 from ..errors import ModelError, command, require, spell
 from ..files import write_text, writing
-from ..models.anatomy import LinearView, expert_modules, is_chosen, linear_layers
+from .mxfp4_experts import MXFP4, save_mxfp4
+from entrenar.models.anatomy import (
+    LinearView,
+    block_parameters,
+    expert_modules,
+    is_chosen,
+    linear_layers,
+)
 from ..models.experts import Matrix, checkpoint_names, expert_matrices, routers
 from ..models.loading import quiet_transformers
+from ..models.low_bit import is_in_mxfp4
 from ..models.paging import paged
 from ..models.ranks import unpacking_alone
+from ..models.units import recurrent_layers
 from ..options.quantization import QuantizationOptions
-from ..quantization.grid import Grid, IntegerType, fitting_group_size
+from ..quantization.grid import Grid, GridType, IntegerType, fitting_group_size
 from ..tasks.base import task_for
 
 # %% ../../nbs/api/formats/packed.ipynb #1ca301d8
@@ -66,36 +77,76 @@ def whole_groups(model: nn.Module, options: QuantizationOptions) -> dict[str, Li
 
 # %% ../../nbs/api/formats/packed.ipynb #6c8f10e2
 def _experts(model: nn.Module, options: QuantizationOptions) -> list[Matrix]:
-    every, kind = expert_modules(model), type(model).__name__
+    every, kind, matrices = expert_modules(model), type(model).__name__, list[Matrix](expert_matrices(model).values())
     wanted = [name for name in every if is_chosen(name, options.include, options.exclude)]
-    can_pack = bool(every) and isinstance(model, PreTrainedModel) and bool(checkpoint_names(model))
-    if wanted and not can_pack:
+    if not every or not isinstance(model, PreTrainedModel):
+        return []
+    if checkpoint_names(model):
+        if wanted != every:
+            raise ModelError(f"transformers loads a packed {kind} only if its experts are packed too. Leave none out.")
+        return matrices
+    if not wanted:
+        return []
+    if model.config.model_type != "gpt_oss":
+        reason = f"{kind} stores each block's experts in stacks, which transformers cannot load packed"
+    elif is_in_mxfp4(model.config):
         raise ModelError(
-            f"transformers cannot load the experts of {kind} from packed compressed-tensors. GGUF holds those of "
-            f"Mixtral, Qwen3 and Granite: run {command('export', format='gguf', type='q4_k_m')}. "
-            f"To quantize only the other layers, pass {spell('exclude', 'experts')}."
+            f"The experts of {kind} are in 4 bits already, and a folder that holds them so can pack nothing else. "
+            f"GGUF holds both: run {command('export', format='gguf', type='q4_k_m')}."
         )
-    if can_pack and wanted != every:
-        raise ModelError(f"transformers loads a packed {kind} only if its experts are packed too. Leave none out.")
-    return list(expert_matrices(model).values()) if wanted else []
+    elif options.bits != 4 or wanted != every or any(matrix.weight.shape[1] % MXFP4.block for matrix in matrices):
+        reason = f"transformers loads {kind}'s experts packed only all together, in 4 bits and in groups of 32"
+    else:
+        return matrices
+    share = sum(p.numel() for name in every for p in model.get_submodule(name).parameters()) / block_parameters(model)
+    raise ModelError(
+        f"{reason}. A GGUF file can hold them: run {command('export', format='gguf', type='q4_k_m')}. "
+        f"To quantize only the other {1 - share:.0%} of the blocks, pass {spell('exclude', 'experts')}."
+    )
 
 
 def without_experts(model: nn.Module, options: QuantizationOptions) -> QuantizationOptions:
-    "`options`, excluding the experts and their routers too."
-    return QuantizationOptions.of(options, exclude=(*options.exclude, *expert_modules(model), *routers(model)))
+    "`options`, excluding the experts, their routers, and the layers that are never called."
+    uncalled = [name for name in recurrent_layers(model) if name.endswith(".dt_proj")]
+    return QuantizationOptions.of(
+        options, exclude=(*options.exclude, *expert_modules(model), *routers(model), *uncalled)
+    )
+
+# %% ../../nbs/api/formats/packed.ipynb #4daa40f3
+def _is_turned(matrix: Matrix) -> bool:
+    "Whether it is a `Conv1D`, which holds its weight as (in, out)."
+    return isinstance(matrix, LinearView) and isinstance(matrix.module, Conv1D)
 
 
-def packed_types(model: nn.Module, options: QuantizationOptions) -> dict[Matrix, IntegerType]:
+def packed_types(model: nn.Module, options: QuantizationOptions) -> dict[Matrix, GridType]:
     "The type of each matrix that `options` choose, or an error if the result could not be loaded."
-    experts, layers = _experts(model, options), whole_groups(model, without_experts(model, options))
-    if name := next((name for name, layer in layers.items() if not isinstance(layer.module, nn.Linear)), None):
-        raise ModelError(
-            f"{type(model).__name__} is built from Conv1D layers ({name}), which transformers cannot load from packed "
-            f"compressed-tensors. GGUF holds them: run {command('export', format='gguf', type=f'q{options.bits}_0')}."
-        )
-    matrices: list[Matrix] = [*layers.values(), *experts]
+    if (experts := _experts(model, options)) and getattr(model.config, "model_type", "") == "gpt_oss":
+        return dict.fromkeys(experts, MXFP4)
+    matrices: list[Matrix] = [*whole_groups(model, without_experts(model, options)).values(), *experts]
+    if any(map(_is_turned, matrices)) and (other := next((m for m in matrices if not _is_turned(m)), None)):
+        raise ModelError(f"One scheme cannot describe both Conv1D layers and {other.name}. Leave that layer out.")
     size = fitting_group_size({matrix.weight.shape[1] for matrix in matrices}, options.group_size)
     return dict.fromkeys(matrices, IntegerType(options.bits, size, symmetric=bool(experts)))
+
+
+def packed_size(matrix: Matrix, kind: GridType, itemsize: int) -> int:
+    "The bytes of a packed matrix, and at most those of its lines in the header."
+    (rows, columns), header = matrix.weight.shape, len(matrix.name) + 104
+    if not isinstance(kind, IntegerType):
+        return math.ceil(rows * columns * kind.bits / 8) + header
+    groups, in_a_word = columns // (kind.group_size or columns), 32 // kind.bits
+    words, zero_points = rows * math.ceil(columns / in_a_word), 4 * math.ceil(rows / in_a_word) * groups
+    if _is_turned(matrix):
+        words, zero_points = columns * math.ceil(rows / in_a_word), rows * groups
+    has_zero_points = kind.bits < 8 and not kind.symmetric
+    return 4 * words + itemsize * rows * groups + 16 + 3 * header + (zero_points + header) * has_zero_points
+
+
+def recurrent_groups(model: PreTrainedModel, names: Collection[str]) -> list[list[str]]:
+    "The recurrent layers among `names`, in the groups that are packed or spared together."
+    layers = {name: LinearView(name, model.get_submodule(name)) for name in recurrent_layers(model) if name in names}
+    fused = fused_groups(model, layers) if layers else []
+    return fused + [[name] for name in layers if not any(name in group for group in fused)]
 
 # %% ../../nbs/api/formats/packed.ipynb #f947fcf9
 def _load_shapes(model: PreTrainedModel, packed: Collection[str], dequantize: bool = False) -> None:
@@ -117,7 +168,11 @@ def _load_shapes(model: PreTrainedModel, packed: Collection[str], dequantize: bo
             "ignore": [name for name, m in model.named_modules() if isinstance(m, nn.Linear) and name not in packed],
         }
     with quiet_transformers(), redirect_stderr(io.StringIO()), torch.random.fork_rng(devices=[]), unpacking_alone():
-        type(model).from_pretrained(None, config=config, state_dict=state, device_map="meta", use_kernels=False)
+        _, info = type(model).from_pretrained(
+            None, config=config, state_dict=state, device_map="meta", use_kernels=False, output_loading_info=True
+        )
+    if lost := {f"{name}.weight" for name in packed} & set(info["missing_keys"]):
+        raise KeyError(min(lost))
 
 
 def packing_fault(model: PreTrainedModel, names: Collection[str], dequantize: bool = False) -> Exception | None:
@@ -137,8 +192,16 @@ def packing_fault(model: PreTrainedModel, names: Collection[str], dequantize: bo
 
 def storage_format(model: PreTrainedModel, names: Collection[str], bits: int) -> str:
     "compressed-tensors' name for a way to store these layers that the installed transformers can load."
+    turned = [name for name, module in model.named_modules() if isinstance(module, Conv1D) and name in names]
+    if turned and packing_fault(model, turned, dequantize=True):
+        raise ModelError(
+            f"transformers {transformers.__version__} cannot load packed Conv1D layers, such as {turned[0]}. "
+            f"Upgrade transformers, or run {command('export', format='gguf', type=f'q{bits}_0')}."
+        )
     linear = [name for name, module in model.named_modules() if isinstance(module, nn.Linear) and name in names]
-    if not all(isinstance(packing_fault(model, linear, dequantize), AttributeError) for dequantize in (False, True)):
+    if not linear or not all(
+        isinstance(packing_fault(model, linear, dequantize), AttributeError) for dequantize in (False, True)
+    ):
         return "pack-quantized"
     if bits == 8:  # as many bytes, and each layer keeps a tensor called `weight`
         return "naive-quantized"
@@ -148,17 +211,18 @@ def storage_format(model: PreTrainedModel, names: Collection[str], bits: int) ->
     )
 
 # %% ../../nbs/api/formats/packed.ipynb #5807d4c5
-def _scheme(weights: Mapping[str, Tensor], grids: Mapping[str, Grid], format: str) -> Any:
+def _scheme(weights: Mapping[str, Tensor], grids: Mapping[str, Grid], format: str, turned: bool) -> Any:
     library = require("compressed_tensors.quantization", "quantize")
     states = {name: grid.state_dict() for name, grid in grids.items()}
     sizes = {weights[name].shape[1] // state["scale"].shape[1] for name, state in states.items()}
     has_groups = sizes in ({32}, {64}, {128}) or any(state["scale"].shape[1] > 1 for state in states.values())
+    layout = {"strategy": "group", "group_size": max(sizes)} if has_groups else {"strategy": "channel"}
     arguments = library.QuantizationArgs(
         num_bits=next(iter(grids.values())).kind.bits,
         symmetric=not any(state["zero_point"].any() for state in states.values()),
-        **({"strategy": "group", "group_size": sizes.pop()} if has_groups else {"strategy": "channel"}),
+        **({"strategy": "block", "block_structure": [max(sizes), 1]} if turned else layout),
     )
-    return library.QuantizationScheme(targets=["Linear"], weights=arguments, format=format)
+    return library.QuantizationScheme(targets=["Conv1D" if turned else "Linear"], weights=arguments, format=format)
 
 
 def _describe(model: PreTrainedModel, packed: Collection[str], scheme: Any, folder: Path) -> None:
@@ -175,7 +239,7 @@ def _describe(model: PreTrainedModel, packed: Collection[str], scheme: Any, fold
     # Its CrossEncoder takes any classifier of text. `generate` does the same when it runs an encoder.
     loading = task_for(model).loading
     is_passed_by = loading.library or loading.pipeline_tag == "text-classification" or model.config.is_encoder_decoder
-    if packing_fault(model, [name for name in linear if name in packed]) or is_passed_by:
+    if is_passed_by or "Conv1D" in scheme.targets or packing_fault(model, [name for name in linear if name in packed]):
         content = json.loads((folder / "config.json").read_bytes())
         content["quantization_config"]["dequantize"] = True
         write_text(folder / "config.json", json.dumps(content, indent=2))
@@ -188,22 +252,29 @@ def save_packed(
     device: torch.device | str = "cpu",  # where each matrix is packed
 ) -> None:
     "Write the config and the weights of `model`: packed where there is a grid, and otherwise in their present type."
+    if (kind := next(iter(grids.values())).kind) == MXFP4:
+        save_mxfp4(model, folder, device)
+        return
     state, experts, stored = model.state_dict(), expert_matrices(model), checkpoint_names(model)
     weights = {name: experts[name].weight if name in experts else state.pop(f"{name}.weight") for name in grids}
+    if turned := any(isinstance(module, Conv1D) and name in grids for name, module in model.named_modules()):
+        weights = {name: weight.T for name, weight in weights.items()}
     stacks = {experts[name].parameter for name in grids if name in experts}
     for key in [key for key, parameter in model.named_parameters() if parameter in stacks]:
         del state[key]
-    scheme = _scheme(weights, grids, format := storage_format(model, grids, int(next(iter(grids.values())).kind.bits)))
+    scheme = _scheme(weights, grids, format := storage_format(model, grids, int(kind.bits)), turned)
     packer = require("compressed_tensors", "quantize").BaseCompressor.get_value_from_registry(format)
     for name in grids:
         weight, grid = weights[name].to(device), grids[name].to(device)
         exact, tensors = grid.snap(weight), {f"weight_{part}": tensor for part, tensor in grid.state_dict().items()}
         if not torch.allclose(exact, weight.float(), rtol=2**-7, atol=0):  # the slack is bfloat16's own rounding
             raise ModelError(f"The weights of {name} have left their grid since it was quantized. Quantize it again.")
-        parts = packer.compress({"weight": exact, **tensors}, scheme)
+        tensors = {part: tensor.T if turned else tensor for part, tensor in {"weight": exact, **tensors}.items()}
+        parts = packer.compress(tensors, scheme)
         parts["weight_scale"] = tensors["weight_scale"].to(weight.dtype)
         state |= {
-            f"{stored.get(name, name)}.{part}": paged(tensor.contiguous().cpu()) for part, tensor in parts.items()
+            f"{stored.get(name, name)}.{part}": paged(tensor.cpu().clone(memory_format=torch.contiguous_format))
+            for part, tensor in parts.items()
         }
     with writing(Path(folder)), quiet_transformers():
         model.save_pretrained(folder, state_dict=state)

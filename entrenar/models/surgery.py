@@ -293,3 +293,13 @@ def fewest_blocks(model: PreTrainedModel) -> list[int]:
     if len(kept) == len(find_blocks(model)):
         check_keep_blocks(model, firsts)  # for its reason
     return kept
+
+
+def nearest_choice(model: PreTrainedModel, wanted: Sequence[int]) -> list[int]:
+    "As many blocks as `wanted`, that can be kept and are mostly the same. `wanted` itself, if there are none."
+    kept = list(range(len(find_blocks(model))))
+    if not can_keep(model, wanted):
+        for index in [*(index for index in kept[::-1] if index not in wanted), *kept[-2:0:-1], *kept[::-1]]:
+            fewer = [other for other in kept if other != index]
+            kept = fewer if len(wanted) <= len(fewer) < len(kept) and can_keep(model, fewer) else kept
+    return kept if len(kept) == len(wanted) else list(wanted)

@@ -236,6 +236,18 @@ def keep_heads(model: PreTrainedModel, kept: Sequence[Sequence[int] | Tensor]) -
         select(block, units.axes, by_length)
     reconfigure(model, _head_changes(units.size, *wanted.pop()), before)
 
+# %% ../../nbs/api/models/units.ipynb #ae41d441
+def recurrent_layers(model: nn.Module) -> list[str]:
+    "The names of the linear layers in the blocks that stand beside a convolution."
+    return [
+        f"{owner}.{name}"
+        for at, stack in block_stacks(model).items()
+        for owner, module in stack.named_modules(prefix=at)
+        if any(isinstance(part, nn.Conv1d) for part in module.children())
+        for name, part in module.named_children()
+        if isinstance(part, nn.Linear)
+    ]
+
 # %% ../../nbs/api/models/units.ipynb #464f8268
 _STACK_WIDTH_KEYS = (("d_ff", "d_ff"), ("encoder_ffn_dim", "decoder_ffn_dim"))
 

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
 from ..errors import ConfigError, spell
+from ..models.anatomy import LinearView
 from ..models.experts import ExpertView, Matrix, expert_matrices
 from ..models.ranks import local, placed_like
 from .blocks import BlockGrid
@@ -49,12 +50,15 @@ class QuantizationAware:
 
     def on_fit_start(self, trainer: Trainer) -> None:
         parameters: dict[str, Tensor] = dict(trainer.student.named_parameters())
-        experts = {
-            name: view for name, view in expert_matrices(trainer.student).items() if name in self.quantization.grids
+        turned = {name: LinearView(name, m) for name, m in trainer.student.named_modules() if isinstance(m, Conv1D)}
+        views = {
+            name: view
+            for name, view in (turned | expert_matrices(trainer.student)).items()
+            if name in self.quantization.grids
         }
-        if experts and trainer.config.fsdp:
-            raise ConfigError(f"fsdp cannot train quantized experts. Drop {spell('fsdp', True)}.")
-        parameters |= {f"{name}.weight": view.stored(view.parameter) for name, view in experts.items()}
+        if views and trainer.config.fsdp:
+            raise ConfigError(f"fsdp cannot train quantized experts or Conv1D layers. Drop {spell('fsdp', True)}.")
+        parameters |= {f"{name}.weight": view.stored(view.parameter) for name, view in views.items()}
         for name, grid in self.quantization.grids.items():
             parameter = parameters.get(f"{name}.weight")
             if parameter is None or not parameter.requires_grad:

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from ..artifact import Artifact
 from ..errors import ConfigError
 from ..models.anatomy import find_blocks
-from ..models.surgery import check_keep_blocks, is_encoder_decoder, keep_blocks, stack_depths
+from ..models.surgery import check_keep_blocks, is_encoder_decoder, keep_blocks, nearest_choice, stack_depths
 from ..options.pruning import BudgetOptions, PruningOptions
 from ..options.quantization import CalibrationOptions, SampleOptions
 from ..options.schema import option
@@ -180,6 +180,7 @@ class TakeBlocks(Step, StudentOptions):
         kept, words = list[int](), []
         for stack, depth in enumerate(depths):
             chosen = np.linspace(0, depth - 1, min(count or max(1, depth // 2), depth)).round().astype(int).tolist()
+            chosen = nearest_choice(artifact.read(), chosen) if len(depths) == 1 else chosen
             kept += [sum(depths[:stack]) + index for index in chosen]
             side = ("encoder ", "decoder ")[stack] if len(depths) == 2 else ""
             words.append(f"{side}blocks {', '.join(map(str, chosen))} of the teacher's {depth}")
