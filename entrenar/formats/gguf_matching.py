@@ -66,7 +66,7 @@ def sources_of(model: PreTrainedModel) -> dict[str, list[Matrix]]:
 
 _STAYS_FLOAT = re.compile(
     r"_norm\.|gate_inp|conv1d|conv\.|position_embd|token_types|rel_b|altup|laurel|per_layer_model_proj|"
-    r"indexer\.[kq]_proj|time_mix_(first|lerp|decay_w|[wvag]\d)|^cls\."
+    r"indexer\.[kq]_proj|time_mix_(first|lerp|decay_w|[wvag]\d)|^cls\.|^dense_"
 )
 
 

@@ -43,6 +43,7 @@ from entrenar.formats.gguf_writer import (
 from ..models.anatomy import LinearView
 from ..models.experts import Matrix
 from ..models.memory import empty_model
+from ..models.wrappers import towers
 from ..options.common import bytes_of
 from ..options.schema import Options
 from ..quantization.allocation import Slot
@@ -253,6 +254,8 @@ class FromTemplate(_TemplateSizes):
 
         if not_found := template.not_found if type != "f16" else []:
             log.warning(f"{self._not_found}. They are rounded plainly.")
+        if towers(model):
+            log.warning("This file reads only text. For pictures, give llama.cpp the converter's --mmproj file too.")
         architecture = template.header.metadata["general.architecture"]
         label = commonest(template.shapes, types) if type == "mixed" else type
         header = architecture, template.describe, template.shapes, types, label
