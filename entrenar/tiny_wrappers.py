@@ -26,6 +26,7 @@ class _Family(NamedTuple):
 _TOKENS = {"image_token": "<image>", "boi_token": "<boi>", "eoi_token": "<eoi>", "video_token": "<|video|>"}
 _TOKENS |= {"audio_token": "<audio>", "fake_image_token": "<fake_token_around_image>"}  # their ids are 260 to 265
 _TOKENS |= {"end_of_utterance_token": "<end_of_utterance>", "global_image_token": "<global-img>"}
+_SYNONYMS = {"vision_start_token": "<boi>", "vision_end_token": "<eoi>", "boa_token": "<boi>", "eoa_token": "<eoi>"}
 _TOWER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}
 _SQUARE, _SIDES, _EDGE = {**_TOWER, "image_size": 16}, {"height": 16, "width": 16}, {"longest_edge": 16}
 _SLIDING = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}
@@ -130,7 +131,7 @@ def save_processor(folder: Path, family: str, tokenizer: PreTrainedTokenizerFast
     PreTrainedTokenizerFast(
         tokenizer_object=tokenizer.backend_tokenizer,
         chat_template=_TEMPLATE.replace("PICTURE", tiny.placeholder),
-        extra_special_tokens=_TOKENS | {"vision_start_token": "<boi>", "vision_end_token": "<eoi>"},
+        extra_special_tokens=_TOKENS | _SYNONYMS,
         **special,
     ).save_pretrained(folder)
     for name, settings in {"preprocessor": tiny.images, "processor": tiny.processor}.items():

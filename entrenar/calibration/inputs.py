@@ -60,7 +60,7 @@ class Call:
         "Call `model` on the device where it is."
         device = next(model.parameters()).device
         args, kwargs = recursively_apply(lambda tensor: sent(tensor, device), (self.args, self.kwargs))
-        return model(*args, **kwargs)
+        return model(*args, **(task_for(model).model_inputs(model, kwargs) if "pictures" in kwargs else kwargs))
 
     def head(self, rows: int, length: int | None = None) -> "Call":
         "The same call on the first `rows` texts and their first `length` tokens."
@@ -71,7 +71,10 @@ class Call:
         return [self._sliced(slice(start, start + rows)) for start in range(0, len(self.ids), rows)]
 
     def _sliced(self, index: Any) -> "Call":
-        return Call(*recursively_apply(lambda tensor: tensor[index], (self.args, self.kwargs, self.real)))
+        call = Call(*recursively_apply(lambda tensor: tensor[index], (self.args, self.kwargs, self.real)))
+        if "pictures" in call.kwargs:
+            call.kwargs["pictures"] = call.kwargs["pictures"][index[0] if isinstance(index, tuple) else index]
+        return call
 
 # %% ../../nbs/api/calibration/inputs.ipynb #ec6fe2fb
 @dataclass
@@ -135,6 +138,8 @@ def _text_calls(batch: Any, two_stacks: bool) -> Iterator[Call]:
         real = real.gather(1, order)
         if not real.all() and "position_ids" not in kwargs:  # a mask would hide the borders of packed documents
             kwargs["attention_mask"] = real.long()
+        if pictures := getattr(batch, "pictures", None):
+            kwargs["pictures"] = pictures
         yield Call((), {**kwargs, "use_cache": False}, None if real.all() else real)
 
 

@@ -74,6 +74,7 @@ class Recording:
     ranks: Ranks = ALONE  # the processes that hold the other calls
     hidden: list[Tensor] = field(default_factory=list)  # for each call, the input of the next block
     arguments: list[list[tuple[tuple, dict[str, Any]]]] = field(default_factory=list)  # the others, by call and block
+    added: dict[tuple[int, int], Tensor] = field(default_factory=dict)  # to a block's input, by call and block
     stays: bool = False  # whether the states are kept on a card
 
     def on(self, calls: Sequence[Call], ranks: Ranks = ALONE, tokens: int = 8192) -> Self:
@@ -97,7 +98,7 @@ class Recording:
 
     def afresh(self) -> Self:
         "Another recording of the same calls, at the first block."
-        new = replace(self, hidden=[], arguments=[])
+        new = replace(self, hidden=[], arguments=[], added={})
         with measuring(self.model):
             new._capture()
         return new
@@ -112,9 +113,13 @@ class Recording:
                 self.hidden.append(self.kept(hidden))
                 self.arguments.append([])
             self.arguments[-1].append((args, kwargs))
+            # Qwen3-VL adds more of each picture between its first blocks. If they return zeros, the next gets just that.
+            has_pictures = "pictures" in call.kwargs
+            if has_pictures and index and hidden.any():
+                self.added[len(self.hidden) - 1, index] = self.kept(hidden)
             if index == len(self.blocks) - 1:
                 raise StopForward
-            return self.wrap(hidden)
+            return self.wrap(torch.zeros_like(hidden) if has_pictures else hidden)
 
         with standing_in(self.blocks, note):
             for call in self.calls:
@@ -134,6 +139,8 @@ class Recording:
             return tensor.float() if like.dtype == torch.float32 and tensor.is_floating_point() else tensor
 
         hidden = self.hidden[call] if hidden is None else hidden
+        if (call, index) in self.added:
+            hidden = moved(hidden) + moved(self.added[call, index])
         args, kwargs = map_tensors(moved, self.arguments[call][index])
         with tensor_cores(like.device):
             return hidden_of(self.blocks[index](moved(hidden), *args, **kwargs))

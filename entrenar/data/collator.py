@@ -36,6 +36,7 @@ class Batch:
     scores: Tensor | None = None  # (batch, scores), NaN where there is none
     pixel_values: Tensor | None = None  # (batch, channels, height, width), only for images
     audio: list[Any] | None = None  # each row's `Clip`, only for speech
+    pictures: list[Sequence[Any]] | None = None  # each row's, only if a chat has some
 
     @property
     def batch_size(self) -> int:
@@ -114,6 +115,8 @@ class DistillationCollator:
             batch.pixel_values = torch.stack([row.pixel_values for row in rows])
         if rows and rows[0].audio is not None:
             batch.audio = [row.audio for row in rows]
+        if any(row.pictures for row in rows):
+            batch.pictures = [row.pictures for row in rows]
         return batch
 
     __call__ = collate

@@ -72,6 +72,7 @@ class Example:
     token_type_ids: list[int] | None = None  # for a pair of texts, where the model tells them apart by type
     pixel_values: Any = field(default=None, compare=False, repr=False)  # of an image, whose ids are blanks
     audio: Any = field(default=None, compare=False, repr=False)  # the `Clip` that the ids are a transcript of
+    pictures: Sequence[Any] = field(default=(), repr=False)  # each `Picture` that the ids have a place for
 
     def __post_init__(self) -> None:
         self.input_ids = as_ids(self.input_ids, "input_ids")

@@ -197,9 +197,9 @@ def _is_open(record: Record) -> bool:
     return bool(record.messages) and record.kind != "segments" and record.messages[-1]["role"] in ("user", "tool")
 
 # %% ../../nbs/api/data/questions.ipynb #9c0cd123
-def read_prompts(data: Any, options: DataOptions) -> list[Record] | None:
+def read_prompts(data: Any, options: DataOptions, layout: PromptLayout | None = None) -> list[Record] | None:
     "The records of `data` if each one awaits an answer, and otherwise None."
-    asking, first = PromptLayout(), list[Record]()
+    asking, first = layout or PromptLayout(), list[Record]()
     with suppress(DataError), collect_warnings(echo=False):  # the usual reading says what is wrong
         first += islice(RecordReader(data, options, asking), 1)
     if not first or not _is_open(first[0]):

@@ -325,6 +325,9 @@ def open_sources(
     if data is None:
         yield _builtin()
         return
+    if isinstance(data, DataSource):
+        yield replace(data, dropped=Counter())
+        return
     if hasattr(data, "with_format"):
         yield _from_datasets(type(data).__name__, data)
         return

@@ -10,6 +10,7 @@ import inspect
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from os.path import commonprefix
@@ -27,6 +28,14 @@ Message = dict[str, Any]
 PLACEHOLDER = str(uuid4().int)  # digits survive any escaping or change of case
 QUESTION, ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": PLACEHOLDER}
 MARKED = {"key": PLACEHOLDER}  # as the arguments of a call
+PICTURE = re.compile("\ufffc([0-9a-f]{32})\ufffc")  # in a message, with the picture's key
+
+
+def in_parts(message: Message, picture: Callable[[str], Mapping[str, str]] = lambda key: {"type": "image"}) -> Message:
+    "The message with a list of texts and pictures for its content."
+    pieces = enumerate(PICTURE.split(message["content"]))
+    parts = [picture(piece) if n % 2 else {"type": "text", "text": piece} for n, piece in pieces if piece]
+    return message | {"content": parts}
 
 
 def shared(text: str, other: str) -> int:
@@ -98,6 +107,27 @@ class Template:
 
     def render(self, messages: Sequence[Message], prompt: bool = False) -> str:
         "The chat as one string. With `prompt`, it ends in the generation prompt."
+        messages = [
+            in_parts(m)
+            if isinstance(text := m.get("content"), str) and (self._needs_parts or PICTURE.search(text))
+            else m
+            for m in messages
+        ]
+        return self._render(messages, prompt)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        "Whether it passes over a message that is a plain string, as LLaVA's does."
+
+        def shows(question: Message) -> bool:
+            with suppress(DataError):
+                return PLACEHOLDER in self._render([question], False)
+            return False
+
+        question = QUESTION | {"content": PLACEHOLDER}
+        return "image" in str(self.tokenizer.chat_template) and not shows(question) and shows(in_parts(question))
+
+    def _render(self, messages: Sequence[Message], prompt: bool) -> str:
         try:
             return self.tokenizer.apply_chat_template(
                 list(messages), tokenize=False, add_generation_prompt=prompt, **self.keywords
@@ -192,7 +222,7 @@ def _is_in(value: str, text: str) -> bool:
 def unused_fields(template: Template, messages: Sequence[Message], text: str, keywords: Sequence[str]) -> Iterator[str]:
     "The fields of `messages`, and those of the template's `keywords`, that left no mark on `text`."
     for role, key in dict.fromkeys((m["role"], key) for m in messages for key in m if key != "role" and m[key] != ""):
-        texts = [m[key] for m in messages if m["role"] == role and isinstance(m.get(key), str)]
+        texts = [PICTURE.sub(" ", m[key]) for m in messages if m["role"] == role and isinstance(m.get(key), str)]
         if not all(_is_in(value, text) for value in texts):
             yield f"{role}.{key}"
         elif key != "content" or role in ("system", "tool"):

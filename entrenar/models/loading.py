@@ -23,14 +23,22 @@ import torch
 import transformers
 from accelerate.utils import patch_environment
 from torch import nn
-from transformers import AutoConfig, AutoTokenizer, PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    PretrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+)
 from transformers.models.auto.image_processing_auto import AutoImageProcessor  # 5.17's top-level one needs torchvision
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from ..console import log
 from ..errors import ConfigError, EntrenarError, ModelError, require, spell
 from .kinds import ImageTokenizer, other_kind
-from .paging import mapped_tensors, paging_new_weights
+from .low_bit import as_floating_point, stored_tensors
+from .paging import own_weights, paging_new_weights
 from .ranks import unpacking_alone
 from .sentence_modules import SentenceModules
 from .weight_files import NO_SAFETENSORS, check_weights, fetch_model, stored_apart, stored_files
@@ -98,7 +106,7 @@ def explained(name: str | Path) -> Iterator[None]:
 # %% ../../nbs/api/models/loading.ipynb #dba4c3ec
 def _stated_config(name: str | Path, trust_remote_code: bool) -> PretrainedConfig:
     with explained(name):
-        config = AutoConfig.from_pretrained(str(name), trust_remote_code=trust_remote_code)
+        config = as_floating_point(AutoConfig.from_pretrained(str(name), trust_remote_code=trust_remote_code))
         # An embedder's config may name the class that it was pretrained as, whose head it has lost.
         is_single = config.model_type in MODEL_MAPPING_NAMES and not getattr(config, "is_encoder_decoder", False)
         if is_single and SentenceModules.of(str(name)).is_embedder:
@@ -180,14 +188,19 @@ def _load_image_processor(name: str | Path, trust_remote_code: bool) -> ImageTok
 
 def load_tokenizer(name: str | Path, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
     "The tokenizer of a model, or the `ImageTokenizer` of a model of images."
-    reads_text = True
+    reads_text, is_multimodal = True, False
     with suppress(ModelError):  # a tokenizer may come with no model
-        task = TASKS[task_of(_stated_config(name, trust_remote_code))]
-        reads_text = task.reads_text or task.predicts_tokens
+        task = TASKS[task_of(config := _stated_config(name, trust_remote_code))]
+        reads_text, is_multimodal = task.reads_text or task.predicts_tokens, is_wrapper(config)
     if not reads_text:
         return _load_image_processor(name, trust_remote_code)
     with explained(name):
         tokenizer = AutoTokenizer.from_pretrained(str(name), trust_remote_code=trust_remote_code)
+        if is_multimodal:  # whose template may be in its processor's files alone
+            with suppress(OSError):
+                tokenizer.chat_template = (
+                    ProcessorMixin.get_processor_dict(str(name))[0].get("chat_template") or tokenizer.chat_template
+                )
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # what transformers builds when the files are missing
         raise ModelError(f"Cannot load {name}: it has no tokenizer files. Save the tokenizer beside the model.")
     return tokenizer
@@ -297,9 +310,10 @@ def _from_mapped_files(
 ) -> tuple[PreTrainedModel, dict[str, set[str]]]:
     "`from_pretrained`, with no copy of any tensor that it leaves as it is."
     folder = model_folder(name, trust_remote_code)
-    if not (files := stored_files(folder)) or (folder / "adapter_config.json").exists():
+    if not stored_files(folder) or (folder / "adapter_config.json").exists():
         return auto_class(config).from_pretrained(name, trust_remote_code=trust_remote_code, **arguments)
-    state = {key: tensor for file in files for key, tensor in mapped_tensors(file)}
+    dtype = getattr(torch, str(arguments["dtype"]).removeprefix("torch."), config.dtype)
+    state = stored_tensors(folder, dtype or torch.float32)
     kind = type(shared_skeleton(config, trust_remote_code))
     # Loading in threads would convert every tensor before the first is paged.
     with paging_new_weights(), patch_environment(HF_DEACTIVATE_ASYNC_LOAD=1):
@@ -317,8 +331,9 @@ def load_model(
     trust_remote_code: bool = False,
     mapped: bool = False,  # leave the weights in their files, to be read only
 ) -> PreTrainedModel:
-    "Load a model for its task, in eval mode. Packed integer weights are expanded."
+    "Load a model for its task, in eval mode. Weights in packed integers, FP8 or MXFP4 are expanded."
     config, extra = _stated_config(name, trust_remote_code), {}
+    is_expanded = hasattr(config, "stored_in")  # by us, as it is read
     check_weights(name)
     if "compressed-tensors" in str(getattr(config, "quantization_config", "")):
         require("compressed_tensors", "quantize")
@@ -329,7 +344,9 @@ def load_model(
         redirect_stderr(io.StringIO()) if extra else nullcontext(),
         unpacking_alone() if extra else nullcontext(),
     ):
-        load = partial(_from_mapped_files, config=config) if mapped else auto_class(config).from_pretrained
+        load = (
+            partial(_from_mapped_files, config=config) if mapped or is_expanded else auto_class(config).from_pretrained
+        )
         model, info = load(
             str(name),
             dtype=dtype,
@@ -339,6 +356,8 @@ def load_model(
             trust_remote_code=trust_remote_code,
             **extra,
         )
+    if is_expanded and not mapped:
+        own_weights(model, in_files=True)
     spare = {key for key in info["missing_keys"] if key.split(".")[0] in TASKS[task_of(config)].loading.spare_modules}
     for key in spare:
         model.get_parameter(key).data.zero_()

@@ -57,11 +57,17 @@ def embedding_rows(config: PretrainedConfig) -> int:
     return rows
 
 
+def _set_rows(config: object, old: int, new: int) -> None:
+    for name in ("vocab_size", "vocab_size_per_layer_input"):  # Gemma 4 has embeddings for each block too
+        if getattr(config, name, None) == old:
+            setattr(config, name, new)
+
+
 def trimmed_config(config: PretrainedConfig, kept: Sequence[int]) -> PretrainedConfig:
     "A copy of `config` for the tokens `kept`."
     rows, config = embedding_rows(config), copy.deepcopy(config)
     _renumber(config, kept)
-    config.get_text_config().vocab_size = sum(old < rows for old in kept)
+    _set_rows(config.get_text_config(), rows, sum(old < rows for old in kept))
     return config
 
 # %% ../../nbs/api/models/vocabulary.ipynb #5ee346a5
@@ -106,9 +112,8 @@ def keep_tokens(model: PreTrainedModel, kept: Sequence[int], trust_remote_code: 
     for part in {id(part): part for part in parts if part is not None}.values():
         if part is model.config or not any(part is inner for inner in vars(model.config).values()):
             _renumber(part, kept)
-        if getattr(part, "vocab_size", None) == rows:
-            part.vocab_size = len(index)
-    model.config.get_text_config().vocab_size = len(index)
+        _set_rows(part, rows, len(index))
+    _set_rows(model.config.get_text_config(), rows, len(index))
 
 # %% ../../nbs/api/models/vocabulary.ipynb #ffc3bcc3
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")

@@ -38,7 +38,7 @@ def _delimited(stretches: Iterable[list[int]], opening: list[int], closing: list
         yield closing
 
 
-class _CausalEncoder(DocumentEncoder):
+class CausalEncoder(DocumentEncoder):
     @cached_property
     def _opening(self) -> list[int]:
         return Frame.of(self.tokenizer).prefix
@@ -79,7 +79,7 @@ class _CausalEncoder(DocumentEncoder):
             )
 
 # %% ../../nbs/api/tasks/causal.ipynb #ebf1d17c
-class _CausalFitter(Fitter):
+class CausalFitter(Fitter):
     packs = True
 
     def framed_by(self, tokenizer: PreTrainedTokenizerBase) -> tuple[Frames, list[int]]:
@@ -140,7 +140,7 @@ class CausalLM(Task):
 
     @cached_property
     def reader(self) -> Reader:
-        return Reader(self.name, encoder=_CausalEncoder, fitter=_CausalFitter)
+        return Reader(self.name, encoder=CausalEncoder, fitter=CausalFitter)
 
     def prepare(self, raw: Any, seed: int = 0) -> Item:
         batch, inputs, real = unpack(raw)

@@ -5,20 +5,112 @@
 # %% auto #0
 __all__ = ['MultimodalLM']
 
-# %% ../../nbs/api/tasks/multimodal.ipynb #2b9221dc
-from collections.abc import Mapping
-from functools import cached_property
+# %% ../../nbs/api/tasks/multimodal.ipynb #5586db51
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any, cast
 
-from transformers import PretrainedConfig
+import numpy as np
+from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
+from ..data.corpus import Corpus, Reader
+from ..data.examples import Example
+from ..data.pictures import Album, Picture, PictureChatEncoder, PictureCorpus, PictureLayout, folder_rows
+from ..data.questions import PromptLayout, read_prompts
+from ..data.records import Record, RecordReader
+from ..data.tokenizing import Document, Tokens
+from ..errors import ModelError
+from ..models.loading import base_of, pad_id
+from ..models.memory import empty_model
+from ..models.processors import Seen, load_processor, look, tower_key, with_seen
 from ..models.tokenizer_files import processor_files
-from ..models.wrappers import is_wrapper
-from .base import Loading
-from .causal import CausalLM
+from ..models.wrappers import is_wrapper, language_model
+from ..options.data import DataOptions
+from .base import Item, Loading
+from .causal import CausalEncoder, CausalFitter, CausalLM
 
-# %% ../../nbs/api/tasks/multimodal.ipynb #2a4ba2b9
+# %% ../../nbs/api/tasks/multimodal.ipynb #6da9c2a8
+class _Encoder(CausalEncoder):
+    def __init__(self, reader: RecordReader, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__(reader, tokenizer)
+        self.album = cast(PictureLayout, reader.layout).album
+        self.chat = PictureChatEncoder(tokenizer, reader.options.use_chat_template, self.album)
+
+    def document(self, record: Record, tokens: list[Tokens]) -> Document | None:
+        if document := super().document(record, tokens):
+            document.notes = [picture.key for picture in self.album.shown_in(record.messages)]
+            if document.notes:
+                self.findings["pictures"] = self.findings.get("pictures", 0) + len(document.notes)
+        return document
+
+
+class _Fitter(CausalFitter):
+    @property
+    def packs(self) -> bool:  # type: ignore[override]
+        "Some families number a picture's tokens by row and column, which packing would overwrite."
+        return "pictures" not in self.findings
+
+    def example(self, span: np.ndarray, seq_len: int) -> Example:
+        example = super().example(span, seq_len)
+        example.pictures = cast(PictureLayout, self.schema).album.named(self.store.read_notes(span[0])[0])
+        return example
+
+
+class _Prompts(PictureLayout, PromptLayout):
+    pass
+
+
+@dataclass(frozen=True)
+class _Reader(Reader):
+    layout: PictureLayout
+
+    def prompts(self, data: Any, options: DataOptions) -> list[Record] | None:
+        return read_prompts(folder_rows(data), options, _Prompts(album=self.layout.album))
+
+    def read(
+        self,
+        source: Any,
+        tokenizer: PreTrainedTokenizerBase,
+        options: DataOptions | None = None,
+        by_position: bool = False,
+        tokens: float = math.inf,
+    ) -> Corpus:
+        corpus = super().read(folder_rows(source), tokenizer, options, by_position, tokens)
+        return PictureCorpus(**vars(corpus)) if "pictures" in corpus.reading else corpus
+
+# %% ../../nbs/api/tasks/multimodal.ipynb #f6373905
+_SEEN: dict[tuple[object, ...], Seen] = {}
+_MOST_BYTES = 2**30
+
+
+def _seen(model: nn.Module, towers: str, picture: Picture) -> Seen:
+    if (key := (towers, picture.album.settings, picture.key)) not in _SEEN:
+        while sum(seen.size for seen in _SEEN.values()) > _MOST_BYTES:
+            del _SEEN[next(iter(_SEEN))]
+        _SEEN[key] = look(model, picture.processed())
+    return _SEEN[key]
+
+
+def _with_pictures(model: nn.Module, ids: Tensor, rows: Sequence[Sequence[Picture]]) -> dict[str, Any]:
+    "A picture that the end of its row has cut short is left out, and what remains of its tokens becomes padding."
+    towers, shown, is_picture = tower_key(model), list[Seen](), ids == model.config.image_token_id
+    rooms, needed = is_picture.sum(1).tolist(), [0] * len(rows)
+    for row, pictures in enumerate(rows):
+        for picture in pictures:
+            if needed[row] == rooms[row] or needed[row] + (seen := _seen(model, towers, picture)).tokens > rooms[row]:
+                break
+            shown.append(seen)
+            needed[row] += seen.tokens
+    is_left_over = is_picture & (is_picture.cumsum(1) > ids.new_tensor(needed)[:, None])
+    return with_seen(model, ids.masked_fill(is_left_over, pad_id(model)), shown)
+
+# %% ../../nbs/api/tasks/multimodal.ipynb #1085896b
 class MultimodalLM(CausalLM):
     "Predicts each next token, from the text and the pictures before it."
 
@@ -26,11 +118,44 @@ class MultimodalLM(CausalLM):
 
     @classmethod
     def matches(cls, config: PretrainedConfig, architecture: str) -> bool:
-        return is_wrapper(config) and architecture in (
-            "",
-            MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[config.model_type],
-        )
+        stock = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
+        return is_wrapper(config) and architecture in ("", stock)
 
     @cached_property
     def side_files(self) -> Mapping[str, Path]:
         return processor_files(self.config.name_or_path)
+
+    @cached_property
+    def reader(self) -> Reader:
+        album = Album(partial(load_processor, getattr(self.config, "name_or_path", "")))
+        return _Reader(self.name, PictureLayout(album=album), _Encoder, _Fitter)
+
+    def prepare(self, raw: Any, seed: int = 0) -> Item:
+        item = super().prepare(raw, seed)
+        if isinstance(raw, Mapping):  # from a DataLoader of your own, with the processor's pixels
+            item.inputs |= {name: raw[name] for name in raw.keys() - item.inputs.keys() - {"labels"}}
+            if "pixel_values" in raw and "position_ids" not in raw:
+                item.inputs.pop("position_ids", None)
+        elif pictures := getattr(raw, "pictures", None):
+            item.inputs["pictures"] = pictures
+        return item
+
+    def model_inputs(self, model: nn.Module, inputs: Mapping[str, Any]) -> Mapping[str, Any]:
+        if "pictures" not in inputs:
+            return inputs
+        others = {name: value for name, value in inputs.items() if name != "pictures"}
+        return others | _with_pictures(base_of(model), inputs["input_ids"], inputs["pictures"])
+
+    def check(self, name: str) -> None:
+        text = self.config.get_text_config()
+        model = empty_model(self.config)
+        pixels = inspect.signature(model.forward).parameters.get("pixel_values")
+        if getattr(text, "cross_attention_layers", None) or getattr(text, "add_cross_attention", False):
+            raise ModelError(
+                f"{name} looks at pictures through cross-attention, in blocks that text never reaches. "
+                "entrenar takes wrappers that turn a picture into tokens."
+            )
+        if language_model(model) is model.base_model or (pixels and pixels.default is pixels.empty):
+            raise ModelError(
+                f"{name} has no language model that runs on text alone, and entrenar works on that part of a wrapper."
+            )
