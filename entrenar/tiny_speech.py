@@ -34,6 +34,7 @@ def save_tiny_whisper(folder: str | Path, seed: int = 0, **overrides: Any) -> st
         torch.manual_seed(seed)
         config = transformers.WhisperConfig(**sizes | ends | {"begin_suppress_tokens": None} | overrides)
         model = transformers.WhisperForConditionalGeneration(config)
+        model.proj_out.weight.data[256].normal_(0, config.init_std)  # as padding, the end token began at zero
     model.generation_config = transformers.GenerationConfig(
         **ends,
         max_length=32,
