@@ -151,7 +151,7 @@ def test_a_trimmed_vocabulary_counts_towards_a_size():
         ({"size": "1GB", "format": "gguf"}, "as they are"),
         ({"size": "40kB", "keep": 0.9}, "with keep 0.9 the smallest file"),
         ({"speedup": 500}, "cannot reach speedup 500"),
-        ({"size": "60kB", "time": "1s"}, "the run needs about"),
+        ({"size": "60kB", "time": "0.01s"}, "the run needs about"),
         ({"size": "60kB", "type": "q8_0", "format": "gguf"}, "not both"),
         ({"size": "60kB", "type": "q4_0", "format": "gguf"}, "not both"),
     ],
