@@ -11,7 +11,7 @@ import glob
 import io
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +22,7 @@ from PIL import Image
 from transformers import BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 
 from ..console import collect_warnings
+from .cells import as_messages
 from .chat import ChatEncoder, Stretches
 from .collator import Batch, DistillationCollator
 from .corpus import Corpus
@@ -107,8 +108,10 @@ class Album:
 
     @cached_property
     def settings(self) -> str:
-        "Those by which it makes pixels of a picture."
-        return self.processor.image_processor.to_json_string()
+        "Those by which it makes pixels and tokens of a picture."
+        processor = self.processor
+        plain = {name: value for name, value in vars(processor).items() if isinstance(value, int) and "_id" not in name}
+        return f"{processor.image_token} {plain} {processor.image_processor.to_json_string()}"
 
     def add(self, source: Path | bytes) -> str:
         "Keep a picture, and return the mark that stands for it in a message."
@@ -116,13 +119,17 @@ class Album:
         self._pictures.setdefault(key, Picture(key, source, self))
         return f"\ufffc{key}\ufffc"
 
-    def shown_in(self, messages: Sequence[Message]) -> list[Picture]:
+    def shown_in(self, messages: Sequence[Message]) -> tuple[Picture, ...]:
         "The pictures of these messages, in order."
         return self.named(key for message in messages for key in PICTURE.findall(message["content"]))
 
-    def named(self, keys: Iterator[str] | Sequence[str]) -> list[Picture]:
+    def named(self, keys: Iterable[str]) -> tuple[Picture, ...]:
         "The pictures that have these keys."
-        return [self._pictures[key] for key in keys]
+        return tuple(self._pictures[key] for key in keys)
+
+    def marked(self, message: Message) -> Message:
+        "A message whose content may be in parts, with one string."
+        return as_messages(_marked_row(message, Path(), self), "message", "user")[0]
 
     def tokens(self, picture: Picture) -> str:
         "The text that takes the place of its placeholder."

@@ -49,7 +49,13 @@ def load_processor(name: str | Path) -> ProcessorMixin:
         try:
             processor = AutoProcessor.from_pretrained(name, trust_remote_code=False)
         except (ImportError, ValueError):
-            processor = _without_video(str(name))
+            try:
+                processor = _without_video(str(name))
+            except ImportError as error:
+                package = "num2words" if "num2words" in str(error) else "torchvision"
+                raise ModelError(
+                    f"The processor of {name} needs {package} to read pictures. Run: pip install {package}"
+                ) from error
     if not isinstance(getattr(processor, "image_token", None), str):
         raise ModelError(f"The processor of {name} has no token that stands for a picture. Give data without pictures.")
     return processor

@@ -22,7 +22,6 @@ import torch
 from transformers import PreTrainedModel
 
 from ..console import collect_warnings, log
-from ..data.questions import read_prompts
 from ..data.records import Record
 from ..errors import DataError, ModelError, spell
 from ..evaluation.prose import prompts as report_prompts
@@ -34,6 +33,7 @@ from ..models.memory import available_memory
 from ..models.placement import copied, working_on
 from .guard import check_file
 from .opening import with_data
+from .pictures import Describer, shows_pictures
 from .resume import earlier_report, holds_other_model
 from ..processor import data_factor
 from ..steps.base import Step, model_shape, works_in_bf16
@@ -131,7 +131,10 @@ def write_records(
             most = next((rows for rows in sizes if 0 < rows <= 1.5 * fit), fit)
             numbers = numbers[: math.ceil(len(numbers) / math.ceil(len(numbers) / most))]  # batches of one size
             rngs = [np.random.default_rng([author.seed, number]) for number in numbers]
-            records = run_scripts(model, author.sampler(model), [*map(author.script, numbers)], rngs, author.length)
+            if isinstance(author, Describer):
+                records = author.write(model, numbers)
+            else:
+                records = run_scripts(model, author.sampler(model), [*map(author.script, numbers)], rngs, author.length)
             write_json(path, {"records": records, "rows": most})
         sizes.append((stored := read_json(path)).get("rows", 0))
         return stored["records"]
@@ -170,13 +173,14 @@ def write_records(
 # %% ../../nbs/api/pipeline/generated.ipynb #e70f4ca2
 def _prompts(data: Any, context: Context) -> tuple[list[Record] | None, Any]:
     "The prompts in `data` if that is what it holds, and the data again, since an iterator can be read only once."
+    read = context.original.task.reader.prompts
     if isinstance(data, Iterator):
         head = list(islice(data, 100))
         with collect_warnings(echo=False):
-            if not read_prompts(head, context.options):
+            if not read(head, context.options):
                 return None, (row for row in chain(head, data))
         data = [*head, *data]
-    return None if data is None else read_prompts(data, context.options), data
+    return None if data is None else read(data, context.options), data
 
 
 def _earlier(context: Context) -> dict[str, Any] | None:
@@ -224,7 +228,8 @@ def _author(context: Context, prompts: list[Record] | None, chats: bool) -> Auth
     tokenizer, window = original.tokenizer, window_length(options.seq_len, *context.models)
     if prompts:
         limit = options.seq_len or min(context_length(model.config) or 8192 for model in context.models)
-        return Answerer(tokenizer, window, options.seed, prompts, options.use_chat_template, limit)
+        how = window, options.seed, prompts, options.use_chat_template, limit
+        return Describer(original.task, *how) if shows_pictures(original.task, prompts) else Answerer(tokenizer, *how)
     if chats and options.use_chat_template and tokenizer.chat_template:
         return ChatAuthor(tokenizer, min(window, 512), options.seed)
     return Author(tokenizer, min(max(window, 128), 512, context_length(original.config) or 512), options.seed)

@@ -30,6 +30,7 @@ from ..models.memory import ModelShape, empty_model, inference_memory, training_
 from ..models.ranks import ALONE, Ranks
 from ..options.training import base_url, is_url
 from ..options.verbs import PipelineOptions
+from .pictures import check_pictures
 from .resume import earlier_report
 from ..steps.aligned import reads_apart, refuse_apart, with_translator
 from ..steps.base import Step
@@ -227,6 +228,7 @@ def with_data(context: Context, steps: Sequence[Step], data: Any, eval_data: Any
     else:
         context = replace(context, splits=Splits.read(reader, data, eval_data, options, learns, stored_verb, tokens))
     check_embeddings(context)
+    check_pictures(context, steps)
 
     # Settle the window and the parts, and only then draw the sample behind the report.
     context = with_inputs(with_fitting_window(context, trains=bool(reads & {"train", "sources"})), steps)

@@ -34,6 +34,7 @@ from ..losses.features import AttentionTransfer, ProgressiveDistillation
 from ..losses.logits import DistillationLoss
 from ..models.adapters import attach
 from ..models.memory import available_memory
+from ..models.wrappers import tower_parameters
 from ..options.common import CommonOptions
 from ..options.training import TeacherOptions, TrainerOptions
 from ..options.verbs import FREE_TO_CHANGE, PipelineOptions, RunOptions
@@ -186,6 +187,8 @@ def _trainer(
 ) -> DistillationTrainer:
     "The trainer, with its student, its teacher and its callbacks."
     model = artifact.take()
+    for weight in tower_parameters(model):
+        weight.requires_grad_(False)
     schedules = [artifact.schedule(model)] if artifact.schedule else []
     masks = {} if step.finetune == "prefix" else _masks(model, artifact, schedules)
     callbacks: list[object] = [*schedules, *context.callbacks, RemindTeachers()]

@@ -109,11 +109,14 @@ def sizes(artifact: Artifact) -> dict[str, int]:
 
 @contextmanager
 def _started(
-    artifact: Artifact, room: int, device: torch.device, is_timed: bool
+    artifact: Artifact, room: int, device: torch.device, is_timed: bool, has_pictures: bool
 ) -> Iterator[tuple[nn.Module, dict[str, Any]]]:
     if is_timed:
         with for_timing(model := format_of(artifact).load(artifact), device):
             yield model, {}
+    elif has_pictures and not (stored := format_of(artifact)).runs_in_torch:
+        reason = "its runtime gives no probabilities for a given text that has pictures"
+        yield stored.on(device).load(artifact).to(device), {"simulated": reason}
     else:
         with format_of(artifact).running(artifact, room, device) as started:
             yield started
@@ -137,7 +140,8 @@ def comparing(
         def start(artifact: Artifact) -> Runnable:
             room = (context_length(artifact.config) or math.inf) - artifact.prefix_length
             room = int(min(room, max(context.window, 1024)))
-            model, runtime = held.enter_context(_started(artifact, room, context.device, is_timed))
+            has_pictures = bool(context.splits and "pictures" in context.data.held_out.reading)
+            model, runtime = held.enter_context(_started(artifact, room, context.device, is_timed, has_pictures))
             protocol.update(runtime)
             return Runnable(model, reader.task, reader.tokenizer, context.evaluation, room)
 

@@ -126,9 +126,13 @@ class MultimodalLM(CausalLM):
         return processor_files(self.config.name_or_path)
 
     @cached_property
+    def album(self) -> Album:
+        "The pictures that it has read."
+        return Album(partial(load_processor, getattr(self.config, "name_or_path", "")))
+
+    @cached_property
     def reader(self) -> Reader:
-        album = Album(partial(load_processor, getattr(self.config, "name_or_path", "")))
-        return _Reader(self.name, PictureLayout(album=album), _Encoder, _Fitter)
+        return _Reader(self.name, PictureLayout(album=self.album), _Encoder, _Fitter)
 
     def prepare(self, raw: Any, seed: int = 0) -> Item:
         item = super().prepare(raw, seed)
