@@ -2204,6 +2204,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                                    'entrenar/formats/gguf_matching.py'),
                                                 'entrenar.formats.gguf_matching._check_the_rest': ( 'api/formats/gguf_matching.html#_check_the_rest',
                                                                                                     'entrenar/formats/gguf_matching.py'),
+                                                'entrenar.formats.gguf_matching._has_holes': ( 'api/formats/gguf_matching.html#_has_holes',
+                                                                                               'entrenar/formats/gguf_matching.py'),
                                                 'entrenar.formats.gguf_matching._mark': ( 'api/formats/gguf_matching.html#_mark',
                                                                                           'entrenar/formats/gguf_matching.py'),
                                                 'entrenar.formats.gguf_matching._matrix_differs': ( 'api/formats/gguf_matching.html#_matrix_differs',

@@ -152,7 +152,7 @@ def divergence(theirs, ours):
     return float((theirs.exp() * (theirs - ours)).sum(-1).mean())
 
 
-@pytest.mark.parametrize("family", [gpt_neox, olmoe, stacked, sweep(starcoder2), sweep(split), sweep(mamba)])
+@pytest.mark.parametrize("family", [olmoe, stacked, *map(sweep, [gpt_neox, starcoder2, split, mamba])])
 def test_a_family_with_no_layout_is_calibrated_and_runs_in_llama_cpp(family, llama_cpp, monkeypatch):
     monkeypatch.setattr(FAMILIES, "members", {})
     model, arguments = family()
@@ -279,6 +279,8 @@ def test_a_file_that_is_no_template_of_the_model_is_refused_by_its_cause():
         (lambda: holding(whole[:300]), "as GGUF"),
         (lambda: holding(whole[:-100]), "it ends before"),
         (lambda: holding(whole[:-3000] + bytes(range(200)) * 15), "rows of its output.weight are not the model's"),
+        (lambda: holding(whole[:-3000] + bytes(3000)), "rows of zeros in output.weight"),
+        (lambda: holding(whole.replace(b"blk.1.", b"blk.?.")), "is damaged"),
         (lambda: again(tensors, endianess=gguf.GGUFEndian.BIG), "little-endian"),
         (lambda: again(tensors, "Q8_0"), "as q8_0, and a template is not quantized"),
         (lambda: part(1), "llama-gguf-split --merge"),

@@ -65,7 +65,7 @@ def sources_of(model: PreTrainedModel) -> dict[str, list[Matrix]]:
 
 
 _STAYS_FLOAT = re.compile(
-    r"_norm\.|gate_inp|conv1d|conv\.|position_embd|token_types|rel_b|altup|laurel|per_layer_model_proj|"
+    r"_norm\.|gate_inp|conv1d|conv\.weight|position_embd|token_types|rel_b|altup|laurel|per_layer_model_proj|"
     r"indexer\.[kq]_proj|time_mix_(first|lerp|decay_w|[wvag]\d)|^cls\.|^dense_"
 )
 
@@ -149,12 +149,15 @@ def _mark(flags: Mapping[str, Tensor], rows: Rows, value: bool) -> None:
 def find_rows(file: Path, model: PreTrainedModel) -> dict[str, Rows]:
     "By its name, each matrix of `file` that is made of `model`'s rows. A file of another model is refused."
     sources, found, needed = sources_of(model), dict[str, Rows](), dict[str, Tensor]()
-    index_for, head = cache(partial(_Index, sources)), model.get_output_embeddings()
+    index_for, matrices = cache(partial(_Index, sources)), file_matrices(read_header(file).tensors)
     used = {name: torch.zeros(sum(len(m.weight) for m in group), dtype=torch.bool) for name, group in sources.items()}
-    heads = [name for name, (first, *_) in sources.items() if first.parameter is getattr(head, "weight", None)]
-    for name, stored in progress(file_matrices(read_header(file).tensors).items(), "Matching the template"):
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    heads = [name for name, (first, *_) in sources.items() if first.parameter is head]
+    for name, stored in progress(matrices.items(), "Matching the template"):
         index = index_for(dtype := FLOATS[stored.type])
         shares = index.shares(keys := row_keys(stored.mapped(file).flatten(0, -2), dtype))
+        if _has_holes(name, keys, shares, index):
+            raise ModelError(f"{file} has rows of zeros in {name} that the model has not. It may be damaged.")
         if not shares:
             continue
         ranks = {s: (block_of(s) != block_of(name), (s in heads) != (name == "output.weight")) for s in shares}
@@ -165,11 +168,19 @@ def find_rows(file: Path, model: PreTrainedModel) -> dict[str, Rows]:
         elif lost < 0.9 * filled:
             raise _another_model(file, f"{lost:,} of the {filled:,} rows of its {name} are not the model's")
         needed = needed or {source: (keys != 0) & (block_of(source) >= 0) for source, keys in index.keys.items()}
-    if sum(block_of(source) < 0 for source in sources) == 1 and _ENDS & read_header(file).tensors.keys() - found.keys():
+    if head is model.get_input_embeddings().weight and (_ENDS & matrices.keys()) - found.keys():
         found = {name: rows for name, rows in found.items() if name not in _ENDS}  # two copies of a tied matrix differ
     found = _only_whole(found, sources, needed)
     _check_the_rest(file, model, sources, found)
     return found
+
+
+def _has_holes(name: str, keys: Tensor, holders: Iterable[str], index: _Index) -> bool:
+    "An interrupted download may have its full length, and zeros for what is missing. Padding only adds rows."
+    holders = holders if keys.any() else [source for source in index.names if block_of(source) == block_of(name)]
+    ours = [index.keys[source] for source in holders]
+    padding = max(len(keys) - sum(map(len, ours)), 0)
+    return bool((keys == 0).sum() > sum((part == 0).sum() for part in ours) + padding)
 
 
 def _another_model(file: Path, reason: str) -> ModelError:

@@ -7,12 +7,14 @@ __all__ = ['template_files', 'with_template', 'format_of']
 
 # %% ../../nbs/api/formats/gguf_template.ipynb #20ea992a
 import copy
+import re
 import shutil
 from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Self, cast
 from weakref import WeakKeyDictionary
@@ -60,8 +62,14 @@ def _read_template(file: Path, original: Artifact) -> Header:
     kind = "mmproj" if metadata.get("general.architecture") == "clip" else metadata.get("general.type", "model")
     if metadata.get("split.count", 1) != 1:
         raise ModelError(f"{file} is one part of a split file. Join them with `llama-gguf-split --merge`.")
-    if kind != "model" or not file_matrices(tensors) or not all(tensor.weights for tensor in tensors.values()):
-        raise ModelError(f"{file} {f'is of the type {kind}' if kind != 'model' else 'lacks its weights'}. {remake}")
+    if kind != "model":
+        raise ModelError(f"{file} is of the type {kind}. {remake}")
+    if not all(tensor.shape and tensor.weights for tensor in tensors.values()) or not file_matrices(tensors):
+        raise ModelError(f"{file} lacks its weights. {remake}")
+    spans = sorted((tensor.offset, tensor.offset + tensor.size) for tensor in tensors.values())
+    is_named = all(re.match(r"(?!blk\.)|blk\.\d+\.", name) for name in tensors)
+    if not is_named or any(end > start for (_, end), (start, _) in pairwise(spans)):
+        raise ModelError(f"The table of tensors in {file} is damaged. {remake}")
     if name := next((name for name, tensor in tensors.items() if tensor.type not in FLOATS), None):
         raise ModelError(f"{file} holds {name} as {tensors[name].type}, and a template is not quantized. {remake}")
     if not suits(header, original):
