@@ -5053,6 +5053,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                                        'entrenar/quantization/allocation.py'),
                                                   'entrenar.quantization.allocation.Slot.parameter_name': ( 'api/quantization/allocation.html#slot.parameter_name',
                                                                                                             'entrenar/quantization/allocation.py'),
+                                                  'entrenar.quantization.allocation._evenly': ( 'api/quantization/allocation.html#_evenly',
+                                                                                                'entrenar/quantization/allocation.py'),
                                                   'entrenar.quantization.allocation.allocate': ( 'api/quantization/allocation.html#allocate',
                                                                                                  'entrenar/quantization/allocation.py'),
                                                   'entrenar.quantization.allocation.choose_types': ( 'api/quantization/allocation.html#choose_types',

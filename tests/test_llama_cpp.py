@@ -349,6 +349,14 @@ def test_a_chat_gets_no_space_after_its_markers_that_the_tokenizer_does_not_give
     assert_same_ids(tokenizer, file, tokenizer.apply_chat_template(TURN, tokenize=False))
 
 
+def stops_at(file, tokenizer, index):
+    forced = ["--logit-bias", f"{index}+100", "--special", "-n", 3, "--temp", 0, "-t", 1, "--no-warmup", "-no-cnv"]
+    token = tokenizer.convert_ids_to_tokens(index)
+    finished = rf"\[end of text\]|({re.escape(token)}){{3}}"
+    written = run_until(finished, "llama-completion", "-m", file, "-p", "a", *forced, tries=200).string
+    return {1: True, 3: False}[written.count(token)]
+
+
 def test_llama_cpp_stops_at_each_stop_token_or_the_model_is_refused(file):
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["<|im_end|>", *(f"<stop{n}>" for n in range(6))], special_tokens=True)
@@ -358,15 +366,25 @@ def test_llama_cpp_stops_at_each_stop_token_or_the_model_is_refused(file):
         export(model, out=file, tokenizer=tokenizer)
     model.generation_config.eos_token_id.remove(261)
     write_gguf(model, tokenizer, file)
+    assert [index for index in (2, *range(260, 267)) if not stops_at(file, tokenizer, index)] == [261]
 
-    def stops_at(index):
-        forced = ["--logit-bias", f"{index}+100", "--special", "-n", 3, "--temp", 0, "-t", 1, "--no-warmup", "-no-cnv"]
-        token = tokenizer.convert_ids_to_tokens(index)
-        finished = rf"\[end of text\]|({re.escape(token)}){{3}}"
-        written = run_until(finished, "llama-completion", "-m", file, "-p", "a", *forced, tries=200).string
-        return {1: True, 3: False}[written.count(token)]
 
-    assert [index for index in (2, *range(260, 267)) if not stops_at(index)] == [261]
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("stops", "others"),
+    [
+        (["<|return|>", "<|endoftext|>", "<|call|>"], ["<|end|>", "<|channel|>"]),  # gpt-oss
+        (["<eos>", "<turn|>", "<|tool_response>", "<extra>"], ["<|channel>", "<|turn>"]),  # Gemma 4, and one more
+        (["<|endoftext|>", "<|user|>", "<|observation|>"], ["<|assistant|>"]),  # GLM
+    ],
+)
+def test_a_family_stops_at_its_own_markers_and_no_others(stops, others, file):
+    tokenizer = with_normalizer(prefix=False) if "<eos>" in stops else tiny_tokenizer()
+    tokenizer.add_tokens([*stops, *others], special_tokens=True)
+    tokenizer.eos_token, ids = stops[0], tokenizer.convert_tokens_to_ids([*stops, *others])
+    write_gguf(tiny_model(vocab_size=len(tokenizer), eos_token_id=ids[: len(stops)]), tokenizer, file)
+    assert [index for index in ids if stops_at(file, tokenizer, index)] == ids[: len(stops)]
+    assert their_ids(file, text := " a\n".join([*stops, *others])) == tokenizer(text).input_ids
 
 
 @pytest.mark.parametrize("base", ["someone/Phi-3-tiny-instruct", "/home/private-marker/base"])

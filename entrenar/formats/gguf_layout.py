@@ -81,6 +81,9 @@ class GGUFLayout:
     splits: Mapping[str, Split] = field(default_factory=dict)
     renames: Mapping[str, str] = field(default_factory=dict)
     transforms: Mapping[str, Transform] = field(default_factory=dict)
+    closed_axes: tuple[
+        str, ...
+    ] = ()  # ways of pruning, as `shrink` names them, that the graph may not be able to follow
 
     def name(self, parameter: str) -> str:
         "The name in the file of a parameter, or of a part of one. It is empty if the file leaves that out."

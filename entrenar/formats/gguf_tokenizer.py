@@ -149,6 +149,7 @@ class Vocabulary:
         return text + decoder.decode(run)
 
 # %% ../../nbs/api/formats/gguf_tokenizer.ipynb #83e39c4a
+_SHOWN = {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>'}
 _ADVICE = "llama.cpp would read other tokens than the model was trained on, so keep it in safetensors."
 
 
@@ -164,7 +165,8 @@ def _tokens(backend: Tokenizer, rows: int, marks_spaces: bool) -> tuple[list[str
     ]
     finds_spaces = marks_spaces and backend.normalizer and backend.normalizer.normalize_str("a b").endswith("a▁b")
     for index, token in ((index, token) for index, token in added.items() if index < rows):
-        types[index], spaced = CONTROL if token.special else USER_DEFINED, token.content.replace("▁", " ")
+        types[index] = CONTROL if token.special and token.content not in _SHOWN else USER_DEFINED
+        spaced = token.content.replace("▁", " ")
         if not token.special and re.search("▁" if marks_spaces else "[ĠĊĉ]", token.content):
             if finds_spaces and token.normalized and backend.token_to_id(spaced) is None:
                 tokens[index] = spaced
@@ -236,7 +238,7 @@ def _best_vocabulary(
 # %% ../../nbs/api/formats/gguf_tokenizer.ipynb #6c35969b
 _STOP_KEYS = [f"{kind}_token_id" for kind in ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")]
 _KNOWN_STOPS = {f"<|{name}|>" for name in ("eot_id", "eom_id", "im_end", "end", "endoftext", "end_of_text")}
-_KNOWN_STOPS |= {"<end_of_turn>", "<EOT>"}
+_KNOWN_STOPS |= {"<end_of_turn>", "<EOT>", "<|return|>", "<|call|>", "<turn|>", "<|tool_response>"}
 _OVERRULED = {"<|end|>": {"<|return|>", "<|call|>"}, "</s>": {"<|tool_response>"}}
 
 

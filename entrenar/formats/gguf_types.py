@@ -51,7 +51,7 @@ def usual_type(
     width: int,  # of its rows, or of the longest block that they can have
     file_type: str,
     blocks: int,  # in the model
-    is_head: bool,  # a tied embedding is one
+    is_head: bool,  # the embeddings of a tied model count as one
 ) -> str:
     "The type of a matrix in a file that llama.cpp would call `file_type`."
     if file_type in ("q8_0", "q4_0"):
@@ -129,13 +129,13 @@ def gguf_slot(matrices: list[Matrix], shapes: Sequence[torch.Size], kinds: list[
 def gguf_slots(model: PreTrainedModel, file_type: str) -> dict[str, Slot]:
     "The tensors that a file of `file_type` quantizes, by name."
     layout, shapes, slots = gguf_layout(model.config), file_shapes(model), {}
-    head = "output.weight" if "output.weight" in shapes else "token_embd.weight"
+    heads = ["output.weight"] if "output.weight" in shapes else ["token_embd.weight", "per_layer_token_embd.weight"]
     for name, matrices in _matrices(model).items():
         shape, blocks = shapes[name], layout.settings["block_count"]
         kinds = [kind for kind in BLOCK_TYPES.values() if layout.keeps_blocks(name, shape[-1], kind.block)]
         if file_type == "f16" or not kinds or float_type(name, shape) == "f32" or stays_mxfp4(model.config, name):
             continue
-        usual = BLOCK_TYPES[usual_type(name, max(kind.block for kind in kinds), file_type, blocks, name == head)]
+        usual = BLOCK_TYPES[usual_type(name, max(kind.block for kind in kinds), file_type, blocks, name in heads)]
         slots[name] = gguf_slot(matrices, [shape], kinds, usual)
     return slots
 

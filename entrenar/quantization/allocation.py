@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from ..calibration.inputs import Call
 from ..calibration.sensitivity import Sensitivity, measure_sensitivity
+from ..models.anatomy import LinearView
 from ..models.experts import ExpertView, Matrix
 from ..models.ranks import ALONE, Ranks
 from .grid import GridType
@@ -72,6 +73,14 @@ def sensitivity_stride(tokens: int) -> int:
     return min(max(tokens // 4096, 1), 8)
 
 
+def _evenly(weight: Tensor, total: float) -> Sensitivity:
+    "The sensitivity by which all weights matter alike, and whose `importance` is about `total`."
+    sensitivity, energy = Sensitivity.empty(weight), weight[:: len(weight) // 1024 | 1].float().square().sum(1).mean()
+    sensitivity.rows += 1
+    sensitivity.squares.diagonal(dim1=1, dim2=2).fill_(total / float(energy.clamp(min=1e-30)))
+    return sensitivity
+
+
 def sensitivities_of(
     model: PreTrainedModel,
     slots: Slots,
@@ -80,11 +89,16 @@ def sensitivities_of(
     ranks: Ranks = ALONE,
     device: torch.device | None = None,
 ) -> Iterator[tuple[str, Sensitivity]]:
-    "Yield that of each slot while its weights are on `device`."
+    "Yield that of each slot while its weights are on `device`. A second embedding is taken to matter as the first does."
     names = {slot.parameter_name: name for name, slot in slots.items()}
     inner = [slot.matrices[0] for slot in slots.values() if not slot.is_end_of(model)]
-    measured = measure_sensitivity(model, calls, inner, seed, ranks, device)
-    return ((names[name], sensitivity) for name, sensitivity in measured if name in names)
+    tables = [matrix for matrix in inner if isinstance(matrix, LinearView) and isinstance(matrix.module, nn.Embedding)]
+    for name, sensitivity in measure_sensitivity(model, calls, inner, seed, ranks, device):
+        if name in names:
+            yield names[name], sensitivity
+            for table in tables if (slot := slots[names[name]]).is_one_of(model.get_input_embeddings()) else ():
+                total, _ = importance(slot.matrices[0].weight.float(), sensitivity)
+                yield names[table.parameter_name], _evenly(table.weight, total)
 
 
 def slot_damage(model: PreTrainedModel, slot: Slot, sensitivity: Sensitivity | None = None) -> dict[str, float]:

@@ -74,20 +74,22 @@ def quantize_model(
     for matrix in kinds:
         if (zeros := matrix.weight == 0).count_nonzero() > zeros.numel() / 1000:  # a few are zero by chance
             result.pruned[matrix.name] = paged(zeros.cpu())
+    # A second embedding, such as Gemma 4 has, has no inputs to calibrate on.
+    tables = [m for m in kinds if isinstance(m, LinearView) and isinstance(m.module, nn.Embedding) and m not in ends]
+    for matrix in progress(kinds, "Rounding") if batches is None else tables:
+        grid = kinds[matrix].fit(weight := matrix.weight.to(device or matrix.weight.device))
+        matrix.weight.copy_(grid.snap(weight).to(weight.dtype))
+        result.grids[matrix.name] = grid.to("cpu")
     if batches is None:
-        for matrix, kind in progress(kinds.items(), "Rounding"):
-            grid = kind.fit(weight := matrix.weight.to(device or matrix.weight.device))
-            matrix.weight.copy_(grid.snap(weight).to(weight.dtype))
-            result.grids[matrix.name] = grid.to("cpu")
         return result
 
     def fit(matrix: Matrix, weight: Tensor, costs: Tensor) -> Grid | None:
         return by_name[matrix.name].fit(weight, costs) if matrix.name in by_name else None
 
-    layers = [matrix for matrix in kinds if isinstance(matrix, LinearView) and matrix not in ends]
+    layers = [matrix for matrix in kinds if isinstance(matrix, LinearView) and matrix not in (*ends, *tables)]
     mixtures = [mixture for mixture in stacked_experts(model) if any(m.name in by_name for m in mixture.matrices[0])]
     drift = bool(mixtures) or any(kind.bits < 8 for kind in kinds.values())
     rounded = round_model(model, batches, layers, fit, mixtures, ends, drift, device, finished, ranks)
-    result.grids = {name: kind.restore(rounded[name]) for name, kind in by_name.items()}
+    result.grids |= {name: kind.restore(rounded[name]) for name, kind in by_name.items() if name not in result.grids}
     result.details["layer_errors"] = {layer.name: float(rounded[layer.name]["error"]) for layer in layers}
     return result

@@ -53,7 +53,8 @@ def _gemma(config: PretrainedConfig) -> GGUFLayout:
     if period:
         extra["rope.freq_base_swa"] = rotary(config, (), "sliding_attention")[0]["rope.freq_base"]
     rope = rotary(config, ("linear",), "full_attention" if full else "sliding_attention")
-    return replace(decoder_layout("gemma3", config, rope, extra, None if period else window), transforms=_NORMS)
+    layout = decoder_layout("gemma3", config, rope, extra, None if period else window)
+    return replace(layout, transforms=_NORMS, closed_axes=("blocks",) if period else ())
 
 # %% ../../../nbs/api/formats/gguf_families/gemma.ipynb #fd336ad8
 def _gemma4_rotary(config: PretrainedConfig, full: PretrainedConfig) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -74,7 +75,7 @@ _GEMMA4_NAMES = {
 }
 
 # %% ../../../nbs/api/formats/gguf_families/gemma.ipynb #b6b544a0
-@family("gemma4_text")
+@family("gemma4_text", "gemma4_unified_text")
 def _gemma4(config: PretrainedConfig) -> GGUFLayout:
     insist(
         config,
@@ -82,7 +83,7 @@ def _gemma4(config: PretrainedConfig) -> GGUFLayout:
         attention_bias=(False,),
         use_bidirectional_attention=(None, "vision"),
     )
-    if config.hidden_size_per_layer_input:
+    if per_layer := getattr(config, "hidden_size_per_layer_input", 0) or 0:
         insist(config, vocab_size_per_layer_input=(config.vocab_size,))
     slides = [kind == "sliding_attention" for kind in config.layer_types]
     first = len(slides) - config.num_kv_shared_layers
@@ -96,7 +97,7 @@ def _gemma4(config: PretrainedConfig) -> GGUFLayout:
     doubles = [config.use_double_wide_mlp and place >= first for place in range(len(slides))]
     extra = {
         "feed_forward_length": [config.intermediate_size * (1 + is_double) for is_double in doubles],
-        "embedding_length_per_layer_input": config.hidden_size_per_layer_input or 0,
+        "embedding_length_per_layer_input": per_layer,
         "final_logit_softcapping": float(config.final_logit_softcapping or 0),
         "attention.head_count_kv": [block.num_key_value_heads for block in blocks],
         "attention.sliding_window": config.sliding_window,
@@ -106,7 +107,7 @@ def _gemma4(config: PretrainedConfig) -> GGUFLayout:
         "attention.value_length_swa": sliding.head_dim,
     }
     extra |= {f"{key}_swa": value for key, value in rotary(sliding, (), "sliding_attention")[0].items()}
-    if config.enable_moe_block:
+    if getattr(config, "enable_moe_block", False):
         extra |= {"expert_count": config.num_experts, "expert_used_count": config.top_k_experts}
         extra |= {"expert_feed_forward_length": config.moe_intermediate_size}
     return replace(decoder_layout("gemma4", full, _gemma4_rotary(config, full), extra), renames=_GEMMA4_NAMES)

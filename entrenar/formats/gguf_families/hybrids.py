@@ -66,6 +66,7 @@ def _qwen3_5(config: PretrainedConfig) -> GGUFLayout:
     }
     return replace(
         decoder_layout("qwen35moe" if is_mixture else "qwen35", config, _three_positions(config), extra),
+        closed_axes=("blocks",),
         splits=_FILTERS,
         renames={"dt_bias": "dt_proj.bias"},
         transforms={r"(?<!ssm_)norm\.weight": plus_one, "ssm_a$": negative_exp} | (moves if keys < values else {}),

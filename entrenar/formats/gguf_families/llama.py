@@ -148,7 +148,7 @@ def _phi3(config: PretrainedConfig) -> GGUFLayout:
     if 0 < (short := rope[0].get("rope.scaling.original_context_length", 0)) < layout.settings["context_length"]:
         advice = f"With a context above {short} tokens llama.cpp uses the long rotary factors even for short texts."
         layout.caveat = f"{layout.caveat or ''} {advice} For those, run it with -c {short}.".strip()
-    return layout
+    return replace(layout, closed_axes=("heads", "hidden"))
 
 # %% ../../../nbs/api/formats/gguf_families/llama.ipynb #8a0ab23b
 @family("ministral3")
@@ -170,7 +170,7 @@ def _smollm3(config: PretrainedConfig) -> GGUFLayout:
     fourths = [int(place % 4 > 0) for place in range(1, config.num_hidden_layers + 1)]
     insist(config, attention_bias=(False,), mlp_bias=(False,), no_rope_layers=(fourths,))
     layout = decoder_layout("smollm3", config, rotary(config, ("linear", "yarn")), {}, used_window(config))
-    return replace(layout, transforms=neighbouring_pairs(config))
+    return replace(layout, transforms=neighbouring_pairs(config), closed_axes=("blocks",))
 
 
 @family("olmo2", "olmo3")
@@ -179,11 +179,11 @@ def _olmo(config: PretrainedConfig) -> GGUFLayout:
     insist(config, attention_bias=(False,), tie_word_embeddings=(False,), head_dim=(filling,))
     rope = rotary(config, ("yarn",), "full_attention" if config.model_type == "olmo3" else None, attention_factor=...)
     if not (window := used_window(config)):
-        return decoder_layout("olmo2", config, rope, {})
+        return replace(decoder_layout("olmo2", config, rope, {}), closed_axes=("heads", "hidden"))
     if rotary(config, (), "sliding_attention")[0]["rope.freq_base"] != rope[0]["rope.freq_base"]:
         raise ModelError("llama.cpp gives all of OLMo's blocks one rope_theta. Keep this one in safetensors.")
     extra = {"attention.sliding_window": window, "attention.sliding_window_pattern": interval(config)}
-    return decoder_layout("olmo2", config, rope, extra)
+    return replace(decoder_layout("olmo2", config, rope, extra), closed_axes=("blocks", "heads", "hidden"))
 
 # %% ../../../nbs/api/formats/gguf_families/llama.ipynb #2e4db8ff
 @family("gpt2")

@@ -63,6 +63,7 @@ def _gpt_oss(config: PretrainedConfig) -> GGUFLayout:
         "attention.sliding_window_pattern": interval(config),
     }
     layout = decoder_layout("gpt-oss", config, rotary(config, ("yarn",), truncate=...), extra)
+    layout.closed_axes = ("blocks",)
     layout.renames = {"_proj_bias$": "_proj.bias", "sinks$": "sinks.weight"}
     layout.splits = {
         r"experts\.gate_up_proj$": lambda both: _alternating(both, ""),
@@ -108,8 +109,8 @@ def _glm4_moe(config: PretrainedConfig) -> GGUFLayout:
 @family("deepseek_v2", "deepseek_v3", "glm4_moe_lite")
 def _deepseek(config: PretrainedConfig) -> GGUFLayout:
     insist(config, attention_bias=(False,), mlp_bias=(False,), rope_interleave=(True,))
-    if config.num_hidden_layers in (26, 27):  # it takes such a model for DeepSeek-V2-Lite
-        insist(config, q_lora_rank=(None,))
+    if config.q_lora_rank and config.num_hidden_layers in (26, 27):
+        raise ModelError("llama.cpp takes any such model of 26 or 27 blocks for DeepSeek-V2-Lite. Keep more, or fewer.")
     stated = config.rope_parameters
     mscale = stated.get("mscale_all_dim") or 0
     if stated["rope_type"] == "yarn" and not mscale == stated.get("mscale") != 0:
@@ -131,4 +132,5 @@ def _deepseek(config: PretrainedConfig) -> GGUFLayout:
         return {"k_b_proj": keys.mT, "v_b_proj": values}
 
     layout = decoder_layout("deepseek2", config, rotary(config, ("yarn",), mscale=...), extra)
-    return replace(layout, renames=_CORRECTION, splits={"kv_b_proj": keys_and_values})
+    closed = ("blocks",) if config.q_lora_rank and config.num_hidden_layers > 27 else ()
+    return replace(layout, renames=_CORRECTION, splits={"kv_b_proj": keys_and_values}, closed_axes=closed)
