@@ -317,8 +317,10 @@ def test_a_template_is_never_written_over():
 def test_what_a_template_cannot_hold_is_refused():
     write_gguf(saved(), tiny_tokenizer(), template := "f16.gguf", "f16")
     for options, cause in [
-        ({"format": "gguf", "keep": 0.7}, "nothing can be pruned. Drop `keep`"),
+        ({"format": "gguf", "keep": 0.7}, "nothing can be pruned or planned. Drop `keep`"),
         ({"format": "gguf", "speedup": 2}, "Drop `speedup`"),
+        ({"format": "gguf", "dry_run": True}, "Drop `dry_run`"),
+        ({"format": "gguf", "inplace": True}, "not both"),
         ({}, 'pass format="gguf"'),
     ]:
         with pytest.raises(EntrenarError, match=cause):
@@ -342,6 +344,8 @@ def test_compress_resumes_by_the_templates_content_and_uploads_no_path_of_it(no_
     files = uploaded(first := run(template=template))
     assert [step["name"] for step in first.report["steps"]] == ["quantizing", "exporting", "evaluating"]
     assert len(files["model.gguf"]) <= 30_000 and not [name for name, data in files.items() if b"zq4417" in data]
+    with pytest.raises(EntrenarError, match="only its own runtime"):
+        _ = first.model
     assert run(template=(moved := template.rename("moved.gguf"))).report["steps"][0]["reused"]
     converted(*arguments, file=moved, edit=lambda writer: writer.add_name("Another"))
     assert not run(template=moved).report["steps"][0]["reused"]

@@ -98,10 +98,14 @@ class CompressOptions(RunOptions, CalibrationOptions, BudgetOptions, FileOptions
         if self.max_loss and not self.evaluate:
             raise ConfigError(f"{spell('max_loss')} is judged by the evaluation. Drop {spell('evaluate', False)}.")
         if self.template:
-            asked = {name: getattr(self, name) for name in ("speedup", "max_loss", "time", "trim_vocabulary")}
-            asked |= {"keep": self.keep != 1 and "keep" in self.given, "shrink": "shrink" in self.given}
+            asked = {
+                name: getattr(self, name) for name in ("speedup", "max_loss", "time", "dry_run", "trim_vocabulary")
+            }
+            asked |= {"keep": self.keep != 1 and "keep" in self.given, "shrink": self.shrink != BudgetOptions.shrink}
             if other := next(filter(asked.get, asked), None):
-                raise OptionError("template", f"holds the whole model, so nothing can be pruned. Drop {spell(other)}.")
+                raise OptionError(
+                    "template", f"holds the whole model, so nothing can be pruned or planned. Drop {spell(other)}."
+                )
             self.keep = 1
         if not self.has_goal:
             self.keep = self.keep or BudgetOptions.keep

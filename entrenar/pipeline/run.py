@@ -53,6 +53,10 @@ class Run:
         stored = FORMATS[self.report.get("export", {}).get("format", "transformers")]
         if stored.file_name and not (self.folder / stored.file_name).exists():
             raise StorageError(f"This run's model is the file {self.report['export']['file']}, and not in its folder.")
+        if self.report.get("export", {}).get("template_hash"):
+            raise StorageError(
+                f"A template made {self.folder / stored.file_name}, so only its own runtime can load it."
+            )
         artifact = Artifact.of(self.folder, self.tokenizer, self._trust)
         model = stored.load(artifact.stored(self.folder / stored.file_name, stored.name))
         keep_folder(self.folder, model)  # its tokenizer is found there, should it go into another verb

@@ -44,6 +44,8 @@ def compress(
         raise ConfigError(
             f"A loaded model cannot become a file of {settings.format}. Leave out inplace, and use the result's model."
         )
+    if inplace and settings.template:
+        raise one_of("inplace", "template")
     if settings.dry_run:
         return dry_run(settings, model, data, eval_data, tokenizer)  # type: ignore[return-value]
     given = {"eval_data": eval_data, "tokenizer": tokenizer, "metric": metric, "callbacks": callbacks}
