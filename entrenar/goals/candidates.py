@@ -106,7 +106,7 @@ class Predictor:
         self.target.check(artifact, self.storages[0] if isinstance(self.storages[0], str) else self.target.types[0])
         multiple = _width_multiple(artifact, self.target, self.storages[0], options.width_multiple)
         budget = BudgetOptions.of(options, keep=1, width_multiple=multiple)
-        self.shapes = Shapes(artifact, budget, keeps_dtype=not options.has_goal)
+        self.shapes = Shapes(artifact, budget, keeps_dtype=not options.has_goal, for_speed=bool(options.speedup))
         examples = context.data.train.examples(context.window).shuffle().take(512)
         original = (context.untrimmed or context).original
         self.speeds = Speeds(self.shapes, FORMATS[options.format], original, examples, context.device)

@@ -24,7 +24,6 @@ from ..data.examples import Dataset
 from ..errors import ModelError
 from ..files import Scratch
 from ..formats.base import Format
-from ..models.anatomy import expert_modules
 from ..models.memory import empty_model
 from ..models.surgery import can_keep, keep_blocks
 from ..options.pruning import BudgetOptions
@@ -35,14 +34,18 @@ from ..pruning.stack_axes import axis_of
 class Shapes:
     "The plans that `budget.shrink` allows for `artifact`."
 
-    def __init__(self, artifact: Artifact, budget: BudgetOptions, keeps_dtype: bool = False) -> None:
+    def __init__(
+        self, artifact: Artifact, budget: BudgetOptions, keeps_dtype: bool = False, for_speed: bool = False
+    ) -> None:
         model, self.artifact, sizes = artifact.read(), artifact, dict[str, list[int]]()
         self.keeps_dtype = keeps_dtype  # only a goal may change the floating-point type
-        self.width_axis = "experts" if expert_modules(model) else "neurons"
-        for name in ("blocks", self.width_axis):
+        widths_by = ("neurons", "experts") if for_speed else ("experts", "neurons")  # fewer experts are no faster
+        for name in ("blocks", *widths_by):
             with suppress(ModelError):
-                if name in budget.shrink or budget.shrink == BudgetOptions.shrink:
+                is_wanted = name in budget.shrink or budget.shrink == BudgetOptions.shrink
+                if is_wanted and not any(map(sizes.get, widths_by)):
                     sizes[name] = list(axis_of(model, name).sizes(model, budget))
+        self.width_axis = next(filter(sizes.get, widths_by), "neurons")
         whole, self._empty = shape_of(model), dict[Plan, PreTrainedModel]()
         self.whole, widths = Plan(whole.depth), sizes.get(self.width_axis, [])
         self.depths = [whole.depth, *sizes.get("blocks", [])]

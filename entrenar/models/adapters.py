@@ -8,6 +8,7 @@ __all__ = ['Method', 'Full', 'LoRA', 'QLoRA', 'PrefixTuning', 'lora_targets', 'a
 
 # %% ../../nbs/api/models/adapters.ipynb #52201e35
 import json
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
@@ -65,7 +66,10 @@ def lora_targets(model: nn.Module, method: LoRA) -> list[str]:
     others = [name for name in method.target_modules if name not in on_head]
     if on_head and not others:
         return on_head
-    return on_head + list(linear_layers(model, others, exclude=["experts"] if expert_modules(model) else []))
+    exclude = ["experts"] if expert_modules(model) else []
+    if not others and re.search("mamba|falcon_h1|nemotron_h", type(model).__module__):  # its kernels bypass these two
+        exclude += [name for name, _ in model.named_modules() if name.endswith((".out_proj", ".dt_proj"))]
+    return on_head + list(linear_layers(model, others, exclude))
 
 # %% ../../nbs/api/models/adapters.ipynb #ec3e2d4b
 def _update(layer: Any) -> Tensor:

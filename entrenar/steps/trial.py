@@ -30,7 +30,7 @@ from ..distillation.teachers import Ensemble, Teacher
 from ..errors import ConfigError, EntrenarError, ModelError, require, spell, with_article
 from ..generation.sampling import generate
 from ..models.adapters import LoRA, attach, lora_targets
-from ..models.experts import checkpoint_names
+from ..models.experts import expert_matrices
 from ..models.loading import pad_id
 from ..models.memory import available_memory
 from ..models.modes import forked_rng
@@ -61,7 +61,7 @@ def check_options(step: TrainerOptions, artifact: Artifact, context: Context) ->
             raise ConfigError(UNUSED_SCHEDULE)
     if artifact.quantization:
         step.needs_full_training("Training a quantized model")
-        if step.fsdp and checkpoint_names(artifact.read()):
+        if step.fsdp and expert_matrices(artifact.read()):
             raise ConfigError(f"fsdp cannot train quantized experts. Drop {spell('fsdp', True)}.")
     if step.cache and teachers > 1:
         raise ConfigError("cache holds one teacher. Leave it out when there are several.")
@@ -197,4 +197,9 @@ def try_training(
         how, fix = (
             (f" with {', '.join(given)}", "Try it without.") if given else ("", f"Try it with {spell('steps', 0)}.")
         )
+        if given == [spell("finetune", "prefix")]:
+            fix = (
+                "A prefix is keys and values for plain attention, which recurrent blocks and latent or multi-query "
+                f"attention cannot take. Use {spell('finetune', 'lora')}."
+            )
         raise ModelError(f"{artifact.name} cannot be trained{how}: one trial step failed ({cause}). {fix}") from error
