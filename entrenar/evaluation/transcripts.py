@@ -51,6 +51,11 @@ def word_error_rate(texts: Sequence[str], references: Sequence[str], seed: int =
     return bootstrap(lambda rows: {"": errors[rows].sum() / max(counts[rows].sum(), 1)}, len(errors), seed)[""]
 
 # %% ../../nbs/api/evaluation/transcripts.ipynb #eebf0665
+def _clips(comparison: Comparison) -> list[Clip]:
+    examples = comparison.result.examples
+    return [example.audio for example in examples] if examples and examples[0].audio else []
+
+
 def _texts(runnable: Runnable, clips: Sequence[Clip]) -> list[str]:
     with holding(find_blocks(model := runnable.model), device_of(model)):
         written = list(transcribe(model, Speech(model.config).extractor, clips))
@@ -59,10 +64,9 @@ def _texts(runnable: Runnable, clips: Sequence[Clip]) -> list[str]:
 
 def error_rates(comparison: Comparison) -> Findings:
     "A model of speech's word error rate against the original, and against any transcripts in the data."
-    if not (isinstance(comparison.result.task, Speech) and comparison.result.examples):
+    if not (clips := _clips(comparison)):
         return {}
-    clips, seed = [example.audio for example in comparison.result.examples], comparison.options.seed
-    texts = {key: _texts(runnable, clips) for key, runnable in comparison.models.items()}
+    texts, seed = {key: _texts(runnable, clips) for key, runnable in comparison.models.items()}, comparison.options.seed
     by_recording = defaultdict[Path, list[int]](list)
     for number, clip in enumerate(clips):
         by_recording[clip.path].append(number)
@@ -71,7 +75,7 @@ def error_rates(comparison: Comparison) -> Findings:
     for key, written in texts.items():
         if whole:
             joined = [" ".join(written[row] for row in rows) for rows in whole]
-            findings[key]["wer"] = word_error_rate(joined, [clips[rows[0]].transcript for rows in whole], seed)
+            findings[key]["wer"] = word_error_rate(joined, [str(clips[rows[0]].transcript) for rows in whole], seed)
         if key != "before" and "before" in texts:
             findings[key]["wer_from_original"] = word_error_rate(written, texts["before"], seed)
     return findings | {"protocol": {"answered": len(clips), "transcripts": len(whole)}}
@@ -79,9 +83,10 @@ def error_rates(comparison: Comparison) -> Findings:
 # %% ../../nbs/api/evaluation/transcripts.ipynb #0a4750fd
 def transcribing_speed(comparison: Comparison) -> Findings:
     "The time that a model of speech takes for one clip, and the speed of its decoder."
-    if not (isinstance(comparison.result.task, Speech) and (examples := comparison.result.examples)):
+    if not (clips := sorted(_clips(comparison), key=lambda clip: clip.seconds)):
         return {}
-    clip, size = examples[int(np.argsort(examples.lengths)[len(examples) // 2])].audio, comparison.size
+    clip, size = clips[len(clips) // 2], comparison.size
+    assert clip.targets
     count, encoders, decoders = max(len(clip.targets.plain) - 4, 1), [], []
     for model in (runnable.model for runnable in comparison.models.values()):
         extractor = Speech(model.config).extractor

@@ -75,8 +75,8 @@ class Int8Trial:
             self.expected = [self._rows(item) for item in progress(self.items, "Running in float")]
 
     def _rows(self, item: Item) -> Tensor:
-        unwanted = unwanted_inputs(self.task, self.model)
-        inputs = {name: value for name, value in item.inputs.items() if name not in unwanted}
+        unwanted, given = unwanted_inputs(self.task, self.model), self.task.model_inputs(self.model, item.inputs)
+        inputs = {name: value for name, value in given.items() if name not in unwanted}
         rows = real_rows(self.task.read_output(self.model(**inputs), inputs), item.real)
         return rows[:: 1 + rows.numel() // 2**21].clone()  # a head may be as wide as the vocabulary
 

@@ -10,7 +10,7 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import cycle
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -126,8 +126,9 @@ def _only_for_report(context: Context, evaluation: Dataset) -> Context:
     return context.with_data(train=(corpus := replace(corpus, fitter=fitter, spans=spans)), held_out=corpus)
 
 
-def _with_transcripts(context: Context, task: Speech, evaluation: Dataset, learns: bool) -> Context:
+def _with_transcripts(context: Context, evaluation: Dataset, learns: bool) -> Context:
     "Every clip that the run will read gets its targets."
+    task = cast(Speech, context.original.task)
     evaluation = evaluation if learns else sample_of(evaluation, task, report_size(context))
     parts = [part.examples(context.window) for part in (context.data.train, context.data.valid) if part and learns]
     clips = dict.fromkeys(example.audio for part in (*parts, evaluation) for example in part)
@@ -140,8 +141,8 @@ def _with_transcripts(context: Context, task: Speech, evaluation: Dataset, learn
 
 def with_references(context: Context, steps: Sequence[Step]) -> Context:
     "The context, with the original's greedy output as the target of each input that `with_inputs` chose."
-    if context.evaluation and isinstance(task := context.original.task, Speech):
-        return _with_transcripts(context, task, context.evaluation, any(step.traits.learns for step in steps))
+    if context.evaluation and isinstance(context.data.train, AudioCorpus):
+        return _with_transcripts(context, context.evaluation, any(step.traits.learns for step in steps))
     if context.evaluation and context.data.train is context.data.held_out and not any(s.traits.learns for s in steps):
         context = (
             _only_for_report(context, context.evaluation)

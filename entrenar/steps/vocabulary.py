@@ -128,6 +128,8 @@ class TrimVocabulary(Step, Options):
         start, splits = context.models[0], context.data
         if context.untrimmed:
             raise ConfigError("A pipeline trims its vocabulary once. Use one TrimVocabulary.")
+        if reason := start.task.refused_options.get("trim_vocabulary"):
+            raise ModelError(f"The vocabulary of {start.name} cannot be trimmed: {reason}.")
         embedding_rows(start.config)  # which refuses a model that has no vocabulary
         require_data(context, "Trimming the vocabulary")
         if any("ids" in corpus.reading["kind"].split(", ") for corpus in (splits.whole, splits.held_out)):
