@@ -10,6 +10,7 @@ import pytest
 import torch
 from llama_cpp import AWKWARD_TEXT, their_ids
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
 from test_llama_cpp import llama_cpp_is_installed, with_normalizer  # noqa: F401
 from tokenizers import processors
@@ -105,6 +106,11 @@ def serving(file, *arguments):
     return _serving(["-m", file, "-b", 640, "-ub", 640, "-c", 640, "-np", 1, "-t", 1, "--no-warmup", *arguments])
 
 
+def their_scores(server, passages):
+    results = server.ask("/rerank", {"query": "why", "documents": passages})["results"]
+    return torch.tensor([result["relevance_score"] for result in sorted(results, key=lambda result: result["index"])])
+
+
 def exported(folder, kind, data):
     "The file, and the weights that it was meant to hold."
     options = {} if kind == "f16" else {"data": data, "samples": 4}
@@ -145,14 +151,32 @@ def test_llama_cpp_gives_the_same_scores(family, kind, tmp_path):
     passages = texts_of(stock.tokenizer, 5, 40, 593)
     meant = torch.tensor(stock.predict([("why", text) for text in passages], activation_fn=torch.nn.Identity()))
     with serving(run.file, "--reranking") as server:
-        results = server.ask("/rerank", {"query": "why", "documents": passages})["results"]
-    scores = torch.tensor([result["relevance_score"] for result in sorted(results, key=lambda result: result["index"])])
+        scores = their_scores(server, passages)
     scores, limit = scores.logit() if family == "qwen3" else scores, 0.01 if kind == "f16" else 0.08
     torch.testing.assert_close(scores, meant, atol=limit, rtol=0)
     assert meant.std() > 0.02
     with in_llama_cpp(run.file, load_config(folder), 620, torch.device("cpu")) as model:  # as a report runs it
         inputs = stock.tokenizer(["why"] * 3, passages, padding=True, return_tensors="pt")
         torch.testing.assert_close(model(**inputs).logits[:, 0], scores, atol=limit, rtol=0)
+
+
+def test_a_causal_reranker_scores_as_cross_encoder_does(tmp_path):
+    (
+        tokenizer := tiny_tokenizer()
+    ).chat_template = "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}\n{% endfor %}"
+    stages = [
+        Transformer(saved(tmp_path, "qwen3", "causal", {}, tokenizer), transformer_task="text-generation"),
+        LogitScore(70, 80),
+    ]
+    stock = CrossEncoder(modules=stages, prompts={"query": "Is it so?"}, default_prompt_name="query", device="cpu")
+    stock.save(str(tmp_path), create_model_card=False)
+    run, passages = exported(tmp_path, "f16", None), texts_of(tokenizer, 5, 40, 590)
+    assert GGUF().size(Artifact.of(tmp_path), "f16") - run.file.stat().st_size in (0, 32)
+    with serving(run.file, "--reranking") as server:
+        scores = their_scores(server, passages).logit()
+    meant = torch.tensor(stock.predict([("why", text) for text in passages], activation_fn=torch.nn.Identity()))
+    torch.testing.assert_close(scores, meant, atol=0.02, rtol=0)
+    assert entrenar.evaluate(run.file, TEXTS[:4], against=tmp_path).report["protocol"]["runtime"]["name"] == "llama.cpp"
 
 
 @pytest.mark.parametrize(

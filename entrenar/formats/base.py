@@ -17,7 +17,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from ..artifact import Artifact
 from ..calibration.inputs import model_calls
@@ -80,6 +80,10 @@ class Storage(ABC):
     def check(self, artifact: Artifact, type: str) -> None:
         "Refuse, before any work, what the format cannot hold."
         self.type_of(type)
+
+    def closed_axes(self, config: PretrainedConfig) -> tuple[str, ...]:
+        "The ways of pruning a model after which the format might not hold it."
+        return ()
 
     def rehearse(self, original: Artifact) -> None:  # noqa: B027
         "A slower check, which is made only if long work would come before the writing."

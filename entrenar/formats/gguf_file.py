@@ -26,6 +26,7 @@ from ..console import log, progress
 from ..errors import ModelError, require, spell
 from ..files import atomic
 from .gguf_bytes import pack_blocks, read_header
+from .gguf_families.encoders import answer_head, answer_tokens
 from .gguf_layout import GGUFLayout, gguf_layout
 from .gguf_mmproj import check_towers, mmproj_files, mmproj_size, read_mmproj, write_mmproj
 from .gguf_pieces import encoder_tokenizer
@@ -78,11 +79,13 @@ def _size_label(model: PreTrainedModel) -> str:
     return require("gguf", "gguf").size_label(total, total - in_experts, in_experts // (experts or 1), experts)
 
 
-def _describe(model: PreTrainedModel, tokenizer: FileTokenizer | None, source: str, writer: Any) -> None:
+def _describe(
+    model: PreTrainedModel, tokenizer: FileTokenizer | None, keys: Mapping[str, Any], source: str, writer: Any
+) -> None:
     layout = gguf_layout(model.config)
     if tokenizer:
         description(model, source, _size_label(model), tokenizer.vocabulary.strips).set_gguf_meta_model(writer)
-        add_metadata(writer, tokenizer.metadata)
+        add_metadata(writer, {**tokenizer.metadata, **keys})
     writer.add_type("model")
     add_metadata(writer, {f"{layout.architecture}.{key}": value for key, value in layout.settings.items()})
 
@@ -114,10 +117,15 @@ def write_gguf(
         )
     for warning in filter(None, [layout.caveat, stored.warning]):
         log.warning(warning)
-    header = layout.architecture, partial(_describe, model, stored, source), file_shapes(model), kinds, file_type
+    keys, head = answer_head(model, tokenizer, source)
+    shapes, kinds = (
+        file_shapes(model) | {name: rows.shape for name, rows in head.items()},
+        kinds | dict.fromkeys(head, "f32"),
+    )
+    header = layout.architecture, partial(_describe, model, stored, keys, source), shapes, kinds, file_type
     with atomic(path) as temporary, after_header(temporary, *header) as write:
         # A tied head is listed once, as the embedding, and llama.cpp ties it again.
-        for name, tensor in progress((layout.tensors(model) | layout.extra_tensors).items(), "Writing GGUF"):
+        for name, tensor in progress((layout.tensors(model) | layout.extra_tensors | head).items(), "Writing GGUF"):
             check_range(name, tensor, kinds[name])
             if grids and name in slots:
                 write(_pack(layout, name, slots[name], grids, device))
@@ -173,8 +181,13 @@ def _header_size(artifact: Artifact) -> int:
     model, tokenizer = empty_model(artifact.config), artifact.tokenizer
 
     def size(model: PreTrainedModel, stored: FileTokenizer | None) -> int:
-        describe = partial(_describe, model, stored, artifact.name)
-        return header_size(gguf_layout(model.config).architecture, describe, file_shapes(model))
+        keys, head = answer_head(model, tokenizer, artifact.name) if stored else ({}, {})
+        added, describe = (
+            {name: rows.shape for name, rows in head.items()},
+            partial(_describe, model, stored, keys, artifact.name),
+        )
+        header = header_size(gguf_layout(model.config).architecture, describe, file_shapes(model) | added)
+        return header + data_size(added, dict.fromkeys(added, "f32"))
 
     bare, known = size(model, None), _TOKENIZER_SIZES.setdefault(tokenizer, {})
     rows = artifact.config.get_text_config().vocab_size
@@ -215,7 +228,8 @@ class GGUF(RunsInLlamaCpp):
         super().check(artifact, type)
         gguf_layout(artifact.config)
         check_towers(artifact)
-        _tokenizer(_skeleton(artifact), artifact.tokenizer)
+        _tokenizer(model := _skeleton(artifact), artifact.tokenizer)
+        answer_head(model, artifact.tokenizer, artifact.name)
         self.check_source(artifact, type)
 
     def check_source(self, artifact: Artifact, type: str) -> None:
@@ -230,6 +244,9 @@ class GGUF(RunsInLlamaCpp):
                 f"{artifact.name} is quantized to {min(bits)} bits, and {type} would round it again. Export its "
                 f"original, or use {spell('type', 'q8_0')}."
             )
+
+    def closed_axes(self, config: PretrainedConfig) -> tuple[str, ...]:
+        return gguf_layout(config).closed_axes
 
     def goal_types(self, artifact: Artifact, for_speed: bool) -> list[str]:
         return ["q4_0", "q8_0"]  # the quickest on a CPU; a size is met by a mix
@@ -271,6 +288,8 @@ class GGUF(RunsInLlamaCpp):
             code["sh"] += (
                 f'\nllama-mtmd-cli --model {place} --mmproj {file} --jinja --image picture.png --prompt "Describe it."'
             )
+        if answer_tokens(artifact.config, artifact.name):
+            code["sh"] = f"llama-server --model {place} --reranking -b 8192 -ub 8192"
         if artifact.config.model_type in ("llama", "qwen2", "qwen3", "phi3", "gpt2"):  # which transformers reads
             code["python"] = (
                 "from transformers import AutoConfig, AutoModelForCausalLM\n\n"

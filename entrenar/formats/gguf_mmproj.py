@@ -19,7 +19,6 @@ from transformers import PretrainedConfig, PreTrainedModel, ProcessorMixin
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from ..artifact import Artifact
-from ..console import log
 from ..errors import ModelError, require, spell
 from ..files import atomic
 from .gguf_bytes import read_header
@@ -42,10 +41,6 @@ from ..models.wrappers import towers
 # %% ../../nbs/api/formats/gguf_mmproj.ipynb #23d15020
 def _has_layout(config: PretrainedConfig) -> bool:
     return config.model_type in TOWERS and config.vision_config is not None
-
-
-def _has_towers(artifact: Artifact) -> bool:
-    return bool(towers(empty_model(artifact.config, artifact.trust)))
 
 
 def mmproj_files(artifact: Artifact, place: Path) -> list[Path]:
@@ -73,7 +68,7 @@ def check_towers(artifact: Artifact) -> None:
     "Refuse a wrapper whose towers cannot be written."
     if _has_layout(artifact.config):
         _contents(artifact, empty_model(artifact.config), "f16")
-    elif _has_towers(artifact):
+    elif towers(empty_model(artifact.config, artifact.trust)):
         raise ModelError(
             f"GGUF export covers the towers of {', '.join(TOWERS)}, and not those of {artifact.config.model_type}. "
             "Make both files with llama.cpp's convert_hf_to_gguf.py, "
@@ -136,10 +131,6 @@ def write_mmproj(
 ) -> dict[str, Any]:
     "Write and check the file that goes with the one at `place`, and say what was written."
     if not (files := mmproj_files(artifact, place)):
-        if _has_towers(artifact):
-            log.warning(
-                "This file reads only text. For pictures, give llama.cpp the mmproj file that its converter makes."
-            )
         return {}
     tensors, shapes, types, describe = _contents(artifact, model, file_type)
     label = "q8_0" if "q8_0" in types.values() else "f16"
@@ -154,10 +145,18 @@ def write_mmproj(
 
 
 def read_mmproj(model: PreTrainedModel, place: Path, device: torch.device | str = "cpu") -> None:
-    "Fill the towers of `model` from the file that goes with the one at `place`, if there is one."
-    if _has_layout(model.config) and (file := place.with_name(f"mmproj-{place.name}")).is_file():
-        layout, stored = TOWERS[model.config.model_type](model.config), read_header(file).tensors
-        for name, weights in layout.tensors(model).items():
-            if name not in stored or stored[name].shape != weights.shape:
-                raise ModelError(f"{file} has no {name} of the shape that this config needs.")
-            weights.copy_(layout.arrange(name, stored[name].read(file, device), undo=True))
+    "Fill the towers of `model` from the file that goes with the one at `place`. Without it, the model refuses pictures."
+    file = place.with_name(f"mmproj-{place.name}")
+
+    def refuse(*_: object) -> None:
+        raise ModelError(f"{place} reads pictures only with its towers, in {file}. Put them there, or give only text.")
+
+    if not (_has_layout(model.config) and file.is_file()):
+        for tower in towers(model).values():
+            tower.register_forward_pre_hook(refuse)
+        return
+    layout, stored = TOWERS[model.config.model_type](model.config), read_header(file).tensors
+    for name, weights in layout.tensors(model).items():
+        if name not in stored or stored[name].shape != weights.shape:
+            raise ModelError(f"{file} has no {name} of the shape that this config needs.")
+        weights.copy_(layout.arrange(name, stored[name].read(file, device), undo=True))

@@ -7,18 +7,19 @@ __all__ = ['POOLINGS']
 
 # %% ../../../nbs/api/formats/gguf_families/encoders.ipynb #d2242d50
 import copy
+import json
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from ...errors import ModelError, advice
 from .llama import rotary
 from ..gguf_layout import FAMILIES, GGUFLayout, family, insist
-from ...models.loading import context_length
+from ...models.loading import context_length, load_tokenizer
 from ...models.sentence_modules import SentenceModules
 
 # %% ../../../nbs/api/formats/gguf_families/encoders.ipynb #bdb246b5
@@ -155,3 +156,34 @@ def _embedding_gemma(config: PretrainedConfig) -> GGUFLayout:
     tensors = {f"dense_{number}.weight": layer.weight.data for number, layer in enumerate(dense, 2)}
     changes: dict[str, Any] = {"settings": layout.settings | settings, "extra_tensors": tensors}
     return replace(layout, architecture="gemma-embedding", renames={"^": "model."}, **changes)
+
+# %% ../../../nbs/api/formats/gguf_families/encoders.ipynb #8a093560
+def answer_tokens(config: PretrainedConfig, source: str) -> list[int]:
+    "The ids of yes and no in the model at `source`, if it is such a reranker."
+    modules = SentenceModules.of(source if config.model_type == "qwen3" else "")
+    scores = [modules.files[f"{path}/config.json"] for kind, path in modules.listed if kind == "LogitScore"]
+    stated = json.loads(scores[0].read_bytes()) if scores else {}
+    if stated and stated.get("false_token_id") is None:
+        raise ModelError(f"{source} scores by one token's logit, and llama.cpp by two. Keep it in safetensors.")
+    return [stated["true_token_id"], stated["false_token_id"]] if stated else []
+
+
+def answer_head(
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, source: str
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    "The keys and the tensor that such a reranker's file adds. The vocabulary may have been trimmed since `source`."
+    if not (answers := answer_tokens(model.config, source)):
+        return {}, {}
+    words, settings = load_tokenizer(source).convert_ids_to_tokens(answers), SentenceModules.of(source).settings
+    prompt = (settings.get("prompts") or {}).get(settings.get("default_prompt_name"))
+    turns = {"system": prompt, "query": "{query}", "document": "{document}"}
+    chat = [{"role": role, "content": text} for role, text in turns.items() if text]
+    options = (settings.get("processing_kwargs") or {}).get("chat_template") or {}
+    template = str(tokenizer.apply_chat_template(chat, tokenize=False, **options)) if tokenizer.chat_template else ""
+    if not (set(words) <= (ids := tokenizer.get_vocab()).keys() and "{query}" in template and "{document}" in template):
+        raise ModelError(
+            f"To rerank, {source} needs the tokens {words}, and a chat template for a query and a document."
+        )
+    keys = {"qwen3.pooling_type": POOLINGS["rank"], "qwen3.classifier.output_labels": ["yes", "no"]}
+    rows = model.get_output_embeddings().weight.data[[ids[word] for word in words]]
+    return keys | {"tokenizer.chat_template.rerank": template}, {"cls.output.weight": rows}
