@@ -84,7 +84,7 @@ _RESERVED = {
     "model.safetensors.index.json model-?????-of-?????.safetensors",
     "tokenizer*.json": "tokenizer.model spiece.model sentencepiece.bpe.model spm.model vocab.json vocab.txt merges.txt "
     "tokenizer.json tokenizer_config.json",
-    "preprocessor_config.json": "preprocessor_config.json",
+    "*processor_config.json": "preprocessor_config.json processor_config.json video_preprocessor_config.json",
     "modules.json": "[0-9]_*/config.json [0-9]_*/model.safetensors sentence_*_config.json modules.json "
     "config_sentence_transformers.json",
 }

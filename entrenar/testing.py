@@ -75,7 +75,10 @@ def tiny_model(
     config = AutoConfig.for_model(family, **sizes)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return getattr(transformers, TASKS[task].loading.auto_class).from_config(config).eval()
+        model = getattr(transformers, TASKS[task].loading.auto_class).from_config(config).eval()
+        if family == "gemma3":  # whose projector starts at zero, and would see nothing
+            torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
+    return model
 
 # %% ../nbs/api/testing.ipynb #21243f92
 _CHAT_TEMPLATE = (

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from .inputs import Call, joined, measuring, sent
 from ..models.anatomy import block_stacks, find_blocks
+from ..models.loading import pad_id
 from ..models.memory import available_memory
 from ..models.modes import forwarding, tensor_cores
 from ..models.paging import spilled
@@ -84,8 +85,8 @@ class Recording:
             return replace(self, calls=calls, ranks=ranks).afresh()
         # The batches follow the card's size and not its free memory, so that every recording and a resume have the same.
         size = torch.cuda.mem_get_info(self.device)[1] if self.device.type == "cuda" else 2**33
-        state, pad_id = 4 * self.hidden[0].shape[2:].numel(), getattr(self.model.config, "pad_token_id", 0) or 0
-        calls = joined(calls, min(size // (128 * state), tokens), max(pad_id, 0))
+        state = 4 * self.hidden[0].shape[2:].numel()
+        calls = joined(calls, min(size // (128 * state), tokens), pad_id(self.model))
         stays = 8 * state * sum(call.ids.numel() for call in calls) < available_memory(self.device)
         return replace(self, calls=calls, ranks=ranks, stays=stays).afresh()
 

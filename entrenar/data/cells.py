@@ -141,7 +141,9 @@ def _content(content: Any, role: str) -> str:
         return as_text(json.dumps(content, ensure_ascii=False, default=str), "content")
     for part in parts:
         if not isinstance(_part_text(part), str):
-            raise DataError(f"a message has a part that is not text: {quoted(part)}. Only text is supported.")
+            raise DataError(
+                f"a message has a part that is not text: {quoted(part)}. Only text is supported, or pictures for a multimodal model."
+            )
         if isinstance(part, Mapping) and _weight(part) == 0 and role == "assistant":
             raise DataError("a part of a message has `train` or `weight` off. Give `segments` to learn a turn in part.")
     return as_text("".join(map(_part_text, parts)) if parts or content == [] else content, "content")

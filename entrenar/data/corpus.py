@@ -20,7 +20,7 @@ from .collator import Batch, DistillationCollator, pack_examples, plan_batches, 
 from .documents import DocumentEncoder
 from .examples import Dataset, Example, LazyExamples, html_table
 from .fitting import Fitter
-from .questions import read_prompts
+from .questions import PromptLayout, read_prompts
 from .records import DataLayout, Record, RecordReader
 from .sources import measuring_splits
 from .splitting import Part, draw, draw_by_position, without
@@ -219,9 +219,18 @@ class Reader:
         "A key for each example. Those that are scored together share one, so an interval resamples them together."
         return range(len(examples))
 
+    @property
+    def prompt_layout(self) -> PromptLayout:
+        "The layout of its prompts that have no answer."
+        return PromptLayout()
+
+    def rows(self, data: Any) -> Any:
+        "`data`, as something that a `RecordReader` opens."
+        return data
+
     def prompts(self, data: Any, options: DataOptions) -> list[Record] | None:
         "The records of `data` if each one awaits an answer, and otherwise None."
-        return read_prompts(data, options)
+        return read_prompts(self.rows(data), options, self.prompt_layout)
 
     def prose_records(self, question: str, sentences: list[str], in_pairs: bool) -> list[dict[str, Any]]:
         "Records from one passage of the built-in prose. `in_pairs` says that the user's texts come in pairs."

@@ -7,7 +7,6 @@ __all__ = ['REQUEST', 'Picture', 'Album', 'PictureLayout', 'folder_rows', 'Pictu
 
 # %% ../../nbs/api/data/pictures.ipynb #1e375473
 import base64
-import glob
 import io
 import os
 import re
@@ -28,9 +27,9 @@ from .collator import Batch, DistillationCollator
 from .corpus import Corpus
 from .decoding import TextFile
 from .examples import quoted
-from .images import is_image, open_image
+from .images import IMAGE_SUFFIXES, is_image, open_image
 from .records import DataLayout, Record
-from .sources import DataSource, files_under, format_of
+from .sources import DataSource, find_files, format_of
 from .templates import PICTURE, Message
 from ..errors import DataError
 from ..options.data import DataOptions
@@ -214,17 +213,13 @@ class PictureLayout(DataLayout):
 # %% ../../nbs/api/data/pictures.ipynb #6cd14400
 def folder_rows(data: Any) -> Any:
     "A chat for each picture, if `data` names only pictures and their captions. Other data is returned as it is."
-    names = list(data) if isinstance(data, list | tuple) else [data]
-    if not all(isinstance(name, str | os.PathLike) and "\0" not in str(name) for name in names):
+    try:
+        found, others = find_files(data, IMAGE_SUFFIXES, "pictures")
+    except (DataError, OSError, RuntimeError, ValueError):  # it is no path, or there is none
         return data
-    paths = [os.path.expanduser(name) for name in names]  # noqa: PTH111
-    patterns = [glob.escape(path) if os.path.lexists(path) else path for path in paths]
-    found = [Path(match) for pattern in patterns for match in sorted(glob.glob(pattern, recursive=True))]  # noqa: PTH207
-    files = [file for path in found for file in (files_under(path) if path.is_dir() else [path])]
-    pictures = [file for file in files if is_image(file)]
-    captions = {file.with_suffix(".txt") for file in pictures} & set(files)
-    others = [file for file in files if format_of(file) and not re.match(r"(?i)readme|licen[sc]e", file.name)]
-    if not pictures or set(others) - captions:
+    pictures = [picture for picture, _ in found]
+    captions = {picture.with_suffix(".txt") for picture in pictures} & set(others)
+    if any(format_of(file) and not re.match(r"(?i)readme|licen[sc]e", file.name) for file in set(others) - captions):
         return data
 
     def row(picture: Path) -> dict[str, Any]:
@@ -234,7 +229,8 @@ def folder_rows(data: Any) -> Any:
             raise DataError(f"{picture} has no caption, and other pictures have. Add {caption.name}, or move it away.")
         return {"image": picture, "text": "".join(TextFile(caption).blocks()).strip()}
 
-    return DataSource(str(names[0]), "pictures", [(str(picture), row(picture)) for picture in pictures])
+    name = ", ".join(map(str, data[:3])) if isinstance(data, list | tuple) else str(data)
+    return DataSource(name, "pictures", [(str(picture), row(picture)) for picture in pictures])
 
 # %% ../../nbs/api/data/pictures.ipynb #626c3ddf
 class PictureChatEncoder(ChatEncoder):

@@ -37,11 +37,12 @@ def row_keys(item: Item) -> list[tuple[bytes, int]]:
     ids, mask, positions = (item.inputs.get(name) for name in ("input_ids", "attention_mask", "position_ids"))
     real = item.real if mask is None else mask != 0  # packed rows have no mask
     assert ids is not None and real is not None
-    keys = []
+    keys, pictures = [], item.inputs.get("pictures")
     for row, counted in enumerate(item.counted):
         parts = [ids[row][real[row]], counted.nonzero()[:, 0], item.targets[row][counted]]
         parts += [] if positions is None else [positions[row][real[row]]]
         content = b"|".join(part.numpy().astype("<i8").tobytes() for part in parts)
+        content += "".join(picture.key for picture in pictures[row]).encode() if pictures else b""
         keys.append((hashlib.blake2b(content, digest_size=16).digest(), len(parts[1])))
     return [(key, count) for key, count in keys if count]
 

@@ -121,6 +121,6 @@ class StepLoader:
         identity = {"examples": len(self.data), "processes": self.processes}
         if isinstance(self.data, Dataset):
             some = [self.data[index] for index in range(0, len(self.data), math.ceil(len(self.data) / 64))]
-            content = (self.data.lengths, [(example.input_ids, example.labels) for example in some])
+            content = (self.data.lengths, [(example.input_ids, example.labels, *example.pictures) for example in some])
             identity["data_checksum"] = zlib.crc32(repr(content).encode())
         return identity

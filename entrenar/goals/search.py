@@ -131,7 +131,7 @@ class Search(Step):
 
     def listing(self, artifact: Artifact, context: Context) -> Listing:
         "It is made once, since that may take timings."
-        if (key := getattr(artifact.config, "vocab_size", 0)) not in self._listed:
+        if (key := getattr(artifact.config.get_text_config(), "vocab_size", 0)) not in self._listed:
             predict = Predictor(artifact, context, self.settings)
             self._listed[key] = Listing(predict, list_candidates(predict, context))
         self._listed[key].predict.shapes.artifact = artifact

@@ -136,7 +136,8 @@ def linear_layers(
         raise ModelError(
             f"{kind} is a mixture of experts ({experts[0]}), and experts cannot be made sparse."
             + advice("To prune its other layers, pass {}.", "exclude", "experts")
-            + advice("To remove whole experts, pass {}.", "method", "experts")
+            + advice("To make the experts narrower, pass {}.", "method", "width")
+            + advice("To remove whole ones, pass {}.", "method", "experts")
         )
     chosen = {}
     for name, layer in linear.items():

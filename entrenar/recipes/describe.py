@@ -140,12 +140,12 @@ def _describe_files(corpus: Any, classes: list[str]) -> dict[str, Any]:
     return {**corpus.summary, **counts, "sources": sources, "source_count": 1}
 
 
-def _as_prompts(source: Any, options: DataOptions) -> dict[str, Any] | None:
-    if isinstance(source, Iterator) or not read_prompts(source, options):
+def _as_prompts(source: Any, options: DataOptions, layout: PromptLayout) -> dict[str, Any] | None:
+    if isinstance(source, Iterator) or not read_prompts(source, options, layout):
         return None
     log.warning("These are prompts with no answers. In a run, the original writes the answers.")
     with collect_warnings(echo=False):  # they have been given
-        deque(reader := _Tally(source, options, PromptLayout()), 0)
+        deque(reader := _Tally(source, options, layout), 0)
     return reader.summary | reader.tally
 
 
@@ -165,7 +165,8 @@ def _read_for(model: str | Path, source: Any, options: DataOptions) -> dict[str,
         return _describe_files(task.reader.read(source, tokenizer, options), list(task.reader.label_names)) | {
             "model": str(model)
         }
-    if task.continues_text and (report := _as_prompts(source, options)):
+    source = task.reader.rows(source)
+    if task.continues_text and (report := _as_prompts(source, options, task.reader.prompt_layout)):
         return report
     corpus, views = task.reader.tokenised(reader := _Tally(source, options, task.reader.layout), tokenizer), []
     for span in corpus.spans[:3]:
@@ -191,7 +192,7 @@ def describe_data(
     "Read `source` through, and say what was understood: format, columns, counts, unused fields and the first records."
     chosen = DataOptions.from_mapping(options)
     with collect_warnings() as notes:
-        report = _as_prompts(source, chosen) if model is None else _read_for(model, source, chosen)
+        report = _as_prompts(source, chosen, PromptLayout()) if model is None else _read_for(model, source, chosen)
         if report is None:
             deque(reader := _Tally(source, chosen, _AnyLayout()), 0)
             report = reader.summary | reader.tally

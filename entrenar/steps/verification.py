@@ -23,6 +23,7 @@ from ..generation.sampling import generate
 from ..models.anatomy import block_stacks
 from ..models.loading import base_of
 from ..models.placement import in_float32
+from ..models.wrappers import language_model
 from .context import Context
 from ..tasks.base import Task
 
@@ -172,6 +173,8 @@ def verify(meant: Artifact, written: Artifact, context: Context) -> None:
 def _let_go_of_blocks(model: nn.Module) -> None:
     blocks = [block for stack in block_stacks(model).values() for block in stack]
     weights = [id(parameter) for block in blocks for parameter in block.parameters()]
-    if len(set(weights)) == len(weights) and len(blocks) >= getattr(model.config, "num_hidden_layers", math.inf):
+    if len(set(weights)) == len(weights) and len(blocks) >= getattr(
+        language_model(model).config, "num_hidden_layers", math.inf
+    ):
         for block in blocks:  # none is shared, or run twice
             block.register_forward_hook(_drop_weights)

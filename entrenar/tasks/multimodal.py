@@ -22,7 +22,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from ..data.corpus import Corpus, Reader
 from ..data.examples import Example
 from ..data.pictures import Album, Picture, PictureChatEncoder, PictureCorpus, PictureLayout, folder_rows
-from ..data.questions import PromptLayout, read_prompts
+from ..data.questions import PromptLayout
 from ..data.records import Record, RecordReader
 from ..data.tokenizing import Document, Tokens
 from ..errors import ModelError
@@ -70,8 +70,12 @@ class _Prompts(PictureLayout, PromptLayout):
 class _Reader(Reader):
     layout: PictureLayout
 
-    def prompts(self, data: Any, options: DataOptions) -> list[Record] | None:
-        return read_prompts(folder_rows(data), options, _Prompts(album=self.layout.album))
+    @property
+    def prompt_layout(self) -> PromptLayout:
+        return _Prompts(album=self.layout.album)
+
+    def rows(self, data: Any) -> Any:
+        return folder_rows(data)
 
     def read(
         self,
@@ -81,7 +85,7 @@ class _Reader(Reader):
         by_position: bool = False,
         tokens: float = math.inf,
     ) -> Corpus:
-        corpus = super().read(folder_rows(source), tokenizer, options, by_position, tokens)
+        corpus = super().read(self.rows(source), tokenizer, options, by_position, tokens)
         return PictureCorpus(**vars(corpus)) if "pictures" in corpus.reading else corpus
 
 # %% ../../nbs/api/tasks/multimodal.ipynb #f6373905
