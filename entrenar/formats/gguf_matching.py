@@ -9,6 +9,7 @@ __all__ = ['row_keys', 'find_rows']
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -52,9 +53,11 @@ _ENDS = {"token_embd.weight", "output.weight"}
 
 
 def sources_of(model: PreTrainedModel) -> dict[str, list[Matrix]]:
-    "The embedding, the head, each linear layer of the blocks and each stack of experts, by name."
+    "The embeddings, the head, each linear layer of the blocks and each stack of experts, by name."
     ends, stored = (model.get_input_embeddings(), model.get_output_embeddings()), dict(model.named_parameters())
     layers = {m for block in find_blocks(model) for m in block.modules() if isinstance(m, nn.Linear | Conv1D)}
+    with suppress(AttributeError):  # few models have this second embedding
+        layers.add(model.get_per_layer_input_embeddings())  # type: ignore[operator]
     sources = defaultdict[str, list[Matrix]](list)
     for name, module in model.named_modules():
         if (module in layers or module in ends) and f"{name}.weight" in stored:
@@ -168,8 +171,11 @@ def find_rows(file: Path, model: PreTrainedModel) -> dict[str, Rows]:
         elif lost < 0.9 * filled:
             raise _another_model(file, f"{lost:,} of the {filled:,} rows of its {name} are not the model's")
         needed = needed or {source: (keys != 0) & (block_of(source) >= 0) for source, keys in index.keys.items()}
-    if head is model.get_input_embeddings().weight and (_ENDS & matrices.keys()) - found.keys():
-        found = {name: rows for name, rows in found.items() if name not in _ENDS}  # two copies of a tied matrix differ
+    embeddings = _ENDS if head is model.get_input_embeddings().weight else {"token_embd.weight"}
+    if (
+        embeddings & matrices.keys()
+    ) - found.keys():  # a tied head, or a second embedding, is calibrated with the first
+        found = {name: rows for name, rows in found.items() if block_of(name) >= 0}
     found = _only_whole(found, sources, needed)
     _check_the_rest(file, model, sources, found)
     return found

@@ -140,7 +140,9 @@ class Template:
         types |= dict.fromkeys(file_matrices(tensors), "f16")
         blocks = max(map(block_of, tensors)) + 1
         for name in self.matrices if file_type != "f16" else ():
-            types[name] = usual_type(name, self.shapes[name][-1], file_type, blocks, name == head)
+            types[name] = usual_type(
+                name, self.shapes[name][-1], file_type, blocks, name in (head, f"per_layer_{head}")
+            )
         return types
 
 # %% ../../nbs/api/formats/gguf_template.ipynb #4e20cbc2

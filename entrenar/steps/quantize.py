@@ -231,7 +231,7 @@ def _spared(step: Quantize, model: PreTrainedModel, slots: Slots, batches: list[
 
 
 def _parts(slot: Slot) -> list[Slot]:
-    "A tensor may stack several layers, each with its own sensitivity."
+    "A template's tensor may stack several layers, each with its own sensitivity."
     runs = groupby(slot.matrices, lambda matrix: replace(slot, matrices=[matrix]).parameter_name)
     return [replace(slot, matrices=list(matrices)) for _, matrices in runs]
 
