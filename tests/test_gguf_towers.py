@@ -41,7 +41,7 @@ FAMILIES = {  # a size that neither side changes, what llama.cpp puts in the pic
 BLOCKS = {"layer_types": ["sliding_attention"] * 3 + ["full_attention"], "sliding_window": 128}
 TEXT = {"gemma4": BLOCKS | {"use_bidirectional_attention": "vision"}}
 
-RESTLESS = ("gemma4", "qwen3_5_moe")  # with large weights, rounding to f16 alone moves their outputs
+RESTLESS = ("gemma4", "qwen3_5", "qwen3_5_moe")  # with large weights, rounding to f16 alone moves their outputs
 
 
 def saved(folder, family):

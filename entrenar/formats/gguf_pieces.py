@@ -24,6 +24,7 @@ from entrenar.formats.gguf_tokenizer import (
     _tokens,
     file_tokenizer,
 )
+from ..models.sentence_modules import SentenceModules
 from ..models.tokenizer_files import as_published
 from ..tasks.base import Task, reads_segments
 
@@ -117,6 +118,8 @@ def encoder_tokenizer(task: Task) -> FileTokenizer:
     "The tokenizer of an embedder or a reranker as GGUF keys and values, or an error if llama.cpp would not reproduce it."
     tokenizer, rows = task.tokenizer, task.config.vocab_size
     kind = type(tokenizer.backend_tokenizer.model).__name__ if hasattr(tokenizer, "backend_tokenizer") else ""
+    if kind != "WordPiece" and SentenceModules.of(task.config.name_or_path).settings.get("do_lower_case"):
+        raise _refused("This model lowers a text's case before its tokenizer reads it, and llama.cpp would not.")
     stored = _pieces(tokenizer, rows) if kind in _KINDS else file_tokenizer(tokenizer, rows)
     fields = _frame(task, always_framed=kind == "WordPiece")
     fields |= {"token_type_count": task.config.type_vocab_size} if hasattr(task.config, "type_vocab_size") else {}

@@ -337,7 +337,8 @@ class RunsInLlamaCpp(Format):
     def parameters(self, artifact: Artifact) -> dict[str, int]:
         files = [place := Path(str(artifact.location)), *filter(Path.is_file, self.companions(artifact, place))]
         tensors = {name: tensor for file in files for name, tensor in read_header(file).tensors.items()}
-        counts = {name: tensor.weights for name, tensor in tensors.items() if not name.startswith("rope_")}
+        others = ("rope_", "dense_")  # which a transformers model does not count as its parameters
+        counts = {name: tensor.weights for name, tensor in tensors.items() if not name.startswith(others)}
         in_blocks = sum(count for name, count in counts.items() if name.startswith("blk."))
         return {"parameters": sum(counts.values()), "block_parameters": in_blocks}
 
