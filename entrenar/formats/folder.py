@@ -42,6 +42,7 @@ from ..models.experts import ExpertView, expert_matrices
 from ..models.loading import load_config
 from ..models.low_bit import keep_encoded
 from ..models.memory import empty_model
+from ..models.paging import save_paged
 from ..models.units import recurrent_layers
 from ..options.quantization import QuantizationOptions
 from ..options.schema import Options
@@ -174,7 +175,7 @@ class TransformersFolder(Format):
         elif not is_cast and artifact.location not in (None, artifact.history[-1].location):
             shutil.copytree(artifact.folder, place, copy_function=_link, dirs_exist_ok=True)
         else:
-            (artifact.take(dtype, paged=True) if is_cast else artifact.read()).save_pretrained(place)
+            save_paged(artifact.take(dtype, paged=True) if is_cast else artifact.read(), place)
         if carried := artifact.carried:
             result = empty_model(artifact.config, artifact.trust)
             add_tensors(place, carried_tensors(carried, result, dtype, artifact.kept_by_stack, artifact.kept_tokens))

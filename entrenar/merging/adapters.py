@@ -25,6 +25,7 @@ from .folding import REPEATABLE_INITS, Folded
 from ..models.loading import auto_class, model_folder, quiet_transformers
 from ..models.low_bit import stored_tensors
 from ..models.memory import empty_model
+from ..models.wrappers import is_wrapper
 
 # %% ../../nbs/api/merging/adapters.ipynb #bc18574e
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -110,6 +111,8 @@ def merged_config(name: str, host: PretrainedConfig, settings: dict[str, Any]) -
     "The config of the model that the adapter stands for."
     config = copy.deepcopy(host)
     if ranges := settings.get("layer_replication"):
+        if is_wrapper(config):
+            raise ModelError(f"{name} sets layer_replication on a multimodal model. Use it with peft.")
         config.num_hidden_layers = sum(end - start for start, end in ranges)
         for key, value in vars(host).items():
             if "layer" in key and isinstance(value, list) and len(value) == host.num_hidden_layers:

@@ -51,12 +51,19 @@ _HARMLESS = re.compile(
 )
 
 
+def _setting(config: PretrainedConfig, name: str) -> Any:
+    "A config refuses to give as an attribute what some of its blocks override, as Gemma 4's do."
+    if name == "per_layer_config":
+        return config.to_dict().get(name)
+    return vars(config)[name] if name in vars(config) else getattr(config, name, None)
+
+
 def _settings(config: PretrainedConfig, prefix: str = "") -> dict[str, Any]:
     "Those that decide what a model computes from its weights, with the settings of its parts."
     settings, rope = dict[str, Any](), getattr(config, "rope_parameters", None) or {}
-    for name in inspect.signature(type(config).__init__).parameters:
+    for name in (*inspect.signature(type(config).__init__).parameters, "per_layer_config"):
         is_free_context = name == "max_position_embeddings" and rope.get("rope_type", "default") == "default"
-        if isinstance(value := getattr(config, name, None), PretrainedConfig):
+        if isinstance(value := _setting(config, name), PretrainedConfig):
             settings |= _settings(value, f"{prefix}{name}.")
         elif not (_HARMLESS.fullmatch(name) or is_free_context):
             settings[prefix + name] = value
@@ -71,7 +78,7 @@ def _check_alike(first: Checkpoint | Adapted, other: Checkpoint | Adapted, is_ba
             name: model.shapes.get(model.aliases.get(name, name), "absent") for name in first.shapes | other.shapes
         }
         return (
-            {key: getattr(model.config, key, None) for key in keys}
+            {key: _setting(model.config, key) or _setting(model.config.get_text_config(), key) for key in keys}
             | shapes
             | ({} if is_base else _settings(model.config))
         )
@@ -207,11 +214,14 @@ class Merger:
         "One merged tensor."
         if not (first := self.models[0].read(name)).is_floating_point():
             return first.clone()  # a table of indices has no mean
+        if first.ndim == 0 and all(model.read(name).equal(first) for model in self.models):
+            return first.clone()  # a bound for clipping may be infinite
+        stored, dtype = _stored(self.models[0]), self.dtype
+        if self.options.dtype == "auto" and len(stored.shapes.get(name, ())) == 1:
+            dtype = torch.float32 if stored.read(name).dtype == torch.float32 else dtype  # as a router's biases may be
         del first
         base = self.base.read(name).float() if self.base and self._subtracts else torch.zeros(())
-        merged = (
-            _combine(self._each(name), base, self.weights, self.options, self._seed(name)).to(self.dtype).contiguous()
-        )
+        merged = _combine(self._each(name), base, self.weights, self.options, self._seed(name)).to(dtype).contiguous()
         if not _is_finite(merged):
             raise NumericalError(
                 f"The merged {name} is not finite in {self.dtype}. Check the base, {spell('scale')} and {spell('dtype')}."

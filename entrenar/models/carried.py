@@ -126,12 +126,15 @@ class Carried:
     extras: Mapping[str, Extra]
 
     @cached_property
+    def layers(self) -> list[str]:
+        "Those of the extra tensors that make up whole layers, such as for multi-token prediction."
+        depths = [len(stack) for stack in block_stacks(self.model).values()]
+        return [key for key, x in self.extras.items() if "mtp" in key or (x.place and x.place[1] >= depths[x.place[0]])]
+
+    @cached_property
     def closed_axes(self) -> dict[str, str]:
         "The ways of shrinking the model that its extra tensors could not follow, each with the reason."
-        depths, text = [len(stack) for stack in block_stacks(self.model).values()], self.model.config.get_text_config()
-        layers = [
-            key for key, x in self.extras.items() if "mtp" in key or (x.place and x.place[1] >= depths[x.place[0]])
-        ]
+        layers, text = self.layers, self.model.config.get_text_config()
         mlps = [key for key in layers if re.search(r"mlp|ffn|feed_forward|intermediate|experts|fc\d", key)]
         unknown = [key for key in mlps if not self.extras[key].twin and not key.endswith("_scale")]
         obstacles = {

@@ -12,10 +12,11 @@ import mmap
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -23,6 +24,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from ..files import writing
 
@@ -42,7 +44,7 @@ class _ScratchFile:
 
     def add(self, tensor: Tensor) -> Tensor:
         self.file.seek(start := self.used)
-        self.file.write(tensor.detach().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+        self.file.write(tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data)
         self.file.flush()  # a full disk is an error here; through the map it would be a crash
         self.used += -(-tensor.nbytes // 64) * 64
         return _window(self.memory, start, tensor.dtype, tensor.shape, is_read_only=False)
@@ -167,3 +169,15 @@ def own_weights(model: nn.Module, in_files: bool) -> None:
     for tensor in (*model.parameters(), *model.buffers()):
         if _mark(tensor) or (is_in_file(tensor) and not pager):
             tensor.data = pager.add(tensor.data, lasts=True) if pager else tensor.data.clone()
+
+# %% ../../nbs/api/models/paging.ipynb #0a02c555
+class _PagingCopies(TorchFunctionMode):
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        return paged(result, lasts=False) if function is Tensor.contiguous and result is not args[0] else result
+
+
+def save_paged(model: Any, folder: Path) -> None:
+    "`save_pretrained`, in memory that does not grow with the model's depth."
+    with _PagingCopies():
+        model.save_pretrained(folder)

@@ -24,6 +24,7 @@ from ..errors import ConfigError, ModelError, NewerFormatError
 from ..files import atomic, read_json, remove, write_json, writing
 from ..manifest import file_sizes
 from ..models.loading import load_config
+from ..models.paging import save_paged
 from ..models.ranks import Ranks
 from .guard import WORK_FILES
 from ..quantization.solvers import Quantization
@@ -59,7 +60,7 @@ def save_result(result: Result, context: Context) -> Result:
             answers = probe_logits(artifact.read(), artifact.task, probe_tokens(artifact, context))
         artifact = replace(artifact, answers=answers)
         with atomic(place / "model") as new:
-            (model := artifact.read()).save_pretrained(new)
+            save_paged(model := artifact.read(), new)
             model.config.dtype = model.dtype  # saving leaves its name there
             artifact.task.save_side_files(new)
             if (place / "adapter").exists():

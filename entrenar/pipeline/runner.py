@@ -19,7 +19,7 @@ import torch.distributed as dist
 from ..console import collect_warnings
 from ..distillation.engine import Worker
 from ..errors import ConfigError, called_as
-from ..files import scratch_folder
+from ..files import Scratch, scratch_folder
 from ..models.loading import quiet_transformers
 from ..models.paging import paging
 from ..options.config import write_config
@@ -250,7 +250,8 @@ class Pipeline:
     ) -> Iterator[tuple[list[StepResult], int]]:
         "The checked steps, each with its expected input, and the tokens that the model would write first. Nothing is made."
         settings = PipelineOptions.of(self.options or PipelineOptions.from_mapping(options), resume=False)
-        with collect_warnings(echo=False), quiet_transformers(), timing():
+        scratch, memory = Scratch(), memory_for_each_process(torch.device("cpu"), settings.max_memory)
+        with collect_warnings(echo=False), quiet_transformers(), timing(), paging(scratch.path, memory):
             context = with_models(model, None, tokenizer, settings)
             writing = WrittenData(self.steps, context, {"data": data, "eval_data": eval_data})
             plan = check_plan(unkeyed_plan(self.steps, context := writing.preview()))
