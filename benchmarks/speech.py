@@ -105,7 +105,7 @@ def main() -> None:
     parser.add_argument("--test", type=Path, required=True, help="other WikiText, for the test")
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--model", default="openai/whisper-base")
-    parser.add_argument("--recordings", type=int, default=150, help="to train on")
+    parser.add_argument("--recordings", type=int, default=100, help="to train on")
     parser.add_argument("--recipe", default="--keep 0.5 --steps 150")
     parser.add_argument("--no-test", action="store_true", help="stop at the run's own report, to choose a recipe")
     given = parser.parse_args()
@@ -113,15 +113,14 @@ def main() -> None:
     work, unseen = given.work, iter(tested := sentences(given.test))
     learnt = (text for text in sentences(given.train) if text not in tested)
     speak(work / "train", learnt, [[66, 66, 66, 66, 66, 66, 40, 66, 1, 140][n % 10] for n in range(given.recordings)])
-    for name, lengths in {"test": [60, 60, 1] * 10, "long": [200] * 2, "timed": [60] * 2}.items():
+    for name, lengths in {"test": [60, 60, 1] * 7, "long": [200], "timed": [60] * 2}.items():
         speak(work / name, unseen, lengths)
-    if not (work / "small" / "model.safetensors").exists():
-        entrenar(f"compress {given.model} --data {work / 'train'} {given.recipe} --out {work / 'small'}")
+    small = entrenar(f"compress {given.model} --data {work / 'train'} {given.recipe}", work / "small")
     if given.no_test:
         return
 
     if not (file := work / "transcripts.json").exists():
-        file.write_text(json.dumps(heard_by({"original": given.model, "result": str(work / "small")}, work), indent=1))
+        file.write_text(json.dumps(heard_by({"original": given.model, "result": str(small)}, work), indent=1))
     results, rows = json.loads(file.read_text()), []
     for way, (folder, _) in list(WAYS.items())[:3]:
         read = [file.read_text(encoding="utf-8") for file in sorted((work / folder).glob("*.txt"))]

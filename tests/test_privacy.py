@@ -17,6 +17,7 @@ import entrenar
 from entrenar.report.schema import Report
 from entrenar.steps import Step
 from entrenar.testing import MockServer, completion, save_images, save_tiny, tiny_chat_model, tiny_model, tiny_wordpiece
+from entrenar.tiny_speech import save_tiny_whisper, save_tones
 
 MARK = "zq4417"
 QUICK = {"max_windows": 2, "seq_len": 64, "batch_size": 2}
@@ -77,6 +78,12 @@ def embedder():
     return f"{MARK}-embedder"
 
 
+def recordings():
+    for file in save_tones(MARK, 8).glob("*.txt"):
+        file.write_text(MARK)
+    return MARK
+
+
 def served(out):
     with MockServer(lambda _: completion(f"It is {MARK}."), models=[f"/srv/{MARK}.gguf"]) as mock:
         prompts = jsonl([{"prompt": line[:14]} for line in LINES[:12]])
@@ -116,6 +123,7 @@ RUNS = {
     "embedder": lambda out: entrenar.compress(embedder(), texts(), out, keep=0.7, **COLUMN, **FEW),
     "onnx": lambda out: entrenar.export(source("bert", "classification"), texts(), out, format="onnx", **COLUMN),
     "images": lambda out: entrenar.prune(source("vit", "image-classification"), save_images(MARK, 24), out, samples=4),
+    "speech": lambda out: entrenar.compress(save_tiny_whisper(f"{MARK}-whisper"), recordings(), out, keep=0.5, steps=1),
     "own step": lambda out: entrenar.Pipeline([Inspect(str(out))]).run(source(), chats(), out, **QUICK),
 }
 

@@ -37,24 +37,26 @@ from .base import Grading, Item, Loading, PlainModule, Prediction, Task
 @torch.no_grad()
 def run_encoder(model: PreTrainedModel, extractor: WhisperFeatureExtractor, sound: np.ndarray) -> Tensor:
     "The encoder's output for a clip's `sound`, on the host: (frames, width)."
-    encoder = model.get_encoder()
-    features = extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="pt").input_features
-    was_training = encoder.training
-    states = encoder.eval()(features.to(next(encoder.parameters()))).last_hidden_state[0]
+    weight, was_training = next((encoder := model.get_encoder()).parameters()), encoder.training
+    with torch.autocast(weight.device.type, enabled=False):  # a training step may be the first to ask
+        features = extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="pt").input_features
+        states = encoder.eval()(features.to(weight)).last_hidden_state[0]
     encoder.train(was_training)
     return states.half().cpu()
 
 
 def encoder_states(model: PreTrainedModel, extractor: WhisperFeatureExtractor, clips: Sequence[Clip]) -> Tensor:
     "The same for several clips, computed once for each, and placed as the decoder is: (clips, frames, width)."
-    samples = [weight.data.flatten()[:: 1 + weight.numel() // 1021] for weight in model.get_encoder().parameters()]
-    encoder_key = bytes_key(torch.cat(samples).float().cpu().numpy().tobytes())
+    samples = [
+        weight.data.flatten()[:: 1 + weight.numel() // 1021].float() for weight in model.get_encoder().parameters()
+    ]
+    encoder_key = bytes_key(torch.cat(samples).cpu().numpy().tobytes())
 
     def compute(clip: Clip) -> Tensor:
         return run_encoder(model, extractor, clip.samples(extractor.sampling_rate))
 
     states = [clip.cache.get(f"{encoder_key}-{clip.key}", partial(compute, clip)) for clip in clips]
-    return torch.stack(states).to(model.get_output_embeddings().weight)
+    return torch.stack([each.to(model.get_output_embeddings().weight) for each in states])
 
 # %% ../../nbs/api/tasks/speech.ipynb #04e9f64b
 def decode(model: PreTrainedModel, states: Tensor, timestamps: bool = False, **settings: Any) -> list[list[int]]:
