@@ -88,7 +88,8 @@ def storages_for(artifact: Artifact, options: CompressOptions) -> list[Storage]:
 # %% ../../nbs/api/goals/candidates.ipynb #b2a2be48
 def _width_multiple(artifact: Artifact, target: Format, smallest: Storage, given: int) -> int:
     "MLP widths are rounded to a multiple of this. A wide MLP can spare the coarse steps that the format's grids prefer."
-    width = getattr(artifact.config, "intermediate_size", None) or 4 * getattr(artifact.config, "hidden_size", 0)
+    config = artifact.config.get_text_config()
+    width = getattr(config, "intermediate_size", None) or 4 * getattr(config, "hidden_size", 0)
     block, is_rounded = (
         min(target.block_sizes, default=1),
         not isinstance(smallest, str) or smallest in target.quantized_types,

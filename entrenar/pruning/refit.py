@@ -211,8 +211,10 @@ class ExpertRefit:
         routing = routing_of(experts, recording.calls, partial(recording.run, index))
         routing.weights = routing.weights * token_shares(recording).sqrt().to(routing.tokens.device)[:, None]
         self.downs = [down for *_, down in experts.matrices]
+        recording.ranks.add_up(tokens := routing.chosen.flatten().bincount(minlength=len(self.downs)).cpu())
+        dampings = (4 * units.count / tokens).clamp(0.01, 3).tolist()
         self.eliminations = [
-            Elimination(down.weight.float(), stats.gram(), None, _damping(units.count, stats.count), down.name)
+            Elimination(down.weight.float(), stats.gram(), None, dampings[down.expert], down.name)  # type: ignore[union-attr]
             for some in expert_problems(experts, routing, [], recording.ranks, only_downs=True)
             for (down,), stats in some
         ]
