@@ -180,7 +180,7 @@ OURS = {
 }
 
 
-@pytest.mark.parametrize("family", [*list(OURS)[:3], *map(sweep, list(OURS)[3:])])
+@pytest.mark.parametrize("family", [*list(OURS)[:2], *map(sweep, list(OURS)[2:])])
 def test_a_template_of_our_own_gives_the_direct_export(family, monkeypatch):
     overrides, how = OURS[family]
     write_gguf(saved(family, **overrides), tiny_tokenizer(), "f16.gguf", "f16", source="model")

@@ -43,7 +43,8 @@ def export_steps(
     if steps and (method == "rtn" or not is_quantized):
         other = spell("method", "rtn") if is_quantized else spell("type", target.type_of(type))
         raise OptionError("steps", f"trains the scales of a calibrated file, which {other} does not make. Drop one.")
-    quantize = Quantize(format=format, type=type, size=size, method=method or "gptq", template=template, **options)
+    options |= {"template": template}
+    quantize = Quantize(format=format, type=type, size=size, method=method or "gptq", **options)
     if not is_quantized or (method == "rtn" and not size and quantize.traits.is_final):
         return [*training, export]
     if not quantize.traits.is_final:

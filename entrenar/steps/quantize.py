@@ -52,7 +52,7 @@ from .calibrated import Calibrated
 from .context import Context, read_corpus
 from .distill import trainer_config
 from .precision import PrecisionCheck
-from .teacher import open_cache
+from .teacher import load_teacher, open_cache
 from .verification import check_layers_run
 from ..store import Store
 
@@ -282,10 +282,14 @@ class TuneScales(Step, Options):
             matrix = experts.get(name) or LinearView(name, model.get_submodule(name))
             grids[matrix] = cast(BlockGrid, given.grids[matrix.name].to(context.device))
             matrix.weight.copy_(grids[matrix].snap(matrix.weight))  # a 16-bit type has moved them slightly
-        schedule = {"eval_every": math.ceil(self.steps / 4), "cache": str(context.workspace / "teacher")}
-        options = RunOptions.of(context.options, self, **schedule)
+        cache = str(context.workspace / "teacher") if artifact.task.predicts_tokens else None  # it holds top tokens
+        options = RunOptions.of(context.options, self, eval_every=math.ceil(self.steps / 4), cache=cache)
         train, valid = (part.examples(context.window) for part in (context.data.train, context.data.valid) if part)
-        teacher = open_cache(options, context, PrecisionCheck(context.models, train))
+        teacher = (
+            open_cache(options, context, PrecisionCheck(context.models, train))
+            if cache
+            else load_teacher(context.original, options.teacher_precision, context.device)
+        )
         config = trainer_config(options, options, context.window, None)
         trainer = DistillationTrainer(config, teacher, model, tokenizer=context.data.tokenizer)
         with trainable_scales(model, grids, vectors="template_hash" not in given.details):  # a template has its own
