@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
+from simulated_gpu import simulated_gpu
 from torch.testing import assert_close
 from transformers import AutoModelForImageTextToText
 
@@ -84,6 +85,21 @@ def test_a_result_sees_with_the_same_towers_and_processor(family, verb, pictures
         assert Path("out", file.name).read_bytes() == file.read_bytes()
     red, blue = (result(**stock_inputs("out", chat([file])).to(result.dtype)).logits[0, -1] for file in pictures[::-11])
     assert not torch.equal(red, blue)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("verb", ["quantize", "compress"])
+def test_pictures_reach_a_card(verb):
+    save("model", "qwen3_vl")
+    with simulated_gpu():
+        assert main(COMMANDS[verb].replace("--no-evaluate", "").split()) == 0
+
+
+@pytest.mark.sweep
+def test_a_gguf_file_is_measured_on_pictures_with_its_mmproj():
+    save("model", "idefics3")
+    report = entrenar.export("model", type="q4_0", data="data/chats.jsonl", samples=2, out="out").report
+    assert "pictures" in report["protocol"]["simulated"] and 0 < report["after"]["kl"] < 0.01
 
 
 def test_the_reports_kl_is_that_of_the_stock_models_on_the_pictures(pictures, monkeypatch):

@@ -21,9 +21,11 @@ from ..models.loading import pad_id
 from ..models.memory import available_memory
 from ..models.modes import forwarding, tensor_cores
 from ..models.paging import spilled
-from ..models.placement import Device
+from ..models.placement import Device, working_on
 from ..models.ranks import ALONE, Ranks
+from ..models.wrappers import towers
 from ..processor import is_quick_in_bf16
+from ..tasks.base import task_for
 
 # %% ../../nbs/api/calibration/recording.ipynb #db803967
 class StopForward(Exception):
@@ -83,6 +85,10 @@ class Recording:
         calls, ranks = ranks.share(calls)
         if self.device.type == "cpu":
             return replace(self, calls=calls, ranks=ranks).afresh()
+        if shown := [call for call in calls if "pictures" in call.kwargs]:  # the task remembers what the towers see
+            with working_on(nn.ModuleList(towers(self.model).values()), self.device, None, keep=False):
+                for call in shown:
+                    task_for(self.model).model_inputs(self.model, call.kwargs)
         # The batches follow the card's size and not its free memory, so that every recording and a resume have the same.
         size = torch.cuda.mem_get_info(self.device)[1] if self.device.type == "cuda" else 2**33
         state = 4 * self.hidden[0].shape[2:].numel()

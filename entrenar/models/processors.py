@@ -125,5 +125,5 @@ def tower_key(model: PreTrainedModel) -> str:
     "A hash that is equal for models whose towers are."
     chosen = tower_parameters(model)
     weights = [weight.data for weight in model.parameters() if weight in chosen]
-    samples = [weight.flatten()[:: weight.numel() // 61 + 1].float() for weight in weights]
+    samples = [weight.flatten()[:: weight.numel() // 61 + 1].to(weights[0].device, torch.float32) for weight in weights]
     return bytes_key(str([(w.dtype, w.shape) for w in weights]), torch.cat(samples).cpu().numpy().tobytes())
