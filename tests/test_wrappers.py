@@ -179,7 +179,7 @@ def test_mistrals_towers_can_be_run_apart():
         processors.AutoImageProcessor.from_pretrained("model")(Image.new("RGB", (16, 16), "red"), return_tensors="pt")
     )
     ids = torch.tensor([[260, 260, 261, 260, 260, 262, 9]])
-    inputs = processors.with_seen(model, ids, [processors.look(model, pixels)])
+    inputs = processors.with_seen(model, ids, [processors.look(model, pixels | {"input_ids": ids})])
     assert_close(model(**inputs).logits, model(input_ids=ids, **pixels).logits)
 
 

@@ -69,10 +69,9 @@ _SOURCES = ("image_url", "image", "url", "bytes", "path", "base64")
 def _source(given: Any, folder: Path) -> Path | bytes | None:
     "The file or the bytes that a part or a cell names, if it names any."
     if isinstance(given, Mapping):
-        key = next((key for key in _SOURCES if given.get(key)), None)
-        return key and _source(
-            f"data:;base64,{given[key].rpartition(',')[2]}" if key == "base64" else given[key], folder
-        )  # type: ignore[return-value]
+        if not (key := next((key for key in _SOURCES if given.get(key)), None)):
+            return None
+        return _source(f"data:;base64,{given[key].rpartition(',')[2]}" if key == "base64" else given[key], folder)
     if isinstance(given, Image.Image):
         given.convert("RGB").save(buffer := io.BytesIO(), "PNG", compress_level=1)
         return buffer.getvalue()
@@ -160,7 +159,8 @@ def _marked_row(row: Mapping[Any, Any], folder: Path, album: Album) -> dict[Any,
         if isinstance(value, list):
             return [marked(item, is_part) for item in value]
         if is_part and isinstance(value, Mapping) and value.get("type") in _PARTS:
-            return {"type": "text", "text": album.add(source) if (source := _source(value, folder)) else next_mark()}
+            given = _source(value, folder)
+            return {"type": "text", "text": album.add(given) if given else next_mark()}
         if isinstance(value, Mapping):
             return {key: marked(item, key == "content") for key, item in value.items()}
         return re.sub("<image>\n?", next_mark, value) if has_column and isinstance(value, str) else value

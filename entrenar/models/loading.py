@@ -74,7 +74,7 @@ def _cause(name: str, error: Exception) -> str:
     if match := re.match(r"Unrecognized configuration class .*\.(\w+)Config'> for this kind of AutoModel: (\w+)", text):
         return f"it is a {match[1]} model, which {match[2]} does not load."
     if "requires the timm library" in text:
-        return "it is a timm model. entrenar takes models of text, and the image classifiers of transformers itself."
+        return "it is a timm model, which entrenar does not take; or it has one as its vision tower, which needs: pip install timm"
     if "gated repo" in text and "private or gated" not in text:  # the Hub says the latter of any unknown name
         return "it is gated. Accept its terms on huggingface.co, then run `hf auth login`."
     if "model.safetensors" in text and ("no file named" in text or "does not appear" in text):

@@ -95,6 +95,12 @@ def look(model: PreTrainedModel, processed: Mapping[str, Tensor]) -> Seen:
     types = [name for name in processed if name.endswith("token_type_ids")]
     layout = {name: part for name, part in processed.items() if name.endswith("grid_thw")}
     tokens = sum(part.shape[:-1].numel() for part in vectors["pooler_output"])
+    places = processed["input_ids"] == model.config.image_token_id
+    if places.sum() != tokens or any(not torch.equal(processed[name].bool(), places) for name in types):
+        raise ModelError(
+            f"{type(model).__name__} does not simply put a picture's vectors in the place of its tokens. "
+            "Give data without pictures."
+        )
     return Seen(type(output), vectors, layout, types, tokens, sum(sizes))
 
 # %% ../../nbs/api/models/processors.ipynb #b999e27d

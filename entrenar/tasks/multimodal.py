@@ -16,7 +16,7 @@ from typing import Any, cast
 
 import numpy as np
 from torch import Tensor, nn
-from transformers import PretrainedConfig, PreTrainedTokenizerBase
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from ..data.corpus import Corpus, Reader
@@ -93,7 +93,7 @@ _SEEN: dict[tuple[object, ...], Seen] = {}
 _MOST_BYTES = 2**30
 
 
-def _seen(model: nn.Module, towers: str, picture: Picture) -> Seen:
+def _seen(model: PreTrainedModel, towers: str, picture: Picture) -> Seen:
     if (key := (towers, picture.album.settings, picture.key)) not in _SEEN:
         while sum(seen.size for seen in _SEEN.values()) > _MOST_BYTES:
             del _SEEN[next(iter(_SEEN))]
@@ -101,7 +101,7 @@ def _seen(model: nn.Module, towers: str, picture: Picture) -> Seen:
     return _SEEN[key]
 
 
-def _with_pictures(model: nn.Module, ids: Tensor, rows: Sequence[Sequence[Picture]]) -> dict[str, Any]:
+def _with_pictures(model: PreTrainedModel, ids: Tensor, rows: Sequence[Sequence[Picture]]) -> dict[str, Any]:
     "A picture that the end of its row has cut short is left out, and what remains of its tokens becomes padding."
     towers, shown, is_picture = tower_key(model), list[Seen](), ids == model.config.image_token_id
     rooms, needed = is_picture.sum(1).tolist(), [0] * len(rows)
