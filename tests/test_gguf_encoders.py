@@ -18,6 +18,7 @@ from transformers import AutoTokenizer
 
 import entrenar
 from entrenar.artifact import Artifact
+from entrenar.console import collect_warnings
 from entrenar.formats.gguf_file import GGUF, write_gguf
 from entrenar.formats.gguf_runtime import _serving, in_llama_cpp
 from entrenar.models.loading import load_config
@@ -118,6 +119,7 @@ def exported(folder, kind, data):
 
 
 def cases(families, usual):
+    "The quick tests run every family in f16, and one of them calibrated."
     kinds = [(family, kind) for family in families for kind in ("f16", "q4_k_m")]
     return [pytest.param(*case, marks=[pytest.mark.sweep] * (case[1] != "f16" and case[0] != usual)) for case in kinds]
 
@@ -176,7 +178,9 @@ def test_a_causal_reranker_scores_as_cross_encoder_does(tmp_path):
         scores = their_scores(server, passages).logit()
     meant = torch.tensor(stock.predict([("why", text) for text in passages], activation_fn=torch.nn.Identity()))
     torch.testing.assert_close(scores, meant, atol=0.02, rtol=0)
-    assert entrenar.evaluate(run.file, TEXTS[:4], against=tmp_path).report["protocol"]["runtime"]["name"] == "llama.cpp"
+    with in_llama_cpp(run.file, load_config(tmp_path), 64, torch.device("cpu")) as model:  # it is still a causal model
+        ids = torch.tensor([[5, 6, 7]])
+        torch.testing.assert_close(model(ids).logits, stock[0].auto_model(ids).logits, atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -191,7 +195,9 @@ def test_a_causal_reranker_scores_as_cross_encoder_does(tmp_path):
 def test_a_published_tokenizer_gives_the_same_ids(name, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = tiny_model("bert", "embedding", vocab_size=len(tokenizer), num_hidden_layers=1, architectures=["BertModel"])
-    write_gguf(model, tokenizer, file := tmp_path / "model.gguf")
+    with collect_warnings(echo=False) as notes:
+        write_gguf(model, tokenizer, file := tmp_path / "model.gguf")
+    assert (their_ids(file, "한국어") != tokenizer("한국어").input_ids) == ("Korean" in str(notes))
     text = sample_text(3000) + AWKWARD_TEXT
     assert their_ids(file, text) == tokenizer(text).input_ids
 

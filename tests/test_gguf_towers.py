@@ -13,9 +13,12 @@ from transformers import AutoTokenizer, Gemma4AudioFeatureExtractor
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 import entrenar
+from entrenar import Pipeline
+from entrenar.formats.gguf_file import GGUF
 from entrenar.formats.gguf_runtime import _serving
 from entrenar.manifest import result_files
 from entrenar.models.loading import load_model
+from entrenar.steps import Export
 from entrenar.testing import sample_text, save_tiny
 
 TOWER = {"hidden_size": 32, "intermediate_size": 64}
@@ -149,13 +152,11 @@ def test_both_files_are_counted_listed_and_guarded(tmp_path):
     assert 76_000 < report["after"]["bytes"] == sum((out / name).stat().st_size for name in files) <= 80_000
     assert report["after"]["parameters"] == report["before"]["parameters"]
     assert set(files) <= set(result_files(out)) and "--mmproj" in (out / "README.md").read_text()
-    assert (
-        entrenar.evaluate(out, text, against=folder, max_windows=1).report["after"]["bytes"] == report["after"]["bytes"]
-    )
+    assert GGUF().stored_size(GGUF().open(out, None)) == report["after"]["bytes"]
 
     (theirs := tmp_path / "mmproj-new.gguf").write_text("someone's")
     with pytest.raises(entrenar.EntrenarError, match=r"mmproj-new\.gguf exists"):
         entrenar.export(folder, out=tmp_path / "new.gguf")
     assert theirs.read_text() == "someone's" and not (tmp_path / "new.gguf").exists()
-    entrenar.quantize(save_tiny(tmp_path / "plain"), text, out, overwrite=True, evaluate=False, seq_len=64)
+    Pipeline([Export()]).run(save_tiny(tmp_path / "plain"), out=out, overwrite=True)
     assert not list(out.glob("*.gguf"))

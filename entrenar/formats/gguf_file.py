@@ -231,6 +231,12 @@ class GGUF(RunsInLlamaCpp):
         _tokenizer(model := _skeleton(artifact), artifact.tokenizer)
         answer_head(model, artifact.tokenizer, artifact.name)
         self.check_source(artifact, type)
+        if (carried := artifact.carried) and carried.layers:
+            log.warning(
+                f"The file leaves out {len(carried.layers)} tensors that transformers does not load, such as "
+                f"{carried.layers[0]}. It gives the same answers, but cannot draft tokens with them. "
+                f"{spell('template')} keeps those that llama.cpp's converter writes."
+            )
 
     def check_source(self, artifact: Artifact, type: str) -> None:
         "Refuse weights that are quantized already, if `type` cannot hold them."
@@ -268,15 +274,12 @@ class GGUF(RunsInLlamaCpp):
     def write(self, artifact: Artifact, place: Path, type: str) -> dict[str, Any]:
         model, quantization = self._unpacked(artifact), artifact.quantization
         write = partial(write_gguf, model, artifact.tokenizer, place, source=artifact.name, device=self.device)
+        towers = partial(write_mmproj, artifact, model, place, device=self.device)
         if not quantization or quantization.format != self.name:
-            return {"method": "rtn"} | write(type) | write_mmproj(artifact, model, place, type, self.device)
+            return {"method": "rtn"} | write(type) | towers(type)
         types = quantization.details["types"]
         label = commonest(file_shapes(model), types) if (type := quantization.details["type"]) == "mixed" else type
-        return (
-            write(label, types, quantization.grids)
-            | {"type": type}
-            | write_mmproj(artifact, model, place, type, self.device)
-        )
+        return write(label, types, quantization.grids) | {"type": type} | towers(type)
 
     def usage(self, artifact: Artifact) -> dict[str, str]:
         if not artifact.task.generates:

@@ -81,6 +81,8 @@ def _pieces(tokenizer: PreTrainedTokenizerBase, rows: int) -> FileTokenizer:
     fields |= {f"{role}_token_id": unknown for role in ("bos", "eos", "seperator", "mask")}
     fields["padding_token_id"] = unknown if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     metadata, warning = {f"tokenizer.ggml.{key}": value for key, value in fields.items()}, None
+    if fields["model"] == "bert" and any(unknown not in backend.encode(word).ids for word in ("한국어", "हिन्दी")):
+        warning = "llama.cpp's WordPiece misreads Korean and Indic scripts. For such texts, send it the ids."
     for text in (*_ORDINARY, *_UNUSUAL):
         ours, theirs = (each.encode(text, add_special_tokens=False).ids for each in (backend, imitation))
         if ours != theirs:
