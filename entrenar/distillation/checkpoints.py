@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from ..console import log
-from ..data.examples import Dataset
+from ..data.examples import Dataset, Example
 from .cache import CachedTeacher
 from .callbacks import Callback
 from .engine import get_optimizer, get_weights, set_optimizer, set_weights
@@ -216,6 +216,10 @@ def _name(value: object) -> str:
 def _contents(value: object) -> object:
     if isinstance(value, Tensor):
         return list(value.shape), value.flatten()[:: value.numel() // 1024 + 1].tolist()
+    if isinstance(value, Example):  # without its absent parts; a picture or a clip is known by its key
+        given = {name: part for name, part in vars(value).items() if name not in ("pictures", "audio")}
+        keys = [part.key for part in (*value.pictures, value.audio) if part]
+        return _contents(given | {"keys": keys or None})
     if isinstance(value, Mapping) or is_dataclass(value):
         named = value if isinstance(value, Mapping) else vars(value)
         return {name: _contents(part) for name, part in named.items() if part is not None}
