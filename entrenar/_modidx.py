@@ -5309,6 +5309,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                                                                      'entrenar/recipes/compress.py'),
                                            'entrenar.recipes.compress._if_met': ( 'api/recipes/compress.html#_if_met',
                                                                                   'entrenar/recipes/compress.py'),
+                                           'entrenar.recipes.compress._within_format': ( 'api/recipes/compress.html#_within_format',
+                                                                                         'entrenar/recipes/compress.py'),
                                            'entrenar.recipes.compress.compress': ( 'api/recipes/compress.html#compress',
                                                                                    'entrenar/recipes/compress.py'),
                                            'entrenar.recipes.compress.compress_options': ( 'api/recipes/compress.html#compress_options',

@@ -7,12 +7,18 @@ __all__ = ['compress']
 
 # %% ../../nbs/api/recipes/compress.ipynb #569be132
 from collections.abc import Sequence
+from contextlib import suppress
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigError, GoalError, OptionError, spell
+from transformers import PretrainedConfig
+
+from ..artifact import location_of
+from ..errors import ConfigError, GoalError, ModelError, OptionError, spell
 from ..formats.base import FORMATS
 from ..goals.search import dry_run, reach_goal
+from ..models.loading import load_config
 from ..options.schema import one_of, takes
 from ..options.verbs import CompressOptions
 from ..pipeline.plan import find_task, plan, with_task_defaults
@@ -39,7 +45,7 @@ def compress(
     "Make `model` smaller and faster: to a `size`, a `speedup` or a `max_loss`, or to the share `keep` of its blocks."
     settings = CompressOptions.from_mapping(options)
     task = find_task(model, settings.trust_remote_code)
-    settings = compress_options(settings, task, data)
+    settings = _within_format(compress_options(settings, task, data), model)
     if inplace and FORMATS[settings.format].rounds_activations:  # only its runtime can run it
         raise ConfigError(
             f"A loaded model cannot become a file of {settings.format}. Leave out inplace, and use the result's model."
@@ -85,6 +91,21 @@ def compress_options(given: CompressOptions, task: Task | None, data: Any) -> Co
     )
     if not options.given & {"steps", "epochs"} and (lacks_data or (is_untrained and not options.time)):
         options.steps = 0
+    return options
+
+
+def _within_format(options: CompressOptions, model: Any) -> CompressOptions:
+    "Without the ways of pruning that would end in a model which the format refuses."
+    closed, config = set[str](), getattr(model, "config", None)
+    with suppress(ModelError):  # the run says what is wrong
+        config = (
+            load_config(location_of(model), options.trust_remote_code) if isinstance(model, str | PathLike) else config
+        )
+        closed = set(FORMATS[options.format].closed_axes(config) if isinstance(config, PretrainedConfig) else ())
+    if options.keep != 1 and (asked := closed.intersection(options.shrink)):
+        if options.shrink != CompressOptions.shrink:
+            raise OptionError("shrink", f"cannot have {min(asked)} here: {options.format} could not hold the result.")
+        options.shrink = tuple(name for name in (*options.shrink, "experts") if name not in closed)
     return options
 
 
