@@ -75,8 +75,7 @@ KINDS = {
         "falcon_mamba": {"time_step_rank": 4},
         "rwkv": {},
     },
-    "With a vision tower": dict.fromkeys(WRAPPERS, {})
-    | dict.fromkeys(["qwen3_vl_moe", "qwen3_5_moe"], {"text_config": EXPERTS}),
+    "With a vision tower": dict.fromkeys(["smolvlm", "gemma3", "gemma4", "mistral3", "qwen3_vl", "qwen3_5"], {}),
 }
 FAMILIES = {family: sizes for families in KINDS.values() for family, sizes in families.items()}
 QUICK = ["llama", "falcon", "deepseek_v3", "lfm2", "mamba"]

@@ -273,8 +273,7 @@ def save_packed(
         parts = packer.compress(tensors, scheme)
         parts["weight_scale"] = tensors["weight_scale"].to(weight.dtype)
         state |= {
-            f"{stored.get(name, name)}.{part}": paged(tensor.cpu().clone(memory_format=torch.contiguous_format))
-            for part, tensor in parts.items()
+            f"{stored.get(name, name)}.{part}": paged(tensor.contiguous().cpu()) for part, tensor in parts.items()
         }
     with writing(Path(folder)), quiet_transformers():
         model.save_pretrained(folder, state_dict=state)

@@ -163,7 +163,7 @@ class MixedNeurons(Neurons):
 
     @classmethod
     def among(cls, model: PreTrainedModel, mlps: list[list[Units]]) -> Self:
-        parts = {
+        parts: dict[nn.Module, list[UnitAxis]] = {
             block: [Neurons(u, sum(block.get_parameter(name).numel() for name in u.axes) // u.count) for u in here]
             for block, here in zip(find_blocks(model), mlps, strict=True)
         }
