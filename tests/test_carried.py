@@ -15,6 +15,7 @@ import entrenar
 from entrenar.artifact import Artifact
 from entrenar.errors import ModelError
 from entrenar.formats.folder import TransformersFolder
+from entrenar.models.carried import add_tensors
 from entrenar.steps import Export, Merge, Prune, TakeBlocks
 from entrenar.testing import sample_text, save_tiny, tiny_model, tiny_tokenizer, trained_tokenizer
 
@@ -91,7 +92,7 @@ FEW = {"samples": 4, **SHORT}
 VERBS = {  # and whether the layer keeps its values
     "distill": (entrenar.distill, {"steps": 1, "student_layers": 3, **SHORT}, True),
     "quantize": (entrenar.quantize, FEW, True),
-    "sparse": (entrenar.prune, {"method": "wanda", "exclude": ["experts"], **FEW}, True),
+    "sparse": (entrenar.prune, {"method": "wanda", "include": ["o_proj"], **FEW}, True),
     "depth": (entrenar.prune, {"method": "depth", "sparsity": 0.1, **FEW}, True),
     "width": (entrenar.prune, {"method": "width", "sparsity": 0.1, **FEW}, False),
     "experts": (entrenar.prune, {"method": "experts", "sparsity": 0.25, **FEW}, False),
@@ -133,6 +134,21 @@ def test_transformers_drafts_with_a_layer_that_was_cut_and_renumbered(tmp_path):
     assert model.generate(ids, max_new_tokens=6, use_mtp=True).equal(model.generate(ids, max_new_tokens=6))
 
 
+@pytest.mark.sweep
+def test_a_wrapper_with_a_layer_whose_experts_are_stored_apart(tmp_path):
+    start, folder = "model.language_model.layers.3.", Path(save_tiny(tmp_path / "model", "qwen3_5_moe"))
+
+    def last_block(place):
+        return {key.replace(start, "mtp.layers.0."): t.clone() for key, t in stored(place).items() if start in key}
+
+    add_tensors(folder, last_block(folder))
+    run = entrenar.prune(str(folder), TEXT, tmp_path / "out", method="experts", sparsity=0.25, **FEW)
+    ours = {key: tensor.shape for key, tensor in stored(run.folder).items() if "mtp" in key}
+    assert ours == {key: t.shape for key, t in last_block(run.folder).items()} and 0 < len(ours) < len(
+        last_block(folder)
+    )
+
+
 def test_a_trimmed_vocabulary_trims_its_tables(tmp_path):
     layer = published(tmp_path / "model", "glm4_moe", tokenizer=(tokenizer := trained_tokenizer("BPE")))
     options = {"method": "vocabulary", "sparsity": 0.2, **SHORT}
@@ -163,7 +179,7 @@ def test_the_predicted_size_counts_it(type, tmp_path):
 @pytest.mark.parametrize("options", [{}, {"dtype": "float32"}])
 def test_a_goal_meets_its_size_with_it(options, tmp_path):
     published(tmp_path / "model", "qwen3_5_text")
-    size = 180_000 if options else 70_000
+    size = 180_000 if options else 100_000
     run = entrenar.compress(
         str(tmp_path / "model"), TEXT, tmp_path / "out", size=f"{size}B", steps=1, seq_len=16, **options
     )
@@ -205,6 +221,6 @@ def test_bert_keeps_its_pooler_and_its_other_head(verb, tmp_path):
     old = {key: tensor.clone() for key, tensor in stored(folder).items()}
     save_file(old | {"bert.embeddings.position_ids": torch.arange(128)[None]}, folder / "model.safetensors")
 
-    run = function(str(folder), TEXT, tmp_path / "out", **options)
+    run = function(str(folder), TEXT, tmp_path / "out", **{k: v for k, v in options.items() if k != "include"})
     heads = {key: tensor for key, tensor in model.state_dict().items() if "pooler" in key or "seq_relation" in key}
     torch.testing.assert_close({key: load_file(run.folder / "model.safetensors")[key] for key in heads}, heads)

@@ -34,6 +34,7 @@ _NO_WEIGHTS = re.compile(
     r"(^|\.)((attn|attention|crossattention)\.(bias|masked_bias|causal_mask)|inv_freq|position_ids|token_type_ids"
     r"|(cos|sin)_cached|weight_(packed|scale|shape|zero_point|g_idx|global_scale)|input_(global_)?scale)$"
 )
+_MLP, _EXPERT = re.compile(r"\.(gate_up|gate|up|down)_proj"), re.compile(r"(?<=\.experts\.)\d+(?=\.)")
 
 
 def name_finder(model: PreTrainedModel) -> Callable[[str], tuple[str, WeightConverter | None, str | None]]:
@@ -76,14 +77,15 @@ def _extras(model: PreTrainedModel, stored: Mapping[str, Tensor | Encoded]) -> d
         if (name := find(key)[0]) not in loaded and not _NO_WEIGHTS.search(key):
             matches = enumerate(re.match(stack, name.removeprefix(prefix)) for stack in stacks)
             place = next(((stack, int(match[1])) for stack, match in matches if match), None)
+            name = re.sub(r"\d+\.(?:gate|up)_proj\.weight$", "gate_up_proj", name) if _EXPERT.search(name) else name
+            name = re.sub(
+                r"(?<=\.experts\.)\d+\.down_proj\.weight$", "down_proj", name
+            )  # a wrapper's rules pass these by
             twin = next((role for role in roles if name.endswith(f".{role}") and (place or "mtp" in key)), None)
             extras[key] = Extra(tuple(tensor.shape), tensor.dtype, twin, place)
     return extras
 
 # %% ../../nbs/api/models/carried.ipynb #691c5416
-_MLP, _EXPERT = re.compile(r"\.(gate_up|gate|up|down)_proj"), re.compile(r"(?<=\.experts\.)\d+(?=\.)")
-
-
 def _first_experts(count: int, kept: int, config: PretrainedConfig) -> list[int]:
     groups = getattr(config.get_text_config(), "n_group", None) or 1
     return [index for index in range(count) if index % (count // groups) < kept // groups]
@@ -137,9 +139,10 @@ class Carried:
         layers, text = self.layers, self.model.config.get_text_config()
         mlps = [key for key in layers if re.search(r"mlp|ffn|feed_forward|intermediate|experts|fc\d", key)]
         unknown = [key for key in mlps if not self.extras[key].twin and not key.endswith("_scale")]
+        twinned = [key for key, extra in self.extras.items() if extra.twin]
         obstacles = {
             "hidden": [key for key, x in self.extras.items() if getattr(text, "hidden_size", None) in x.shape],
-            "heads": [key for key in layers if re.search("attn|attention|q_proj", key)],
+            "heads": [key for key in [*layers, *twinned] if re.search("attn|attention|q_proj", key)],
             "neurons": unknown if any(".down_proj" in key for key in mlps) else mlps,
             "experts": [key for key in unknown if "experts" in key],
         }
@@ -203,7 +206,7 @@ def carried_tensors(
         if tensor.shape != shape and not twin:  # the tokens that an adapter adds get zeros
             tensor = tensor[list(kept_tokens[: shape[0]])] if kept_tokens else tensor
             tensor = torch.cat([tensor, tensor.new_zeros(max(shape[0] - len(tensor), 0), *shape[1:])])
-        elif tensor.shape != shape and twin and re.search("mlp|feed_forward|moe|mixer", twin):
+        elif tensor.shape != shape and twin and re.search("mlp|ffn|feed_forward|moe|mixer", twin):
             tensor, cut = _cut(key, shape, stored, model.config), [*cut, name]
         if tensor.shape != shape:
             raise ModelError(f"{key}, which transformers does not load, cannot take the shape {shape}. {_WAY_ROUND}")
