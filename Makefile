@@ -72,8 +72,8 @@ $(OLDEST)/.installed: settings.ini setup.py
 test-package: $(INSTALLED) ## Build a wheel from the sdist and run it in a new environment
 	pytest -m packaging tests/test_packaging.py
 
-sweep: $(INSTALLED) ## Run every verb on a tiny model of every family
-	pytest -m "sweep or not sweep" tests/test_families.py tests/test_pruning_families.py tests/test_axes.py tests/test_devices.py tests/test_training_counts.py
+sweep: $(INSTALLED) ## Run the cases that `make test` leaves out: every verb on every family
+	pytest -m sweep
 
 # These install nothing: they use .venv if there is one, and otherwise the machine's own Python.
 on_gpu = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/gpu.py $(1) --out "$(OUT)" $(ARGS)
