@@ -137,7 +137,7 @@ def test_an_embedder_reads_a_squad_file_and_not_its_titles():
 
 
 def test_slips_with_onnx_say_what_to_do():
-    with pytest.raises(entrenar.EntrenarError, match=r"this is an embedding bert.* For onnxruntime, pass"):
+    with pytest.raises(entrenar.EntrenarError, match='bert with Dense after its pooling. Pass format="onnx"'):
         entrenar.export(save_embedder("embedder"), out="model.onnx")
     entrenar.export("embedder", out="out", format="onnx", type="f32")
     assert "a vector for each token" in Path("out/README.md").read_text()

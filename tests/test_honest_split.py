@@ -256,4 +256,6 @@ def test_a_run_that_was_split_by_position_gets_the_examples_that_its_checkpoints
     "The checksums are of what release 0.1.0 trained on."
     model, rows = tiny_model("bert", task, **settings), [row(mark, n) for n in range(2) for mark in MARKS]
     context = context_of(model, rows, tiny_wordpiece(), out=begun_by_position(), resume=True, seq_len=32)
-    assert zlib.crc32(repr([vars(example) for example in context.data.train.examples(32)]).encode()) == checksum
+    examples = [vars(example).items() for example in context.data.train.examples(32)]
+    stored = [{key: value for key, value in items if key not in ("audio", "pictures")} for items in examples]
+    assert zlib.crc32(repr(stored).encode()) == checksum

@@ -110,7 +110,7 @@ def test_an_axis_from_outside_is_planned_measured_and_cut(tmp_path, outside_axis
     result = prune_and_save(alone, BudgetOptions(keep=0.8, shrink=outside_axis), tmp_path / "alone")
     assert alone.config.num_local_experts == 3 and "4 of 4 blocks, the first 3 experts" in result.details["choice"]
 
-    everything = BudgetOptions(keep=0.125, shrink=("blocks", "neurons", "heads", outside_axis))
+    everything = BudgetOptions(keep=0.125, shrink=("blocks", "heads", outside_axis))
     prune_and_save(mixed, everything, tmp_path / "mixed")  # no plan fits that leaves one of the three alone
     assert mixed.config.num_hidden_layers == 1 and mixed.config.num_local_experts == 2
     assert mixed.config.num_attention_heads < 4

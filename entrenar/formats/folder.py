@@ -159,8 +159,9 @@ class TransformersFolder(Format):
             size += math.ceil((itemsize - 0.5) * min(recurrent, MOST_SPARED * sum(weights.values())))
         if type not in self.quantized_types:  # most families save each expert's matrices apart
             size += sum(len(name) + 100 for name in expert_matrices(model))
-        for name, (key, shape) in carried.layout(model, artifact.kept_by_stack).items() if carried else ():
-            size += len(name) + 88 + math.prod(shape) * carried_dtype(carried, key, dtype).itemsize
+        if carried:
+            for name, (key, shape) in carried.layout(model, artifact.kept_by_stack).items():
+                size += len(name) + 88 + math.prod(shape) * carried_dtype(carried, key, dtype).itemsize
         return size
 
     def write(self, artifact: Artifact, place: Path, type: str) -> dict[str, Any]:

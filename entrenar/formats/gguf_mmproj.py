@@ -108,7 +108,9 @@ def _contents(
         writer.add_type("mmproj")
         add_metadata(writer, {f"clip.{key}": value for key, value in settings.items()})
 
-    arranged = {name: partial(layout.arrange, name, tensor) for name, tensor in tensors.items()}
+    arranged: dict[str, Callable[[], Tensor]] = {
+        name: partial(layout.arrange, name, tensor) for name, tensor in tensors.items()
+    }
     return arranged, shapes, {name: _type(name, shape, file_type) for name, shape in shapes.items()}, describe
 
 # %% ../../nbs/api/formats/gguf_mmproj.ipynb #ca7f7f49

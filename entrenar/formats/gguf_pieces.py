@@ -60,10 +60,13 @@ def _unigram(imitation: Tokenizer, tokens: list[str], types: list[int]) -> _Fiel
     imitation.normalizer = normalizers.Precompiled(table) if table else normalizers.Sequence([])
     spaces = pre_tokenizers.CharDelimiterSplit(" ")
     imitation.pre_tokenizer = pre_tokenizers.Sequence([spaces, pre_tokenizers.Metaspace()])
-    fields = {"model": "t5", "tokens": tokens, "scores": scores + [min(scores)] * (len(tokens) - len(scores))}
-    fields |= {"add_space_prefix": True, "remove_extra_whitespaces": True} | (
-        {"precompiled_charsmap": table} if table else {}
-    )
+    fields: dict[str, Any] = {
+        "model": "t5",
+        "tokens": tokens,
+        "scores": scores + [min(scores)] * (len(tokens) - len(scores)),
+    }
+    fields |= {"add_space_prefix": True, "remove_extra_whitespaces": True}
+    fields |= {"precompiled_charsmap": table} if table else {}
     return fields | {"unknown_token_id": stated["model"]["unk_id"]}
 
 # %% ../../nbs/api/formats/gguf_pieces.ipynb #aad1a688
@@ -74,7 +77,7 @@ _ORDINARY, _UNUSUAL = ("Hello world, it's 2048.", "Déjà vu: a (small) test"), 
 def _pieces(tokenizer: PreTrainedTokenizerBase, rows: int) -> FileTokenizer:
     backend, imitation = as_published(tokenizer), as_published(tokenizer)
     tokens, types = _tokens(backend, rows, marks_spaces=False)
-    fields = _KINDS[type(backend.model).__name__](imitation, tokens, types) | {"token_type": types}
+    fields: dict[str, Any] = _KINDS[type(backend.model).__name__](imitation, tokens, types) | {"token_type": types}
     types[unknown := fields["unknown_token_id"]] = CONTROL
     fields["tokens"][unknown] = tokens[unknown]
     # Where the file names no such token llama.cpp has a default id, which this vocabulary may lack.

@@ -191,7 +191,7 @@ class LlamaCppEncoder(nn.Module):
                 states = F.linear(states, torch.atleast_2d(weight), self.head.get(f"{name}.bias"))
                 states = self.activation(states) if name == "cls" else states
             if name == "cls" and (gain := self.head.get("cls.norm.weight")) is not None:
-                states = F.layer_norm(states, gain.shape, gain, eps=self.epsilon)
+                states = F.layer_norm(states, gain.shape, gain, eps=self.epsilon or 1e-5)
         return states[:, :1] - states[:, 1:2].sum(1, keepdim=True)  # of two outputs, the log-odds of the first
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, **_: object) -> ModelOutput:

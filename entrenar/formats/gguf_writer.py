@@ -26,7 +26,8 @@ from ..models.provenance import hub_name, provenance, read_card
 from ..quantization.blocks import BLOCK_TYPES
 
 # %% ../../nbs/api/formats/gguf_writer.ipynb #c64a4535
-Shapes, Describe = Mapping[str, torch.Size], Callable[[Any], None]  # the second adds keys to a `gguf.GGUFWriter`
+Shapes = Mapping[str, torch.Size]
+Describe = Callable[[Any], None]  # adds keys to a `gguf.GGUFWriter`
 
 
 def add_metadata(writer: Any, metadata: Mapping[str, Any]) -> None:

@@ -37,8 +37,9 @@ def block_stacks(model: nn.Module) -> dict[str, nn.ModuleList]:
     "Each stack of blocks, by its name in the model. Those of a wrapper's towers do not count."
     stacks: dict[str, nn.ModuleList] = {}
     for name, module in _text_modules(model):
-        candidate = isinstance(module, nn.ModuleList) and len(module) > 0 and not _inside(name, list(stacks))
-        if candidate and all(not _is_linear(m) and any(map(_is_linear, m.modules())) for m in module.children()):
+        if not isinstance(module, nn.ModuleList) or len(module) == 0 or _inside(name, list(stacks)):
+            continue
+        if all(not _is_linear(m) and any(map(_is_linear, m.modules())) for m in module.children()):
             stacks[name] = module
     return stacks
 

@@ -200,7 +200,7 @@ def carried_tensors(
     kept_tokens: Sequence[int] | None = None,
 ) -> dict[str, Tensor]:
     "The extra tensors of the result `model`, by their names there."
-    stored, tensors, cut = stored_tensors(carried.folder, dtype) if carried.extras else {}, {}, []
+    stored, tensors, cut = stored_tensors(carried.folder, dtype) if carried.extras else {}, {}, list[str]()
     for name, (key, shape) in carried.layout(model, kept_blocks).items():
         tensor, twin = stored[key][...], carried.extras[key].twin
         if tensor.shape != shape and not twin:  # the tokens that an adapter adds get zeros

@@ -101,7 +101,7 @@ def _settings(folder: Path) -> dict[str, Any]:
     "The `quantization_config` of a checkpoint of these kinds. Empty for any other."
     config = json.loads((folder / "config.json").read_bytes())
     settings = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
-    return settings if _kind(settings) else {}
+    return settings if settings and _kind(settings) else {}
 
 # %% ../../nbs/api/models/low_bit.ipynb #070836d0
 _SCALES = ("weight_scale_inv", "weight_scale", "scale", "qscale_weight", "_scale_inv", "_scale", "_scales")

@@ -266,9 +266,9 @@ def keep_blocks(model: PreTrainedModel, indices: Sequence[int]) -> None:
         for stack, stack_kept in zip(block_stacks(owner).values(), kept, strict=True):
             _drop(stack, stack_kept)
     if _scales_by_place(model):
-        for new, (old, block) in enumerate(zip(indices, find_blocks(model), strict=True)):
+        for place, (was, block) in enumerate(zip(indices, find_blocks(model), strict=True)):
             for parameter in block.get_submodule("attn.c_attn").parameters():
-                parameter.data[..., : model.config.hidden_size] *= (new + 1) / (old + 1)
+                parameter.data[..., : model.config.hidden_size] *= (place + 1) / (was + 1)
     reconfigure(model, changes, before)
     _renumber_alignment_heads(model, indices)
 

@@ -193,7 +193,7 @@ def _head_changes(size: int, heads: int, groups: int) -> dict[str, int]:
 def find_heads(model: PreTrainedModel) -> Units:
     "The attention heads of `model`, or an error if its config cannot express fewer."
     config, block = text_config(model), find_blocks(model)[0]
-    if config is not None and (size := head_size(config)) and (groups := getattr(config, "num_key_value_heads", None)):
+    if config is not None and (groups := getattr(config, "num_key_value_heads", None)) and (size := head_size(config)):
         count = config.num_attention_heads
         with suppress(ModelError):
             moved = narrowed(find_blocks(model), find_blocks(skeleton(model, _head_changes(size, 1, 1))))

@@ -76,7 +76,7 @@ def text_model(model: PreTrainedModel) -> PreTrainedModel:
         return decoder
     config = copy.copy(model.config.get_text_config())
     config.architectures, config.name_or_path, config.dtype = None, model.config.name_or_path, model.config.dtype
-    config.tie_word_embeddings = model.get_output_embeddings().weight is decoder.get_input_embeddings().weight
+    config.tie_word_embeddings = model.get_output_embeddings().weight is model.get_input_embeddings().weight
     kind = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     with torch.device("meta"):
         text = kind(config) if kind else _TextModel(PretrainedConfig())
