@@ -85,7 +85,10 @@ def find_feedforward(block: nn.Module, units: Units, run: Callable[[], Any]) -> 
     if inputs.keys() >= {*readers, units.writer}:
         blank = FeedForward(readers, "", None, units.writer)
         values, neurons = F.linear(inputs[readers[0]], *blank.read(block)[0]), inputs[units.writer]
-        for name in (*(name for name, seen in inputs.items() if seen.shape == neurons.shape), ""):
+        for name in (
+            *(name for name in reversed(inputs) if inputs[name].shape == neurons.shape),
+            "",
+        ):  # the MLP runs last
             is_plain = not name or not list(block.get_submodule(name).parameters())
             for gate in ((None,) if values.shape == neurons.shape else (0, 1)) * is_plain:
                 layout = replace(blank, activation=name, gate=gate)
