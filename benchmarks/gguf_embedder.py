@@ -35,8 +35,8 @@ def their_vectors(file: Path, texts: list[str]) -> torch.Tensor:
     if not (record := file.with_suffix(".vectors.json")).exists():
         prompts, vectors = file.with_suffix(".txt"), []
         flags = ["-c", 512, "-b", 512, "-t", torch.get_num_threads(), "--no-escape", "--embd-output-format", "array"]
-        for start in range(0, len(texts), 20):
-            prompts.write_text("\n".join(texts[start : start + 20]), encoding="utf-8")
+        for start in range(0, len(texts), 4):
+            prompts.write_text("\n".join(texts[start : start + 4]), encoding="utf-8")
             printed = run_until(
                 r"(?s)\[\[.*\]\]", "llama-embedding", "-m", file, "-f", prompts, "--no-warmup", *flags, tries=20
             )
