@@ -14,6 +14,7 @@ from huggingface_hub import ModelCard
 import entrenar
 from entrenar.steps import Distill, Evaluate, Export, Prune, TakeBlocks
 from entrenar.testing import sample_text, save_tiny, tiny_model, tiny_tokenizer, tiny_wordpiece
+from entrenar.tiny_speech import save_tiny_whisper
 
 ENCODERS = {
     "masked": ("bert", "masked", {}),
@@ -26,7 +27,12 @@ ENCODERS = {
     "question-answering": ("bert", "question-answering", {}),
     "image-classification": ("vit", "image-classification", {}),
 }
-MODELS = ENCODERS | {"causal": ("llama", "causal", {}), "seq2seq": ("t5", "seq2seq", {})}
+MODELS = ENCODERS | {
+    "causal": ("llama", "causal", {}),
+    "seq2seq": ("t5", "seq2seq", {}),
+    "multimodal": ("idefics3", "multimodal", {}),
+    "speech": ("whisper", "speech", {}),
+}
 LONG = " ".join(["word"] * 600)
 
 
@@ -38,6 +44,8 @@ def folder(tmp_path, monkeypatch):
 
 def saved(task):
     family, kind, config = MODELS[task]
+    if task == "speech":
+        return save_tiny_whisper("model")
     save_tiny("model", family, kind, num_hidden_layers=1, **config)
     if family == "bert":
         Path("model/chat_template.jinja").unlink()

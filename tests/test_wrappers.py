@@ -21,9 +21,12 @@ from entrenar.cli import main
 from entrenar.data.collator import DistillationCollator
 from entrenar.distillation.cache import row_keys
 from entrenar.errors import DataError, ModelError
+from entrenar.formats.base import FORMATS
+from entrenar.goals.shapes import Shapes, Sizes
 from entrenar.models import processors
 from entrenar.models.processors import load_processor
 from entrenar.models.wrappers import towers
+from entrenar.options.pruning import BudgetOptions
 from entrenar.testing import save_images, save_tiny
 from entrenar.tiny_wrappers import WRAPPERS
 
@@ -189,3 +192,9 @@ def test_a_model_of_text_is_not_taught_or_judged_on_pictures():
     save_tiny("text", vocab_size=272)
     with pytest.raises((DataError, ModelError), match="text"):
         entrenar.distill("text", student="model", data="data/chats.jsonl", chat_template="student")
+
+
+def test_the_towers_do_not_count_in_a_files_bits_a_weight():
+    artifact = Artifact.of(save_tiny("model", "idefics3"))
+    shapes = Shapes(artifact, BudgetOptions(keep=1))
+    assert 8.3 < Sizes(shapes, FORMATS["gguf"]).mean_bits(shapes.whole, FORMATS["gguf"].size(artifact, "q8_0")) < 8.7

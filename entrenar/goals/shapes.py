@@ -26,6 +26,7 @@ from ..files import Scratch
 from ..formats.base import Format
 from ..models.memory import empty_model
 from ..models.surgery import can_keep, keep_blocks
+from ..models.wrappers import tower_parameters
 from ..options.pruning import BudgetOptions
 from ..pruning.plans import Plan, Shape, shape_of
 from ..pruning.stack_axes import axis_of
@@ -144,8 +145,9 @@ class Sizes:
         self.shapes, self.target, self._counted = shapes, target, cache(self._count)
 
     def _count(self, plan: Plan, dropped: tuple[int, ...], type: str | None) -> tuple[int, ...]:
-        "Its parameters, and its bytes in `type`; or a mix's fixed, least and most bytes. `dropped` keys the cache."
-        target, parameters, artifact = self.target, self.shapes.empty(plan).num_parameters(), self.shapes.planned(plan)
+        "Its parameters outside towers, and its bytes in `type` or a mix's fixed, least and most. `dropped` keys the cache."
+        target, model, artifact = self.target, self.shapes.empty(plan), self.shapes.planned(plan)
+        parameters = model.num_parameters() - sum(parameter.numel() for parameter in tower_parameters(model))
         if type:
             return parameters, target.size(artifact, type)
         return parameters, target.fixed_size(artifact), *(target.size_range(artifact) or ())

@@ -24,6 +24,7 @@ from ..models.carried import name_finder
 from ..models.loading import load_config, model_folder
 from ..models.low_bit import Encoded, stored_tensors
 from ..models.memory import empty_model
+from ..models.wrappers import is_wrapper
 
 # %% ../../nbs/api/merging/checkpoints.ipynb #376754cc
 @contextmanager
@@ -87,7 +88,9 @@ class StoredTensors:
             target, rule, pattern = find(key)
             if target not in state:
                 continue
-            stored_name, targets = target if self.own_name(key) == self._names[target] else key, [target]
+            # A wrapper keeps all of its stored names: other runtimes would not read a mix of old and new ones.
+            is_renamed = self.own_name(key) == self._names[target] and not is_wrapper(self.empty.config)
+            stored_name, targets = target if is_renamed else key, [target]
             if rule and pattern:
                 made = rule.target_patterns
                 targets = [target.replace(made[0], suffix) for suffix in made]
