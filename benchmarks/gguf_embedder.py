@@ -30,16 +30,15 @@ def sentences(file: Path) -> list[str]:
     return random.Random(0).sample(texts, len(texts))
 
 
-def their_vectors(file: Path, texts: list[str]) -> torch.Tensor:
-    "A few texts at a time, since the program can exit before it has printed many."
+def their_vectors(file: Path, texts: list[str], width: int) -> torch.Tensor:
+    "A few texts at a time, and again until they are whole, since the program's logging thread can drop numbers."
     if not (record := file.with_suffix(".vectors.json")).exists():
         prompts, vectors = file.with_suffix(".txt"), []
         flags = ["-c", 512, "-b", 512, "-t", torch.get_num_threads(), "--no-escape", "--embd-output-format", "array"]
         for start in range(0, len(texts), 4):
             prompts.write_text("\n".join(texts[start : start + 4]), encoding="utf-8")
-            printed = run_until(
-                r"(?s)\[\[.*\]\]", "llama-embedding", "-m", file, "-f", prompts, "--no-warmup", *flags, tries=20
-            )
+            whole = rf"\[(\[(-?\d\.\d{{7}}(,|(?=\]))){{{width}}}\],?){{{len(texts[start : start + 4])}}}\]"
+            printed = run_until(whole, "llama-embedding", "-m", file, "-f", prompts, "--no-warmup", *flags, tries=20)
             vectors += json.loads(printed[0])
         record.write_text(json.dumps(vectors))
     return torch.tensor(json.loads(record.read_text()))
@@ -91,7 +90,7 @@ def main() -> None:
 
     rows, split = [], len(unseen)
     for name, (file, seconds) in files.items():
-        vectors = their_vectors(file, texts)
+        vectors = their_vectors(file, texts, original.shape[1])
         figures = [*distances(vectors[:split], original[:split]), *distances(vectors[split:], original[split:])]
         rows.append([name, f"{file.stat().st_size / 1e6:.2f}", *figures, round(seconds["processor"])])
     print(hardware(), f"{split} sentences and {len(paragraphs)} paragraphs.")
