@@ -79,9 +79,12 @@ website:
               - api/quantization/grid.ipynb
               - api/quantization/rounding.ipynb
               - api/quantization/blocks.ipynb
+              - api/quantization/codebooks.ipynb
               - api/calibration/sensitivity.ipynb
+              - api/calibration/curvature.ipynb
               - api/quantization/allocation.ipynb
               - api/quantization/training.ipynb
+              - api/quantization/tuning.ipynb
               - api/quantization/dynamic.ipynb
           - section: Shipping
             contents:

@@ -1,119 +1,110 @@
-"""Training the scales after GPTQ, against learning the rounding as AutoRound does, in the same processor time.
+"""Three ways to train a rounded model, in the same processor time: its scales, its codes straight through, and GSQ.
 
 python benchmarks/learned_rounding.py --text wikitext2-valid.txt
 
-The blocks' matrices are rounded to q4_0. The first 32 windows calibrate and train, and the next 8 are scored.
+The blocks' matrices are rounded by GPTQ on 32 windows, the later windows train, and the last 8 are scored.
 """
 
 import argparse
 import copy
 import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import torch
-from harness import CALIBRATION_WINDOWS, hardware, print_table, text_windows
+from harness import CALIBRATION_WINDOWS, divergence, hardware, print_table, text_windows
 from torch import Tensor, nn
 from transformers import AutoTokenizer
 
-from entrenar.calibration.inputs import model_calls
-from entrenar.calibration.recording import record
-from entrenar.data.examples import Dataset, Example
-from entrenar.distillation.config import FineTuneConfig, TrainerConfig
-from entrenar.distillation.trainer import DistillationTrainer
-from entrenar.models.anatomy import find_blocks, linear_layers
-from entrenar.models.experts import Matrix
+from entrenar.losses.fused import fused_distillation_loss
+from entrenar.models.anatomy import linear_layers
 from entrenar.models.loading import load_model
 from entrenar.options.verbs import ExportOptions
-from entrenar.quantization.blocks import BLOCK_TYPES, BlockGrid, fit_grid
-from entrenar.quantization.rounding import round_model
-from entrenar.quantization.training import trainable_scales
-
-KIND = BLOCK_TYPES["q4_0"]
+from entrenar.quantization import tuning
+from entrenar.quantization.blocks import BLOCK_TYPES
+from entrenar.quantization.solvers import quantize_model
 
 
-class LearnedRounding(nn.Module):
-    "A matrix on its grid, with an offset for each weight's rounding and a gain for each scale (Cheng et al. 2023)."
+class Relaxed(tuning._Tuned):
+    "Each weight is a Gumbel-softmax mix of its level and the two next to it, which hardens as training goes on."
 
-    def __init__(self, weight: Tensor) -> None:
-        super().__init__()
-        self.scale = fit_grid(weight, KIND).scales.values
-        self.offset = nn.Parameter(torch.zeros_like(weight).unflatten(1, (-1, KIND.group)))
-        self.gain = nn.Parameter(torch.zeros_like(self.scale))
+    done, rate = 0.0, 0.1  # the share of the time that has passed, and the peak rate of the logits
 
-    def forward(self, weight: Tensor) -> Tensor:
-        scale = self.scale * (1 + self.gain)
-        steps = weight.view_as(self.offset) / scale + self.offset
-        return ((steps + (steps.round() - steps).detach()).clamp(KIND.levels[0], KIND.levels[-1]) * scale).flatten(1)
+    def free_codes(self, originals: Mapping[str, Tensor], _: object) -> None:
+        self.levels, self.unit = torch.stack([self.parameter.data] * 3), self.rate / ExportOptions.lr
+        for matrix, grid in self.grids.items():
+            gaps = grid.gaps().repeat_interleave(matrix.weight.shape[1] // grid.gaps().shape[1], 1)
+            for level, side in zip(self.levels, (-1, 0, 1), strict=True):
+                matrix.stored(level).copy_(grid.snap(matrix.weight + side * gaps))
+        if self.grids:
+            start = torch.tensor([-3.0, 3.0, -3.0])[:, None, None] + torch.randn_like(self.levels)
+            self.shift = nn.Parameter(start / self.unit)
 
-
-def learn_rounding(model: nn.Module, windows: Tensor, seconds: float) -> int:
-    "Fit each block's output to the original's by signed gradient descent, on the rounded model's inputs. Returns the steps."
-    began, calls, steps = time.process_time(), model_calls(model, windows.split(1)), 0
-    original, rounded = record(model, calls), record(model, calls)
-    for index, block in enumerate(blocks := find_blocks(model)):
-        with torch.no_grad():
-            original.advance(index)
-        layers = [module for module in block.modules() if isinstance(module, nn.Linear)]
-        for layer in layers:
-            nn.utils.parametrize.register_parametrization(layer, "weight", LearnedRounding(layer.weight.data))
-        learned, start = [one for one in block.parameters() if one.requires_grad], time.process_time()
-        # Each block has an equal part of the time, less what recording its inputs took, and at least one step.
-        allowed, travelled = max(began + seconds * (index + 1) / len(blocks) - start, 1e-9), 0.0
-        while travelled < 0.5:
-            call = steps % len(calls)
-            loss = nn.functional.mse_loss(rounded.run(index, call), original.hidden[call])
-            # The rate falls in a straight line, and the steps add up to half a level.
-            share = min((time.process_time() - start) / allowed, 1)
-            rate, travelled, steps = share - share**2 / 2 - travelled, share - share**2 / 2, steps + 1
-            for one, gradient in zip(learned, torch.autograd.grad(loss, learned), strict=True):
-                one.data.sub_(gradient.sign(), alpha=rate)
-        with torch.no_grad():
-            for layer in layers:
-                nn.utils.parametrize.remove_parametrizations(layer, "weight")
-            rounded.advance(index)
-    return steps // len(blocks)
+    def coded(self) -> Tensor:
+        if self.shift is None:
+            return self.parameter.data
+        if self.done >= 1:
+            return self.levels.gather(0, self.shift.argmax(0, keepdim=True))[0]
+        gumbel = -torch.rand_like(self.shift).clamp_(min=1e-9).log_().neg_().log_()
+        logits = self.shift * self.unit * (1 + 4 * self.done) + gumbel
+        return ((logits / (2 - 1.95 * self.done)).softmax(0) * self.levels).sum(0)
 
 
-@torch.no_grad()
-def divergence(model: nn.Module, original: nn.Module, windows: Tensor) -> str:
-    pairs = ([one(ids).logits.log_softmax(-1) for one in (model, original)] for ids in windows.split(1))
-    return f"{torch.stack([(theirs.exp() * (theirs - ours)).sum(-1).mean() for ours, theirs in pairs]).mean():.4f}"
+def train(model: Any, original: Any, learning: Any, windows: Tensor, seconds: float) -> int:
+    "With Adam, at a rate that falls to zero when the time is up. Returns the steps."
+    optimizer, began, steps = torch.optim.Adam(learning, ExportOptions.lr, eps=1e-12), time.process_time(), 0
+    while (done := (time.process_time() - began) / seconds) < 1:
+        Relaxed.done, optimizer.param_groups[0]["lr"] = done, ExportOptions.lr * (1 - done)
+        ids = windows[[(2 * steps) % len(windows), (2 * steps + 1) % len(windows)], :256]
+        with torch.autocast("cpu", torch.bfloat16):
+            ours, theirs = (
+                side(ids, output_hidden_states=True, logits_to_keep=1).hidden_states[-1].flatten(0, 1)
+                for side in (model, original)
+            )
+            loss = fused_distillation_loss(ours, model.lm_head.weight, theirs, original.lm_head.weight, ids.flatten())
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        steps += 1
+    Relaxed.done = 1
+    return steps
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--text", type=Path, required=True)
-    parser.add_argument("--steps", type=int, default=32)
+    parser.add_argument("--type", default="q2_k", choices=BLOCK_TYPES)
+    parser.add_argument("--seconds", type=float, default=180)
+    parser.add_argument("--ways", nargs="+", default=["scales", "straight through", "GSQ"])
     args = parser.parse_args()
-    windows, scored = text_windows(args.text, AutoTokenizer.from_pretrained(args.model), CALIBRATION_WINDOWS + 8).split(
-        [CALIBRATION_WINDOWS, 8]
-    )
+    windows = text_windows(args.text, AutoTokenizer.from_pretrained(args.model), 400)
+    calibration, training, scored = windows[:CALIBRATION_WINDOWS], windows[CALIBRATION_WINDOWS:-8], windows[-8:]
     original = load_model(args.model).float().requires_grad_(False)
-
-    model, began = copy.deepcopy(original), time.process_time()
-    grids: dict[Matrix, BlockGrid] = {}
-
-    def fit(matrix: Matrix, weight: torch.Tensor, costs: torch.Tensor) -> BlockGrid:
-        return grids.setdefault(matrix, fit_grid(weight, KIND, costs))
-
-    round_model(model, windows.split(1), linear_layers(model).values(), fit)
-    seconds = time.process_time() - began
-    rows = [["GPTQ", divergence(model, original, scored), round(seconds)]]
-
-    tune, began = FineTuneConfig(learning_rate=ExportOptions.lr, batch_size=1, dropout=False), time.process_time()
-    trainer = DistillationTrainer(TrainerConfig(fine_tune=tune, max_steps=args.steps, device="cpu"), original, model)
-    with trainable_scales(model, grids):
-        trainer.fit(Dataset("calibration", [Example(ids) for ids in windows.tolist()]))
-    seconds += time.process_time() - began
-    rows.append([f"GPTQ, then {args.steps} steps on the scales", divergence(model, original, scored), round(seconds)])
-
-    model, began = copy.deepcopy(original), time.process_time()
-    steps = learn_rounding(model, windows, seconds)
-    seconds = time.process_time() - began
-    rows.append([f"Learned rounding, {steps} steps a block", divergence(model, original, scored), round(seconds)])
+    weights = {name: layer.weight for name, layer in linear_layers(original).items()}
+    kinds = dict.fromkeys(linear_layers(rounded := copy.deepcopy(original)).values(), BLOCK_TYPES[args.type])
+    start = quantize_model(rounded, kinds, calibration.split(1)).grids
+    rows = [["None", 0, f"{divergence(original, rounded, scored).mean():.4f}"]]
+    for way in args.ways:
+        model = copy.deepcopy(rounded)
+        grids = {layer: start[name] for name, layer in linear_layers(model).items()}
+        how = {
+            "originals": None if way == "scales" else weights,
+            "steps": int(args.seconds / 2),
+            "tokens": 256 * args.seconds,
+            "lr": ExportOptions.lr,
+        }
+        Relaxed.done = 0
+        with (
+            patch.object(tuning, "_Tuned", Relaxed if way == "GSQ" else tuning._Tuned),
+            tuning.trainable_grids(model, grids, **how) as learning,
+        ):
+            steps = train(model, original, learning, training, args.seconds)
+        rows.append([way, steps, f"{divergence(original, model, scored).mean():.4f}"])
     print(hardware())
-    print_table(["Method", "KL", "CPU seconds"], rows)
+    print_table(["Training", "Steps", "KL"], rows)
 
 
 if __name__ == "__main__":

@@ -119,7 +119,7 @@ VERBS = {
         "Store the weights as 4- or 8-bit integers.",
         verbs.QuantizeOptions,
         [_DATA, _EVAL_DATA, _OUT],
-        "bits method group_size samples steps data eval_data out resume",
+        "bits method group_size time samples steps data eval_data out resume",
         [f"{_CHAT} --bits 4 --out int4", f"{_CHAT} --bits 8 --method rtn --out int8"],
     ),
 }
@@ -135,15 +135,18 @@ VERBS |= {
         several=True,
     ),
     "export": Verb(
-        "Write a GGUF file for llama.cpp, or an ONNX file for onnxruntime.",
+        "Write GGUF files for llama.cpp, or an ONNX file for onnxruntime.",
         verbs.ExportOptions,
         [
             _DATA._replace(help="The data to calibrate on, in any form that the other verbs take."),
             _EVAL_DATA,
-            Argument("out", "FILE|DIR", "The GGUF file to write, or the folder for ONNX. Required."),
+            Argument("out", "FILE|DIR", "The GGUF file to write; or the folder for several, or for ONNX. Required."),
         ],
-        "format type size template method samples steps data out overwrite",
-        [f"{_CHAT} --size 92MB --out small.gguf", f"{_EMBEDDER} --format onnx --out served"],
+        "format type size time template method samples steps data out overwrite resume",
+        [
+            f"{_CHAT} --type q4_k_m iq3_xs q8_0 --out shelf",
+            f"{_EMBEDDER} --format onnx --out served",
+        ],
     ),
     "evaluate": Verb(
         "Measure models or ONNX folders, alone or against their original; or GGUF files against it.",

@@ -196,6 +196,17 @@ def test_a_further_block_takes_no_memory_but_its_states(verb, trips):
     assert two.peak[CARD] - one.peak[CARD] < states + one.block / 4  # its types may need other graphs
 
 
+@pytest.mark.parametrize("options", [{"type": "iq3_xs", "two_sided": True}, {"type": "q4_0", "steps": 2}])
+def test_codebooks_two_sides_and_tuning_give_a_card_the_quality_of_a_cpu(options, tmp_path):
+    model, _ = made(blocks=1, hidden_size=256, intermediate_size=256, head_dim=32)
+    options = options | {"tokenizer": tiny_tokenizer(), "evaluate": False, "seq_len": 64, "samples": 16}
+    with simulated_gpu() as gpu:
+        on_card = entrenar.export(model, [sample_text(3000)], tmp_path / "card.gguf", device="cuda", **options)
+    on_cpu = entrenar.export(model, [sample_text(3000)], tmp_path / "cpu.gguf", device="cpu", **options)
+    assert gpu.work["cpu"] < 0.02 * gpu.work["cuda"]
+    assert kl(on_card.model, model) == pytest.approx(kl(on_cpu.model, model), rel=0.25)
+
+
 @pytest.mark.parametrize(("given", "tokens"), [({}, 4 * 32 * 16), ({"samples": 32}, 32 * 16)])
 def test_a_card_calibrates_on_more_text_unless_told_how_much(given, tokens):
     options = {"tokenizer": tiny_tokenizer(), "device": "cuda", "evaluate": False, "seq_len": 16}

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .curvature import Curvature
 from .inputs import Call, measuring, model_calls, real_rows
 from .recording import Recording, StopForward, record
 from .routing import Problem, Routing, expert_problems, routing_of
@@ -89,31 +90,43 @@ def _stressing_first(states: Tensor) -> Tensor:
     return torch.cat([gain * states[:, :1], states[:, 1:]], 1) if states.ndim == 3 else states
 
 
-def _measure_next(visit: Visit, group: Group, is_first: bool, is_last: bool) -> LayerStats:
+def _measure_next(visit: Visit, group: Group, is_first: bool, is_last: bool, curvature: Curvature | None) -> LayerStats:
     (layer, *others), original = group.layers, visit.original
     stats, followed = LayerStats(layer.weight.shape[1], gram=True, name=layer.name), 0
     narrows = not others and len(layer.weight) < stats.input_dim  # then its outputs give the drift for less work
 
-    def rows(states: Tensor, call: Call) -> Tensor:
-        return real_rows(_stressing_first(states) if original and is_first else states, call.real)
+    calls = visit.recording.calls
+    gains = curvature and curvature.gains(group.layers, calls, visit.recording.device)
+
+    def rows(states: Tensor, number: int) -> Tensor:
+        if gains:
+            states = states * gains[number].view(*states.shape[:-1], 1).to(states.dtype)
+        return real_rows(
+            _stressing_first(states) if original and is_first and not gains else states, calls[number].real
+        )
 
     if original:
-        for number, call in enumerate(original.recording.calls):
+        for number in range(len(original.recording.calls)):
             known = original.run_until(number, layer.module, after=narrows)
             known = known[0] if not narrows else known if layer.bias is None else known - layer.bias
-            stats.add(rows(visit.run_until(number, layer.module)[0], call), rows(known, call))
+            stats.add(rows(visit.run_until(number, layer.module)[0], number), rows(known, number))
             if is_last:
                 original.finish(number)
         if narrows:
             stats.subtract_outputs(layer.weight)
         followed = len(original.recording.calls)
-    for number, call in enumerate(visit.recording.calls[followed:], followed):
-        stats.add(rows(visit.run_until(number, layer.module)[0], call))
+    for number in range(followed, len(calls)):
+        stats.add(rows(visit.run_until(number, layer.module)[0], number))
     return stats.total(visit.recording.ranks)
 
 
 def _rounds(
-    visit: Visit, groups: list[Group], mixtures: list[Experts], in_turn: bool, borrowers: list[str]
+    visit: Visit,
+    groups: list[Group],
+    mixtures: list[Experts],
+    in_turn: bool,
+    borrowers: list[str],
+    curvature: Curvature | None,
 ) -> Iterator[list[list[Problem]]]:
     "Yield what can be solved side by side in a block, as stacks of problems that have one shape."
     recording = visit.recording
@@ -121,7 +134,7 @@ def _rounds(
         yield [[(group.layers, stats)] for group, stats in zip(groups, _measure_together(visit, groups), strict=True)]
     for group in groups if in_turn else ():
         if group.runs_once:
-            yield [[(group.layers, _measure_next(visit, group, group is groups[0], group is groups[-1]))]]
+            yield [[(group.layers, _measure_next(visit, group, group is groups[0], group is groups[-1], curvature))]]
         else:
             yield [[(group.layers, _measure_together(visit, [group])[0])]]
     for experts in mixtures:
@@ -186,6 +199,7 @@ def solve_layers(
     ranks: Ranks = ALONE,  # the processes that make this call together
     followed: int | None = None,  # how many of the first calls the reference follows on a CPU; by default all
     in_turn: bool = False,  # whether a block's layers are measured so even with no reference
+    curvature: Curvature | None = None,  # of `batches`: the tokens are weighted by it, where layers go in turn
 ) -> dict[str, dict[str, Tensor]]:
     "Solve every matrix in turn. Returns what `solve` gave besides the weight, on the host, by the matrix's name."
     calls, finished, borrowers = model_calls(model, batches), finished or FinishedBlocks(), list[str]()
@@ -211,7 +225,7 @@ def solve_layers(
             here = [group for group in (group.within(parts) for group in groups) if group.layers]
             experts = [experts for experts in mixtures if experts.module in parts]
             pauses = (in_turn or bool(reference)) and visit.recording is recording
-            for stacks in _rounds(visit, here, experts, pauses, borrowers):
+            for stacks in _rounds(visit, here, experts, pauses, borrowers, curvature):
                 for matrix, result in _solved(solve, stacks, ranks):
                     matrix.weight.copy_(result.pop("weight").to(stored[matrix.parameter]))
                     finished.note(matrix.name, result)

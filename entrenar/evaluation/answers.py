@@ -6,10 +6,12 @@
 __all__ = ['answers']
 
 # %% ../../nbs/api/evaluation/answers.ipynb #bf119b17
+import random
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import cycle, islice
 
 import numpy as np
 
@@ -153,6 +155,35 @@ def _faults(written: Mapping[str, list[Answer]], limit: int, is_chat: bool, seed
         ]
         findings[key] = {name: sum(fault in wrong for wrong in faults) for fault, name in counted.items()}
         findings[key]["broken_answers"] = mean_of(map(bool, faults), seed)
+    return findings
+
+# %% ../../nbs/api/evaluation/answers.ipynb #3c5afeaf
+def sums(count: int) -> list[tuple[str, int]]:
+    "The same prompts in every report, each with its answer."
+    rng, problems = random.Random(0), []
+    for sign, low, high in islice(
+        cycle([("+", 2, 9), ("*", 2, 9), ("+", 11, 49), ("-", 11, 99), ("+", 101, 499), ("*", 11, 19)]), count
+    ):
+        pairs = [sorted((rng.randint(low, high), rng.randint(low, high)), reverse=True) for _ in range(3)]
+        *worked, (last, answer) = [(f"{a} {sign} {b} =", {"+": a + b, "-": a - b, "*": a * b}[sign]) for a, b in pairs]
+        problems.append(("".join(f"{text} {value}\n" for text, value in worked) + last, answer))
+    return problems
+
+
+def arithmetic(comparison: Comparison) -> Findings:
+    "The share of the sums that each model gets right."
+    problems, findings = dict(sums(comparison.size.sums)), Findings()
+    if not (problems and comparison.result.task.continues_text and "before" in comparison.models):
+        return {}
+    texts, inputs = _askable(comparison, list(problems), False, 6)
+    for key in ("before", "after") if texts else ():
+        numbers = (re.match(r"\s*(\d*)", answer.text) for answer in _write(comparison.models[key], inputs[key], 6))
+        if (
+            not any(right := [bool(n and n[1] == str(problems[text])) for n, text in zip(numbers, texts, strict=True)])
+            and key == "before"
+        ):
+            return {}
+        findings[key] = {"arithmetic": mean_of(right, comparison.options.seed)}
     return findings
 
 # %% ../../nbs/api/evaluation/answers.ipynb #08be0ec9

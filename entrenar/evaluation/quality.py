@@ -57,6 +57,12 @@ class _Tally:
         for name, values in task.distance(ours, original).items() if original else ():
             self.distances[name].append(values)
 
+    def worst(self, ranks: Ranks) -> dict[str, float]:
+        "The 99th percentile of the KL, if there are rows enough for one."
+        own = {"kl": torch.cat(self.distances["kl"]).cpu().float()} if "kl" in self.distances else {}
+        rows = [share["kl"].numpy() for share in ranks.take_turns([own.copy] * ranks.count) if share]
+        return {"kl_p99": float(np.quantile(np.concatenate(rows), 0.99))} if sum(map(len, rows)) >= 200 else {}
+
     def totals(self, owners: Tensor, records: int, ranks: Ranks) -> dict[str, np.ndarray]:
         "For each name, each record's sum and its number of rows, over all the processes: (records, 2)."
         sums = {}
@@ -191,6 +197,7 @@ def measure_models(
         figures = _means(totals, seed) | over_answers(task.score_all, task, seed, kept)
         if number < len(models) < len(readers):
             figures |= over_answers(task.distance_all, task, seed, kept, answers[-1])
+            figures |= tally.worst(ranks) if task.predicts_tokens else {}
         measured.append(Measured(figures, int(count), kept))
     return measured
 

@@ -40,6 +40,11 @@ class ReportSize:
         return (3, 6) if self.seconds < 2 else (5, 10)
 
     @property
+    def sums(self) -> int:
+        "How many a causal model is given. Too few would say nothing."
+        return 2 * self.prompts * (self.prompts >= 8)
+
+    @property
     def timed_tokens(self) -> int:
         "Of the examples on which a format's own runtime is timed."
         return int(1024 * self.seconds) if self.seconds < 2 else 4096
@@ -104,6 +109,7 @@ def tokens_read(
     if task.continues_text and (is_chat or not brief):
         prompts, written = (size.prompts, size.answer_tokens) if is_chat else base_answers(size)
         tokens += written * (step + 3 * prompts) + prompts * (80 + min(written, 64) if is_chat else 10)
+    tokens += (30 * size.sums + 6 * step) * bool(task.continues_text and size.sums)
     if task.answers_inputs:  # only its decoder takes steps
         tokens += min(data_tokens, 4096) + 2 * min(size.answer_tokens, 64) * step
     if brief and not task.generates:  # three rounds of the file, and of the original in two runtimes

@@ -9,6 +9,7 @@ __all__ = ['Storage', 'Format']
 import copy
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
@@ -31,7 +32,7 @@ from ..models.anatomy import block_parameters
 from ..models.memory import ModelShape, empty_model
 from ..models.placement import for_timing, in_float32
 from ..options.schema import Options
-from ..quantization.allocation import Slot, Slots, choose_types, sensitivities_of, slot_damage
+from ..quantization.allocation import Slot, Slots, choose_types, survey_of
 from ..quantization.dynamic import Int8Trial, worth_rounding
 from ..quantization.grid import Grid, GridType
 from ..quantization.solvers import quantize_model
@@ -49,7 +50,7 @@ class Storage(ABC):
     library: ClassVar[str] = ""  # that loads it, for its card on the Hub; by default the task's
     types: ClassVar[tuple[str, ...]] = ("auto",)  # how it can store weights, the default first
     quantized_types: ClassVar[tuple[str, ...]] = ()  # those that `Quantize` prepares
-    mixes: ClassVar[tuple[str, ...]] = ()  # those that only set a size; a format that has one can be asked for any size
+    mixes: ClassVar[tuple[str, ...]] = ()  # those that only set a size; the last offers every grid, for any size
     trainable: ClassVar[Literal["weights", "scales", None]] = None  # what can learn once the model is quantized
     is_self_contained: ClassVar[bool] = False  # whether its one file needs no config and no tokenizer beside it
     runs_in_torch: ClassVar[bool] = False  # whether it is a transformers model, which any step or scorer can load
@@ -130,13 +131,21 @@ class Storage(ABC):
         "The least and the most bytes, if `Quantize` can mix grids to reach any size between."
         if not self.mixes:
             return None
-        slots = self.slots(empty_model(artifact.config, artifact.trust), self.quantized_types[0]).values()
+        slots = self.slots(empty_model(artifact.config, artifact.trust), self.mixes[-1]).values()
         fixed, sizes = self.fixed_size(artifact), [slot.sizes.values() for slot in slots]
         return fixed + sum(map(min, sizes)), fixed + sum(map(max, sizes))
 
     def companions(self, artifact: Artifact, place: Path) -> list[Path]:
         "The other files of weights that `write` puts beside `place`, and that the runtime loads with it."
         return []
+
+    def shard(self, file: Path, limit: int) -> list[Path]:
+        "Replace a written file by parts of at most `limit` bytes, if the runtime can load those."
+        return [file]
+
+    def launchers(self, artifact: Artifact, file: Path) -> dict[str, str]:
+        "By name, the text files that let other programs run `file` from its folder."
+        return {}
 
     def stored_size(self, artifact: Artifact) -> int:
         "The bytes that it really takes there."
@@ -223,22 +232,20 @@ Damage = Callable[[Artifact, Sequence[int], str | None, int | None], float]
 
 
 def _mixed_damage(target: Format, model: PreTrainedModel, batches: Sequence[Batch]) -> Damage:
-    slots, calls = target.slots(model, target.quantized_types[0]), model_calls(model, batches)
-    measured = {name: slot_damage(model, slots[name], part) for name, part in sensitivities_of(model, slots, calls)}
-    outputs = sum(call.tokens if model.get_output_embeddings() else len(call.ids) for call in calls)
+    survey = survey_of(model, target.slots(model, target.mixes[-1]), model_calls(model, batches))
 
     def damage(cut: Artifact, blocks: Sequence[int], type: str | None, size: int | None) -> float:
-        offered = target.slots(empty_model(cut.config, cut.trust), target.type_of(type))
+        offered = target.slots(empty_model(cut.config, cut.trust), type or target.mixes[-1])
         damages = {}
         for name, slot in offered.items():  # a cut width may allow other grids than were measured
-            known = measured.get(
-                re.sub(r"(?<=\.)\d+(?=\.)", lambda block: str(blocks[int(block[0])]), name, count=1), {}
+            known = survey.damages.get(
+                re.sub(r"(?<=\.)\d+(?=\.)", lambda block: str(blocks[int(block[0])]), name, count=1), Counter()
             )
             scale = min(((known[k.name] * 4**k.bits) for k in slot.sizes if k.name in known), default=0)
             damages[name] = {kind.name: known.get(kind.name, scale / 4**kind.bits) for kind in slot.sizes}
         chosen = {name: slot.usual for name, slot in offered.items()}
         chosen = choose_types(offered, damages, size - target.fixed_size(cut)) if size else chosen
-        return sum(damages[name][kind.name] for name, kind in chosen.items()) / (2 * outputs)
+        return sum(damages[name][kind.name] for name, kind in chosen.items()) / (2 * survey.outputs)
 
     return damage
 

@@ -19,7 +19,9 @@ import torch
 from torch import Tensor
 
 from ..errors import ModelError, require
-from ..quantization.blocks import BLOCK_TYPES, BlockGrid, BlockType, Scales, inverse
+from .gguf_codebooks import pack_entries, unpack_entries
+from ..quantization.blocks import BlockGrid, BlockType, Scales, inverse
+from ..quantization.codebooks import GGUF_TYPES, CodebookType
 from ..quantization.grid import row_slices
 
 # %% ../../nbs/api/formats/gguf_bytes.ipynb #c3403ed4
@@ -50,6 +52,8 @@ _LAYOUTS = {
     "q4_0": [_UNITS, _NIBBLES],
     "iq4_nl": [_UNITS, _NIBBLES],
     "q5_0": [_UNITS, Field("codes", 4, 1, 1), _NIBBLES],
+    "q4_1": [_UNITS, _NIBBLES],
+    "q5_1": [_UNITS, Field("codes", 4, 1, 1), _NIBBLES],
     "iq4_xs": [_UNITS, Field("multiples", 4, 2, 1), Field("multiples", 0, 4, 1), _NIBBLES],
     "q2_k": [Field("multiples", 0, 4, 16), _PAIRS, _UNITS],
     "q3_k": [Field("codes", 2, 1, 32), _PAIRS, Field("multiples", 0, 4, 8), Field("multiples", 4, 2, 4), _UNITS],
@@ -77,6 +81,11 @@ def _repay(data: Tensor) -> Tensor:
     return torch.stack([first & 63, last | first >> 6 << 4], 2).flatten(1)
 
 
+def _turned(units: Tensor, kind: BlockType) -> Tensor:
+    "`q4_1` and `q5_1` add their offset, where the K types subtract theirs."
+    return torch.cat([units[:, :1], -units[:, 1:]], 1) if kind.block == kind.group else units
+
+
 @cache
 def _tables(kind: BlockType, device: torch.device) -> tuple[Tensor, Tensor]:
     "The level of each code, and the code of each level, counted from the lowest."
@@ -85,10 +94,12 @@ def _tables(kind: BlockType, device: torch.device) -> tuple[Tensor, Tensor]:
 
 
 def _packed(levels: Tensor, grid: BlockGrid) -> Tensor:
+    if isinstance(grid.kind, CodebookType):
+        return pack_entries(levels, grid, grid.kind)
     kind, numbers = grid.kind, [grid.scales, grid.offsets][: 1 + grid.kind.has_offsets]
     codes = _unsigned(levels, kind.levels[0]) if kind.is_even else (levels - kind.levels[0]).int()
     codes = codes if kind.is_even else _tables(kind, levels.device)[1].index_select(0, codes.flatten())
-    units = torch.cat([part.unit for part in numbers], -1).half().flatten(0, 1).view(torch.uint8)
+    units = _turned(torch.cat([part.unit for part in numbers], -1).flatten(0, 1), kind).half().view(torch.uint8)
     multiples = _unsigned(torch.cat([part.multiple for part in numbers], -1), kind.multiples[0]).flatten(0, 1)
     parts, layout = (
         {"codes": codes.reshape(-1, kind.block), "units": units, "multiples": multiples},
@@ -100,6 +111,8 @@ def _packed(levels: Tensor, grid: BlockGrid) -> Tensor:
 
 
 def _unpacked(data: Tensor, kind: BlockType) -> Tensor:
+    if isinstance(kind, CodebookType):
+        return unpack_entries(data, kind)
     sides, groups = 1 + kind.has_offsets, kind.block // kind.group
     parts, rest = dict[str, Tensor](), data.reshape(-1, kind.size)
     counts = {"codes": kind.block, "units": 2 * sides, "multiples": sides * groups, "lent": 12}
@@ -108,7 +121,7 @@ def _unpacked(data: Tensor, kind: BlockType) -> Tensor:
         numbers = _from_bytes(field, width, apart)
         parts[part] = parts[part] | numbers << lowest if part in parts else numbers << lowest
     parts |= {"multiples": _repay(parts["lent"])} if "lent" in parts else {}
-    scales = parts["units"].view(torch.float16).float()[..., None]  # (blocks, sides, 1)
+    scales = _turned(parts["units"].view(torch.float16).float(), kind)[..., None]  # (blocks, sides, 1)
     if "multiples" in parts:
         scales = scales * _signed(parts["multiples"], kind.multiples[0]).unflatten(1, (sides, groups))
     if kind.is_even:
@@ -169,8 +182,8 @@ class StoredTensor(NamedTuple):
     def read(self, file: Path, device: torch.device | str = "cpu") -> Tensor:
         "Its values, in float32. A type that we do not write is decoded on the host."
         data = np.fromfile(file, np.uint8, self.size, offset=self.offset).reshape(self.weights // self.shape[-1], -1)
-        if self.type in BLOCK_TYPES:
-            return unpack_blocks(torch.from_numpy(data).to(device), BLOCK_TYPES[self.type]).view(self.shape)
+        if self.type in GGUF_TYPES:
+            return unpack_blocks(torch.from_numpy(data).to(device), GGUF_TYPES[self.type]).view(self.shape)
         if dtype := FLOATS.get(self.type):
             return torch.from_numpy(data).view(dtype).to(device).float().view(self.shape)
         gguf = require("gguf", "gguf")

@@ -31,8 +31,9 @@ from .gguf_layout import GGUFLayout, gguf_layout
 from .gguf_mmproj import check_towers, mmproj_files, mmproj_size, read_mmproj, write_mmproj
 from .gguf_pieces import encoder_tokenizer
 from .gguf_runtime import RunsInLlamaCpp
+from .gguf_shards import split_gguf
 from .gguf_tokenizer import FileTokenizer, file_tokenizer
-from .gguf_types import FILE_TYPES, MIXES, file_shapes, gguf_slots, padded, usual_types
+from .gguf_types import FILE_TYPES, FLOAT_FILES, MIXES, file_shapes, gguf_slots, padded, usual_types
 from entrenar.formats.gguf_writer import (
     add_metadata,
     after_header,
@@ -44,6 +45,7 @@ from entrenar.formats.gguf_writer import (
     encode,
     header_size,
 )
+from .ollama import modelfile
 from ..models.loading import auto_class
 from ..models.memory import ModelShape, empty_model
 from ..models.paging import paging_new_weights
@@ -221,7 +223,11 @@ class GGUF(RunsInLlamaCpp):
     "One file for llama.cpp, with the tokenizer and the chat template in it; and for a wrapper, one of its towers."
 
     name, file_name, types, mixes = "gguf", "model.gguf", FILE_TYPES, MIXES
-    quantized_types, trainable, block_sizes = tuple(name for name in FILE_TYPES if name != "f16"), "scales", (256,)
+    quantized_types, trainable, block_sizes = (
+        tuple(name for name in FILE_TYPES if name not in FLOAT_FILES),
+        "scales",
+        (256,),
+    )
     library, is_self_contained, has_exact_size = "gguf", True, True
 
     def check(self, artifact: Artifact, type: str) -> None:
@@ -245,7 +251,7 @@ class GGUF(RunsInLlamaCpp):
             raise ModelError(f"{artifact.name} is quantized by {packed.get('quant_method')}. Export its original.")
         bits = [group["weights"]["num_bits"] for group in packed.get("config_groups", {}).values()]
         bits += [artifact.quantization.details.get("bits", 8)] if artifact.quantization else []
-        if min(bits, default=8) < 8 and type not in ("f16", "q8_0"):
+        if min(bits, default=8) < 8 and type not in (*FLOAT_FILES, "q8_0"):
             raise ModelError(
                 f"{artifact.name} is quantized to {min(bits)} bits, and {type} would round it again. Export its "
                 f"original, or use {spell('type', 'q8_0')}."
@@ -255,7 +261,7 @@ class GGUF(RunsInLlamaCpp):
         return gguf_layout(config).closed_axes
 
     def goal_types(self, artifact: Artifact, for_speed: bool) -> list[str]:
-        return ["q4_0", "q8_0"]  # the quickest on a CPU; a size is met by a mix
+        return ["iq3_xxs"] * (not for_speed) + ["q4_0", "q8_0"]  # codebooks are slow on a CPU; a size is met by a mix
 
     def slots(self, model: PreTrainedModel, type: str) -> dict[str, Slot]:
         return gguf_slots(model, type)
@@ -267,6 +273,13 @@ class GGUF(RunsInLlamaCpp):
 
     def companions(self, artifact: Artifact, place: Path) -> list[Path]:
         return mmproj_files(artifact, place)
+
+    def shard(self, file: Path, limit: int) -> list[Path]:
+        return split_gguf(file, limit)
+
+    def launchers(self, artifact: Artifact, file: Path) -> dict[str, str]:
+        files = [file, *filter(Path.is_file, self.companions(artifact, file))]
+        return {"Modelfile": modelfile(artifact.tokenizer, files, artifact.task.generates)}
 
     def writing_flops(self, shape: ModelShape) -> float:
         return 5e3 * shape.parameters

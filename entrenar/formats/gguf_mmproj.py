@@ -23,7 +23,7 @@ from ..errors import ModelError, require, spell
 from ..files import atomic
 from .gguf_bytes import read_header
 from .gguf_towers import TOWERS
-from .gguf_types import padded
+from .gguf_types import FLOAT_FILES, padded
 from entrenar.formats.gguf_writer import (
     add_metadata,
     after_header,
@@ -80,7 +80,7 @@ def _type(name: str, shape: torch.Size, file_type: str) -> str:
     if len(shape) != 2 or re.search("position_embd|conv_dw", name):
         return "f32"
     is_transposed = name == "mm.input_projection.weight"  # by the graph, which it cannot do to blocks
-    return "f16" if file_type == "f16" or shape[1] % 32 or is_transposed else "q8_0"
+    return "f16" if file_type in FLOAT_FILES or shape[1] % 32 or is_transposed else "q8_0"
 
 
 def _contents(
@@ -122,7 +122,7 @@ def mmproj_size(artifact: Artifact, file_type: str) -> int:
     if not _has_layout(artifact.config):
         return 0
     known = _SIZES.setdefault(artifact.history[-1], {})
-    if (key := (artifact.config.get_text_config().hidden_size, file_type == "f16")) not in known:
+    if (key := (artifact.config.get_text_config().hidden_size, file_type in FLOAT_FILES)) not in known:
         _, shapes, types, describe = _contents(artifact, empty_model(artifact.config), file_type)
         known[key] = padded(header_size("clip", describe, shapes)) + data_size(shapes, types)
     return known[key]

@@ -25,14 +25,15 @@ from transformers import PreTrainedModel
 
 from ..artifact import Artifact
 from ..console import log, progress
-from ..errors import ModelError, OptionError, require, spell, with_article
+from ..errors import ModelError, OptionError, spell, with_article
 from ..files import atomic
 from .base import FORMATS, Format
-from .gguf_bytes import FLOATS, Header, pack_blocks, read_header, typed_metadata
+from .gguf_bytes import FLOATS, Header, pack_blocks, read_header
 from .gguf_file import GGUF
 from .gguf_matching import Rows, Sources, block_of, file_matrices, find_rows, sources_of
 from .gguf_runtime import suits
-from .gguf_types import gguf_slot, padded, usual_type
+from .gguf_shards import copy_metadata
+from .gguf_types import FLOAT_FILES, gguf_slot, offered_types, padded, usual_type
 from entrenar.formats.gguf_writer import (
     after_header,
     check_range,
@@ -49,7 +50,8 @@ from ..models.wrappers import towers
 from ..options.common import bytes_of
 from ..options.schema import Options
 from ..quantization.allocation import Slot
-from ..quantization.blocks import BLOCK_TYPES, BlockGrid
+from ..quantization.blocks import BlockGrid
+from ..quantization.codebooks import GGUF_TYPES
 from ..quantization.grid import GridType
 from ..store import files_key
 from ..tasks.base import Task
@@ -125,21 +127,15 @@ class Template:
 
     def describe(self, writer: Any) -> None:
         "Give `writer` the metadata, but for the keys that tell how the weights are stored."
-        code, ours = (
-            require("gguf", "gguf").GGUFValueType,
-            ("architecture", "file_type", "quantization_version", "alignment"),
-        )
-        for key, (value, kind, items) in typed_metadata(self.file).items():
-            if key not in (f"general.{name}" for name in ours) and not key.startswith("split.") and value != []:
-                writer.add_key_value(key, value, code(kind), None if items is None else code(items))
+        copy_metadata(self.file, ("architecture", "file_type", "quantization_version", "alignment"), writer)
 
     def usual_types(self, file_type: str) -> dict[str, str]:
         "The type of every tensor, in a file of `file_type` that is made without calibration."
         tensors, head = self.header.tensors, "output.weight" if "output.weight" in self.shapes else "token_embd.weight"
         types = {name: "f16" if tensor.type == "f16" else "f32" for name, tensor in tensors.items()}
-        types |= dict.fromkeys(file_matrices(tensors), "f16")
+        types |= dict.fromkeys(file_matrices(tensors), "bf16" if file_type == "bf16" else "f16")
         blocks = max(map(block_of, tensors)) + 1
-        for name in self.matrices if file_type != "f16" else ():
+        for name in self.matrices if file_type not in FLOAT_FILES else ():
             types[name] = usual_type(
                 name, self.shapes[name][-1], file_type, blocks, name in (head, f"per_layer_{head}")
             )
@@ -162,13 +158,13 @@ def _idle(model: PreTrainedModel, task: Task) -> set[str]:
 def _slots(template: Template, sources: Sources, file_type: str) -> dict[str, Slot]:
     types, groups, slots = template.usual_types(file_type), template.groups, dict[str, Slot]()
     members = dict[tuple[str, ...], list[Matrix]]()
-    for source in (source for source in sources if source in groups and file_type != "f16"):
+    for source in (source for source in sources if source in groups and file_type not in FLOAT_FILES):
         members.setdefault(tuple(groups[source]), []).extend(sources[source])
     for names, matrices in members.items():
         shapes = [template.shapes[name] for name in names]
-        largest = max(names, key=lambda name: (template.shapes[name].numel(), BLOCK_TYPES[types[name]].bits))
-        kinds = [kind for kind in BLOCK_TYPES.values() if shapes[0][-1] % kind.block == 0]
-        slots[names[0]] = gguf_slot(matrices, shapes, kinds, BLOCK_TYPES[types[largest]])
+        largest = max(names, key=lambda name: (template.shapes[name].numel(), GGUF_TYPES[types[name]].bits))
+        kinds = [kind for kind in offered_types(file_type) if shapes[0][-1] % kind.block == 0]
+        slots[names[0]] = gguf_slot(matrices, shapes, kinds, GGUF_TYPES[types[largest]])
     return slots
 
 
@@ -262,7 +258,7 @@ class FromTemplate(_TemplateSizes):
         def packed(matrix: Matrix) -> Tensor:
             return pack_blocks(matrix.weight.to(self.device), cast(BlockGrid, grids[matrix.name].to(self.device)))
 
-        if not_found := template.not_found if type != "f16" else []:
+        if not_found := template.not_found if type not in FLOAT_FILES else []:
             log.warning(f"{self._not_found}. They are rounded plainly.")
         if towers(model):
             log.warning("This file reads only text. For pictures, give llama.cpp the converter's --mmproj file too.")
@@ -271,7 +267,7 @@ class FromTemplate(_TemplateSizes):
         header = architecture, template.describe, template.shapes, types, label
         with atomic(place) as temporary, after_header(temporary, *header) as write:
             for name in progress(template.shapes, "Writing GGUF"):
-                if grids and name not in template.plain and types[name] in BLOCK_TYPES:
+                if grids and name not in template.plain and types[name] in GGUF_TYPES:
                     write(_gathered(template.found[name], sources, packed))
                 else:
                     check_range(name, values := self._meant(name, sources), types[name])

@@ -23,12 +23,31 @@ from ..models.experts import Matrix, expert_matrices
 from ..models.wrappers import text_model
 from ..quantization.allocation import Slot
 from ..quantization.blocks import BLOCK_TYPES, BlockType
+from ..quantization.codebooks import GGUF_TYPES
 from ..quantization.grid import GridType
 
 # %% ../../nbs/api/formats/gguf_types.ipynb #cbdf3c2f
-MIXES = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m")
-FILE_TYPES = ("q8_0", "f16", "q4_0", "q5_0", "iq4_nl", "iq4_xs", "q6_k", *MIXES)
-_PLAIN = {"q2_k": "iq4_nl", "q3_k": "iq4_nl", "iq4_xs": "iq4_nl", "q4_k": "q5_0", "q5_k": "q5_0", "q6_k": "q8_0"}
+_K_MIXES = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m")
+_IQ_MIXES = {"iq2_xxs": "iq2_xxs", "iq2_xs": "iq2_xs", "iq2_s": "iq2_xs", "iq2_m": "iq2_s", "iq3_xxs": "iq3_xxs"}
+_IQ_MIXES |= dict.fromkeys(("iq3_xs", "iq3_s", "iq3_m"), "iq3_s")  # each with its commonest type
+MIXES, FLOAT_FILES = (*_K_MIXES, *_IQ_MIXES), ("f16", "bf16")
+FILE_TYPES = ("q8_0", *FLOAT_FILES, "q4_0", "q4_1", "q5_0", "q5_1", "iq4_nl", "iq4_xs", "q6_k", *MIXES)
+_PLAIN = {"q4_k": "q5_0", "q5_k": "q5_0", "q6_k": "q8_0"}  # and the smaller ones become iq4_nl
+
+
+def _in_iq_block(file_type: str, role: str, block: int, blocks: int) -> str | None:
+    "The type of a tensor that is not like most."
+    is_early_down = role.startswith("ffn_down") and block < blocks // 8
+    if file_type in ("iq2_s", "iq2_m"):
+        return "iq3_s" if is_early_down or role in ("attn_v", "attn_qkv", "attn_output") else None
+    if file_type in ("iq2_xxs", "iq2_xs"):
+        return "q2_k" if is_early_down or role in ("attn_v", "attn_qkv") else None
+    if file_type == "iq3_xxs":
+        return {"attn_q": "iq2_s", "attn_k": "iq2_s", "attn_output": "iq3_s"}.get(role)
+    if file_type == "iq3_xs":
+        is_inner = role.startswith(("ffn_gate", "ffn_up")) and blocks // 8 <= block < 7 * blocks // 8
+        return "iq3_xxs" if is_inner or role in ("attn_q", "attn_k") else None
+    return "q4_k" if file_type == "iq3_m" and (is_early_down or role in ("attn_v", "attn_qkv", "attn_output")) else None
 
 
 def _in_block(file_type: str, role: str, block: int, blocks: int) -> str | None:
@@ -56,13 +75,23 @@ def usual_type(
     "The type of a matrix in a file that llama.cpp would call `file_type`."
     if file_type in ("q8_0", "q4_0"):
         return file_type if name.startswith("blk.") else "q8_0"
-    kind = file_type[:4] if file_type in MIXES else file_type
+    kind, has_few_bits = (
+        _IQ_MIXES.get(file_type, file_type[:4] if file_type in MIXES else file_type),
+        file_type.startswith(("iq2", "iq3_xxs")),
+    )
     if is_head:
-        kind = "q6_k"
+        kind = "q8_0" if width % 256 else "q5_k" if has_few_bits else "q6_k"
     elif name.startswith("blk."):
         _, block, role, *_ = name.split(".")
-        kind = _in_block(file_type, role, int(block), blocks) or kind
-    return _PLAIN[kind] if width % BLOCK_TYPES[kind].block else kind
+        kind = (_in_iq_block if file_type in _IQ_MIXES else _in_block)(file_type, role, int(block), blocks) or kind
+    elif has_few_bits:
+        kind = "q2_k" if file_type.startswith("iq2_x") else "iq3_s"
+    return _PLAIN.get(kind, "iq4_nl") if width % GGUF_TYPES[kind].block else kind
+
+
+def offered_types(file_type: str) -> list[BlockType]:
+    "Those that a tensor may have in such a file. The codebooks, which are slow on a CPU, only if its name says so."
+    return list((GGUF_TYPES if file_type in _IQ_MIXES else BLOCK_TYPES).values())
 
 # %% ../../nbs/api/formats/gguf_types.ipynb #d64bd9d3
 _ALWAYS_F32 = re.compile(
@@ -86,7 +115,7 @@ def tensor_size(shape: torch.Size, kind: str) -> int:
     "The bytes of a tensor."
     if kind == "mxfp4":
         return shape.numel() // 32 * 17
-    block, size = (BLOCK_TYPES[kind].block, BLOCK_TYPES[kind].size) if kind in BLOCK_TYPES else (1, int(kind[1:]) // 8)
+    block, size = (GGUF_TYPES[kind].block, GGUF_TYPES[kind].size) if kind in GGUF_TYPES else (1, int(kind[-2:]) // 8)
     return shape.numel() // block * size
 
 
@@ -132,10 +161,10 @@ def gguf_slots(model: PreTrainedModel, file_type: str) -> dict[str, Slot]:
     heads = ["output.weight"] if "output.weight" in shapes else ["token_embd.weight", "per_layer_token_embd.weight"]
     for name, matrices in _matrices(model).items():
         shape, blocks = shapes[name], layout.settings["block_count"]
-        kinds = [kind for kind in BLOCK_TYPES.values() if layout.keeps_blocks(name, shape[-1], kind.block)]
-        if file_type == "f16" or not kinds or float_type(name, shape) == "f32" or stays_mxfp4(model.config, name):
+        kinds = [kind for kind in offered_types(file_type) if layout.keeps_blocks(name, shape[-1], kind.block)]
+        if file_type in FLOAT_FILES or not kinds or float_type(name, shape) == "f32" or stays_mxfp4(model.config, name):
             continue
-        usual = BLOCK_TYPES[usual_type(name, max(kind.block for kind in kinds), file_type, blocks, name in heads)]
+        usual = GGUF_TYPES[usual_type(name, max(kind.block for kind in kinds), file_type, blocks, name in heads)]
         slots[name] = gguf_slot(matrices, [shape], kinds, usual)
     return slots
 
@@ -144,7 +173,9 @@ def usual_types(model: PreTrainedModel, file_type: str) -> dict[str, str]:
     "The type of every tensor, in a file of `file_type` that is made without calibration."
     shapes = file_shapes(model)
     types = {name: float_type(name, shape) for name, shape in shapes.items()}
-    if file_type != "f16":
+    if file_type == "bf16":
+        types |= {name: "bf16" for name, kind in types.items() if kind == "f16"}
+    elif file_type != "f16":
         types |= {name: "q8_0" for name, kind in types.items() if kind == "f16" and shapes[name][-1] % 32 == 0}
     types |= {name: "mxfp4" for name in shapes if stays_mxfp4(model.config, name)}
     return types | {name: slot.usual.name for name, slot in gguf_slots(model, file_type).items()}

@@ -19,11 +19,11 @@ from transformers import PreTrainedModel
 
 from ..errors import ModelError, NumericalError, require
 from ..files import Scratch
-from .gguf_bytes import pack_plainly
+from .gguf_bytes import FLOATS, pack_plainly
 from .gguf_mxfp4 import pack_mxfp4
 from .gguf_types import FILE_TYPES, padded, tensor_size
 from ..models.provenance import hub_name, provenance, read_card
-from ..quantization.blocks import BLOCK_TYPES
+from ..quantization.codebooks import GGUF_TYPES
 
 # %% ../../nbs/api/formats/gguf_writer.ipynb #c64a4535
 Shapes = Mapping[str, torch.Size]
@@ -82,7 +82,7 @@ def commonest(shapes: Shapes, types: Mapping[str, str]) -> str:
 def check_range(name: str, tensor: Tensor, kind: str) -> None:
     "Refuse values that the type `kind` cannot store."
     largest = float(torch.stack(tensor.aminmax()).abs().max())
-    if not largest <= torch.finfo(torch.float32 if kind == "f32" else torch.float16).max:
+    if not largest <= torch.finfo(FLOATS.get(kind, torch.float16)).max:
         raise NumericalError(f"{name} holds {largest:g}, which {kind} cannot store. Check the model's weights.")
 
 
@@ -90,9 +90,9 @@ def encode(tensor: Tensor, kind: str, source: str = "") -> Tensor:
     "The data of the nearest values. `source` is the model that the tensor came from."
     if kind == "mxfp4":
         return pack_mxfp4(tensor, source)
-    if kind in BLOCK_TYPES:
-        return pack_plainly(tensor.flatten(0, -2), BLOCK_TYPES[kind])
-    return tensor.float() if kind == "f32" else tensor.half()
+    if kind in GGUF_TYPES:
+        return pack_plainly(tensor.flatten(0, -2), GGUF_TYPES[kind])
+    return tensor.bfloat16().view(torch.int16) if kind == "bf16" else tensor.to(FLOATS[kind])  # numpy has no bf16
 
 
 def check_read_back(name: str, weights: Tensor, values: Tensor, limit: float) -> None:

@@ -76,7 +76,7 @@ def storages_for(artifact: Artifact, options: CompressOptions) -> list[Storage]:
     if options.type or not (options.has_goal or options.bits):
         return [target.type_of(options.type)]
     if target.mixes and not options.speedup:
-        return [3.0, 3.5, 4.0, 4.25, 4.5, 5.0, 5.5, 6.5, 8.5]
+        return [2.5, 3.0, 3.5, 4.0, 4.25, 4.5, 5.0, 5.5, 6.5, 8.5]
     types = target.goal_types(artifact, for_speed=bool(options.speedup))
     if options.speedup and (options.size or options.max_loss):  # smaller ones count too, though they are no faster
         every = target.goal_types(artifact, for_speed=False)
@@ -154,7 +154,7 @@ class Predictor:
 
     def speed_of(self, candidate: Candidate) -> float | None:
         "Its stand-in's, if the runtime is installed. A mix is timed as the plain type that is nearest in bits."
-        types = self.target.goal_types(self.shapes.artifact, for_speed=True)
+        types = self.target.goal_types(self.shapes.artifact, for_speed=not self.target.mixes)
         type = candidate.type or min(types, key=lambda type: abs(self.bits(type) - self.bits(candidate.storage)))
         with suppress(ModelError):
             return self.speeds.measure([self.speeds.stand_in(candidate.plan, self.speeds.timed_as(type))])[0]

@@ -6,9 +6,7 @@
 __all__ = ['goal_pipeline', 'reach_goal']
 
 # %% ../../nbs/api/goals/search.ipynb #9f88a94d
-import math
 import time
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -21,9 +19,8 @@ from ..evaluation.sizing import flops_in
 from .candidates import Candidate, Predictor, frontier, list_candidates
 from .loss import check_original, next_rung, smallest_within, validation_loss
 from .outcome import Attempt, Forecast, goal_section
-from .schedule import Stage, StopAt, forecast, next_size, stages_for
+from .schedule import Stage, StopAt, check_time, forecast, sized_steps, stages_for, time_limit
 from .trials import run_trials, trial_samples, trials_cost
-from ..options.common import seconds_of
 from ..options.verbs import FREE_TO_CHANGE, CompressOptions
 from ..pipeline.clock import current_clock, timing
 from ..pipeline.job import Job, StepResult
@@ -36,10 +33,6 @@ from ..steps.base import Cost, Traits, model_shape, writing_cost
 from ..store import Store
 
 # %% ../../nbs/api/goals/search.ipynb #c3b8e8ba
-def _time_limit(options: CompressOptions) -> float:
-    return seconds_of(options.time) if options.time else math.inf
-
-
 @dataclass
 class Listing:
     "A goal's candidates, with guessed damage, and what the run will cost."
@@ -59,11 +52,11 @@ class Listing:
 
     def samples(self, context: Context) -> int:
         "The sequences that the trials read."
-        return trial_samples(self.predict, self.candidates, context, _time_limit(self.predict.options) / 6)
+        return trial_samples(self.predict, self.candidates, context, time_limit(self.predict.options.time) / 6)
 
     def search_cost(self, context: Context) -> Cost:
         "That of the trials, with the data and the disk that the likely candidate will need."
-        limit = _time_limit(self.predict.options)
+        limit = time_limit(self.predict.options.time)
         with timing() as clock:  # a new one, since the run's corrects itself by this cost
             making = sum(
                 (cost for _, cost in forecast(self.stages(self.likely, context), 0.4 * limit, context)), Cost()
@@ -75,7 +68,7 @@ class Listing:
     def work(self, candidate: Candidate, context: Context) -> float:
         "The arithmetic that the report of `candidate` is sized to."
         if self.predict.options.time:
-            return 0.6 * flops_in(_time_limit(self.predict.options), context.device)
+            return 0.6 * flops_in(time_limit(self.predict.options.time), context.device)
         costs = [stage.cost(stage.usual, context) for stage in self.stages(candidate, context)]
         return sum(cost.flops + cost.solving for cost in costs)
 
@@ -97,15 +90,12 @@ class Listing:
 # %% ../../nbs/api/goals/search.ipynb #62eeb018
 def _check_time(listing: Listing, context: Context, may_refuse: bool) -> None:
     "Set the run's deadline, and say if its least work would overrun it."
-    clock, options = current_clock(), listing.predict.options
-    clock.deadline = clock.began + (limit := _time_limit(options))
-    writing = writing_cost(context, 4096 * context.data.is_stand_in)
-    needed = clock.seconds(sum(listing.costs(context, seconds=0).values(), writing), context) if options.time else 0
-    words = f"time is {options.time}, and on this machine the run needs about {format_duration(needed)}."
-    if may_refuse and needed > 2 * limit:
-        raise GoalError(words)
-    if needed > 1.25 * limit:
-        log.warning(words)
+    check_time(
+        listing.predict.options.time,
+        lambda: sum(listing.costs(context, seconds=0).values(), Cost()),
+        context,
+        may_refuse,
+    )
 
 
 def _tried(listing: Listing, context: Context) -> list[Candidate]:
@@ -205,11 +195,11 @@ class Maker:
             [self.start],
             self.listing.predict.options,
         )
-        for number, stage in enumerate(stages):
-            choose = partial(next_size, stages[number:], end - time.monotonic(), self.context)
-            size = self.journal.once(f"{name}, stage {number}", choose)
-            current_clock().start(partial(self._costs, candidate, stages[number:], size), self.context)
-            results.append(self._run(stage.sized(size), results[-1], end, folder if stage is stages[-1] else None))
+        names = [f"{name}, stage {number}" for number in range(len(stages))]
+        for step in sized_steps(
+            stages, end, self.context, names, partial(self.listing.report_cost, candidate, self.context)
+        ):
+            results.append(self._run(step, results[-1], end, folder if step is stages[-1].step else None))
         attempt = self._measured(candidate, results[1:])
         if results[-1].findings.get("export", {}).get("float_layers") and not attempt.is_enough(options):
             quantize, export = results[-2].step, stages[-1].step
@@ -226,10 +216,6 @@ class Maker:
             folder.mkdir(parents=True, exist_ok=True)
         step.check(after.artifact, replace(self.context, **changes))
         return self.job.run(step, after, **changes, folder=folder or self.context.folder)
-
-    def _costs(self, candidate: Candidate, stages: Sequence[Stage], size: int) -> list[Cost]:
-        report = self.listing.report_cost(candidate, self.context)
-        return [stages[0].cost(size, self.context), *(s.cost(s.usual, self.context) for s in stages[1:]), report]
 
     def _measured(self, candidate: Candidate, results: list[StepResult]) -> Attempt:
         current_clock().start(lambda: [Cost()], self.context)
@@ -301,10 +287,10 @@ def dry_run(options: CompressOptions, model: Any, data: Any, eval_data: Any, tok
         clock, writing = current_clock(), writing_cost(context, tokens)
         seconds = {"checking": time.monotonic() - clock.began, "writing": clock.seconds(writing, context)}
         listing = search.listing(artifact, context)
-        costs = listing.costs(context, _time_limit(options) - sum(seconds.values()))
+        costs = listing.costs(context, time_limit(options.time) - sum(seconds.values()))
         seconds |= {name: clock.seconds(cost, context) for name, cost in costs.items()}
         speedup = (likely := listing.likely).speedup or listing.predict.speed_of(likely)
-    if (total := sum(seconds.values())) > 1.25 * _time_limit(options):
+    if (total := sum(seconds.values())) > 1.25 * time_limit(options.time):
         log.warning(f"time is {options.time}, and the run needs about {format_duration(total)}.")
     report = {"verb": "compress", "status": "planned", "plan": likely.words, "bytes": likely.bytes, "speedup": speedup}
     report |= {"seconds": total, "stage_seconds": seconds, "memory_bytes": sum(costs.values(), Cost()).peak}

@@ -4,16 +4,23 @@
 
 # %% auto #0
 __all__ = ['EvaluateOptions', 'PipelineOptions', 'RunOptions', 'CompressOptions', 'DistillOptions', 'PruneOptions',
-           'QuantizeOptions', 'MergingOptions', 'MergeOptions', 'ExportOptions', 'EstimateOptions']
+           'QuantizeOptions', 'MergingOptions', 'MergeOptions', 'FileExportOptions', 'ExportOptions', 'EstimateOptions']
 
 # %% ../../nbs/api/options/verbs.ipynb #a6851053
 from pydantic import NonNegativeFloat
 
 from ..errors import ConfigError, OptionError, spell
-from .common import DTYPES, CommonOptions, GoalOptions, OutputOptions
+from .common import DTYPES, CommonOptions, GoalOptions, OutputOptions, TimeOptions, bytes_of
 from .data import DataOptions, WritingOptions
 from .pruning import BudgetOptions, PruningOptions
-from .quantization import CalibrationOptions, FileOptions, QuantizationOptions, SampleOptions
+from entrenar.options.quantization import (
+    CalibrationOptions,
+    FileOptions,
+    FilesOptions,
+    QuantizationOptions,
+    RoundingOptions,
+    SampleOptions,
+)
 from .schema import Options, one_of, option
 from .training import StudentOptions, TeacherOptions, TrainerOptions, TrainingOptions
 
@@ -57,7 +64,7 @@ FREE_TO_CHANGE |= {"save_every", "keep_checkpoints", "keep_intermediate", "concu
 FREE_TO_CHANGE |= {"compile"}
 
 # %% ../../nbs/api/options/verbs.ipynb #102b9062
-class CompressOptions(RunOptions, CalibrationOptions, BudgetOptions, FileOptions, GoalOptions):
+class CompressOptions(RunOptions, CalibrationOptions, BudgetOptions, RoundingOptions, FileOptions, GoalOptions):
     "The options of `compress`."
 
     keep: float | None = option(  # type: ignore[assignment]
@@ -148,13 +155,17 @@ class PruneOptions(RunOptions, SampleOptions, PruningOptions):
                 raise ConfigError(f"The {self.schedule} schedule prunes during training. Give {spell('steps')} too.")
 
 
-class QuantizeOptions(RunOptions, SampleOptions, QuantizationOptions):
+class QuantizeOptions(RunOptions, TimeOptions, SampleOptions, QuantizationOptions):
     "The options of `quantize`."
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.default_steps(0)
         self.needs_full_training("Training a quantized model")
+        if self.time and (
+            other := next((name for name in ("steps", "epochs") if name in self.given and getattr(self, name)), None)
+        ):
+            raise one_of("time", other)
 
 # %% ../../nbs/api/options/verbs.ipynb #b0fba7c0
 class MergingOptions(Options):
@@ -192,9 +203,9 @@ class MergeOptions(DataOptions, CommonOptions, OutputOptions, MergingOptions):
     "The options of `merge`."
 
 # %% ../../nbs/api/options/verbs.ipynb #fe3b903b
-class ExportOptions(WritingOptions, DataOptions, CommonOptions, OutputOptions, SampleOptions, FileOptions):
-    "The options of `export`."
-
+class _Exporting(
+    WritingOptions, DataOptions, CommonOptions, OutputOptions, TimeOptions, RoundingOptions, SampleOptions
+):
     format: str = option(
         "gguf",
         "What to write: gguf for llama.cpp, or onnx for an encoder in onnxruntime.",
@@ -208,9 +219,30 @@ class ExportOptions(WritingOptions, DataOptions, CommonOptions, OutputOptions, S
         choices=("rtn", "gptq"),
     )
     steps: int = option(
-        0, "After rounding, train the scales and norms on the original for this many steps.", at_least=0
+        0, "After rounding, train the codes, scales and norms on the original for this many steps.", at_least=0
     )
-    lr: float = option(2.5e-4, "Peak learning rate of that training, as a share of each scale.", above=0)
+    lr: float = option(
+        2.5e-4, "Peak learning rate of that training, as a share of each scale. The codes have their own.", above=0
+    )
+    resume: bool = option(False, "Continue the run in the folder --out. Files that are finished are kept.")
+
+
+class FileExportOptions(_Exporting, FileOptions):
+    "Those of one file."
+
+
+class ExportOptions(_Exporting, FilesOptions):
+    "The options of `export`."
+
+    def files(self) -> list[FileExportOptions]:
+        "Those of each file that is asked for."
+        if self.type and self.size:
+            raise one_of("type", "size")
+        sizes = {bytes_of(size): size for size in self.size or ()}.values()
+        asked = [{"type": type} for type in dict.fromkeys(map(str.lower, self.type or ()))] + [
+            {"size": size} for size in sizes
+        ]
+        return [FileExportOptions.of(self, **{"type": None, "size": None, **each}) for each in asked or [{}]]
 
 # %% ../../nbs/api/options/verbs.ipynb #42c08146
 class EstimateOptions(TrainingOptions, CommonOptions, StudentOptions):

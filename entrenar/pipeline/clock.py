@@ -50,6 +50,10 @@ class Clock:
         "A step begins. `costs` gives its cost, and then those of the steps after it."
         self._steps.append((time.monotonic(), cache(lambda: [_predicted(cost, context) for cost in costs()])))
 
+    def forget(self) -> None:
+        "The step that began last did none of what its cost stood for."
+        del self._steps[-1:]
+
     def seconds(self, cost: Cost, context: Context) -> float:
         "What `cost` will take."
         return self._correction() * _predicted(cost, context)

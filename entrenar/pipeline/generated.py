@@ -31,6 +31,7 @@ from ..generation.sampling import most_rows, run_scripts
 from ..models.loading import context_length
 from ..models.memory import available_memory
 from ..models.placement import copied, working_on
+from .clock import current_clock
 from .guard import check_file
 from .opening import with_data
 from .pictures import Describer, shows_pictures
@@ -89,7 +90,9 @@ def tokens_to_write(steps: Sequence[Step], context: Context, to_learn: bool = Tr
         read = (options.max_windows or 0) * context.window or min(held_out, max(report_size(context).tokens, 2048))
     if prompts and math.isinf(read):  # an epoch is a pass over all of them
         return options.write_tokens or prompts * context.window
-    return options.write_tokens or math.ceil(min(read, MOST_TOKENS * data_factor(_writing_device(steps, context))))
+    most = MOST_TOKENS * data_factor(_writing_device(steps, context))
+    is_timed = current_clock().deadline < math.inf and read < math.inf  # then the steps have asked for what fits
+    return options.write_tokens or math.ceil(read if is_timed else min(read, most))
 
 # %% ../../nbs/api/pipeline/generated.ipynb #c5d09ea5
 @contextmanager

@@ -23,7 +23,7 @@ from entrenar.options.verbs import (
     CompressOptions,
     DistillOptions,
     EvaluateOptions,
-    ExportOptions,
+    FileExportOptions,
     MergeOptions,
     PruneOptions,
     QuantizeOptions,
@@ -40,6 +40,7 @@ from entrenar.steps import (
     Step,
     TakeBlocks,
     TrimVocabulary,
+    TuneScales,
 )
 from ..steps.export_steps import export_steps
 from ..steps.merge import EvaluateMerge
@@ -109,7 +110,7 @@ def plan_compress(
     )
 
 # %% ../../nbs/api/pipeline/plan.ipynb #31fee86b
-_FOR_QUANTIZING = ("type", "size", "template", "group_size", "calibration_samples", "calibration_seq_len")
+_FOR_QUANTIZING = ("type", "size", "template", "two_sided", "group_size", "calibration_samples", "calibration_seq_len")
 
 
 def trimming(options: CompressOptions) -> list[Step]:
@@ -143,11 +144,12 @@ def _tuning(options: CompressOptions, trains: bool) -> dict[str, Any]:
     return {"steps": steps} | ({"lr": options.lr} if options.lr else {})
 
 # %% ../../nbs/api/pipeline/plan.ipynb #6fc0530c
-def _calibration(options: QuantizeOptions | ExportOptions) -> dict[str, Any]:
+def _calibration(options: QuantizeOptions | FileExportOptions) -> dict[str, Any]:
     return {
         "calibration_samples": options.samples,
         "calibration_seq_len": None,
-        "grows": "samples" not in options.given,
+        "grows": "samples" not in options.given and not options.time,
+        "two_sided": options.two_sided,
     }
 
 
@@ -164,7 +166,11 @@ def _plan_prune(options: PruneOptions) -> list[Step]:
 
 @plan.register
 def _plan_quantize(options: QuantizeOptions) -> list[Step]:
-    return [Quantize.of(options, **_calibration(options)), *_recovery(options)]
+    tunes = options.time and options.method != "rtn" and options.bits < 8
+    return [
+        Quantize.of(options, **_calibration(options)),
+        *([TuneScales(lr=options.lr or TuneScales.lr)] if tunes else _recovery(options)),
+    ]
 
 
 @plan.register
@@ -173,12 +179,19 @@ def _plan_distill(options: DistillOptions, has_student: bool = False) -> list[St
 
 
 @plan.register
-def _plan_export(options: ExportOptions, only_rounds: bool = False, file: str | Path | None = None) -> list[Step]:
+def _plan_export(
+    options: FileExportOptions, only_rounds: bool = False, file: str | Path | None = None, shares: bool = False
+) -> list[Step]:
+    target, method = FORMATS[options.format], options.method or ("rtn" if only_rounds else None)
+    is_rounded = options.size or target.type_of(options.type) in set(target.quantized_types) - {"q8_0"}
+    tunes = options.time and is_rounded and method != "rtn" and target.trainable == "scales"  # for as long as is left
     steps = export_steps(
         options.format,
-        **{name: getattr(options, name) for name in ("type", "size", "template", "steps", "lr")},
-        method=options.method or ("rtn" if only_rounds else None),
+        **{name: getattr(options, name) for name in ("type", "size", "template", "lr")},
+        steps=options.steps if "steps" in options.given else int(bool(tunes)),
+        method=method,
         file=file,
+        shares=shares,
         **_calibration(options),
     )
     return [*steps, Evaluate(brief=True)]

@@ -50,6 +50,8 @@ class Run:
         "The saved model, as its format loads it; under its prefix, if one was trained."
         if self.folder is None:
             raise StorageError(f"{self.report['verb']} saves no model.")
+        if "runs" in self.report:
+            raise StorageError(f"{self.folder} may hold several files, and no config. Load one in its own runtime.")
         stored = FORMATS[self.report.get("export", {}).get("format", "transformers")]
         if stored.file_name and not (self.folder / stored.file_name).exists():
             raise StorageError(f"This run's model is the file {self.report['export']['file']}, and not in its folder.")

@@ -9,6 +9,7 @@ __all__ = []
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -52,6 +53,11 @@ class BlockType(GridType):
         "Whether its levels are whole numbers in a row."
         return self.levels[-1] - self.levels[0] < len(self.levels)
 
+    @property
+    def gap(self) -> int:
+        "The least distance between two levels."
+        return min(high - low for low, high in pairwise(self.levels))
+
     def nearest(self, steps: Tensor) -> Tensor:
         "The level that is nearest to each number."
         if self.is_even:
@@ -59,6 +65,14 @@ class BlockType(GridType):
         table = _nearest_levels(self.levels, steps.device)
         places = steps.sub(self.levels[0]).mul_(2).clamp_(0, len(table) - 1).int()
         return table.index_select(0, places.flatten()).view(steps.shape)
+
+    def rule(self, scales: Tensor, offsets: Tensor) -> ColumnRule:
+        "The same for a column of weights, given each group's scale and offset: (groups, out)."
+        if not self.is_even:
+            return ColumnRule(_nearest_uneven(self.levels), torch.stack([inverse(scales), scales], 1))
+        limits = (torch.full_like(scales, level) for level in (self.levels[0], self.levels[-1]))
+        parts = [inverse(scales), offsets * inverse(scales), *limits, scales, -offsets]
+        return ColumnRule(nearest_even, torch.stack(parts, 1))
 
 
 @cache
@@ -85,8 +99,10 @@ BLOCK_TYPES = {
         BlockType("q4_0", tuple(range(-8, 8)), 18),
         BlockType("iq4_nl", _UNEVEN, 18),
         BlockType("q4_k", tuple(range(16)), 144, 256, 32, (0, 63)),
+        BlockType("q4_1", tuple(range(16)), 20),
         BlockType("q5_0", tuple(range(-16, 16)), 22),
         BlockType("q5_k", tuple(range(32)), 176, 256, 32, (0, 63)),
+        BlockType("q5_1", tuple(range(32)), 24),
         BlockType("q6_k", tuple(range(-32, 32)), 210, 256, 16, (-128, 127)),
         BlockType("q8_0", tuple(range(-127, 128)), 34),
     )
@@ -128,12 +144,7 @@ class BlockGrid(Grid):
         return self.levels(weight).mul_(self.scales.values).sub_(self.offsets.values).flatten(1)
 
     def by_column(self) -> ColumnRule:
-        (scales, offsets), levels = (part.values[..., 0].T for part in (self.scales, self.offsets)), self.kind.levels
-        if not self.kind.is_even:
-            return ColumnRule(_nearest_uneven(levels), torch.stack([inverse(scales), scales], 1))
-        limits = (torch.full_like(scales, level) for level in (levels[0], levels[-1]))
-        parts = [inverse(scales), offsets * inverse(scales), *limits, scales, -offsets]
-        return ColumnRule(nearest_even, torch.stack(parts, 1))
+        return self.kind.rule(*(part.values[..., 0].T for part in (self.scales, self.offsets)))
 
     def state_dict(self) -> dict[str, Tensor]:
         "One tensor that holds its scales and its offsets, each as a unit followed by multiples."
@@ -143,8 +154,14 @@ class BlockGrid(Grid):
         "The grid of some of the rows."
         return BlockGrid(self.kind, *(Scales(p.unit[some], p.multiple[some]) for p in (self.scales, self.offsets)))
 
+    @property
+    def blocks(self) -> int:
+        return self.scales.unit.shape[1]
+
+    def gaps(self) -> Tensor | None:
+        return self.scales.values[..., 0].abs() * self.kind.gap if self.kind.gap else None
+
     def times(self, gains: Tensor) -> "BlockGrid":
-        "The grid with the values of each block multiplied by its gain: (out, blocks)."
         parts = (Scales((p.unit * gains[..., None]).half().float(), p.multiple) for p in (self.scales, self.offsets))
         return BlockGrid(self.kind, *parts)
 
@@ -212,7 +229,7 @@ def fit_grid(
     for piece in (weight[rows].contiguous() for rows in row_slices(weight)):
         scales, offsets = _best_fit(piece.unflatten(1, (-1, kind.group)), shares, kind)
         grid = BlockGrid(kind, _stored(scales, kind), _stored(offsets, kind))
-        for part in ["scales"] * (kind.block > kind.group) + ["offsets"] * kind.has_offsets:
+        for part in ["scales", "offsets"][: 1 + kind.has_offsets] * (kind.block > kind.group):
             grid = _nudged(grid, part, piece, cost)
         states.append(grid.state_dict()["grid"])
     return kind.restore({"grid": torch.cat(states, 1)})

@@ -22,6 +22,7 @@ class ColumnRule(NamedTuple):
 
     nearest: Callable[..., Tensor]  # (weights, *parameters) -> values; elementwise, and it waits for no value
     parameters: Tensor  # (groups, how many, out), for each equal run of columns
+    width: int = 1  # of a codebook's vectors; `nearest` then takes (..., width, out), and those columns' costs next
 
 
 def nearest_even(
@@ -53,6 +54,21 @@ class Grid(ABC):
     @abstractmethod
     def state_dict(self) -> dict[str, Tensor]:
         "Its tensors, by name."
+
+    # A grid that overrides these three can be tuned.
+
+    @property
+    def blocks(self) -> int:
+        "How many runs of a row can be scaled apart."
+        return 0
+
+    def times(self, gains: Tensor) -> "Grid":
+        "The grid with the values of each block multiplied by its gain: (out, blocks)."
+        raise NotImplementedError(f"{self.kind.name} has no scales to tune.")
+
+    def gaps(self) -> Tensor | None:
+        "The least distance between two values, in each group: (out, groups). None if the weights are not rounded one by one."
+        return None
 
     def to(self, device: torch.device | str) -> "Grid":
         "The same grid on `device`."
@@ -110,6 +126,16 @@ class IntegerGrid(Grid):
 
     def state_dict(self) -> dict[str, Tensor]:
         return {"scale": self.scale, "zero_point": self.zero_point}
+
+    @property
+    def blocks(self) -> int:
+        return self.scale.shape[1]
+
+    def times(self, gains: Tensor) -> "IntegerGrid":
+        return IntegerGrid(self.bits, _storable(self.scale * gains * (1 - 2**-9)), self.zero_point)  # about the nearest
+
+    def gaps(self) -> Tensor:
+        return self.scale
 
 # %% ../../nbs/api/quantization/grid.ipynb #cdfc1dd5
 def _storable(scale: Tensor) -> Tensor:

@@ -10,18 +10,28 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..calibration.curvature import Curvature
 from ..calibration.graphs import Graphs
 from ..calibration.inputs import Call, measuring, model_calls
 from ..calibration.layers import solve_layers
 from ..calibration.recording import record
 from ..calibration.routing import Problem
-from ..calibration.sweep import Factor, damped_cholesky, output_error, settle_columns, sweep_spans, with_diagonal
+from entrenar.calibration.sweep import (
+    Factor,
+    damped_cholesky,
+    in_runs,
+    output_error,
+    settle_columns,
+    settle_vectors,
+    sweep_spans,
+    with_diagonal,
+)
 from ..calibration.walk import FinishedBlocks
 from ..models.anatomy import LinearView
 from ..models.experts import Experts, Matrix
@@ -37,9 +47,13 @@ def _damped(gram: Tensor, share: float) -> AbstractContextManager[None]:
     return with_diagonal(gram, energy + share * (median.where(median > 0, mean.where(mean > 0, 1.0)) + energy / 500))
 
 
-def _loudest_first(gram: Tensor, name: str) -> Factor:
-    order = gram.diagonal(dim1=-2, dim2=-1).argsort(dim=-1, descending=True, stable=True)
-    with _damped(gram, 0.05):
+def _loudest_first(gram: Tensor, name: str, width: int = 1) -> Factor:
+    "Runs of `width` columns stay together."
+    runs = (
+        gram.diagonal(dim1=-2, dim2=-1).unflatten(-1, (-1, width)).sum(-1).argsort(dim=-1, descending=True, stable=True)
+    )
+    order = (width * runs[..., None] + torch.arange(width, device=gram.device)).flatten(-2)
+    with _damped(gram, 0.15):
         return Factor.of(gram, order, 0, name)
 
 # %% ../../nbs/api/quantization/rounding.ipynb #42906a80
@@ -54,16 +68,31 @@ def _round_span(
     settle_columns(present, reply, settle)
 
 
-def _swept(weight: Tensor, factor: Factor, rule: ColumnRule, graphs: Graphs) -> Tensor:
+def _round_vectors(
+    present: Tensor, reply: Tensor, parameters: Tensor, costs: Tensor, nearest: Callable[..., Tensor]
+) -> None:
+    def settle(step: int, columns: Tensor) -> Tensor:
+        return nearest(columns, costs[..., step, :], *parameters[..., step, :, None, :].unbind(-3))
+
+    settle_vectors(present, reply, settle)
+
+
+def _swept(weight: Tensor, factor: Factor, rule: ColumnRule, graphs: Graphs, start: Tensor | None = None) -> Tensor:
     "For a stack: `weight` is (layers, out, in), and the rule's parameters are (layers, groups, how many, out)."
+    start = weight if start is None else start  # whose zeros stay
     layers = torch.arange(len(weight), device=weight.device)[:, None]
     groups = factor.order // (weight.shape[-1] // rule.parameters.shape[1])
-    alive = [] if weight.all() else [(weight != 0).mT.contiguous()]  # only a pruned layer pays for its mask
+    alive = [] if start.all() else [(start != 0).mT.contiguous()]  # only a pruned layer pays for its mask
 
     def settle_span(rows: slice, here: slice, present: Tensor, reply: Tensor) -> None:
-        masks = [mask[..., rows][layers, factor.order[:, here]].float() for mask in alive]
-        parameters = rule.parameters[..., rows][layers, groups[:, here]]
-        graphs.run(_round_span, present, reply, parameters, *masks, nearest=rule.nearest)
+        parameters = rule.parameters[..., rows][layers, groups[:, here][:, :: rule.width]]
+        if rule.width == 1:
+            masks = [mask[..., rows][layers, factor.order[:, here]].float() for mask in alive]
+            graphs.run(_round_span, present, reply, parameters, *masks, nearest=rule.nearest)
+        else:
+            within = factor.upper[:, here, here].unflatten(1, (-1, rule.width)).unflatten(3, (-1, rule.width))
+            costs = within.diagonal(dim1=1, dim2=3).square().sum(2).mT.contiguous()
+            graphs.run(_round_vectors, present, in_runs(reply, rule.width), parameters, costs, nearest=rule.nearest)
 
     span, slices = 64 if weight.is_cpu else 128, row_slices(weight, 2**23)
     pieces = [sweep_spans(weight[:, rows], factor, partial(settle_span, rows), span).mT for rows in slices]
@@ -75,16 +104,35 @@ def gptq(
     gram: Tensor,  # (in, in)
     grid: Grid,
     name: str = "a layer",  # for messages
+    outputs: Tensor | None = None,  # (out / n, n, n): the outputs' curvature, to round against both sides
 ) -> Tensor:
     "Values on `grid` that keep the layer's output close to that of `weight`. A zero stays as near zero as it can."
-    return _swept(weight[None], _loudest_first(gram[None], name), _stacked([[grid.by_column()]]), Graphs())[0]
+    rule = _stacked([[grid.by_column()]])
+    how = weight[None], _loudest_first(gram[None], name, rule.width), rule, Graphs()
+    return (_swept(*how) if outputs is None else _two_sided(*how, outputs, name))[0]
 
 # %% ../../nbs/api/quantization/rounding.ipynb #33a2e792
 def _stacked(rules: Sequence[Sequence[ColumnRule]]) -> ColumnRule:
     "One rule for the matrices of each layer, one under the other. They share their function."
     groups = math.lcm(*(len(rule.parameters) for rule in rules[0]))
     layers = [[rule.parameters.repeat_interleave(groups // len(rule.parameters), 0) for rule in row] for row in rules]
-    return ColumnRule(rules[0][0].nearest, torch.stack([torch.cat(row, -1) for row in layers]))
+    return rules[0][0]._replace(parameters=torch.stack([torch.cat(row, -1) for row in layers]))
+
+# %% ../../nbs/api/quantization/rounding.ipynb #ddc5a4a7
+def _two_sided(weight: Tensor, factor: Factor, rule: ColumnRule, graphs: Graphs, outputs: Tensor, name: str) -> Tensor:
+    "For a stack of one."
+    (squares, side, _), energy = outputs.shape, outputs.diagonal(dim1=1, dim2=2)
+    with with_diagonal(outputs, 1.15 * energy):
+        left = _loudest_first(outputs, name)
+    places = left.order + side * torch.arange(squares, device=weight.device)[:, None]
+
+    def round_rows(stage: slice, present: Tensor, _: Tensor) -> None:
+        theirs = rule._replace(parameters=rule.parameters[..., rows := places[:, stage].flatten()])
+        present.copy_(_swept(present.flatten(0, 1)[None], factor, theirs, graphs, weight[:, rows]).view_as(present))
+
+    return sweep_spans(weight[0].unflatten(0, (squares, side)).mT, left, round_rows, math.ceil(side / 12)).mT.flatten(
+        0, 1
+    )[None]
 
 # %% ../../nbs/api/quantization/rounding.ipynb #442b0bba
 def column_costs(gram: Tensor, name: str = "a layer") -> Tensor:
@@ -95,12 +143,12 @@ def column_costs(gram: Tensor, name: str = "a layer") -> Tensor:
 def _refitted(weight: Tensor, gram: Tensor, drift: Tensor, name: str) -> Tensor:
     with _damped(gram, 0.5):
         step = torch.cholesky_solve(drift.mT, damped_cholesky(gram, 0, name)).mT
-    return step.div_(2).add_(weight).mul_(weight != 0)
+    return step.mul_(0.5).add_(weight).mul_(weight != 0)
 
 
 def _followed(calls: Sequence[Call], layers: Sequence[LinearView]) -> int:
     "How many calls: a multiple of 8, which several processes can share evenly."
-    wanted = 4 * max((layer.weight.shape[1] for layer in layers), default=0) / sum(call.tokens for call in calls)
+    wanted = max([2**14, *(4 * layer.weight.shape[1] for layer in layers)]) / sum(call.tokens for call in calls)
     return 8 * math.ceil(max(wanted, 0.5) * len(calls) / 8)
 
 # %% ../../nbs/api/quantization/rounding.ipynb #dbc0812c
@@ -114,19 +162,23 @@ def _rounded(
     gram: Tensor,  # (layers, in, in)
     fit: FitGrid,
     graphs: Graphs,
+    outputs: Mapping[str, Tensor] = {},  # the curvature of lone layers, by their parameters' names
 ) -> list[dict[str, Tensor]]:
-    factor, sizes = _loudest_first(gram, layers[0][0].name), [len(matrix.weight) for matrix in layers[0]]
-    parts, costs = weight.split(sizes, 1), factor.stiffness()
+    factor, sizes = cache(partial(_loudest_first, gram, layers[0][0].name)), [len(m.weight) for m in layers[0]]
+    parts, costs = weight.split(sizes, 1), factor(1).stiffness()
     results = {matrix: {"weight": matrix.weight} for matrices in layers for matrix in matrices}
-    by_rule = defaultdict[Callable[..., Tensor], dict[int, list[ColumnRule]]](dict)  # usually one serves them all
+    together = defaultdict[tuple[object, str], dict[int, list[ColumnRule]]](dict)  # usually one sweep serves them all
     for place, part in enumerate(parts):
+        alone = name if (name := getattr(layers[0][place], "parameter_name", "")) in outputs else ""
         for matrices, rows, cost in zip(layers, part, costs, strict=True):
             if grid := fit(matrices[place], rows, cost):
                 results[matrices[place]] |= grid.state_dict()
-                by_rule[(rule := grid.by_column()).nearest].setdefault(place, []).append(rule)
-    for rules in by_rule.values():
+                together[(rule := grid.by_column()).nearest, alone].setdefault(place, []).append(rule)
+    for (_, alone), rules in together.items():
         rows = weight if len(rules) == len(parts) else torch.cat([parts[place] for place in rules], 1)
-        values = _swept(rows, factor, _stacked([*zip(*rules.values(), strict=True)]), graphs)
+        rule = _stacked([*zip(*rules.values(), strict=True)])
+        how = rows, factor(rule.width), rule, graphs
+        values = _two_sided(*how, outputs[alone].to(rows, copy=True), alone) if alone else _swept(*how)
         for place, part in zip(rules, values.split([sizes[place] for place in rules], 1), strict=True):
             for matrices, new in zip(layers, part, strict=True):
                 results[matrices[place]]["weight"] = new
@@ -135,13 +187,15 @@ def _rounded(
     return list(results.values())
 
 
-def _round_stack(stack: Sequence[Problem], fit: FitGrid, graphs: Graphs) -> list[dict[str, Tensor]]:
+def _round_stack(
+    stack: Sequence[Problem], fit: FitGrid, graphs: Graphs, outputs: Mapping[str, Tensor]
+) -> list[dict[str, Tensor]]:
     layers = [matrices for matrices, _ in stack]
     weight = torch.stack([torch.cat([matrix.weight for matrix in matrices]) for matrices in layers]).float()
     gram = stack[0][1].gram()[None] if len(stack) == 1 else torch.stack([stats.gram() for _, stats in stack])
     if (drift := stack[0][1].drift(weight[0])) is not None:  # only a lone layer has one
         weight, drift = _refitted(weight, gram, drift[None], layers[0][0].name), None
-    return _rounded(layers, weight, gram, fit, graphs)
+    return _rounded(layers, weight, gram, fit, graphs, outputs)
 
 # %% ../../nbs/api/quantization/rounding.ipynb #00c2d2e6
 def round_model(
@@ -155,6 +209,7 @@ def round_model(
     device: Device = None,  # where a block is worked on; by default where it is
     finished: FinishedBlocks | None = None,
     ranks: Ranks = ALONE,  # the processes that make this call together
+    curvature: Curvature | None = None,  # of `batches`, to round against the whole model's KL
 ) -> dict[str, dict[str, Tensor]]:
     "Round every matrix. By its name: its grid's `state_dict`, and for a linear layer its output's `error`."
     calls, layers, rounded, graphs = model_calls(model, batches), list(layers), {}, Graphs()
@@ -170,7 +225,8 @@ def round_model(
         for end, result in zip(ends or {}, ranks.take_turns(jobs), strict=True):
             end.weight.copy_(result.pop("weight").to(end.weight.dtype))
             rounded[end.name] = {key: tensor.cpu() for key, tensor in result.items()}
-    solve, followed = partial(_round_stack, fit=fit, graphs=graphs), _followed(calls, layers)
+    solve = partial(_round_stack, fit=fit, graphs=graphs, outputs=curvature.outputs if curvature else {})
+    followed = _followed(calls, layers)
     return rounded | solve_layers(
-        model, calls, layers, solve, mixtures, reference, device, finished, ranks, followed, in_turn=True
+        model, calls, layers, solve, mixtures, reference, device, finished, ranks, followed, True, curvature
     )

@@ -14,6 +14,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ..calibration.curvature import Curvature
 from ..calibration.walk import FinishedBlocks
 from ..console import progress
 from ..models.anatomy import LinearView
@@ -66,6 +67,7 @@ def quantize_model(
     device: torch.device | None = None,  # where a block is worked on; by default where it is
     finished: FinishedBlocks | None = None,  # where blocks are saved as they are finished
     ranks: Ranks = ALONE,  # the processes that make this call together
+    curvature: Curvature | None = None,  # of `batches`, to round against both sides
 ) -> Quantization:
     "Move each matrix of `kinds` onto a grid of its type."
     by_name, ends = {matrix.name: kind for matrix, kind in kinds.items()}, ends or {}
@@ -89,7 +91,7 @@ def quantize_model(
     layers = [matrix for matrix in kinds if isinstance(matrix, LinearView) and matrix not in (*ends, *tables)]
     mixtures = [mixture for mixture in stacked_experts(model) if any(m.name in by_name for m in mixture.matrices[0])]
     drift = bool(mixtures) or any(kind.bits < 8 for kind in kinds.values())
-    rounded = round_model(model, batches, layers, fit, mixtures, ends, drift, device, finished, ranks)
+    rounded = round_model(model, batches, layers, fit, mixtures, ends, drift, device, finished, ranks, curvature)
     result.grids |= {name: kind.restore(rounded[name]) for name, kind in by_name.items() if name not in result.grids}
     result.details["layer_errors"] = {layer.name: float(rounded[layer.name]["error"]) for layer in layers}
     return result

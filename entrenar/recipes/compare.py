@@ -101,11 +101,12 @@ def compare(
 ) -> RunTable:
     "Put `runs` side by side, and warn if they were not measured alike."
     given, reports = runs[0] if len(runs) == 1 and isinstance(runs[0], list | tuple) else runs, dict[str, Report]()
-    if len(given) < 2:
-        raise ConfigError("compare needs at least two runs.")
     for number, run in enumerate(given, 1):
-        name, report = _read(run, number)
-        reports[name + f" ({number})" * (name in reports)] = report
+        folder, whole = _read(run, number)
+        for name, report in whole.get("runs", {folder: whole}).items():  # a folder of files has a run for each
+            reports[name + f" ({number})" * (name in reports)] = report
+    if len(reports) < 2:
+        raise ConfigError("compare needs at least two runs.")
     for note in (notes := _differences(reports)):
         log.warning(note)
     if figure is not None:
@@ -121,7 +122,7 @@ def _read(run: Any, number: int) -> tuple[str, Report]:
         name, report = path.parent.resolve().name, read_json(path)
     else:
         raise StorageError(f"{run} has no report.json. Give the {spell('out')} folder of a finished run.")
-    if not report.get("after"):
+    if not (report.get("after") or report.get("runs")):
         raise StorageError(f"{name} has no measurements: its run failed, or measured nothing.")
     return name, report
 

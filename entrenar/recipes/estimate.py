@@ -77,6 +77,7 @@ def _planned(settings: verbs.EstimateOptions, original: Artifact, has_student: b
     options = options_for(
         kind, original.config, given if settings.samples else {k: given[k] for k in given.keys() - {"samples"}}
     )
+    options = options.files()[0] if isinstance(options, verbs.ExportOptions) else options
     known: dict[str, dict[str, Any]] = {
         "compress": {"task": original.task},
         "distill": {"has_student": has_student},

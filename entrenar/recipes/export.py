@@ -18,17 +18,20 @@ import torch.distributed as dist
 
 from ..artifact import Artifact, unwrapped
 from ..distillation.engine import Worker
-from ..errors import ConfigError, ModelError, spell
+from ..errors import ConfigError, ModelError, OptionError, spell
 from ..files import remove, writing
 from ..formats.base import FORMATS
 from ..formats.gguf_template import format_of, template_files
+from ..goals.budget import run_in_time
 from ..models.loading import resolve_device
 from ..models.memory import empty_model
 from ..options.schema import takes
-from ..options.verbs import ExportOptions
+from ..options.verbs import ExportOptions, FileExportOptions
 from ..pipeline.plan import plan
 from ..pipeline.run import Run
-from ..pipeline.runner import Pipeline
+from ..pipeline.runner import Arguments, Pipeline
+from .publish import Published, publish
+from ..steps import Step
 
 # %% ../../nbs/api/recipes/export.ipynb #b53cd2f4
 class Exported(Run):
@@ -48,41 +51,67 @@ class Exported(Run):
 def export(
     model: Any,  # a Hub name, a folder or a loaded model
     data: Any = None,  # to calibrate on; with it, the report has the file's divergence from the model
-    out: str | Path | None = None,  # the GGUF file to write, or the folder for ONNX
+    out: str | Path | None = None,  # the GGUF file to write, or the folder for several or for ONNX
     *,
     eval_data: Any = None,  # to measure on; by default, a part of `data` that calibration does not see
     tokenizer: Any = None,  # for a model that was built in memory
     **options: Any,
-) -> Exported:
-    "Write `model`, its tokenizer and its chat template as one file that llama.cpp runs; or an encoder, as ONNX."
-    settings = ExportOptions.from_mapping(options)
-    target = FORMATS[settings.format]
-    settings.type = settings.type if settings.size else target.type_of(settings.type)
-    if out is None and target.is_self_contained:
-        raise ConfigError(f"export needs a file to write. Give one, such as {spell('out', target.file_name)}.")
-    if out is None or (not target.is_self_contained and Path(out).suffix == (Path(target.file_name).suffix or None)):
-        raise ConfigError(
-            f"For {target.name}, export needs a folder, in which it writes {target.file_name or 'the model'}. "
-            f"Give one for {spell('out')}."
-        )
+) -> Exported | Published:
+    "Write `model`, its tokenizer and its chat template as one or more files that llama.cpp runs; or an encoder, as ONNX."
+    asked = ExportOptions.from_mapping(options)
+    target, files = FORMATS[asked.format], asked.files()
+    for settings in files:
+        settings.type = None if settings.size else target.type_of(settings.type)
+    is_published = _is_published(asked, out)
     model, tokenizer = unwrapped(model, tokenizer)
     # Once a quantized model has run, it cannot be saved as it was.
     if getattr(getattr(model, "config", None), "quantization_config", None):
         raise ModelError("A quantized model is exported from its files. Give its folder, not the loaded model.")
-    artifact, path = Artifact.of(model, tokenizer, settings.trust_remote_code), Path(out).expanduser()
-    only_rounds = not settings.method and _only_rounds(artifact, settings, data is not None)
-    steps = plan(settings, only_rounds=only_rounds, file=out if target.is_self_contained else None)
-    pipeline = Pipeline(steps, "export", settings)
+    artifact, path = Artifact.of(model, tokenizer, asked.trust_remote_code), Path(str(out)).expanduser()
+
+    def steps_for(settings: FileExportOptions, **known: Any) -> list[Step]:
+        return plan(
+            settings, only_rounds=not settings.method and _only_rounds(artifact, settings, data is not None), **known
+        )
+
+    if is_published:
+        plans = [steps_for(settings, shares=len(files) > 1) for settings in files]
+        return publish(asked, files, plans, Arguments(artifact, data, out, eval_data=eval_data))
+    pipeline = Pipeline(steps_for(files[0], file=out if target.is_self_contained else None), "export", files[0])
+
+    def report_in(folder: str | Path | None) -> Mapping[str, Any]:
+        if asked.time:
+            return run_in_time(pipeline, Arguments(artifact, data, folder, eval_data=eval_data)).report
+        return pipeline.run(artifact, data, folder, eval_data=eval_data).report
+
     if not target.is_self_contained:
-        report = pipeline.run(artifact, data, out, eval_data=eval_data).report
-        return Exported(report, artifact.stored(path / target.file_name, target.name), path)
-    with _shared_folder(path, settings.device) as folder:
-        report = pipeline.run(artifact, data, folder, eval_data=eval_data).report
-    written = artifact.planned(template=next(iter(template_files(settings.template)), None))
+        return Exported(report_in(out), artifact.stored(path / target.file_name, target.name), path)
+    with _shared_folder(path, asked.device) as folder:
+        report = report_in(folder)
+    written = artifact.planned(template=next(iter(template_files(asked.template)), None))
     return Exported(report, written.stored(path, target.name))
 
 # %% ../../nbs/api/recipes/export.ipynb #a15cbd0b
-def _only_rounds(artifact: Artifact, settings: ExportOptions, has_data: bool) -> bool:
+def _is_published(asked: ExportOptions, out: str | Path | None) -> bool:
+    "Whether `out` is a folder for single files, or an error if it suits neither that nor one result."
+    target, several = FORMATS[asked.format], len(asked.files()) > 1
+    if out is None and target.is_self_contained and not several:
+        raise ConfigError(f"export needs a file to write. Give one, such as {spell('out', target.file_name)}.")
+    if several and not target.is_self_contained:
+        raise ConfigError(f"A folder of {target.name} holds one model. Give one {spell('type')} or {spell('size')}.")
+    is_named_file = Path(out or "").suffix == (Path(target.file_name).suffix or None)
+    if out is None or (is_named_file and (several or not target.is_self_contained)):
+        content = "each file" if several else target.file_name or "the model"
+        raise ConfigError(
+            f"For {target.name}, export needs a folder, in which it writes {content}. Give one for {spell('out')}."
+        )
+    is_folder = several or (not is_named_file and (str(out).endswith(("/", os.sep)) or Path(out).expanduser().is_dir()))
+    if target.is_self_contained and not is_folder and (name := min(asked.given & {"resume", "shard_size"}, default="")):
+        raise OptionError(name, f"is for a folder of files. End {spell('out')} with a /, or leave it out.")
+    return target.is_self_contained and is_folder
+
+
+def _only_rounds(artifact: Artifact, settings: FileExportOptions, has_data: bool) -> bool:
     target = FORMATS[settings.format]
     if target.rounds_activations or settings.steps or settings.type not in target.quantized_types:
         return False

@@ -15,12 +15,13 @@ from torch import Tensor, nn
 
 from ..errors import ConfigError
 from ..files import jsonable
+from ..goals.budget import run_in_time
 from ..models.loading import resolve_device
 from ..options.schema import takes
 from ..options.verbs import PruneOptions, QuantizeOptions
 from ..pipeline.plan import options_for, plan
-from ..pipeline.run import Run
-from ..pipeline.runner import Pipeline
+from ..pipeline.run import Run, put_in_place
+from ..pipeline.runner import Arguments, Pipeline
 from ..pruning.metrics import PruningStage
 from ..pruning.sparse import prune_sparse
 from ..steps.context import Metric
@@ -80,6 +81,9 @@ def quantize(
     "Quantize `model` to `bits`, calibrating on the first `samples` windows of `data`."
     settings = options_for(QuantizeOptions, model, options)
     pipeline = Pipeline(plan(settings), "quantize", settings)
+    if settings.time:
+        run = run_in_time(pipeline, Arguments(model, data, out, None, eval_data, tokenizer, metric, callbacks))
+        return put_in_place(model, run) if inplace else run
     return pipeline.run(
         model, data, out, eval_data=eval_data, tokenizer=tokenizer, inplace=inplace, metric=metric, callbacks=callbacks
     )

@@ -48,6 +48,8 @@ QUANTITIES: dict[str, tuple[str, Callable[[float], str]]] = {
     "perplexity": ("perplexity", _perplexity),
     "accuracy": ("accuracy", "{:.1%}".format),
     "kl": ("KL from original", "{:.4f}".format),
+    "kl_p99": ("KL, 99th percentile", "{:.3f}".format),
+    "arithmetic": ("sums that are right", "{:.0%}".format),
     "top1_agreement": ("top-1 agreement", "{:.1%}".format),
     "topk_kl": ("KL from the teacher's top k", "{:.4f}".format),
 }

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PLOTS', 'NothingToPlot', 'plot_before_after', 'plot_sparsity', 'plot_layer_errors', 'plot_outliers', 'plot_frontier',
-           'plot_loss', 'plot_stage_times', 'plot_sweep']
+           'plot_loss', 'plot_stage_times', 'plot_files', 'plot_sweep']
 
 # %% ../../nbs/api/report/figures.ipynb #a2d77243
 import re
@@ -190,7 +190,18 @@ def plot_stage_times(report: Report, ax: Axes | None = None) -> Axes:
     return ax
 
 
+def plot_files(report: Report, ax: Axes | None = None) -> Axes:
+    "Quality against size, for the files of one folder."
+    ax = plot_runs(_find(report, "runs"), ax)
+    if ax.get_ylabel().startswith("KL"):
+        _logarithmic(ax)
+        ax.yaxis.set_minor_formatter(lambda value, _: f"{value:g}" if f"{value:e}"[0] in "25" else "")
+    _legend(ax, loc="upper center", bbox_to_anchor=(0.5, -0.2))  # inside, its dots would look like files
+    return ax
+
+
 PLOTS: dict[str, Callable[[Report, Axes], Axes]] = {
+    "Quality against size": plot_files,
     "The result against the original": plot_before_after,
     "The candidates' damage against their size": plot_frontier,
     "The candidates' damage against their speed": partial(plot_frontier, against="speedup"),

@@ -101,6 +101,8 @@ class Export(TypedDict, total=False):
     architecture: Public[str]
     types: Public[dict[str, str]]  # of each tensor
     float_layers: Public[list[str]]
+    commonest: Public[str]  # in a mix, the type of most of the weights
+    predicted_kl: float  # of a mix, before it was rounded
     template_hash: Public[str]
     not_found: Public[list[str]]  # the template's matrices that were rounded plainly
 
@@ -145,6 +147,7 @@ class Report(TypedDict, total=False):
     answers: Public[Section]
     verdict: Public[Section]
     notes: list[str]
+    runs: Section  # of a folder of files: each one's own report
 
 # %% ../../nbs/api/report/schema.ipynb #d240f36f
 WITHHELD = "(private)"
@@ -173,6 +176,10 @@ def public_report(report: Mapping[str, Any]) -> dict[str, Any]:
     provenance = dict(report.get("provenance") or {})
     names = [name for name in provenance.pop("base_model", ()) if re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)]
     public = _public(report, Report, names) | {"provenance": provenance | ({"base_model": names} if names else {})}
+    if runs := report.get("runs"):
+        public["runs"] = {
+            name: public_report({**run, "provenance": report.get("provenance")}) for name, run in runs.items()
+        }
     for key in public.keys() & {"source", "student", "against"}:
         given = public[key] if isinstance(public[key], list) else [public[key]]
         named = ["a local model" if name == WITHHELD else name for name in given]

@@ -15,6 +15,7 @@ from ..console import printable
 from ..errors import with_article
 from .contents import Cell, Report, comparison, is_number, model_titles, ratios, task_in, within_noise
 from .schema import WITHHELD
+from .several import files_table, suggested
 from .verdict import judge
 
 # %% ../../nbs/api/report/summary.ipynb #c95bf42d
@@ -227,6 +228,10 @@ class Summary:
 def summarize(report: Report) -> Summary:
     "Choose and word what a reader sees of `report`."
     verdict = report.get("verdict") or judge(report)  # a stored one stands, since its task may not be defined here
+    if runs := report.get("runs"):  # of a folder of files
+        first = summarize(next(iter(runs.values())))
+        facts = {"Try first": suggested(runs)} | {key: text for key, text in first.facts.items() if key == "Measured"}
+        return Summary(first.title, None, [], files_table(runs), facts, [], [], list(map(printable, report["notes"])))
     shown = first_few(every := exchanges(report))
     return Summary(
         title=f"{printable(report['verb'])} {_show(report.get('source') or '')}".strip(),

@@ -57,6 +57,10 @@ def _grades(report: Report) -> Iterator[_Grade]:
             ratio = after[key] / before[key] if is_number(after[key]) else math.inf
             words = f"{known[key][0].replace(', on', ' on')} is {ratio:,.2f} times the {_original(report)}'s"
             yield _Grade(_level(math.log(ratio), *task.grading.limits["kl"]), key, words)
+    is_changed = "arithmetic" in before and not within_noise(report, "arithmetic")
+    if is_changed and (level := _level(before["arithmetic"] - after["arithmetic"], *_BROKEN)):
+        words = f"{after['arithmetic']:.0%} of its sums are right, against the {_original(report)}'s {before['arithmetic']:.0%}"
+        yield _Grade(level, "arithmetic", words)
     if "broken_answers" in before and not within_noise(report, "broken_answers"):
         ours, theirs, count = _broken(report, "after"), _broken(report, "before"), len(report["answers"]["prompts"])
         if level := _level((ours - theirs) / count, *_BROKEN):
@@ -107,7 +111,11 @@ def judge(report: Report) -> dict[str, Any]:
     if not grades:
         return {"level": None, "sentence": _unjudged(report)}
     lead, worst, original = grades[0], max(grades, key=lambda grade: grade.level), _original(report)
-    reasons = [grade.words for grade in grades if grade is lead or grade is worst or grade.key == "broken_answers"]
+    reasons = [
+        grade.words
+        for grade in grades
+        if grade is lead or grade is worst or grade.key in ("broken_answers", "arithmetic")
+    ]
     subject = "student" if original == "teacher" else "model" if report["verb"] == "evaluate" else "result"
     beside = ", judged against its teacher" * (original == "teacher")
     state = (f"close to the {original}", f"usable with care{beside}", f"damaged{beside}")[worst.level]
@@ -133,4 +141,5 @@ def limits_text(report: Report) -> str:
         parts.append(
             "broken answers call for care if they exceed the original's by an eighth of all, and are damage beyond a third"
         )
+    parts += ["so do sums that only the original gets right"] * ("arithmetic" in after and "broken_answers" in after)
     return f"The worst figure gives the verdict: {'; '.join(parts)}. Between the two limits is usable with care."

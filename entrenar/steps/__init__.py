@@ -17,7 +17,8 @@ from .export_steps import ExportGGUF, ExportONNX
 from .fit import FitBlocks
 from .merge import Merge
 from .prune import Prune, TakeBlocks
-from .quantize import Quantize, TuneScales
+from .quantize import Quantize
+from .tune import TuneScales
 from .vocabulary import TrimVocabulary
 
 _all_ = [

@@ -20,7 +20,7 @@ from torch import nn
 from ..artifact import Artifact
 from ..data.examples import Dataset
 from ..distillation.served import served_quality
-from ..evaluation.answers import answers, text_scores, writing_speed
+from ..evaluation.answers import answers, arithmetic, text_scores, writing_speed
 from entrenar.evaluation.comparison import (
     Comparison,
     Evaluator,
@@ -185,7 +185,10 @@ def measure(artifacts: Mapping[str, Artifact], context: Context, brief: bool = F
         findings = [evaluator(replace(comparison, ranks=context.ranks)) for evaluator in shared]
         if not context.is_main:
             return {}
-        findings += [*(evaluator(comparison) for evaluator in writing), scores(artifacts, context, comparison)]
+        findings += [
+            *(evaluator(comparison) for evaluator in (*writing, arithmetic)),
+            scores(artifacts, context, comparison),
+        ]
     if not FORMATS[result.format].runs_in_torch:
         findings.append(_steady(_runtime_speeds(artifacts, context, size)))
     elif not brief:
@@ -297,7 +300,7 @@ def _why_not_measured(result: Artifact, context: Context) -> str:
 def _bounds(task: Task, key: str, value: float) -> tuple[float, float]:
     "Shares and correlations end at 1, and what is better for being lower ends at 0."
     key = key.removeprefix("chat_").removeprefix("prose_")
-    if key in (*task.shares, "broken_answers"):
+    if key in (*task.shares, "broken_answers", "arithmetic"):
         return 0, 1 if value <= 1 else math.inf  # a word error rate counts added words too
     is_score = key in task.metrics | task.distances and key not in task.grading.lower_is_better
     return -math.inf if is_score or value < 0 else 0, 1 if is_score and value <= 1 else math.inf

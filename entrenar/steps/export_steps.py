@@ -14,7 +14,8 @@ from ..errors import OptionError, spell
 from ..formats.base import FORMATS
 from .base import Step
 from .export import Export
-from .quantize import Quantize, TuneScales
+from .quantize import Quantize
+from .tune import TuneScales
 
 # %% ../../nbs/api/steps/export_steps.ipynb #bfe5acba
 def export_steps(
