@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
