@@ -74,6 +74,33 @@ def test_a_kill_between_two_files_costs_only_the_second():
     assert first.stat().st_mtime_ns == written and contents("out") == contents("whole")
 
 
+@pytest.mark.parametrize("change", ["--seq-len 32", "--samples 3", "no checkpoints", "no data"])
+def test_adding_a_file_keeps_the_others_and_an_edited_card(change, capsys):
+    common = ["export", "tiny", "--samples", "4", "--seq-len", "64", "--no-evaluate", "--out", "out/"]
+    common += [] if change == "no data" else ["--data", "text.txt"]
+    assert main([*common, "--type", "q8_0", "f16"]) == 0
+    before, card = contents("out"), Path("out/README.md")
+    if change == "no checkpoints":
+        shutil.rmtree("out/checkpoints")
+        card.write_text("My own words.")
+    assert main([*common, *change.split() * change.startswith("-"), "--type", "q4_0", "--resume"]) == 0
+
+    assert before.items() < contents("out").items() and all(name in card.read_text() for name in contents("out"))
+    assert [file.read_text() for file in Path("out").glob("README-*")] == ["My own words."] * (
+        change == "no checkpoints"
+    )
+    messages = capsys.readouterr().err
+    assert ("redone" in messages) == change.startswith("-") and ("writes the data" in messages) == (change == "no data")
+    assert main([*common, "--type", "q5_0", "--resume"]) == 0 and len(contents("out")) == 4
+
+
+def test_a_resumed_run_splits_again_and_a_repeated_type_is_one_file():
+    options = {"type": ["q8_0", "Q8_0"], "evaluate": False}
+    assert len(entrenar.export("tiny", out="out", shard_size="200kB", **options).files) > 2
+    entrenar.export("tiny", out="out", resume=True, **options)
+    assert list(contents("out")) == ["tiny-Q8_0.gguf"]
+
+
 @pytest.mark.parametrize("failing", ["Q8_0.gguf", "Q8_0-00001"])
 def test_a_full_disk_leaves_only_whole_files(failing, monkeypatch, capsys):
     import gguf

@@ -238,9 +238,9 @@ class ExportOptions(_Exporting, FilesOptions):
         "Those of each file that is asked for."
         if self.type and self.size:
             raise one_of("type", "size")
-        sizes = {bytes_of(size): size for size in self.size or ()}.values()
+        sizes = {bytes_of(size): size for size in reversed(self.size or ())}.values()
         asked = [{"type": type} for type in dict.fromkeys(map(str.lower, self.type or ()))] + [
-            {"size": size} for size in sizes
+            {"size": size} for size in reversed(sizes)
         ]
         return [FileExportOptions.of(self, **{"type": None, "size": None, **each}) for each in asked or [{}]]
 

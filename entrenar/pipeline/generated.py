@@ -35,7 +35,7 @@ from .clock import current_clock
 from .guard import check_file
 from .opening import with_data
 from .pictures import Describer, shows_pictures
-from .resume import earlier_report, holds_other_model
+from .resume import earlier_report, holds_other_model, takes_more_files
 from ..processor import data_factor
 from ..steps.base import Step, model_shape, works_in_bf16
 from ..steps.context import Context, WrittenFile, window_length
@@ -189,7 +189,8 @@ def _prompts(data: Any, context: Context) -> tuple[list[Record] | None, Any]:
 def _earlier(context: Context) -> dict[str, Any] | None:
     "What the run that is resumed had written: nothing, if it used other data. None if it had not got that far."
     if report := earlier_report(context):
-        return report["protocol"].get("written", {})
+        had_none = takes_more_files(report) and not report["protocol"].get("data_hash")
+        return None if had_none else report["protocol"].get("written", {})
     return {} if context.options.resume and holds_other_model(context.folder) else None
 
 

@@ -58,7 +58,7 @@ def _first_harmed(inputs: Iterable[str | Path], outputs: Iterable[Path]) -> Path
 # %% ../../nbs/api/pipeline/guard.ipynb #1caf4999
 CONFIG_FILE = "run_config.yaml"
 _STEP, _KEY = "step-" + "[0-9]" * 8, "[0-9a-f]" * 16
-WORK_FILES = ("progress.json", "training.json", _STEP, f"damaged-{_STEP}", f"*-{_KEY}")
+WORK_FILES = ("progress.json", "training.json", "files.json", _STEP, f"damaged-{_STEP}", f"*-{_KEY}")
 _VERSION_1 = ("generated.json", "pruning", "taking blocks", "quantizing")
 _WRITTEN = ("written.jsonl", "written-eval.jsonl")
 _STATE = ["report.json", "report.html", "metrics.jsonl"]

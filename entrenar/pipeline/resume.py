@@ -51,6 +51,11 @@ def earlier_report(context: Context) -> dict[str, Any] | None:
     return stored_report(context.folder) if context.options.resume else None
 
 
+def takes_more_files(report: Mapping[str, Any]) -> bool:
+    "Whether the run makes a folder of files, which a resumed run adds to."
+    return "shard_size" in report["options"]
+
+
 def stored_options(folder: Path) -> dict[str, Any] | None:
     "Those of the run in `folder`, finished or not. None if there is none."
     return (stored_report(folder) or {}).get("options")
@@ -117,7 +122,7 @@ def is_finished(head: Mapping[str, Any], config: Mapping[str, Any], context: Con
     if "steps" not in report and not (list(folder.glob("model*.safetensors")) and (folder / "config.json").exists()):
         lost = ["its model"]
     if lost:
-        log.warning(f"The run in {folder} had finished, but has lost {', '.join(lost)}. It is made again.")
+        log.warning(f"The run in {folder} had finished, but has lost {', '.join(lost)}. It is run again.")
     else:
         log.info(f"The run in {folder} is finished already.")
         if context.is_main and "steps" in report and _progress(folder):
@@ -144,6 +149,9 @@ def _compare(head: Mapping[str, Any], steps: Sequence[Step], contexts: Sequence[
             raise StorageError(f"{folder} holds a model but no run to resume. Pass {overwrite} to replace it.")
         return
     changes, is_version_1 = _changes(earlier, head, context), "done" in _progress(folder)
+    if takes_more_files(head):  # of other types and sizes, which may be the first to need data, or need none
+        free = ["type", "size", *(name for name in hashes(head) if not (hashes(earlier)[name] and hashes(head)[name]))]
+        changes = {name: words for name, words in changes.items() if name not in free}
     if changes.keys() & {"verb", *hashes(head)} or (is_version_1 and not complete_report(folder)):
         problem, fix = f"The run in {folder} had other settings", f"Restore them to resume it, or pass {overwrite}"
         check_same(run_identity(earlier), run_identity(head), problem, fix)

@@ -94,20 +94,20 @@ def export(
 # %% ../../nbs/api/recipes/export.ipynb #a15cbd0b
 def _is_published(asked: ExportOptions, out: str | Path | None) -> bool:
     "Whether `out` is a folder for single files, or an error if it suits neither that nor one result."
-    target, several = FORMATS[asked.format], len(asked.files()) > 1
+    target, several = FORMATS[asked.format], len(asked.type or asked.size or ()) > 1
     if out is None and target.is_self_contained and not several:
         raise ConfigError(f"export needs a file to write. Give one, such as {spell('out', target.file_name)}.")
     if several and not target.is_self_contained:
         raise ConfigError(f"A folder of {target.name} holds one model. Give one {spell('type')} or {spell('size')}.")
     is_named_file = Path(out or "").suffix == (Path(target.file_name).suffix or None)
     if out is None or (is_named_file and (several or not target.is_self_contained)):
-        content = "each file" if several else target.file_name or "the model"
+        cause, content = ("several files", "each") if several else (target.name, target.file_name or "the model")
         raise ConfigError(
-            f"For {target.name}, export needs a folder, in which it writes {content}. Give one for {spell('out')}."
+            f"For {cause}, export needs a folder, in which it writes {content}. Give one for {spell('out')}."
         )
     is_folder = several or (not is_named_file and (str(out).endswith(("/", os.sep)) or Path(out).expanduser().is_dir()))
     if target.is_self_contained and not is_folder and (name := min(asked.given & {"resume", "shard_size"}, default="")):
-        raise OptionError(name, f"is for a folder of files. End {spell('out')} with a /, or leave it out.")
+        raise OptionError(name, f"is for a folder of files. For a new folder, end {spell('out')} with a /.")
     return target.is_self_contained and is_folder
 
 

@@ -9,6 +9,7 @@ __all__ = ['file_stem', 'Published', 'publish']
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,13 @@ from ..options.common import bytes_of
 from ..options.verbs import FREE_TO_CHANGE, ExportOptions, FileExportOptions
 from ..pipeline.guard import check_file
 from ..pipeline.job import Job
+from ..pipeline.record import hashes
 from ..pipeline.results import missing_files
+from ..pipeline.resume import complete_report
 from ..pipeline.run import Run
 from ..pipeline.runner import Arguments, Pipeline
-from ..report.page import write_plot
+from ..report.page import model_card, write_plot
+from ..report.schema import public_report
 from ..report.several import suggested
 from ..report.verdict import judge
 from ..steps import Step
@@ -40,7 +44,33 @@ def file_stem(artifact: Artifact, settings: FileExportOptions) -> str:
     return re.sub(r"[^\w.-]+", "", f"{name}-{label.upper()}", flags=re.ASCII).lstrip(".-")
 
 # %% ../../nbs/api/recipes/publish.ipynb #38b5ec4d
-def _make(job: Job, prepare: Prepare, plan: Sequence[Step], settings: FileExportOptions, key: str, left: int) -> None:
+def _record(job: Job) -> Path:
+    return job.context.folder / "checkpoints" / "files.json"
+
+
+def _earlier(job: Job) -> dict[str, Any]:
+    "By name, the reports of the whole files that a resumed run finds."
+    folder, record = job.context.folder, _record(job)
+    if not job.context.options.resume:
+        return {}
+    model = hashes(job.head)["model_hash"]
+    runs = (read_json(record) if record.exists() else complete_report(folder) or {}).get("runs", {})
+    runs = {name: report for name, report in runs.items() if hashes(report)["model_hash"] == model}
+    for name in [name for name, report in runs.items() if missing_files(folder, report["files"])]:
+        log.warning(f"{name} is missing or cut short. It leaves the card, unless this command asks for it.")
+        del runs[name]
+    return runs
+
+
+def _make(
+    job: Job,
+    prepare: Prepare,
+    plan: Sequence[Step],
+    settings: FileExportOptions,
+    key: str,
+    runs: dict[str, Any],
+    left: int,
+) -> None:
     (start, *_), target, folder = job.done, FORMATS[settings.format], job.context.folder
     log.info(f"Making the {settings.size or settings.type} file.")
     results, staging = [start, *quantized(job, prepare, plan, key, left)], start.context.workspace / "file"
@@ -48,27 +78,35 @@ def _make(job: Job, prepare: Prepare, plan: Sequence[Step], settings: FileExport
     file = staging / (file_stem(results[-1].artifact, settings) + Path(target.file_name).suffix)
     results.append(job.run(replace(plan[-2], file=file), results[-1]))  # type: ignore[type-var]
     report = job.report([*results[1:], job.run(plan[-1], results[-1])], {"status": "complete"})
-    report |= {"export": report["export"] | {"file": str(folder / file.name)}, "verdict": judge(report)}
+    report |= {"export": report["export"] | {"file": str(folder / file.name)}, "verdict": judge(report), "key": key}
     target.shard(file, bytes_of(prepare.settings.shard_size))  # type: ignore[union-attr]
-    files, record = file_sizes(staging), start.context.workspace / f"{file.name}.json"
-    for name in files:
+    for name in (files := file_sizes(staging)):
         check_file(folder / name, True, job.outputs.inputs)
-    remove(record)
+    runs.pop(file.name, None)
+    write_json(_record(job), {"runs": runs})
     add_to_result(folder, files)
     with writing(folder):
         for name in files:
             (staging / name).replace(folder / name)
-    write_json(record, {"key": key, "report": jsonable(report | {"files": files})})
+    runs[file.name] = jsonable(report | {"files": files})
+    write_json(_record(job), {"runs": runs})
     for result in results[1:]:
         result.artifact.release()
         remove(result.context.workspace)
     del job.done[1:]
 
 
-def _finished(job: Job) -> dict[str, dict[str, Any]]:
-    "The records of the files that are whole, by the file's name."
-    records = {path.stem: read_json(path) for path in job.done[0].context.workspace.glob("*.*.json")}
-    return {name: r for name, r in records.items() if not missing_files(job.context.folder, r["report"]["files"])}
+def _keep_edited_card(folder: Path, artifact: Artifact) -> None:
+    card, report = folder / "README.md", complete_report(folder) or {}
+    if (
+        "runs" in report
+        and card.exists()
+        and card.read_text("utf-8", "replace") != model_card(public_report(report), artifact)
+    ):
+        copy = next(path for number in count(1) if not (path := folder / f"README-edited-{number}.md").exists())
+        with writing(folder):
+            card.rename(copy)
+        log.warning(f"The card is written again. The one that you edited is now {copy}.")
 
 # %% ../../nbs/api/recipes/publish.ipynb #261b26b3
 class Published(Run):
@@ -89,13 +127,15 @@ def publish(
         if job.finished:
             return Published(job.finish([]).report, job.context.folder)
         (start,), folder = job.run_plan(until=prepare), job.context.folder
-        keys = [key_of({k: v for k, v in asdict(file).items() if k not in FREE_TO_CHANGE}) for file in files]
-        done = {record["key"] for record in _finished(job).values()}
+        settings = [{k: v for k, v in asdict(file).items() if k not in FREE_TO_CHANGE} for file in files]
+        keys, runs = [key_of([job.start.key, each, asked.shard_size]) for each in settings], _earlier(job)
+        done = {report["key"] for report in runs.values()}
         waiting = [number for number, key in enumerate(keys) if key not in done]
         for place, number in enumerate(waiting):
-            _make(job, prepare, plans[number], files[number], keys[number], left=len(waiting) - place)
-        reports = {name: record["report"] for name, record in _finished(job).items()}
-        reports = dict(sorted(reports.items(), key=lambda pair: pair[1]["after"]["bytes"]))
+            _make(job, prepare, plans[number], files[number], keys[number], runs, left=len(waiting) - place)
+        reports = dict(sorted(runs.items(), key=lambda pair: pair[1]["after"]["bytes"]))
+        if asked.resume:
+            _keep_edited_card(folder, start.artifact)
         sizes = {name: size for report in reports.values() for name, size in report["files"].items()}
         forget_result(folder, keep=[folder / name for name in sizes])
         launchers = target.launchers(start.artifact, folder / suggested(reports))

@@ -103,13 +103,20 @@ def _tags(report: Report) -> list[str]:
 _PLOT_FILE = "quality.png"
 
 
+def _first_file(runs: Mapping[str, Report]) -> str:
+    "The suggested file, or its first shard."
+    return next(name for name in runs[suggested(runs)]["files"] if name.startswith(Path(suggested(runs)).stem))
+
+
 def _files_text(report: Report) -> str:
     "The table and the plot of a folder of files, as Markdown."
     header, *rows = ([cell.text for cell in row] for row in files_table(report["runs"]))
     table = "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---", *["--:"] * (len(header) - 1)], *rows])
     plot = f"\n\n![Quality against size]({_PLOT_FILE})" * (_PLOT_FILE in report["files"])
-    reading = "KL is how far a file's predictions are from the original's, on held-out text: 0 is a perfect copy."
-    return f"{table}{plot}\n\n{reading} Try `{suggested(report['runs'])}` first."
+    reading = "KL is how far a file's predictions are from the original's, on held-out text: 0 is a perfect copy. "
+    return (
+        f"{table}{plot}\n\n{reading * any('KL' in label for label in header)}Try `{_first_file(report['runs'])}` first."
+    )
 
 
 def write_plot(folder: Path, runs: Mapping[str, Report]) -> list[str]:
@@ -137,7 +144,7 @@ def model_card(report: Report, artifact: Artifact) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", summary))])
     summary = f"{fence}text\n{summary}\n{fence}"
     if runs := report.get("runs"):
-        file = next(name for name in runs[suggested(runs)]["files"] if name.startswith(Path(suggested(runs)).stem))
+        file = _first_file(runs)
         usage, summary = (
             {"sh": usage["sh"].replace(f"/{format.file_name}", f"/{file}").replace(format.file_name, suggested(runs))},
             _files_text(report),

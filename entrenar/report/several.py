@@ -34,6 +34,7 @@ def files_table(reports: Mapping[str, Report]) -> list[list[Cell]]:
     known, first = dict[str, tuple[str, Callable[[float], str]]](), next(iter(reports.values()))
     for report in reports.values():
         known |= quantities(report)
+    known |= {"cosine": ("", "{:.5f}".format)}
     others = {key: label for key, label in task_in(first).distances.items() if "kl" not in first["after"]}
     columns = {
         key: label for key, label in (_COLUMNS | others).items() if any(key in r["after"] for r in reports.values())
