@@ -7,7 +7,7 @@ __all__ = ['STATE_BYTES', 'measure_sensitivity']
 
 # %% ../../nbs/api/calibration/sensitivity.ipynb #ce76ba89
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Self, cast
@@ -32,6 +32,9 @@ from ..models.ranks import ALONE, Ranks
 from ..tasks.base import Prediction, Task, task_for
 
 # %% ../../nbs/api/calibration/sensitivity.ipynb #c295237d
+INPUT_BLOCKS = (32, 256)  # inputs that share a scale, when llama.cpp rounds them to 8 bits
+
+
 @dataclass
 class Sensitivity:
     "What errors in a matrix (out, in) cost."
@@ -40,6 +43,7 @@ class Sensitivity:
     squares: Tensor  # (in / n, n, n): along the diagonal of H, summed over the tokens
     outputs: Tensor | None = None  # (out / n, n, n): along the diagonal of the gradients' Gram matrix, if that is kept
     tokens: Tensor | None = None  # and then each token's squared gradient, at its place
+    rounding: Tensor | None = None  # of the head: the cost of rounding its inputs, for each of `INPUT_BLOCKS`
     _energies: list[Tensor] = field(default_factory=list)  # the same by call, until they have their places
 
     @classmethod
@@ -70,6 +74,17 @@ class Sensitivity:
             parts = tempered.unflatten(1, self.outputs.shape[:2]).transpose(0, 1).contiguous()
             self.outputs += parts.mT @ parts
             self._energies.append(norms.square().flatten())
+
+    def add_rounding(self, inputs: Tensor, gradient: Tensor) -> None:
+        "Count one batch in `rounding`. Here `gradient` is at the inputs."
+
+        def cost(block: int) -> Tensor:
+            values, slopes = (
+                nn.functional.pad(t.float(), (0, -t.shape[-1] % block)).view(-1, block) for t in (inputs, gradient)
+            )
+            return ((values.abs().amax(1) / 127).square() * slopes.square().sum(1)).sum() / 12
+
+        self.rounding = torch.stack(list(map(cost, INPUT_BLOCKS))) + (0 if self.rounding is None else self.rounding)
 
     def place(self, places: Tensor, count: int) -> None:
         "Say where the tokens so far belong. A layer that did not see each just once gets no `tokens`."
@@ -137,6 +152,10 @@ def _embedding_hook(
 
     output.requires_grad_().register_hook(note)
     return output.clone()
+
+
+def _head_hook(sensitivity: Sensitivity, _: nn.Module, args: tuple[Tensor]) -> None:
+    args[0].register_hook(partial(sensitivity.add_rounding, args[0].detach()))
 
 
 def _from_the_head(recording: Recording, seed: int, number: int, hidden: Tensor) -> None:
@@ -229,7 +248,8 @@ def _measured(
             inputs.append(list(recording.hidden))
             visit.advance()
         with working_on(outside, place, dtype, keep=False), _watching({head: ends[head.weight]} if head else {}, {}):
-            gradients = _go_back(recording, recording.hidden, partial(from_the_end, seed))
+            with head.register_forward_pre_hook(partial(_head_hook, ends[head.weight])) if head else nullcontext():
+                gradients = _go_back(recording, recording.hidden, partial(from_the_end, seed))
         yield from _back_through_blocks(recording, inputs, gradients, matrices, places)
         note = partial(
             _embedding_hook, embedding, ends[embedding.weight], bool(head) and head.weight is embedding.weight

@@ -74,7 +74,7 @@ class Clock:
             with torch.random.fork_rng(devices=[]):
                 current, *later = (self._correction() * seconds for seconds in predict())
             left = max(current - (now - began), bar) + sum(later)
-        return f"about {format_duration(left)} left in all"
+        return f"about {format_duration(max(left, bar))} left in all"
 
 
 def _predicted(cost: Cost, context: Context) -> float:

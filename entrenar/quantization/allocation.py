@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 
 from ..calibration.curvature import Curvature, TokenPlaces
 from ..calibration.inputs import Call
-from ..calibration.sensitivity import Sensitivity, measure_sensitivity
+from ..calibration.sensitivity import INPUT_BLOCKS, Sensitivity, measure_sensitivity
 from ..models.anatomy import LinearView
 from ..models.experts import ExpertView, Matrix
 from ..models.paging import paged
@@ -113,7 +113,9 @@ def slot_damage(model: PreTrainedModel, slot: Slot, sensitivity: Sensitivity | N
     else:
         weight, costs = torch.cat([matrix.weight for matrix in slot.matrices]), None
         total = weight.numel() * (4 if slot.is_one_of(model.get_output_embeddings()) else 1)
-    return {kind: total * share for kind, share in lost_shares(weight, slot.sizes, costs).items()}
+    shares, rounding = lost_shares(weight, slot.sizes, costs), sensitivity and sensitivity.rounding
+    by_block = {} if rounding is None else dict(zip(INPUT_BLOCKS, rounding.tolist(), strict=True))
+    return {kind.name: total * shares[kind.name] + by_block.get(getattr(kind, "block", 0), 0) for kind in slot.sizes}
 
 # %% ../../nbs/api/quantization/allocation.ipynb #470e1c38
 @dataclass

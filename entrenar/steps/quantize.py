@@ -164,7 +164,7 @@ class Quantize(Calibrated, QuantizationOptions):
         if not ((both := self._is_two_sided(artifact, context)) or self.target.mixes):
             return usual
         measured = usual.tokens if both else usual.tokens / sensitivity_stride(int(usual.tokens))
-        flops = 3 * 2 * usual.tokens * shape.linear_weights + 3 * pass_flops(shape, measured)
+        flops = (4 / 3 if both else 1) * 3 * (2 * usual.tokens * shape.linear_weights + pass_flops(shape, measured))
         memory = {**usual.memory, "logits": 4 * 4 * 512 * shape.vocabulary}
         return replace(usual, memory=memory, flops=flops, solving=3e4 * shape.parameters)
 
