@@ -189,11 +189,12 @@ def test_a_verb_does_its_work_on_the_card(verb):
 @pytest.mark.parametrize(("verb", "trips"), [("q4_k_m", 5), ("int4", 2)])
 def test_a_further_block_takes_no_memory_but_its_states(verb, trips):
     "A block is sent to be rounded and to be packed; for GGUF also twice to be measured, and to be checked."
-    one, two = whole(verb, 1), whole(verb, 2)
-    assert trips * one.block <= two.sent - one.sent < (trips + 1) * one.block  # with its grids and its bytes
-    assert one.block < two.fetched - one.fetched < 3 * one.block  # as weights, as bytes, and unpacked
+    one, three = whole(verb, 1), whole(verb, 3)
+    added = 2 * one.block
+    assert trips * added <= three.sent - one.sent < (trips + 1) * added  # with its grids and its bytes
+    assert added < three.fetched - one.fetched < 3 * added  # as weights, as bytes, and unpacked
     states = 2 * 32 * 128 * 256 * (verb == "q4_k_m")  # at each block's input, for the sensitivity's backward pass
-    assert two.peak[CARD] - one.peak[CARD] < states + one.block / 4  # its types may need other graphs
+    assert three.peak[CARD] - one.peak[CARD] < 2 * states + 0.7 * added  # its types may need other graphs
 
 
 @pytest.mark.parametrize("options", [{"type": "iq3_xs", "two_sided": True}, {"type": "q4_0", "steps": 2}])

@@ -247,9 +247,12 @@ def _measured(
         for visit in walk_blocks(recording, changes=False, dtype=dtype):
             inputs.append(list(recording.hidden))
             visit.advance()
-        with working_on(outside, place, dtype, keep=False), _watching({head: ends[head.weight]} if head else {}, {}):
-            with head.register_forward_pre_hook(partial(_head_hook, ends[head.weight])) if head else nullcontext():
-                gradients = _go_back(recording, recording.hidden, partial(from_the_end, seed))
+        with (
+            working_on(outside, place, dtype, keep=False),
+            _watching({head: ends[head.weight]} if head else {}, {}),
+            head.register_forward_pre_hook(partial(_head_hook, ends[head.weight])) if head else nullcontext(),
+        ):
+            gradients = _go_back(recording, recording.hidden, partial(from_the_end, seed))
         yield from _back_through_blocks(recording, inputs, gradients, matrices, places)
         note = partial(
             _embedding_hook, embedding, ends[embedding.weight], bool(head) and head.weight is embedding.weight

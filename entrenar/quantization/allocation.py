@@ -113,7 +113,7 @@ def slot_damage(model: PreTrainedModel, slot: Slot, sensitivity: Sensitivity | N
     else:
         weight, costs = torch.cat([matrix.weight for matrix in slot.matrices]), None
         total = weight.numel() * (4 if slot.is_one_of(model.get_output_embeddings()) else 1)
-    shares, rounding = lost_shares(weight, slot.sizes, costs), sensitivity and sensitivity.rounding
+    shares, rounding = lost_shares(weight, slot.sizes, costs), sensitivity.rounding if sensitivity else None
     by_block = {} if rounding is None else dict(zip(INPUT_BLOCKS, rounding.tolist(), strict=True))
     return {kind.name: total * shares[kind.name] + by_block.get(getattr(kind, "block", 0), 0) for kind in slot.sizes}
 
