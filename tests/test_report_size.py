@@ -39,7 +39,7 @@ def test_the_smallest_report_has_every_figure_with_an_interval(family, task):
     assert short["protocol"]["is_short"] and not full["protocol"]["is_short"] and "a short report" in repr(run)
     assert short["protocol"]["size"]["tokens"] == sizing.SIZES[0].tokens
     assert short["protocol"]["eval_data"]["used"]["examples"] == (4096 // 90 if task == "embedding" else 4)
-    assert short["after"].keys() == full["after"].keys()
+    assert short["after"].keys() ^ full["after"].keys() <= {"kl_p99"}  # which takes 200 predictions
     assert short["intervals"]["after"].keys() == full["intervals"]["after"].keys()
 
 

@@ -29,7 +29,7 @@ from ..pipeline.clock import current_clock, timing
 from ..pipeline.job import Job, StepResult, check_plan, unkeyed_plan
 from ..pipeline.run import Run
 from ..pipeline.runner import Arguments, Pipeline
-from ..steps import Context, Quantize, Step, TuneScales
+from ..steps import Context, Step
 from ..steps.base import Cost, Reads, Traits, writing_cost
 
 # %% ../../nbs/api/goals/budget.ipynb #019e9843
@@ -52,9 +52,10 @@ class Prepare(Step):
         artifact, given, is_timed = context.original, self.settings.given, bool(self.settings.time)
 
         def stage(step: Step) -> Stage:
-            if isinstance(step, Quantize) and is_timed and step.method != "rtn" and "samples" not in given:
+            sizes = step.options
+            if is_timed and sizes.get("calibration_samples") and sizes["method"] != "rtn" and "samples" not in given:
                 return calibration_stage(step, artifact, context, is_timed, grows=True)
-            is_open = isinstance(step, TuneScales) and is_timed and "steps" not in given
+            is_open = is_timed and "steps" in sizes and "epochs" not in sizes and "steps" not in given
             return tuning_stage(step, artifact, context, is_given=False) if is_open else Stage(step, artifact)
 
         return list(map(stage, plan[:-1]))
