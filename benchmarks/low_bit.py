@@ -45,18 +45,14 @@ def made(file: Path, make: Callable[[], Any]) -> dict[str, float]:
     return json.loads(record.read_text())
 
 
-def scored(file: Path, logits: Path, flags: list[Any]) -> tuple[float, float]:
+def divergence(file: Path, logits: Path, flags: list[Any]) -> str:
     "The mean KL of `file` from the stored `logits`, and its standard error."
     record = file.with_suffix(f".{logits.stem}-{'-ub' in flags}.txt")
     if not (record.exists() and (found := re.search(KL, record.read_text("utf-8")))):
         scoring = ["-m", file, "--kl-divergence-base", logits, "--kl-divergence", *flags]
         found = run_until(KL, "llama-perplexity", *scoring, tries=5)
         record.write_text(found.string, encoding="utf-8")
-    return float(found[1]), float(found[2])
-
-
-def divergence(file: Path, logits: Path, flags: list[Any]) -> str:
-    return "{:.4f} ± {:.4f}".format(*scored(file, logits, flags))
+    return f"{float(found[1]):.4f} ± {float(found[2]):.4f}"
 
 
 def write_chats(source: Path, file: Path) -> None:

@@ -44,7 +44,7 @@ class Sensitivity:
     outputs: Tensor | None = None  # (out / n, n, n): along the diagonal of the gradients' Gram matrix, if that is kept
     tokens: Tensor | None = None  # and then each token's squared gradient, at its place
     rounding: Tensor | None = None  # of the head: the cost of rounding its inputs, for each of `INPUT_BLOCKS`
-    _energies: list[Tensor] = field(default_factory=list)  # the same by call, until they have their places
+    _energies: list[Tensor] = field(default_factory=list)  # `tokens` by call, until they have their places
 
     @classmethod
     def empty(cls, weight: Tensor, device: Device = None, whole: bool = False, both_sides: bool = False) -> Self:
@@ -67,9 +67,8 @@ class Sensitivity:
         parts = weighted.unflatten(1, self.squares.shape[:2]).transpose(0, 1)
         for square, part in zip(self.squares, parts, strict=True):
             square.addmm_(part.T, part)
-        if (
-            self.outputs is not None
-        ):  # a token counts by its gradient's norm, and not the square: a few would decide all
+        if self.outputs is not None:
+            # A token counts by its gradient's norm, and not the square: a few would decide all.
             tempered = gradient.flatten(0, -2) * (norms + norms.mean() / 10).clamp(min=1e-20).rsqrt().to(gradient)
             parts = tempered.unflatten(1, self.outputs.shape[:2]).transpose(0, 1).contiguous()
             self.outputs += parts.mT @ parts

@@ -56,7 +56,7 @@ class Prepare(Step):
             if is_timed and sizes.get("calibration_samples") and sizes["method"] != "rtn" and "samples" not in given:
                 return calibration_stage(step, artifact, context, is_timed, grows=True)
             is_open = is_timed and "steps" in sizes and "epochs" not in sizes and "steps" not in given
-            return tuning_stage(step, artifact, context, is_given=False) if is_open else Stage(step, artifact)
+            return tuning_stage(step, artifact, context) if is_open else Stage(step, artifact)
 
         return list(map(stage, plan[:-1]))
 

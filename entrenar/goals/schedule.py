@@ -92,10 +92,8 @@ def calibration_stage(step: Step, artifact: Artifact, context: Context, is_timed
     return Stage(step, artifact, lambda size: {"calibration_samples": size}, min(samples, most), min(most, 12), most, 2)
 
 
-def tuning_stage(step: Step, artifact: Artifact, context: Context, is_given: bool) -> Stage:
+def tuning_stage(step: Step, artifact: Artifact, context: Context) -> Stage:
     "It gets only the time that is left over, for up to four passes over the data. Under 16 steps would gain nothing."
-    if is_given:
-        return Stage(step, artifact)
     there = context.data.train.tokens if context.splits and not context.data.is_stand_in else 2**20
     most = min(max(4 * there // (context.options.batch_size * context.window), 16), 20_000)
     return Stage(step, artifact, lambda size: {"steps": size * (size >= 16)}, step.options["steps"], 0, most, 0.01)
@@ -112,7 +110,9 @@ def _stage(step: Step, artifact: Artifact, options: CompressOptions, context: Co
     if not (steps := sizes.get("steps")):
         return Stage(step, artifact)
     if "epochs" not in sizes:  # it tunes the scales
-        return tuning_stage(step, artifact, context, is_given=options.steps is not None or not options.time)
+        return (
+            tuning_stage(step, artifact, context) if options.time and options.steps is None else Stage(step, artifact)
+        )
     slows = not task.generates and options.finetune == "full" and options.lr == task.defaults.get("lr")
 
     def changes(size: int) -> dict[str, Any]:

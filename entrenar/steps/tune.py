@@ -48,10 +48,8 @@ class TuneScales(Step, Options):
         grids = {
             matrix: given.grids[matrix.name] for matrix in _matrices(model, given) if given.grids[matrix.name].blocks
         }
-        tune, vectors = (
-            _by_blocks if in_blocks else _whole,
-            "template_hash" not in given.details,
-        )  # a template has its own
+        tune = _by_blocks if in_blocks else _whole
+        vectors = "template_hash" not in given.details  # a template has its own
         details = given.details | {"steps": self.steps} | tune(self, artifact, model, grids, vectors, context)
         tuned = Quantization(details, given.grids | {m.name: grid.to("cpu") for m, grid in grids.items()}, given.pruned)
         if FORMATS[given.format].file_name:  # whose findings go with its export
