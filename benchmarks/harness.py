@@ -3,8 +3,10 @@
 Quality is measured here with stock transformers, so that entrenar does not mark its own work.
 """
 
+import json
 import math
 import multiprocessing
+import os
 import platform
 import resource
 import shlex
@@ -44,6 +46,15 @@ def divergence(original: Any, model: Any, rows: Iterable[torch.Tensor]) -> torch
         p, q = (one(input_ids=row[None], use_cache=False).logits[0].log_softmax(-1) for one in (original, model))
         found.append((p.exp() * (p - q)).sum(-1))
     return torch.cat(found)
+
+
+def made(file: Path, make: Callable[[], Any]) -> dict[str, float]:
+    "The seconds that `make` took to write `file`, now or in an earlier run: by the clock, and of the processor."
+    if not (record := file.with_suffix(".time.json")).exists():
+        began, used = time.monotonic(), sum(os.times()[:4])
+        make()
+        record.write_text(json.dumps({"clock": time.monotonic() - began, "processor": sum(os.times()[:4]) - used}))
+    return json.loads(record.read_text())
 
 
 def in_own_process(function: Callable[..., Any], *args: Any) -> Any:

@@ -8,18 +8,15 @@ llama-imatrix, llama-quantize and llama-perplexity must be on PATH. What is alre
 
 import argparse
 import json
-import os
 import random
 import re
-import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from harness import CALIBRATION_WINDOWS, WINDOW, hardware, print_table
+from harness import CALIBRATION_WINDOWS, WINDOW, hardware, made, print_table
 from llama_cpp import run, run_until
 from transformers import AutoTokenizer
 
@@ -34,15 +31,6 @@ def write_calibration(model: str, source: Path, work: Path) -> None:
     *windows, spare = (tokenizer.decode(ids[start : start + WINDOW]) for start in starts)
     (work / "calibration.txt").write_text("".join(windows), encoding="utf-8")
     (work / "spare.txt").write_text(spare, encoding="utf-8")
-
-
-def made(file: Path, make: Callable[[], Any]) -> dict[str, float]:
-    "The seconds that `make` took to write `file`, now or in an earlier run: by the clock, and of the processor."
-    if not (record := file.with_suffix(".time.json")).exists():
-        began, used = time.monotonic(), sum(os.times()[:4])
-        make()
-        record.write_text(json.dumps({"clock": time.monotonic() - began, "processor": sum(os.times()[:4]) - used}))
-    return json.loads(record.read_text())
 
 
 def divergence(file: Path, logits: Path, flags: list[Any]) -> str:

@@ -116,7 +116,7 @@ VERBS = {
         ],
     ),
     "quantize": Verb(
-        "Store the weights as 4- or 8-bit integers.",
+        "Store the weights as 4- or 8-bit integers, or in FP8 or FP4 for a server.",
         verbs.QuantizeOptions,
         [_DATA, _EVAL_DATA, _OUT],
         "bits method group_size time samples steps data eval_data out resume",
@@ -135,12 +135,14 @@ VERBS |= {
         several=True,
     ),
     "export": Verb(
-        "Write GGUF files for llama.cpp, or an ONNX file for onnxruntime.",
+        "Write GGUF files for llama.cpp, an MLX folder for a Mac, or an ONNX file for onnxruntime.",
         verbs.ExportOptions,
         [
             _DATA._replace(help="The data to calibrate on, in any form that the other verbs take."),
             _EVAL_DATA,
-            Argument("out", "FILE|DIR", "The GGUF file to write; or the folder for several, or for ONNX. Required."),
+            Argument(
+                "out", "FILE|DIR", "The GGUF file to write; or the folder for several, or for another format. Required."
+            ),
         ],
         "format type size time template method samples steps data out overwrite resume",
         [
@@ -149,7 +151,7 @@ VERBS |= {
         ],
     ),
     "evaluate": Verb(
-        "Measure models or ONNX folders, alone or against their original; or GGUF files against it.",
+        "Measure models, or packed, MLX or ONNX folders, alone or against their original; or GGUF files against it.",
         verbs.EvaluateOptions,
         [
             Argument("against", "MODEL", "The original, to compare with."),

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../nbs/api/registry.ipynb #4cd35cad
 import importlib
 import pkgutil
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
@@ -35,6 +36,9 @@ class Registry(Generic[_Member]):
         members = self.added if member.__module__.startswith(f"{self.package}.") else self.members
         members.pop(name, None)
         members[name] = member
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.members)
 
     def __getitem__(self, name: str) -> _Member:
         if name not in self.members:

@@ -82,11 +82,15 @@ website:
               - api/calibration/sensitivity.ipynb
               - api/quantization/allocation.ipynb
               - api/quantization/training.ipynb
+              - api/quantization/schemes.ipynb
+              - api/quantization/smoothing.ipynb
               - api/quantization/dynamic.ipynb
           - section: Shipping
             contents:
               - api/merging/methods.ipynb
               - api/formats/gguf_file.ipynb
+              - api/formats/vllm.ipynb
+              - api/formats/mlx.ipynb
               - api/formats/onnx_file.ipynb
               - api/evaluation/quality.ipynb
               - api/goals/candidates.ipynb

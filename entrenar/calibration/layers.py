@@ -210,6 +210,7 @@ def solve_layers(
 
     walks = []
     if recording := reference.afresh() if reference else record(model, calls, device, ranks):
+        reference = reference and replace(reference, is_exact=True)
         if reference and followed and recording.device.type == "cpu":
             count = math.ceil(followed / recording.ranks.count)
             reference = replace(reference, calls=reference.calls[:count], hidden=reference.hidden[:count])

@@ -15,6 +15,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from .activations import exact_inputs
 from .inputs import Call, joined, measuring, sent
 from ..models.anatomy import block_stacks, find_blocks
 from ..models.loading import pad_id
@@ -79,6 +80,7 @@ class Recording:
     arguments: list[list[tuple[tuple, dict[str, Any]]]] = field(default_factory=list)  # the others, by call and block
     added: dict[tuple[int, int], Tensor] = field(default_factory=dict)  # to a block's input, by call and block
     stays: bool = False  # whether the states are kept on a card
+    is_exact: bool = False  # whether its blocks run without any rounding of activations that the model has been given
 
     def on(self, calls: Sequence[Call], ranks: Ranks = ALONE, tokens: int = 8192) -> Self:
         "A recording of the same model on other calls, which `ranks` share. A card joins them, up to `tokens`."
@@ -149,7 +151,7 @@ class Recording:
         if (call, index) in self.added:
             hidden = moved(hidden) + moved(self.added[call, index])
         args, kwargs = map_tensors(moved, self.arguments[call][index])
-        with tensor_cores(like.device):
+        with tensor_cores(like.device), exact_inputs(self.is_exact):
             return hidden_of(self.blocks[index](moved(hidden), *args, **kwargs))
 
     def advance(self, index: int) -> None:

@@ -51,6 +51,7 @@ class Storage(ABC):
     types: ClassVar[tuple[str, ...]] = ("auto",)  # how it can store weights, the default first
     quantized_types: ClassVar[tuple[str, ...]] = ()  # those that `Quantize` prepares
     mixes: ClassVar[tuple[str, ...]] = ()  # those that only set a size; the last offers every grid, for any size
+    fine_types: ClassVar[tuple[str, ...]] = ()  # those of 8 bits, which gain nothing from more care
     trainable: ClassVar[Literal["weights", "scales", None]] = None  # what can learn once the model is quantized
     is_self_contained: ClassVar[bool] = False  # whether its one file needs no config and no tokenizer beside it
     runs_in_torch: ClassVar[bool] = False  # whether it is a transformers model, which any step or scorer can load
@@ -78,6 +79,12 @@ class Storage(ABC):
             raise OptionError("type", f"cannot be {type!r} for {self.name}. {hint}")
         return type
 
+    def type_of_bits(self, bits: int) -> str:
+        "The type that `--bits` stands for."
+        if f"{bits}bit" not in self.types:
+            raise OptionError("bits", f"is not for {self.name}, which has its own types. Give {spell('type')} instead.")
+        return f"{bits}bit"
+
     def check(self, artifact: Artifact, type: str) -> None:
         "Refuse, before any work, what the format cannot hold."
         self.type_of(type)
@@ -104,6 +111,10 @@ class Storage(ABC):
     ) -> list[str]:
         "The slots that had better stay in floating point. `measure` gives the sensitivities of any."
         return []
+
+    def cache_roundings(self, model: PreTrainedModel) -> dict[str, str]:
+        "The scheme in which the runtime keeps each place of the KV cache, if it rounds them."
+        return {}
 
     def describe(self, kinds: Mapping[str, GridType]) -> dict[str, Any]:
         "What the report says of the type that each slot was given."

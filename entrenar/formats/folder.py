@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +25,6 @@ from ..console import log
 from ..errors import ModelError, require, spell
 from ..evaluation.cost import weight_bytes
 from .base import Format
-from .mxfp4_experts import MXFP4
 from entrenar.formats.packed import (
     packed_size,
     packed_types,
@@ -38,7 +37,7 @@ from entrenar.formats.packed import (
 from ..models.adapters import load_prefix
 from ..models.anatomy import linear_layers
 from ..models.carried import add_tensors, carried_dtype, carried_tensors
-from ..models.experts import ExpertView, expert_matrices
+from ..models.experts import ExpertView, Matrix, expert_matrices
 from ..models.loading import load_config
 from ..models.low_bit import keep_encoded
 from ..models.memory import empty_model
@@ -48,6 +47,7 @@ from ..options.quantization import QuantizationOptions
 from ..options.schema import Options
 from ..quantization.allocation import Slot, Slots
 from ..quantization.grid import GridType, IntegerType
+from ..quantization.schemes import MXFP4_WEIGHTS
 from ..quantization.solvers import quantize_model
 from ..quantization.sparing import MOST_SPARED, choose_spared
 
@@ -65,11 +65,11 @@ def _entry_size(name: str, tensor: Tensor, itemsize: int) -> int:
     return len(name) + 88 + tensor.numel() * (itemsize if tensor.is_floating_point() else tensor.itemsize)
 
 # %% ../../nbs/api/formats/folder.ipynb #57447120
-def _check_packing(model: PreTrainedModel, options: QuantizationOptions) -> None:
+def check_packing(model: PreTrainedModel, options: QuantizationOptions) -> None:
     require("compressed_tensors", "quantize")
     kinds, wanted = packed_types(model, options), options.group_size
     if not isinstance(kind := next(iter(kinds.values())), IntegerType):
-        log.info(f"The experts go to {kind.name.upper()}, as in the published model. The rest stays in floating point.")
+        log.info("The experts go to MXFP4, as in the published model. The rest stays in floating point.")
         return
     size = kind.group_size
     if size != wanted and (not size or wanted != QuantizationOptions.group_size):
@@ -89,17 +89,20 @@ def _check_packing(model: PreTrainedModel, options: QuantizationOptions) -> None
 class TransformersFolder(Format):
     "Safetensors and a config, packed as compressed-tensors where the model is quantized."
 
-    name, types, quantized_types = "transformers", ("auto", "bfloat16", "w8a16", "w4a16"), ("w4a16", "w8a16")
-    trainable, runs_in_torch, has_exact_size = "weights", True, True
+    name, runs_in_torch, has_exact_size = "transformers", True, True
+    types: ClassVar[tuple[str, ...]] = ("auto", "bfloat16", "w8a16", "w4a16")
+    quantized_types: ClassVar[tuple[str, ...]] = ("w4a16", "w8a16")
+    fine_types: ClassVar[tuple[str, ...]] = ("w8a16",)
+    trainable: ClassVar[Literal["weights", "scales", None]] = "weights"
 
     def __init__(self, **given: Any) -> None:
         self.given = given  # some fields of `QuantizationOptions`
         if given.get("group_size", 0) >= 128:  # vLLM's fastest kernels want 128, and a later GGUF file 256
             self.block_sizes = (256, 128)
 
-    def configured(self, options: Options) -> "TransformersFolder":
+    def configured(self, options: Options) -> Self:
         given = {field.name: getattr(options, field.name, None) for field in fields(QuantizationOptions)}
-        return TransformersFolder(**{name: value for name, value in given.items() if value is not None})
+        return type(self)(**{name: value for name, value in given.items() if value is not None})
 
     def _options(self, type: str) -> QuantizationOptions:
         return QuantizationOptions.from_mapping(
@@ -111,10 +114,14 @@ class TransformersFolder(Format):
         is_free = artifact.history[-1].dtype == "auto"
         return torch.bfloat16 if type != "auto" and is_free and stored == torch.float32 else stored
 
+    def _kinds(self, model: PreTrainedModel, type: str) -> dict[Matrix, GridType]:
+        "The usual grid of each matrix that is packed."
+        return packed_types(model, self._options(type))
+
     def check(self, artifact: Artifact, type: str) -> None:
         super().check(artifact, type)
         if type in self.quantized_types or self.given.get("bits"):
-            _check_packing(artifact.read(), self._options(type))
+            check_packing(artifact.read(), self._options(type))
 
     def goal_types(self, artifact: Artifact, for_speed: bool) -> list[str]:
         if bits := self.given.get("bits"):
@@ -128,7 +135,7 @@ class TransformersFolder(Format):
         return packed + plain
 
     def slots(self, model: PreTrainedModel, type: str) -> dict[str, Slot]:
-        kinds, itemsize = packed_types(model, self._options(type)), model.dtype.itemsize
+        kinds, itemsize = self._kinds(model, type), model.dtype.itemsize
         return {m.name: Slot([m], {kind: packed_size(m, kind, itemsize)}, kind) for m, kind in kinds.items()}
 
     def spared(
@@ -143,14 +150,14 @@ class TransformersFolder(Format):
 
     def describe(self, kinds: Mapping[str, GridType]) -> dict[str, Any]:
         kind = next(iter(kinds.values()))
-        return {"bits": int(kind.bits), "group_size": getattr(kind, "group_size", MXFP4.block)}
+        return {"bits": int(kind.bits), "group_size": getattr(kind, "group_size", MXFP4_WEIGHTS.group)}
 
     def size(self, artifact: Artifact, type: str) -> int:
         model, dtype = empty_model(artifact.config, artifact.trust), self._dtype(artifact, type)
         itemsize, carried = dtype.itemsize, artifact.carried
         tensors = {id(tensor): (name, tensor) for name, tensor in model.state_dict(keep_vars=True).items()}  # tied once
         size = 64 + sum(_entry_size(name, tensor, itemsize) for name, tensor in tensors.values())
-        kinds = packed_types(model, self._options(type)) if type in self.quantized_types else {}
+        kinds = self._kinds(model, type) if type in self.quantized_types else {}
         for matrix, kind in kinds.items():
             size += packed_size(matrix, kind, itemsize) - itemsize * matrix.weight.numel()
         if type == "w4a16":  # room for the layers that may be spared
@@ -167,12 +174,12 @@ class TransformersFolder(Format):
     def write(self, artifact: Artifact, place: Path, type: str) -> dict[str, Any]:
         dtype = self._dtype(artifact, type)
         is_cast = dtype != self._dtype(artifact, "auto")
-        if artifact.quantization:
+        if made := artifact.quantization:
             model = artifact.take(dtype, paged=True) if is_cast else artifact.read()
-            save_packed(model, artifact.quantization.grids, place, self.device)
+            save_packed(model, made.grids, place, self.device, made.inputs)
         elif type in self.quantized_types:
-            kinds = packed_types(model := artifact.take(dtype, paged=True), self._options(type))
-            save_packed(model, quantize_model(model, dict(kinds), device=self.device).grids, place, self.device)
+            kinds = self._kinds(model := artifact.take(dtype, paged=True), type)
+            save_packed(model, quantize_model(model, kinds, device=self.device).grids, place, self.device)
         elif not is_cast and artifact.location not in (None, artifact.history[-1].location):
             shutil.copytree(artifact.folder, place, copy_function=_link, dirs_exist_ok=True)
         else:

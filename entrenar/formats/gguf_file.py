@@ -223,6 +223,7 @@ class GGUF(RunsInLlamaCpp):
     "One file for llama.cpp, with the tokenizer and the chat template in it; and for a wrapper, one of its towers."
 
     name, file_name, types, mixes = "gguf", "model.gguf", FILE_TYPES, MIXES
+    fine_types = ("q8_0",)
     quantized_types, trainable, block_sizes = (
         tuple(name for name in FILE_TYPES if name not in FLOAT_FILES),
         "scales",
@@ -297,9 +298,8 @@ class GGUF(RunsInLlamaCpp):
     def usage(self, artifact: Artifact) -> dict[str, str]:
         if not artifact.task.generates:
             return {"sh": _encoder_usage(artifact)}
-        code = {
-            "sh": 'llama-completion --model path/to/this/folder/model.gguf --jinja --prompt "Your text." -n 32 --single-turn'
-        }
+        chat = " --jinja --single-turn" * bool(getattr(artifact.tokenizer, "chat_template", None))
+        code = {"sh": f'llama-completion --model path/to/this/folder/model.gguf --prompt "Your text." -n 32{chat}'}
         for file in self.companions(artifact, place := Path("path/to/this/folder", self.file_name)):
             code["sh"] += (
                 f'\nllama-mtmd-cli --model {place} --mmproj {file} --jinja --image picture.png --prompt "Describe it."'

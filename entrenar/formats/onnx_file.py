@@ -16,12 +16,20 @@ import torch
 from transformers import PreTrainedModel
 
 from ..artifact import Artifact
-from ..console import format_bytes, log
+from ..console import log
 from ..data.examples import Dataset
 from ..errors import ModelError, require, spell
 from ..evaluation.intervals import derived
 from ..files import Scratch, writing
-from .onnx_graph import LONGEST_CHECK, large_tables, traceable, write_graph, write_int8
+from entrenar.formats.onnx_graph import (
+    LONGEST_CHECK,
+    data_file,
+    large_tables,
+    move_graph,
+    traceable,
+    write_graph,
+    write_int8,
+)
 from .onnx_runtime import OnnxModel, RunsInOnnxRuntime, batch_inputs, seconds_for, serving_groups
 from ..models.loading import context_length
 from ..models.memory import ModelShape, empty_model
@@ -90,11 +98,9 @@ class ONNX(RunsInOnnxRuntime):
             )
         for module in ("onnx", "onnxruntime", "onnxscript"):
             require(module, "onnx")
-        if (size := self.size(artifact, type) * artifact.kept_share) >= 2**31:
-            fix = f"Use {spell('type', 'int8')}." if type == "f32" else "Prune it first."
-            raise ModelError(
-                f"In {type}, {artifact.name} takes {format_bytes(size)}, and an ONNX file holds 2 GB. {fix}"
-            )
+
+    def companions(self, artifact: Artifact, place: Path) -> list[Path]:
+        return [data_file(place)]
 
     def rehearse(self, original: Artifact) -> None:
         if original not in _REHEARSED:
@@ -126,7 +132,9 @@ class ONNX(RunsInOnnxRuntime):
         with writing(place):
             place.parent.mkdir(exist_ok=True)
             if type == "f32":
-                write_graph(_fresh(artifact), artifact.task, place, longest)
+                write_graph(_fresh(artifact), artifact.task, made := (scratch := Scratch()).path / place.name, longest)
+                move_graph(made, place)
+                del scratch
                 return {"type": type}
             counts = write_int8(_fresh(artifact), artifact.task, place, float_layers, longest)
             if place.match(self.file_name):  # transformers.js looks for 8 bits under this name

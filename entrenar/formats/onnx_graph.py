@@ -12,6 +12,7 @@ import io
 import logging
 import math
 import os
+import shutil
 import sys
 import warnings
 from collections import Counter
@@ -127,7 +128,7 @@ def _export(model: PreTrainedModel, task: Task, file: Path, dynamo: bool) -> Non
         dynamo=dynamo,
         opset_version=18 if dynamo else 17,
         verbose=False,
-        external_data=4 * model.num_parameters() >= 2**31,
+        external_data=4 * model.num_parameters() > LARGEST,
         **({"dynamic_shapes": (tuple(axes[name] for name in inputs),)} if dynamo else {"dynamic_axes": axes}),  # type: ignore[arg-type]
     )
     if dynamo:
@@ -141,6 +142,23 @@ def _compare(file: Path, inputs: Mapping[str, Tensor], meant: Mapping[str, Tenso
     for name, tensor in meant.items():
         if written[name].shape != tensor.shape or not (written[name] - tensor).norm() <= 2e-4 * tensor.norm() + 1e-5:
             raise ModelError(f"on an input of length {length:,}, the graph's {name} would not be the model's")
+
+
+LARGEST = 2**31 - 2**26  # bytes of weights that a graph's own file holds, since protobuf ends at 2 GiB
+
+
+def data_file(file: Path) -> Path:
+    "Where the weights of a larger graph lie, as Optimum names it."
+    return file.with_name(f"{file.name}_data")
+
+
+def move_graph(source: Path, file: Path) -> None:
+    "Move a graph that is alone in its folder, with whatever files its weights are in, to one file or two."
+    onnx, parts = require("onnx", "onnx"), list(source.parent.iterdir())
+    if (is_large := sum(part.stat().st_size for part in parts) > LARGEST) or len(parts) > 1:
+        onnx.save(onnx.load(source), file, save_as_external_data=is_large, location=data_file(file).name)
+    else:
+        shutil.move(source, file)
 
 
 @torch.no_grad()
@@ -225,19 +243,21 @@ def write_int8(
         model.set_submodule(name, Int8Embedding(table))
     _keep_norms_apart(model)
     write_graph(model, task, source := (scratch := Scratch()).path / "float.onnx", longest)
+    (rounded_file := scratch.path / "int8" / file.name).parent.mkdir()
     rounded = {layer.name for layer in worth_rounding(model)}.difference(float_layers)
     kept = [layer.weight for layer in every_linear(model) if layer.name not in rounded]
     with quiet_exporters():
         quantization.quantize_dynamic(
             source,
-            file,
+            rounded_file,
+            use_external_data_format=4 * model.num_parameters() > LARGEST,
             op_types_to_quantize=["MatMul"],
             per_channel=True,
             reduce_range=True,
             nodes_to_exclude=_nodes_reading(onnx.load(source).graph, kept),
         )
-    del scratch
-    graph = onnx.load(file).graph
+    move_graph(rounded_file, file)
+    graph = onnx.load(file, load_external_data=False).graph
     integers = {stored.name for stored in graph.initializer if stored.data_type == onnx.TensorProto.INT8}
     readers = Counter(node.op_type for node in graph.node if integers.intersection(node.input))
     return {"int8_layers": readers["MatMulInteger"], "int8_embeddings": readers["Gather"]}

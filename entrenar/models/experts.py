@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/models/experts.ipynb #7312a3c5
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -116,6 +117,13 @@ def routers(model: nn.Module) -> list[str]:
     return [name for name, child in beside.items() if getattr(getattr(child, "weight", None), "ndim", 0) == 2]
 
 # %% ../../nbs/api/models/experts.ipynb #d0e42e81
+def saved_names(model: PreTrainedModel, names: Sequence[str], ending: str) -> dict[str, str]:
+    "For each of `names`, the key under which a tensor called that and `ending` is saved."
+    numbered = {name + ending: torch.full((1, 1), number) for number, name in enumerate(names)}
+    saved = revert_weight_conversion(empty_model(model.config), numbered)
+    return {names[int(number)]: key for key, number in saved.items()}
+
+
 def checkpoint_names(model: PreTrainedModel) -> dict[str, str]:
     "The name under which each expert's matrix is saved. It is empty for a family that saves its stacks whole."
     matrices, stacks = list(expert_matrices(model).values()), dict[str, Tensor]()

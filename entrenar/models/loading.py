@@ -38,6 +38,7 @@ from ..console import log
 from ..errors import ConfigError, EntrenarError, ModelError, require, spell
 from .kinds import ImageTokenizer, other_kind
 from .low_bit import as_floating_point, stored_tensors
+from .packed_weights import expanded, is_served_scheme
 from .paging import own_weights, paging_new_weights
 from .ranks import unpacking_alone
 from .sentence_modules import SentenceModules
@@ -313,7 +314,10 @@ def _from_mapped_files(
     if not stored_files(folder) or (folder / "adapter_config.json").exists():
         return auto_class(config).from_pretrained(name, trust_remote_code=trust_remote_code, **arguments)
     dtype = getattr(torch, str(arguments["dtype"]).removeprefix("torch."), config.dtype)
-    state = stored_tensors(folder, dtype or torch.float32)
+    state: dict[str, Any] = stored_tensors(folder, dtype or torch.float32)
+    if is_served_scheme(getattr(config, "quantization_config", None)):
+        state, config = expanded(state, config.quantization_config, dtype or torch.float32), copy.deepcopy(config)
+        del config.quantization_config
     kind = type(shared_skeleton(config, trust_remote_code))
     # Loading in threads would convert every tensor before the first is paged.
     with paging_new_weights(), patch_environment(HF_DEACTIVATE_ASYNC_LOAD=1):
@@ -333,9 +337,10 @@ def load_model(
 ) -> PreTrainedModel:
     "Load a model for its task, in eval mode. Weights in packed integers, FP8 or MXFP4 are expanded."
     config, extra = _stated_config(name, trust_remote_code), {}
-    is_expanded = hasattr(config, "stored_in")  # by us, as it is read
+    settings = getattr(config, "quantization_config", None)
+    is_expanded = hasattr(config, "stored_in") or is_served_scheme(settings)  # by us, as it is read
     check_weights(name)
-    if "compressed-tensors" in str(getattr(config, "quantization_config", "")):
+    if "compressed-tensors" in str(settings) and not is_expanded:
         require("compressed_tensors", "quantize")
         extra["quantization_config"] = transformers.CompressedTensorsConfig(dequantize=True)
     # compressed-tensors draws progress bars that have no switch.

@@ -20,6 +20,7 @@ from entrenar.options.quantization import (
     QuantizationOptions,
     RoundingOptions,
     SampleOptions,
+    SchemeOptions,
 )
 from .schema import Options, one_of, option
 from .training import StudentOptions, TeacherOptions, TrainerOptions, TrainingOptions
@@ -64,7 +65,9 @@ FREE_TO_CHANGE |= {"save_every", "keep_checkpoints", "keep_intermediate", "concu
 FREE_TO_CHANGE |= {"compile"}
 
 # %% ../../nbs/api/options/verbs.ipynb #102b9062
-class CompressOptions(RunOptions, CalibrationOptions, BudgetOptions, RoundingOptions, FileOptions, GoalOptions):
+class CompressOptions(
+    RunOptions, CalibrationOptions, BudgetOptions, SchemeOptions, RoundingOptions, FileOptions, GoalOptions
+):
     "The options of `compress`."
 
     keep: float | None = option(  # type: ignore[assignment]
@@ -89,14 +92,14 @@ class CompressOptions(RunOptions, CalibrationOptions, BudgetOptions, RoundingOpt
     )
     bits: int | None = option(
         None,
-        "Also quantize to this many bits, with GPTQ. Training then works on the quantized weights.",
-        choices=(4, 8),
+        "Also quantize to this many bits, with GPTQ: 4 or 8, or for MLX any of these. Training then works on the quantized weights.",
+        choices=(2, 3, 4, 5, 6, 8),
     )
     group_size: int = option(128, "How many weights share a scale, with --bits; 0 means a whole row.", at_least=0)
     format: str = option(
         "transformers",
-        "What to write: a transformers folder, model.gguf for llama.cpp, or onnx/model.onnx for onnxruntime.",
-        examples=("transformers", "gguf", "onnx"),
+        "What to write: a folder for transformers, vllm or mlx; model.gguf for llama.cpp; or onnx/model.onnx for onnxruntime.",
+        examples=("transformers", "vllm", "mlx", "gguf", "onnx"),
     )
 
     def __post_init__(self) -> None:
@@ -162,6 +165,8 @@ class QuantizeOptions(RunOptions, TimeOptions, SampleOptions, QuantizationOption
         super().__post_init__()
         self.default_steps(0)
         self.needs_full_training("Training a quantized model")
+        if self.scheme and "bits" in self.given and self.scheme != f"w{self.bits}a16":
+            raise one_of("bits", "scheme")
         if self.time and (
             other := next((name for name in ("steps", "epochs") if name in self.given and getattr(self, name)), None)
         ):
@@ -208,10 +213,11 @@ class _Exporting(
 ):
     format: str = option(
         "gguf",
-        "What to write: gguf for llama.cpp, or onnx for an encoder in onnxruntime.",
-        examples=("gguf", "onnx"),
+        "What to write: gguf for llama.cpp, mlx for a Mac, vllm for a server, or onnx for an encoder in onnxruntime.",
+        examples=("gguf", "mlx", "vllm", "onnx"),
         heading="Format",
     )
+    bits: int | None = option(None, "Bits for each weight, for MLX. By default 4.", choices=(2, 3, 4, 5, 6, 8))
     method: str | None = option(
         None,
         "rtn rounds to the nearest value; gptq calibrates, and compensates for the errors. "
@@ -239,9 +245,9 @@ class ExportOptions(_Exporting, FilesOptions):
         if self.type and self.size:
             raise one_of("type", "size")
         sizes = {bytes_of(size): size for size in reversed(self.size or ())}.values()
-        asked = [{"type": type} for type in dict.fromkeys(map(str.lower, self.type or ()))] + [
-            {"size": size} for size in reversed(sizes)
-        ]
+        asked = [
+            {"type": type} for type in dict.fromkeys(",".join(self.type or ()).lower().replace(",", " ").split())
+        ] + [{"size": size} for size in reversed(sizes)]
         return [FileExportOptions.of(self, **{"type": None, "size": None, **each}) for each in asked or [{}]]
 
 # %% ../../nbs/api/options/verbs.ipynb #42c08146

@@ -110,7 +110,16 @@ def plan_compress(
     )
 
 # %% ../../nbs/api/pipeline/plan.ipynb #31fee86b
-_FOR_QUANTIZING = ("type", "size", "template", "two_sided", "group_size", "calibration_samples", "calibration_seq_len")
+_FOR_QUANTIZING: tuple[str, ...] = (
+    "type",
+    "size",
+    "template",
+    "two_sided",
+    "group_size",
+    "calibration_samples",
+    "calibration_seq_len",
+)
+_FOR_QUANTIZING += ("scheme", "kv_cache")
 
 
 def trimming(options: CompressOptions) -> list[Step]:
@@ -166,11 +175,13 @@ def _plan_prune(options: PruneOptions) -> list[Step]:
 
 @plan.register
 def _plan_quantize(options: QuantizeOptions) -> list[Step]:
-    tunes = options.time and options.method != "rtn" and options.bits < 8
-    return [
-        Quantize.of(options, **_calibration(options)),
-        *([TuneScales(lr=options.lr or TuneScales.lr)] if tunes else _recovery(options)),
-    ]
+    quantize, (format, scheme) = Quantize.of(options, **_calibration(options)), options.stored_as(options.bits)
+    if not (trainable := FORMATS[format].trainable) and options.steps != 0:
+        raise ConfigError(
+            f"A model whose activations or cache are rounded cannot be trained. Leave out {spell('steps')}."
+        )
+    tunes = options.time and options.method != "rtn" and trainable and scheme not in FORMATS[format].fine_types
+    return [quantize, *([TuneScales(lr=options.lr or TuneScales.lr)] if tunes else _recovery(options))]
 
 
 @plan.register
@@ -183,7 +194,7 @@ def _plan_export(
     options: FileExportOptions, only_rounds: bool = False, file: str | Path | None = None, shares: bool = False
 ) -> list[Step]:
     target, method = FORMATS[options.format], options.method or ("rtn" if only_rounds else None)
-    is_rounded = options.size or target.type_of(options.type) in set(target.quantized_types) - {"q8_0"}
+    is_rounded = options.size or target.type_of(options.type) in set(target.quantized_types) - set(target.fine_types)
     tunes = options.time and is_rounded and method != "rtn" and target.trainable == "scales"  # for as long as is left
     steps = export_steps(
         options.format,

@@ -20,6 +20,7 @@ from ..console import collect_warnings
 from ..distillation.engine import Worker
 from ..errors import ConfigError, called_as
 from ..files import Scratch, scratch_folder
+from ..formats.base import FORMATS
 from ..models.loading import quiet_transformers
 from ..models.paging import paging
 from ..options.config import write_config
@@ -59,7 +60,8 @@ def _completed(steps: list[Step], evaluates: bool = True) -> list[Step]:
     if phases.count("write") > 1:
         raise ConfigError("A pipeline has one Export. For a second format, call export on its result.")
     if "write" not in phases and set(phases) - {"measure"}:
-        steps = [*steps, Export()]
+        named = [step.options["format"] for step in steps if step.options.get("format") in FORMATS.members]
+        steps = [*steps, Export(format=next((name for name in named if not FORMATS[name].file_name), Export.format))]
     order = get_args(Phase).index
     for step, following in pairwise(step for step in steps if step.traits.phase != "measure"):
         if following.traits.phase == "merge":

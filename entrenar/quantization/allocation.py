@@ -6,7 +6,7 @@
 __all__ = ['Slots', 'Slot', 'Survey', 'survey_of']
 
 # %% ../../nbs/api/quantization/allocation.ipynb #61ba1d8e
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -33,6 +33,7 @@ class Slot:
     matrices: Sequence[Matrix]  # of the model; the experts of a block may share a tensor, and so a type
     sizes: Mapping[GridType, int]  # the types that it may have, with its bytes in each
     usual: GridType  # the one that it has unless bytes are allocated
+    tie: str = ""  # slots that name the same tie get the same type
 
     @property
     def parameter_name(self) -> str:
@@ -55,9 +56,10 @@ Slots = Mapping[str, Slot]  # by the tensor's name in the file
 def importance(
     weight: Tensor,  # (out, in), or the rows of a stack of experts
     sensitivity: Sensitivity,
+    costs: Tensor | None = None,  # of the columns; by default, once the solver has made up for what it can
 ) -> tuple[float, Tensor]:
     "What an error as large as `weight` itself would cost, and the cost of each column."
-    costs = column_costs(sensitivity.squares).flatten()
+    costs = column_costs(sensitivity.squares).flatten() if costs is None else costs
     by_row, rows = (weight.square() @ costs).view(-1, len(sensitivity.rows)).mean(0), sensitivity.rows
     return float(rows @ by_row / rows.sum().clamp(min=1e-30)), costs
 
@@ -67,7 +69,7 @@ def lost_shares(weight: Tensor, kinds: Iterable[GridType], costs: Tensor | None 
     sample = weight[:: max(len(weight) // 32, 1) | 1].float()
     costs = torch.ones_like(sample[0]) if costs is None else costs
     whole = (sample.square() @ costs).sum().clamp(min=1e-30)
-    errors = {kind.name: kind.fit(sample, costs).snap(sample) - sample for kind in kinds}
+    errors = {k.name: (k.fit(sample, costs).snap(sample) if k.bits < 16 else sample) - sample for k in kinds}
     shares = torch.stack([(error.square() @ costs).sum() / whole for error in errors.values()])
     return dict(zip(errors, shares.tolist(), strict=True))
 
@@ -115,7 +117,14 @@ def slot_damage(model: PreTrainedModel, slot: Slot, sensitivity: Sensitivity | N
         total = weight.numel() * (4 if slot.is_one_of(model.get_output_embeddings()) else 1)
     shares, rounding = lost_shares(weight, slot.sizes, costs), sensitivity.rounding if sensitivity else None
     by_block = {} if rounding is None else dict(zip(INPUT_BLOCKS, rounding.tolist(), strict=True))
-    return {kind.name: total * shares[kind.name] + by_block.get(getattr(kind, "block", 0), 0) for kind in slot.sizes}
+    of_inputs = total if any(kind.rounds_inputs for kind in slot.sizes) else 0
+    if sensitivity and of_inputs:  # they lose the share that weights do, and no other column makes up for it
+        of_inputs, _ = importance(weight, sensitivity, sensitivity.squares.diagonal(dim1=1, dim2=2).flatten())
+    return {
+        kind.name: (total + of_inputs * kind.rounds_inputs) * shares[kind.name]
+        + by_block.get(getattr(kind, "block", 0), 0)
+        for kind in slot.sizes
+    }
 
 # %% ../../nbs/api/quantization/allocation.ipynb #470e1c38
 @dataclass
@@ -205,9 +214,10 @@ def allocate(
 
 def choose_types(slots: Slots, damages: Mapping[str, Mapping[str, float]], budget: int) -> dict[str, GridType]:
     "A type for each slot, so that they take at most `budget` bytes."
-    choices = {
-        name: {kind.name: (size, damages[name][kind.name]) for kind, size in slot.sizes.items()}
-        for name, slot in slots.items()
-    }
+    choices = defaultdict[str, dict[str, tuple[int, float]]](dict)
+    for name, slot in slots.items():
+        for kind, size in slot.sizes.items():
+            taken, damage = choices[slot.tie or name].get(kind.name, (0, 0))
+            choices[slot.tie or name][kind.name] = taken + size, damage + damages[name][kind.name]
     names = allocate(choices, budget)
-    return {name: next(kind for kind in slot.sizes if kind.name == names[name]) for name, slot in slots.items()}
+    return {name: next(k for k in slot.sizes if k.name == names[slot.tie or name]) for name, slot in slots.items()}

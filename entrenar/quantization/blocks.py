@@ -27,6 +27,7 @@ class BlockType(GridType):
     block: int = 32  # weights that share a unit
     group: int = 32  # weights that share a scale
     multiples: tuple[int, int] = (1, 1)  # the least and the most units in a scale
+    unit: torch.dtype = torch.float16  # that a unit is stored in
 
     @property
     def bits(self) -> float:  # type: ignore[override]
@@ -162,7 +163,10 @@ class BlockGrid(Grid):
         return self.scales.values[..., 0].abs() * self.kind.gap if self.kind.gap else None
 
     def times(self, gains: Tensor) -> "BlockGrid":
-        parts = (Scales((p.unit * gains[..., None]).half().float(), p.multiple) for p in (self.scales, self.offsets))
+        parts = (
+            Scales((p.unit * gains[..., None]).to(self.kind.unit).float(), p.multiple)
+            for p in (self.scales, self.offsets)
+        )
         return BlockGrid(self.kind, *parts)
 
 # %% ../../nbs/api/quantization/blocks.ipynb #0dfa6cab
@@ -199,7 +203,7 @@ def _best_fit(groups: Tensor, cost: Tensor, kind: BlockType) -> Tensor:
 def _stored(numbers: Tensor, kind: BlockType) -> Scales:
     (least, most), blocks = kind.multiples, numbers.unflatten(1, (-1, kind.block // kind.group))
     peak = blocks.gather(-1, blocks.abs().argmax(-1, keepdim=True))
-    unit = (peak / (least if least < 0 else most)).half().float()
+    unit = (peak / (least if least < 0 else most)).to(kind.unit).float()
     return Scales(unit, (blocks * inverse(unit)).round().clamp(least, most))
 
 

@@ -14,6 +14,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ..calibration.activations import changing_inputs
 from ..calibration.curvature import Curvature
 from ..calibration.walk import FinishedBlocks
 from ..console import progress
@@ -23,6 +24,7 @@ from ..models.paging import paged
 from ..models.ranks import ALONE, Ranks
 from .grid import GRID_TYPES, Grid, GridType
 from .rounding import round_model
+from .schemes import InputRounding
 
 # %% ../../nbs/api/quantization/solvers.ipynb #5d933907
 @dataclass
@@ -32,6 +34,7 @@ class Quantization:
     details: dict[str, Any]  # JSON, for the report
     grids: dict[str, Grid] = field(default_factory=dict)  # by the matrix's name
     pruned: dict[str, Tensor] = field(default_factory=dict)  # (out, in), True at zeros; for matrices that were pruned
+    inputs: dict[str, InputRounding] = field(default_factory=dict)  # where the runtime rounds activations, by place
 
     @property
     def format(self) -> str:
@@ -41,6 +44,7 @@ class Quantization:
     def state_dict(self) -> dict[str, Tensor]:
         "The tensors, ready for safetensors. `details` is saved apart."
         state = {f"{name}/pruned": mask for name, mask in self.pruned.items()}
+        state |= {f"{name}/{how.scheme}/inputs": torch.tensor([how.scale]) for name, how in self.inputs.items()}
         for name, grid in self.grids.items():
             state |= {f"{name}/{grid.kind.name}/{part}": tensor for part, tensor in grid.state_dict().items()}
         return {key: tensor.contiguous() for key, tensor in state.items()}
@@ -49,14 +53,17 @@ class Quantization:
     def from_state_dict(cls, state: Mapping[str, Tensor], details: Mapping[str, Any]) -> Self:
         "Rebuild from what `state_dict` and `details` gave. A stored key that names no type is of an integer grid."
         parts, pruned = defaultdict[tuple[str, str], dict[str, Tensor]](dict), {}
+        inputs = dict[str, InputRounding]()
         for key, tensor in state.items():
             name, *kind, part = key.split("/")
             if part == "pruned":
                 pruned[name] = tensor
+            elif part == "inputs":
+                inputs[name] = InputRounding(kind[0], float(tensor))
             else:
                 parts[name, kind[0] if kind else f"int{details['bits']}"][part] = tensor
         grids = {name: GRID_TYPES[kind].restore(tensors) for (name, kind), tensors in parts.items()}
-        return cls(dict(details), grids, pruned)
+        return cls(dict(details), grids, pruned, inputs)
 
 # %% ../../nbs/api/quantization/solvers.ipynb #ccb62de3
 def quantize_model(
@@ -68,11 +75,12 @@ def quantize_model(
     finished: FinishedBlocks | None = None,  # where blocks are saved as they are finished
     ranks: Ranks = ALONE,  # the processes that make this call together
     curvature: Curvature | None = None,  # of `batches`, to round against both sides
+    inputs: Mapping[str, InputRounding] = {},  # how activations will be rounded, which the weights then make up for
 ) -> Quantization:
     "Move each matrix of `kinds` onto a grid of its type."
     by_name, ends = {matrix.name: kind for matrix, kind in kinds.items()}, ends or {}
     details = {"method": "rtn" if batches is None else "gptq", "layers": len(kinds)}
-    result = Quantization(details | {"weights": sum(matrix.weight.numel() for matrix in kinds)})
+    result = Quantization(details | {"weights": sum(matrix.weight.numel() for matrix in kinds)}, inputs=dict(inputs))
     for matrix in kinds:
         if (zeros := matrix.weight == 0).count_nonzero() > zeros.numel() / 1000:  # a few are zero by chance
             result.pruned[matrix.name] = paged(zeros.cpu())
@@ -90,8 +98,9 @@ def quantize_model(
 
     layers = [matrix for matrix in kinds if isinstance(matrix, LinearView) and matrix not in (*ends, *tables)]
     mixtures = [mixture for mixture in stacked_experts(model) if any(m.name in by_name for m in mixture.matrices[0])]
-    drift = bool(mixtures) or any(kind.bits < 8 for kind in kinds.values())
-    rounded = round_model(model, batches, layers, fit, mixtures, ends, drift, device, finished, ranks, curvature)
+    drift = bool(mixtures or inputs) or any(kind.bits < 8 for kind in kinds.values())
+    with changing_inputs(model, inputs):
+        rounded = round_model(model, batches, layers, fit, mixtures, ends, drift, device, finished, ranks, curvature)
     result.grids |= {name: kind.restore(rounded[name]) for name, kind in by_name.items() if name not in result.grids}
     result.details["layer_errors"] = {layer.name: float(rounded[layer.name]["error"]) for layer in layers}
     return result

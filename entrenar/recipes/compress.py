@@ -19,6 +19,7 @@ from ..errors import ConfigError, GoalError, ModelError, OptionError, spell
 from ..formats.base import FORMATS
 from ..goals.search import dry_run, reach_goal
 from ..models.loading import load_config
+from ..options.quantization import SchemeOptions
 from ..options.schema import one_of, takes
 from ..options.verbs import CompressOptions
 from ..pipeline.plan import find_task, plan, with_task_defaults
@@ -62,13 +63,32 @@ def compress(
     return Pipeline(steps, "compress", settings).run(model, data, out, inplace=inplace, **given)
 
 # %% ../../nbs/api/recipes/compress.ipynb #771c5660
+def _with_scheme(options: CompressOptions) -> CompressOptions:
+    "A scheme implies its format. With a size or a loss to meet it is the smallest of a mix, and otherwise the type."
+    if not (options.scheme or options.kv_cache):
+        return options
+    if other := next((name for name in ("bits", "type") if options.scheme and getattr(options, name)), None):
+        raise one_of("scheme", other)
+    served, mixes = SchemeOptions(kv_cache="fp8").stored_as()[0], bool(options.size or options.max_loss)
+    if options.format not in (served, CompressOptions.format):
+        raise OptionError("scheme" if options.scheme else "kv_cache", f"is not for {options.format}. Leave it out.")
+    if options.bits or not (options.scheme or options.format == served):
+        options.scheme, options.bits = f"w{options.bits or 4}a16", None
+    options.format = served if mixes or options.format == served else options.stored_as()[0]
+    options.type = options.type or (None if mixes else options.scheme)
+    return options
+
+
 def compress_options(given: CompressOptions, task: Task | None, data: Any) -> CompressOptions:
     "The options `given`, with the defaults that depend on the model's task, the data and the format."
-    options, target = with_task_defaults(given, task), FORMATS[given.format]
+    options = _with_scheme(with_task_defaults(given, task))
+    target = FORMATS[options.format]
     if options.type and options.size and target.mixes:
         raise one_of("type", "size")
-    if options.bits and target.trainable != "weights":
-        raise OptionError("bits", f"is not for {target.name}, which has its own types. Give {spell('type')} instead.")
+    if options.bits and target.trainable != "weights" and not options.type:
+        options.type, options.bits = target.type_of_bits(options.bits), None
+    if options.bits not in (None, 4, 8):
+        raise OptionError("bits", f"cannot be {options.bits} for {target.name}. Choose from: 4, 8.")
     if options.finetune == "prefix" and not target.runs_in_torch:
         raise OptionError(
             "finetune", f"cannot be prefix for {target.name}, which would lose it. Use {spell('finetune', 'lora')}."

@@ -26,7 +26,8 @@ from ..steps.context import Metric
 def _opened(model: Any, original: Artifact | None, trust: bool) -> Any:
     "The artifact of a file in any format. A transformers model is left as it was given."
     if isinstance(model, str | os.PathLike) and (path := Path(model).expanduser()).exists():
-        others = [] if any(path.glob("model*.safetensors")) else FORMATS.members.values()
+        has_weights = any(path.glob("model*.safetensors"))
+        others = [stored for stored in FORMATS.members.values() if not (has_weights and stored.file_name)]
         return next(filter(None, (stored.open(path, original, trust) for stored in others)), model)
     if isinstance(model, str | os.PathLike) and Path(model).suffix.removeprefix(".") in FORMATS.members:
         raise ModelError(f"There is no file {model}.")

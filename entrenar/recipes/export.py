@@ -25,7 +25,7 @@ from ..formats.gguf_template import format_of, template_files
 from ..goals.budget import run_in_time
 from ..models.loading import resolve_device
 from ..models.memory import empty_model
-from ..options.schema import takes
+from ..options.schema import one_of, takes
 from ..options.verbs import ExportOptions, FileExportOptions
 from ..pipeline.plan import plan
 from ..pipeline.run import Run
@@ -51,16 +51,19 @@ class Exported(Run):
 def export(
     model: Any,  # a Hub name, a folder or a loaded model
     data: Any = None,  # to calibrate on; with it, the report has the file's divergence from the model
-    out: str | Path | None = None,  # the GGUF file to write, or the folder for several or for ONNX
+    out: str | Path | None = None,  # the GGUF file to write, or the folder for several or for another format
     *,
     eval_data: Any = None,  # to measure on; by default, a part of `data` that calibration does not see
     tokenizer: Any = None,  # for a model that was built in memory
     **options: Any,
 ) -> Exported | Published:
-    "Write `model`, its tokenizer and its chat template as one or more files that llama.cpp runs; or an encoder, as ONNX."
+    "Write `model`, its tokenizer and its chat template for llama.cpp, MLX or vLLM; or an encoder, as ONNX."
     asked = ExportOptions.from_mapping(options)
     target, files = FORMATS[asked.format], asked.files()
     for settings in files:
+        if settings.bits and (settings.type or settings.size):
+            raise one_of("bits", "type" if settings.type else "size")
+        settings.type = target.type_of_bits(settings.bits) if settings.bits else settings.type
         settings.type = None if settings.size else target.type_of(settings.type)
     is_published = _is_published(asked, out)
     model, tokenizer = unwrapped(model, tokenizer)
@@ -94,7 +97,7 @@ def export(
 # %% ../../nbs/api/recipes/export.ipynb #a15cbd0b
 def _is_published(asked: ExportOptions, out: str | Path | None) -> bool:
     "Whether `out` is a folder for single files, or an error if it suits neither that nor one result."
-    target, several = FORMATS[asked.format], len(asked.type or asked.size or ()) > 1
+    target, several = FORMATS[asked.format], max(len(asked.type or asked.size or ()), len(asked.files())) > 1
     if out is None and target.is_self_contained and not several:
         raise ConfigError(f"export needs a file to write. Give one, such as {spell('out', target.file_name)}.")
     if several and not target.is_self_contained:
@@ -120,7 +123,7 @@ def _only_rounds(artifact: Artifact, settings: FileExportOptions, has_data: bool
     if settings.template:  # its slots are not known yet
         return not has_data and settings.type == target.type_of(None)
     slots = target.slots(empty_model(artifact.config, artifact.trust), target.type_of(settings.type)).values()
-    return not has_data and all(slot.usual.bits >= 8 for slot in slots)
+    return not has_data and all(slot.usual.bits >= 8 and not slot.usual.rounds_inputs for slot in slots)
 
 
 @contextmanager

@@ -78,7 +78,7 @@ def quantize(
     callbacks: Sequence[object] = (),  # for the trainer
     **options: Any,
 ) -> Run:
-    "Quantize `model` to `bits`, calibrating on the first `samples` windows of `data`."
+    "Quantize `model` to `bits` or to a `scheme`, calibrating on `samples` windows of `data`."
     settings = options_for(QuantizeOptions, model, options)
     pipeline = Pipeline(plan(settings), "quantize", settings)
     if settings.time:

@@ -74,7 +74,7 @@ def report_html(report: Report) -> str:
     return str(_MACROS["page"](summary, readings, figures_html(report), details))
 
 # %% ../../nbs/api/report/page.ipynb #76815738
-_FLOAT_TYPES = ("auto", "f32", "f16", "bf16", "float32", "float16", "bfloat16")
+_FLOAT_TYPES = ("auto", "f32", "f16", "bf16", "float32", "float16", "bfloat16", "16bit")
 
 
 def _tags(report: Report) -> list[str]:

@@ -74,6 +74,8 @@ class Choices(TypedDict, total=False):
     method: Public[str | None]
     format: Public[str | None]
     type: Public[str | None]
+    scheme: Public[str | None]
+    kv_cache: Public[str | None]
     pattern: Public[str | None]
     schedule: Public[str | None]
     shrink: Public[list[str]]

@@ -43,7 +43,7 @@ def _replacing(file: Path, companions: Sequence[Path] = ()) -> Iterator[Path]:
         staging.mkdir()
         try:
             yield staging
-            for other in companions:
+            for other in (other for other in companions if (staging / other.name).exists()):
                 (staging / other.name).replace(other)
             (staging / file.name).replace(new)
         finally:
@@ -98,7 +98,7 @@ class Export(Step):
             raise ConfigError("Quantize and Export must have the same template, or none.")
         if (
             made
-            and FORMATS[made.format].file_name
+            and FORMATS[made.format].trainable != "weights"
             and (made.format != self.format or (self.type and kind != made.details["type"]))
         ):
             raise ConfigError(
@@ -162,6 +162,8 @@ class Export(Step):
             made = artifact.quantization
             details = made.details | details if made and made.format == self.format else details
             findings["export"] = {"file": str(self.file or place), "format": self.format, **details}
+        elif self.format != Export.format:
+            findings["export"] = {"format": self.format, **details}
         if artifact is not context.original:
             artifact.release()
         return replace(written.moved(place), parent=artifact), findings

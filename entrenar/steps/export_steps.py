@@ -46,7 +46,7 @@ def export_steps(
         raise OptionError("steps", f"trains the scales of a calibrated file, which {other} does not make. Drop one.")
     options |= {"template": template}
     quantize = Quantize(format=format, type=type, size=size, method=method or "gptq", **options)
-    if not is_quantized or (method == "rtn" and not size and quantize.traits.is_final):
+    if not is_quantized or (quantize.traits.reads == "nothing" and not size):
         return [*training, export]
     if not quantize.traits.is_final:
         return [quantize, *training, export]

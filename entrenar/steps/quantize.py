@@ -18,6 +18,7 @@ import torch
 from transformers import PreTrainedModel
 
 from ..artifact import Artifact
+from ..calibration.activations import changing_inputs
 from ..calibration.inputs import model_calls
 from ..console import log, progress
 from ..data.collator import Batch
@@ -44,6 +45,8 @@ from entrenar.quantization.allocation import (
 )
 from ..quantization.dynamic import TOLERANCE, Int8Trial, choose_float_layers
 from ..quantization.grid import GridType
+from ..quantization.schemes import InputRounding, Scheme, has_fixed_scale, input_schemes
+from ..quantization.smoothing import smooth_and_measure
 from ..quantization.solvers import Quantization, quantize_model
 from .base import Cost, Traits, model_shape, pass_flops
 from .calibrated import Calibrated
@@ -65,6 +68,9 @@ class Quantize(Calibrated, QuantizationOptions):
     shares: bool = option(False, "Whether more files of the same model follow, which reuse what it measures.")
 
     def __post_init__(self) -> None:
+        if (self.scheme or self.kv_cache) and self.format == Quantize.format:
+            format, type = self.stored_as(self.bits)
+            vars(self).update(format=format, type=None if self.size else type)
         self.target.type_of(self.type)
         if self.size and self.type:
             raise one_of("type", "size")
@@ -81,7 +87,9 @@ class Quantize(Calibrated, QuantizationOptions):
             return artifact.planned(quantization=Quantization(details)), {}
         target = self._target_for(artifact)
         slots = target.slots(model := artifact.take(paged=True), self._offering)
-        batches = _batches(self, artifact, slots, context) if self.method == "gptq" else None
+        batches = _batches(self, artifact, slots, context) if self.traits.reads != "nothing" else None
+        peaks = _smoothed(self, model, slots, batches, context)
+        batches = batches if self.method == "gptq" else None
         spared = _spared(self, model, slots, batches, context) if batches and artifact.task.continues_text else []
         slots = {name: slot for name, slot in slots.items() if name not in spared}
         survey = (
@@ -90,7 +98,7 @@ class Quantize(Calibrated, QuantizationOptions):
             else Survey()
         )
         chosen = _choose(self, artifact, model, slots, survey)
-        result = _round(model, slots, chosen, batches, survey, context)
+        result = _round(self, model, slots, chosen, batches, survey, peaks, context)
         if self.size or self._type in target.mixes:
             result.details |= _mix(slots, chosen, survey)
             if batches and artifact.task.continues_text and survey.divergence(chosen) > 0.03:
@@ -112,6 +120,12 @@ class Quantize(Calibrated, QuantizationOptions):
         return self.target.type_of(self.type)
 
     @property
+    def _is_fine(self) -> bool:
+        return self._type in self.target.fine_types or (
+            self._type not in self.target.quantized_types and self.bits == 8
+        )
+
+    @property
     def _offering(self) -> str:
         "The type whose grids it chooses among."
         return self.target.mixes[-1] if self.size else self._type
@@ -120,7 +134,7 @@ class Quantize(Calibrated, QuantizationOptions):
         "What a card adds to the text does not count, so that a card's default stays quick."
         if self.two_sided is False or self.method == "rtn" or not artifact.task.continues_text:
             return False
-        has_few_bits = bool(self.size) or (self._type != "q8_0" if self.target.mixes else self.bits < 8)
+        has_few_bits = bool(self.size) or not self._is_fine
         return bool(self.two_sided) or (
             has_few_bits and self.calibration_samples * self._length(artifact, context) >= 2**16
         )
@@ -182,7 +196,8 @@ class Quantize(Calibrated, QuantizationOptions):
 
     @property
     def traits(self) -> Traits:
-        is_final, only_rounds = self.target.trainable != "weights", self.method == "rtn"
+        is_final = self.target.trainable != "weights"
+        only_rounds = self.method == "rtn" and not (self.kv_cache or has_fixed_scale(self.scheme or self._type))
         return Traits(
             phase="finish" if is_final else "change",
             reads="nothing" if is_final and only_rounds else "calibration",
@@ -232,6 +247,22 @@ def _float_layers(step: Quantize, artifact: Artifact, context: Context) -> dict[
     choice = choose_float_layers(Int8Trial(model, task, items), step.tolerance)
     divergences = {"all_int8": choice.all_int8, "as_written": choice.divergence}
     return {"float_layers": choice.names, "calibration_divergence": divergences}
+
+# %% ../../nbs/api/steps/quantize.ipynb #7cd28e0f
+def _smoothed(
+    step: Quantize, model: PreTrainedModel, slots: Slots, batches: list[Batch] | None, context: Context
+) -> dict[str, float]:
+    "Smooth `model`, and return the peak at each place that needs one."
+    kinds = {matrix: slot.usual for slot in slots.values() for matrix in slot.matrices}
+    schemes = input_schemes(kinds) | step.target.cache_roundings(model)
+    fixed = [place for place, scheme in schemes.items() if has_fixed_scale(scheme)]
+    smoothed = {
+        m: k for m, k in kinds.items() if isinstance(m, LinearView) and isinstance(k, Scheme) and k.gains_from_smoothing
+    }
+    if not (batches and (fixed or smoothed)):
+        return {}
+    calls = model_calls(model, batches)[:: sensitivity_stride(_tokens(batches))]
+    return smooth_and_measure(model, calls, smoothed, fixed, context.device, context.ranks)
 
 # %% ../../nbs/api/steps/quantize.ipynb #a2e2c853
 def _budget(step: Quantize, artifact: Artifact, model: PreTrainedModel, slots: Slots) -> int:
@@ -302,27 +333,35 @@ def _mix(slots: Slots, chosen: dict[str, GridType], survey: Survey) -> dict[str,
 
 # %% ../../nbs/api/steps/quantize.ipynb #205ba734
 def _round(
+    step: Quantize,
     model: PreTrainedModel,
     slots: Slots,
     chosen: dict[str, GridType],
     batches: list[Batch] | None,
     survey: Survey,
+    peaks: dict[str, float],
     context: Context,
 ) -> Quantization:
-    kinds = {matrix: kind for name, kind in chosen.items() for matrix in slots[name].matrices}
+    kinds = {matrix: kind for name, kind in chosen.items() for matrix in slots[name].matrices if kind.bits < 16}
+    schemes = input_schemes(kinds) | step.target.cache_roundings(model)
+    inputs = {place: InputRounding.reaching(scheme, peaks.get(place, 0)) for place, scheme in schemes.items()}
     ends = {m: survey.ends[m.name] for m in kinds if isinstance(m, LinearView) and m.name in survey.ends}
     return quantize_model(
-        model, kinds, batches, ends, context.device, context.finished_blocks(), context.ranks, survey.curvature
+        model, kinds, batches, ends, context.device, context.finished_blocks(), context.ranks, survey.curvature, inputs
     )
 
 
-def _measured(model: PreTrainedModel, artifact: Artifact, context: Context) -> float:
+def _measured(model: PreTrainedModel, result: Quantization, artifact: Artifact, context: Context) -> float:
     "The KL of `model` from `artifact`."
     examples = (context.data.valid or context.data.train).examples(
         min(context.window, 512), seed=context.options.seed + 1
     )
     examples = examples.take(int(np.searchsorted(np.cumsum(examples.lengths), 2048)) + 1)
-    with in_float32(model, context.device), in_float32(original := artifact.read(), context.device):
+    with (
+        in_float32(model, context.device),
+        in_float32(original := artifact.read(), context.device),
+        changing_inputs(model, result.inputs),
+    ):
         return measure_models([model], examples, original, 1, artifact.tokenizer, ranks=context.ranks)[0].figures["kl"]
 
 
@@ -333,7 +372,7 @@ def _checked(
     step: Quantize, artifact: Artifact, first: _Rounded, batches: list[Batch], survey: Survey, context: Context
 ) -> _Rounded:
     model, chosen, result = first
-    result.details["checked_kl"] = kls = [_measured(model, artifact, context)]
+    result.details["checked_kl"] = kls = [_measured(model, result, artifact, context)]
     if kls[0] < max(0.15, 1.5 * survey.divergence(chosen)):
         return first
     slots = step._target_for(artifact).slots(model := artifact.take(paged=True), step._offering)
@@ -343,9 +382,8 @@ def _checked(
     if sum(weights[name] for name in slots if again[name] != chosen[name]) < sum(weights.values()) / 20:
         return first
     log.info(f"The KL is {kls[0]:.2f}, where {survey.divergence(chosen):.2f} was expected. Trying other types.")
-    result = _round(
-        model, slots, again, batches, survey, replace(context, workspace=context.workspace / "blocks" / "again")
-    )
-    kls.append(_measured(model, artifact, context))
+    peaks, apart = _smoothed(step, model, slots, batches, context), context.workspace / "blocks" / "again"
+    result = _round(step, model, slots, again, batches, survey, peaks, replace(context, workspace=apart))
+    kls.append(_measured(model, result, artifact, context))
     result.details |= _mix(slots, again, corrected) | {"checked_kl": kls}
     return (model, again, result) if kls[1] < kls[0] else first
