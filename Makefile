@@ -91,7 +91,7 @@ tutorials: $(TUTORIALS) ## Run every tutorial at reduced size (downloads models)
 	@test -n "$^" || { echo "There are no tutorials." >&2; exit 1; }
 
 $(TUTORIALS): $(INSTALLED)
-	ENTRENAR_QUICK=1 nbdev_test --path $@ --ignore_fname none --timing
+	ENTRENAR_QUICK=1 python tests/run_notebooks.py $@
 
 lint: lint-code lint-export lint-readme ## ruff, mypy, the layers, and that entrenar/ and README.md are fresh
 

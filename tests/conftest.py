@@ -1,8 +1,16 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
-import warm  # noqa: F401
+import warm
 
 from entrenar.models import low_bit
+
+
+@pytest.fixture(autouse=True)
+def timings_are_hasty_unless_they_are_the_subject(request):
+    with nullcontext() if request.node.get_closest_marker("timed") else warm.hasty_timings():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -57,7 +57,7 @@ def commands(tmp_path_factory):
         yield Commands(tmp_path_factory.mktemp("faults"), process)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.sweep) for seed in (2, 3))])
 def test_random_kills(commands, tmp_path, seed):
     rng, statuses = random.Random(seed), []
     for fault in (

@@ -57,6 +57,7 @@ def test_a_folder_spends_bits_first_and_is_as_large_as_predicted(llama, size, is
     assert "damage against their size" in (run.folder / "report.html").read_text()
 
 
+@pytest.mark.timed
 def test_an_onnx_file_meets_a_size_and_a_speed_together():
     model = tiny_model("bert", "classification", hidden_size=64, intermediate_size=256, num_hidden_layers=2)
     with pretending("onnx", lambda one: 10_000 + block_parameters(one)):
@@ -87,6 +88,7 @@ def test_max_loss_gives_the_smallest_model_within_a_metric_of_ones_own(llama):
     assert run.model.config.num_hidden_layers == 3 and "a loss of 1.00% in depth" in run.report["goal"]["sentence"]
 
 
+@pytest.mark.timed
 def test_a_missed_goal_exits_2_and_keeps_the_model(llama, tmp_path, capsys):
     (text := tmp_path / "text.txt").write_text(TEXT[0], encoding="utf-8")
     flags = [word for name, value in QUICK.items() for word in (f"--{name.replace('_', '-')}", str(value))]
@@ -125,7 +127,9 @@ def test_time_sizes_the_training(llama):
     def steps(time):
         options = {name: value for name, value in QUICK.items() if name != "steps"}
         with patch("entrenar.pipeline.clock.measure_pace", return_value=(2e-5, 1e-11)):
-            return entrenar.compress(llama, TEXT, keep=0.6, time=time, **options).report["training"]["steps"]
+            return entrenar.compress(llama, TEXT, keep=0.6, time=time, evaluate=False, **options).report["training"][
+                "steps"
+            ]
 
     assert 4 <= steps("20h") < steps("30h") < 200
 
@@ -167,6 +171,7 @@ def test_a_size_that_leaves_no_room_for_a_loss_is_refused_before_training(llama)
         entrenar.compress(llama, TEXT, size="50kB", max_loss="0.1%", **QUICK)
 
 
+@pytest.mark.timed
 def test_a_missed_goal_leaves_its_model_and_prints_its_report(llama, tmp_path, capsys):
     out, text = tmp_path / "missed", tmp_path / "text.txt"
     text.write_text(TEXT[0], "utf-8")
@@ -178,6 +183,7 @@ def test_a_missed_goal_leaves_its_model_and_prints_its_report(llama, tmp_path, c
     assert AutoModelForCausalLM.from_pretrained(out).num_parameters() < tiny_model().num_parameters()
 
 
+@pytest.mark.timed
 def test_a_type_binds_a_goal_even_if_it_is_the_formats_default(llama):
     with pretending("gguf", block_parameters):
         run = entrenar.compress(llama, TEXT, speedup=1.5, format="gguf", type="q8_0", **QUICK)

@@ -21,7 +21,7 @@ from entrenar.testing import sample_text, tiny_model, tiny_tokenizer
 
 SCHEMES = ["fp8", "fp8-block", "w8a8", "nvfp4", "mxfp4"]
 # What llmcompressor 0.15.0 wrote of the two models below: each config, and each tensor's shape and type.
-THEIRS = json.loads((Path(__file__).parent / "fixtures" / "llmcompressor.json").read_bytes())
+THEIRS = json.loads((Path(__file__).parent / "llmcompressor.json").read_bytes())
 WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "num_key_value_heads": 4, "num_hidden_layers": 1}
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 128}
 IDS, DATA = torch.arange(4, 36)[None], [sample_text(3000)]

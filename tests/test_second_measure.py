@@ -100,6 +100,7 @@ def timed_by(monkeypatch, seconds):
     return entrenar.prune(model, NUMBERS, "out", method="magnitude", max_windows=2)
 
 
+@pytest.mark.timed
 def test_a_timing_that_stays_noisy_is_left_out(monkeypatch):
     noise = random.Random(0)
     run = timed_by(monkeypatch, iter(lambda: 10 ** noise.uniform(-2, 1), None))
@@ -108,6 +109,7 @@ def test_a_timing_that_stays_noisy_is_left_out(monkeypatch):
     assert "latency" not in Path("out/README.md").read_text(encoding="utf-8") and "too busy" in repr(run)
 
 
+@pytest.mark.timed
 def test_a_timing_that_met_a_burst_is_taken_again(monkeypatch):
     run = timed_by(monkeypatch, iter([1.0, 0.3, 0.9, 0.1, 0.8, 1.1] + [0.1] * 500))
     assert run.report["before"]["latency_ms"] == pytest.approx(100) == run.report["after"]["latency_ms"]
