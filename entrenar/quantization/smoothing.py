@@ -65,8 +65,8 @@ def _possible_folds(visit: Visit, readers: Sequence[LinearView]) -> Iterator[_Fo
             yield from (_Fold(name, channels, offset) for offset in (0, 1))
         # Where later blocks read this one's values, no trial of one block would show it.
         elif isinstance(module, nn.Linear) and not (getattr(config, "num_kv_shared_layers", 0) and "v_proj" in name):
-            if len(weight) == 2 * width:  # gate and up in one
-                yield _Fold(name, channels + width)
+            if len(weight) in (width, 2 * width):  # gate and up may be one
+                yield _Fold(name, channels + len(weight) - width)
             elif width % len(weight) == 0 and len(weight) % head == 0:  # several heads may read each of its own
                 yield _Fold(name, channels // (head * width // len(weight)) * head + channels % head)
 
@@ -108,13 +108,14 @@ def _best_scales(inputs: Tensor, peaks: Tensor, weight: Tensor, scheme: Scheme, 
     for size, alpha in zip([0, 0, 0, 1, 1], [0.25, 0.5, 0.75, 0.5, 0.75], strict=True):
         powers = alpha * loudness[size].log2() - min(alpha, 1 - alpha) * columns.log2()
         trials.append((powers - powers.median()).round().clamp(-2, 6).exp2())
-    exact = inputs @ weight.T
+    sizes = (exact := inputs @ weight.T).square().sum(1)
+    sizes = sizes.clamp(max=4 * sizes.median()).clamp(min=1e-20)
 
     def error(scales: Tensor) -> Tensor:
         rounding, scaled = InputRounding.reaching(scheme_name(scheme), float((peaks / scales).max())), weight * scales
         rounded = scaled.lerp(scheme.fit(scaled).snap(scaled), 0.7)  # the solver will make up for about half
         lost = rounding(inputs / scales) @ rounded.T - exact
-        return (lost.square().sum(1) / exact.square().sum(1).clamp(min=1e-20)).mean()
+        return (lost.square().sum(1) / sizes).mean()
 
     ranks.add_up(errors := torch.stack([error(scales) for scales in trials]))
     return trials[int(errors.argmin())]
@@ -129,7 +130,7 @@ class _Observer:
     def __call__(self, inputs: Tensor) -> Tensor:
         if len(rows := inputs.flatten(0, -2)):
             self.peaks.append(rows.abs().amax(0).float())
-            self.samples += [rows.flip(0)[:: max(len(rows) // self.rows, 1)].float().clone()] if self.rows else []
+            self.samples += [rows[:: max(len(rows) // self.rows, 1)].float().clone()] if self.rows else []
         return inputs
 
     def largest(self, ranks: Ranks) -> Tensor:
