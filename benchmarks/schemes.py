@@ -17,7 +17,12 @@ from typing import Any
 import numpy as np
 import torch
 from harness import CALIBRATION_WINDOWS, TEST_WINDOWS, WINDOW, divergence, hardware, made, print_table, text_windows
+from huggingface_hub import hf_hub_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from entrenar import Pipeline
+from entrenar.formats.mlx_runtime import mlx  # which imports MLX with a quick BLAS
+from entrenar.steps.export_steps import export_steps
 
 
 @torch.no_grad()
@@ -31,9 +36,7 @@ def in_transformers(folder: Path) -> Any:
 
 def in_mlx(folder: Path) -> Any:
     "mlx-lm's model in float32, with the weights that it decodes."
-    from entrenar.formats.mlx_runtime import mlx
-
-    mx = mlx()  # with a quick BLAS
+    mx = mlx()
     model, _ = mlx("mlx_lm.utils").load_model(folder)
     model.set_dtype(mx.float32)
     mlx("mlx_lm.utils").dequantize_model(model)
@@ -43,11 +46,8 @@ def in_mlx(folder: Path) -> Any:
 def theirs(args: argparse.Namespace, name: str, folder: Path) -> None:
     scheme, recipe = name.split(":")
     if scheme == "mlx":
-        from huggingface_hub import hf_hub_download
-        from mlx_lm import convert
-
         source = Path(hf_hub_download(args.model, "config.json")).parent
-        convert(str(source), str(folder), quantize=True, q_bits=int(recipe))
+        mlx("mlx_lm").convert(str(source), str(folder), quantize=True, q_bits=int(recipe))
     else:
         script = Path(__file__).with_name("llmcompressor_recipes.py")
         command = [args.peer_python, script, args.model, args.work / "windows.json", scheme, recipe, folder]
@@ -55,9 +55,6 @@ def theirs(args: argparse.Namespace, name: str, folder: Path) -> None:
 
 
 def ours(args: argparse.Namespace, name: str, folder: Path) -> None:
-    from entrenar import Pipeline
-    from entrenar.steps.export_steps import export_steps
-
     format, _, kind = name.rpartition(":")
     choice = {"size": kind} if kind.endswith("B") else {"type": f"{kind}bit" if format == "mlx" else kind}
     windows = {"calibration_samples": CALIBRATION_WINDOWS, "calibration_seq_len": WINDOW, "spread": False}

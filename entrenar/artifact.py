@@ -97,6 +97,8 @@ class _Known:
     plans_prefix: bool = False  # whether such a step will train a prefix for it
     schedule: Callable[[PreTrainedModel], ScheduledPruning] | None = None  # pruning that is left for training to do
     answers: Tensor | None = None  # its logits on a few tokens, taken while it was in memory
+    real_sizes: Mapping[str, int] | None = None  # if it only stands in for another model: that one's, as far as known
+    is_prompted: bool = False  # whether its chat template adds a prompt that a student's must not
     parent: "Artifact | None" = None
     made_by: Maker | None = None
     findings: Mapping[str, Any] = field(default_factory=dict)  # of that step

@@ -37,7 +37,7 @@ from .loop import TrainingLoop
 from .state import TrainingState
 from .teachers import ModuleTeacher, Teacher, members, teacher_outputs
 from ..errors import ConfigError, ModelError, require
-from ..evaluation.outputs import device_of, keeps_documents_apart
+from ..evaluation.outputs import device_of, keeps_documents_apart, task_of_module
 from ..models.adapters import Full, Method, PrefixTuning, QLoRA, attach
 from ..models.anatomy import block_stacks
 from ..models.attention import quick_attention
@@ -115,7 +115,7 @@ def _shared_tokenizer(names: Iterable[str]) -> Tokenizer | None:
 
 def _check_models(models: Sequence[nn.Module], tokenizer: Tokenizer | None) -> tuple[Tokenizer | None, int | None]:
     "Refuse a student, the first model, that cannot learn from the others. Returns their tokenizer and real tokens."
-    ours, *_ = tasks = [task_for(model) for model in models]
+    ours, *_ = tasks = [task_of_module(model) for model in models]
     if any(task.config is None for task in tasks):  # a model of images takes the same batches as a plain module
         ours, *_ = tasks = [task if task.reads_text else TASKS["module"]() for task in tasks]
     for theirs in tasks:

@@ -244,15 +244,19 @@ def _smallest(maker: Maker, ladder: list[Candidate], limit: float, end: float) -
     return best, list(attempts.values())
 
 # %% ../../nbs/api/goals/search.ipynb #5a238286
-def goal_pipeline(options: CompressOptions) -> tuple[Pipeline, Search]:
+def goal_pipeline(options: CompressOptions, first: Pipeline | None = None) -> tuple[Pipeline, Search]:
     "What is known in advance of a run with a goal or a time. The export stands for whichever the search will choose."
     steps = [*trimming(options), search := Search(options), Export(format=options.format, type=options.type)]
+    if first:  # another verb's, whose export and evaluation give way to the goal's
+        return Pipeline([*first.steps[:-2], *steps], first.verb, first.options), search
     return Pipeline(steps, "compress", options), search
 
 
-def reach_goal(options: CompressOptions, model: Any, data: Any, out: str | Path | None, **given: Any) -> Run:
+def reach_goal(
+    options: CompressOptions, model: Any, data: Any, out: str | Path | None, after: Pipeline | None = None, **given: Any
+) -> Run:
     "Make, write and evaluate the best model that meets the goals in `options`. `given` are its other `Arguments`."
-    pipeline, search = goal_pipeline(options)
+    pipeline, search = goal_pipeline(options, after)
     with pipeline.open(Arguments(model, data, out, **given)) as job:
         if job.finished:
             return job.finish([])

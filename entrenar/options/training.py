@@ -4,14 +4,15 @@
 
 # %% auto #0
 __all__ = ['TRACKERS', 'PRECISIONS', 'COMPILING', 'ObjectiveOptions', 'TrainingOptions', 'TrainerOptions', 'StudentOptions',
-           'TeacherOptions', 'is_url', 'base_url']
+           'LabelOptions', 'TeacherOptions', 'is_url', 'base_url']
 
 # %% ../../nbs/api/options/training.ipynb #28504ea0
 import re
 from contextlib import suppress
+from typing import Any
 from urllib.parse import urlsplit
 
-from pydantic import PositiveFloat
+from pydantic import PositiveFloat, field_validator
 
 from ..errors import ConfigError, OptionError, spell
 from .schema import Options, one_of, option
@@ -157,6 +158,37 @@ class StudentOptions(Options):
         at_least=1,
         heading="Student and teachers",
     )
+
+
+class LabelOptions(Options):
+    "How a model that is no classifier teaches one."
+
+    labels: tuple[str, ...] = option(
+        (),
+        "Train a classifier with these labels. The teacher is an NLI model, or a chat model that is asked --prompt.",
+        heading="Student and teachers",
+    )
+    prompt: str | None = option(
+        None,
+        "What a chat teacher is asked, with {text} for each text; or an NLI teacher's hypothesis, with {label}. "
+        "Without --labels, the student learns to answer a bare request as the teacher answers this.",
+    )
+
+    @field_validator("labels", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any) -> Any:
+        "A config may list numbers."
+        return [str(label).strip() for label in value] if isinstance(value, list | tuple) else value
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.labels) == 1:
+            hint = (
+                "Separate them with spaces" if "," in self.labels[0] else "Add one for the other texts, such as 'other'"
+            )
+            raise OptionError("labels", f"needs two or more to choose among, and has only {self.labels[0]!r}. {hint}.")
+        if len({label.lower() for label in self.labels} - {""}) < len(self.labels):
+            raise OptionError("labels", "must all differ, in more than their case, and none may be empty.")
 
 
 class TeacherOptions(Options):

@@ -23,7 +23,7 @@ from entrenar.options.quantization import (
     SchemeOptions,
 )
 from .schema import Options, one_of, option
-from .training import StudentOptions, TeacherOptions, TrainerOptions, TrainingOptions
+from .training import LabelOptions, StudentOptions, TeacherOptions, TrainerOptions, TrainingOptions
 
 # %% ../../nbs/api/options/verbs.ipynb #331a38c2
 class EvaluateOptions(WritingOptions, DataOptions, CommonOptions):
@@ -136,8 +136,26 @@ class CompressOptions(
         return bool(self.size or self.speedup or self.max_loss) and not self.template
 
 # %% ../../nbs/api/options/verbs.ipynb #a105bfc0
-class DistillOptions(TeacherOptions, RunOptions, StudentOptions):
+class DistillOptions(TeacherOptions, RunOptions, LabelOptions, StudentOptions):
     "The options of `distill`."
+
+    format: str = option(
+        "transformers",
+        "What to write, as for compress.",
+        examples=("transformers", "onnx", "gguf", "mlx", "vllm"),
+        heading="Then",
+    )
+    type: str | None = option(None, "How its weights are stored, as for compress.")
+    size: str | None = option(None, "Then compress the student to this size, such as 20MB.")
+    max_loss: float | str | None = option(
+        None, "Then find the smallest student that loses at most this against the teacher, such as 5%."
+    )
+
+    def then(self) -> CompressOptions:
+        "What follows the training."
+        shared = {name: getattr(self, name) for name in self.given & PipelineOptions.defaults().keys()}
+        asked = {name: value for name in ("format", "type", "size", "max_loss") if (value := getattr(self, name))}
+        return CompressOptions.from_mapping(shared | asked | {"batch_size": self.batch_size})
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -16,6 +16,7 @@ from ..artifact import Artifact
 from ..files import jsonable
 from ..manifest import add_licences, forget_result
 from ..models.provenance import provenance
+from ..options.training import is_url
 from .clock import current_clock
 from .guard import Outputs
 from .keys import first_key, step_key
@@ -40,6 +41,7 @@ class StepResult(Result):
 def _write_result(report: Any, results: Sequence[StepResult], context: Context, inputs: Sequence[Path]) -> None:
     folder, has_model = context.folder, "files" in report
     named = [model.name for model in context.models if model.name not in (model.config.architectures or ())]
+    named = [name for name in named if not is_url(name)]
     sources = [*named, *filter(None, [report.get("merge", {}).get("base")])]
     report["provenance"] = provenance(sources)
     if has_model:

@@ -45,6 +45,7 @@ from entrenar.steps import (
 from ..steps.export_steps import export_steps
 from ..steps.merge import EvaluateMerge
 from ..steps.prune import PruneTo
+from ..steps.specialist import Specialize
 from ..tasks.base import Task, task_for
 
 # %% ../../nbs/api/pipeline/plan.ipynb #1453e90c
@@ -185,8 +186,14 @@ def _plan_quantize(options: QuantizeOptions) -> list[Step]:
 
 
 @plan.register
-def _plan_distill(options: DistillOptions, has_student: bool = False) -> list[Step]:
-    return [Distill.of(options)] if has_student else [TakeBlocks.of(options), Distill.of(options)]
+def _plan_distill(options: DistillOptions, has_student: bool = False, has_stand_in: bool = False) -> list[Step]:
+    training = (
+        Specialize.of(options, cache=None) if has_stand_in else Distill.of(options)
+    )  # a stand-in has its own cache
+    steps: list[Step] = [training] if has_student else [TakeBlocks.of(options), training]
+    if options.size or options.max_loss or not (options.type or options.format != DistillOptions.format):
+        return steps
+    return [*steps, *export_steps(options.format, type=options.type)]
 
 
 @plan.register

@@ -57,7 +57,7 @@ def compress(
         return dry_run(settings, model, data, eval_data, tokenizer)  # type: ignore[return-value]
     given = {"eval_data": eval_data, "tokenizer": tokenizer, "metric": metric, "callbacks": callbacks}
     if settings.has_goal or settings.time:
-        run = _if_met(reach_goal(settings, model, data, out, **given))
+        run = if_met(reach_goal(settings, model, data, out, **given))
         return put_in_place(model, run) if inplace else run
     steps = plan(_as_stored(settings, out), task=task)
     return Pipeline(steps, "compress", settings).run(model, data, out, inplace=inplace, **given)
@@ -137,14 +137,14 @@ def _as_stored(options: CompressOptions, out: str | Path | None) -> CompressOpti
     return options
 
 
-def _if_met(run: Run) -> Run:
+def if_met(run: Run) -> Run:
     "A goal that is missed is an error, which holds the run."
     if (goal := run.report.get("goal", {})).get("met", True):
         return run
     hint = " Timings waver on a busy machine: run it alone, or ask for a little more speed than you need."
     error = GoalError(
         f"The goal was not met ({goal['sentence']}). The nearest model is in {run.folder}, with its report.html; in "
-        f"Python it is this error's `run`.{hint * bool(run.report['options']['speedup'])}"
+        f"Python it is this error's `run`.{hint * bool(run.report['options'].get('speedup'))}"
     )
     error.run = run
     raise error

@@ -6,28 +6,63 @@
 __all__ = ['distill']
 
 # %% ../../nbs/api/recipes/distill.ipynb #9f5f158d
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import ConfigError, spell
+from ..goals.search import reach_goal
 from ..options.schema import takes
 from ..options.training import is_url
 from ..options.verbs import DistillOptions
 from ..pipeline.plan import options_for, plan
-from ..pipeline.run import Run
+from ..pipeline.run import Run, put_in_place
 from ..pipeline.runner import Pipeline
+from .compress import compress_options, if_met
+from .teachers import needs_stand_in, prompted_teacher, specialist_models
 from ..steps import Artifact
 from ..steps.context import Metric
 
 # %% ../../nbs/api/recipes/distill.ipynb #e70c52d7
+def _check_choices(options: DistillOptions, teachers: Sequence[Any], student: Any, inplace: bool) -> None:
+    is_served, has_student = any(map(is_url, teachers)), student is not None or options.labels or options.prompt
+    if has_student and options.student_layers:
+        raise ConfigError("student and student_layers both choose the student. Give one of them.")
+    if is_served and not has_student:
+        raise ConfigError(f"A student cannot be made from a server's blocks. Name one with {spell('student')}.")
+    if options.served_model and not is_served:
+        raise ConfigError("served_model is for a teacher that is a URL, such as http://HOST:PORT/v1. Leave it out.")
+    if (options.size or options.max_loss) and (not has_student or inplace or (is_served and not options.labels)):
+        raise ConfigError(
+            f"Here a goal needs a {spell('student')}, a local teacher and no inplace. Run compress on the result."
+        )
+    if inplace and options.finetune == "prefix":
+        raise ConfigError(
+            "A loaded model cannot gain a prefix in place. Leave out inplace, and use the result's model."
+        )
+
+
+def _student(student: Any, teacher: Any, tokenizer: Any, options: DistillOptions) -> Artifact:
+    is_new = getattr(student, "name_or_path", None) == "" and not is_url(teacher)  # built from a config
+    return Artifact.of(student, teacher.tokenizer if is_new else tokenizer, options.trust_remote_code)
+
+
+def _for_specialist(options: DistillOptions, student: Artifact, texts: int) -> DistillOptions:
+    "A new head needs more than a pruned model does: by default four passes over the data, in 100 to 3,000 steps."
+    rate = {"lr": 1e-4} if options.finetune == "full" else {}
+    options = options.with_defaults(**{"batch_size": 32} | student.task.defaults | rate)
+    if not options.given & {"steps", "epochs"}:
+        options.steps = min(max(4 * texts // (options.batch_size * options.accumulate), 100), 3000)
+    return options
+
+
 @takes(DistillOptions)
 def distill(
     teacher: Any,  # a Hub name, a folder or a loaded model; a list of them; or the URL of an OpenAI-compatible server
     data: Any = None,  # paths, texts, dicts or a data set; by default what the model writes
     out: str | Path | None = None,  # by default a temporary folder that lasts as long as the result
     *,
-    student: Any = None,  # by default, `student_layers` of the first teacher's blocks, or half of them
+    student: Any = None,  # by default, `student_layers` of the first teacher's blocks, or half of them; with `labels`, a MiniLM
     eval_data: Any = None,  # by default, a part of `data` that is held out
     tokenizer: Any = None,  # for models that were built in memory
     inplace: bool = False,  # turn a loaded student into the result
@@ -38,18 +73,33 @@ def distill(
     "Distil `teacher` into a student. The report compares the student with the first teacher."
     given = teacher if isinstance(teacher, list | tuple) and teacher else [teacher]
     settings = options_for(DistillOptions, given[0], options)
-    if student is not None and settings.student_layers:
-        raise ConfigError("student and student_layers both choose the student. Give one of them.")
-    if (is_served := any(map(is_url, given))) and student is None:
-        raise ConfigError(f"A student cannot be made from a server's blocks. Name one with {spell('student')}.")
-    if settings.served_model and not is_served:
-        raise ConfigError("served_model is for a teacher that is a URL, such as http://HOST:PORT/v1. Leave it out.")
-    teachers: Any = given if is_served else [Artifact.of(each, tokenizer, settings.trust_remote_code) for each in given]
+    _check_choices(settings, given, student, inplace)
+    teachers: Any = [
+        each if is_url(each) else Artifact.of(each, tokenizer, settings.trust_remote_code) for each in given
+    ]
+    start = None if student is None else _student(student, teachers[0], tokenizer, settings)
+    is_plain = settings.prompt or is_url(given[0])
+    has_stand_in = bool(settings.labels or (start and not is_plain and needs_stand_in(teachers[0], start)))
+    if (has_stand_in or settings.prompt) and (len(given) > 1 or inplace):
+        cause = (
+            "With labels or a prompt"
+            if settings.labels or settings.prompt
+            else "For a student of another kind or tokenizer"
+        )
+        raise ConfigError(f"{cause}, give one teacher, and leave out inplace.")
+    if has_stand_in:
+        data, eval_data = (list(rows) if isinstance(rows, Iterator) else rows for rows in (data, eval_data))
+        teachers[0], start, count = specialist_models(teachers[0], start, [data, eval_data], out, settings)
+        settings = _for_specialist(DistillOptions.from_mapping(options), start, count)
+    elif settings.prompt:
+        teachers[0], start = prompted_teacher(teachers[0], settings), start or teachers[0]
     if settings.hidden_weight is None:  # on by default where it was measured to help
-        from_teacher = student is None and teachers[0].task.continues_text and settings.finetune == "full"
+        from_teacher = start is None and teachers[0].task.continues_text and settings.finetune == "full"
         settings.hidden_weight = float(from_teacher and settings.alpha > 0 and not settings.cache)
-    pipeline = Pipeline(plan(settings, has_student=student is not None), "distill", settings)
-    functions: dict[str, Any] = {"metric": metric, "callbacks": callbacks}
-    return pipeline.run(
-        teachers, data, out, student=student, eval_data=eval_data, tokenizer=tokenizer, inplace=inplace, **functions
-    )
+    pipeline = Pipeline(plan(settings, has_student=start is not None, has_stand_in=has_stand_in), "distill", settings)
+    others: dict[str, Any] = {"student": start, "eval_data": eval_data, "metric": metric, "callbacks": callbacks}
+    if settings.size or settings.max_loss:
+        goal = compress_options(settings.then(), start.task if start else None, data)
+        return if_met(reach_goal(goal, teachers, data, out, after=pipeline, **others))
+    run = pipeline.run(teachers, data, out, **others)
+    return put_in_place(given[0] if student is None else student, run) if inplace else run

@@ -41,6 +41,7 @@ QUANTITIES: dict[str, tuple[str, Callable[[float], str]]] = {
     "tokens_per_second": ("tokens a second", "{:,.1f}".format),
     "examples_per_second": ("examples a second, onnxruntime", "{:,.1f}".format),
     "torch_examples_per_second": ("examples a second, torch", "{:,.1f}".format),
+    "texts_per_second": ("texts a second", "{:,.1f}".format),
     "chat_kl": ("KL from original, on chats", "{:.4f}".format),
     "chat_top1_agreement": ("top-1 agreement, on chats", "{:.1%}".format),
     "chat_perplexity": ("perplexity, on chats", _perplexity),

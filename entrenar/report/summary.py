@@ -160,7 +160,18 @@ _STEPS: dict[str, tuple[str, Callable[[Report], str]]] = {
 # %% ../../nbs/api/report/summary.ipynb #38407fc4
 def other_findings(report: Report) -> dict[str, Report]:
     "The steps' findings that have no wording of their own, by their key."
-    worded = {*_STEPS, "goal", "student", "files", "before", "before_training", "after", "answers", "intervals"}
+    worded = {
+        *_STEPS,
+        "goal",
+        "student",
+        "files",
+        "before",
+        "before_training",
+        "after",
+        "answers",
+        "intervals",
+        "specialist",
+    }
     keys = [key for step in report.get("steps") or () for key in step["findings"] if key not in worded]
     return {key: report[key] if isinstance(report[key], Mapping) else {"": report[key]} for key in keys}
 
@@ -245,6 +256,24 @@ def summarize(report: Report) -> Summary:
     )
 
 # %% ../../nbs/api/report/summary.ipynb #ef7a110c
+def _beside_teacher(section: Report) -> Iterator[tuple[str, str]]:
+    wording = {
+        "agreement": "{:.0%} agree",
+        "texts": "{:,} texts",
+        "recall": "recall {:.0%}",
+        "teacher_recall": "the teacher's {:.0%}",
+    }
+    for entry in section.get("classes", [])[:20]:
+        parts = [text.format(entry[key]) for key, text in wording.items() if key in entry]
+        yield f"Class {entry['label']}", ", ".join(parts)
+    for number, entry in enumerate(section.get("disagreements", ()), 1):
+        if entry["text"] != WITHHELD:
+            yield (
+                f"Disagreement {number}",
+                f"{entry['student']}, and the teacher {entry['teacher']}: {entry['text'][:300]}",
+            )
+
+
 def _facts(report: Report) -> Iterator[tuple[str, Any]]:
     protocol, goal, task = report.get("protocol") or {}, report.get("goal") or {}, report.get("task")
     yield "Failed", report.get("status") == "failed" and (report.get("error") or "the cause was not recorded")
@@ -258,6 +287,7 @@ def _facts(report: Report) -> Iterator[tuple[str, Any]]:
     for key, (label, describe) in _STEPS.items():
         if section := report.get(key):
             yield label, describe(section | words if key in ("training", "protocol") else section)
+    yield from _beside_teacher(report.get("specialist") or {})
     yield "Size", protocol.get("is_short") and _short(report)
     yield "Intervals", report.get("intervals") and _INTERVALS
     yield "Timing", protocol.get("too_noisy") and _TOO_NOISY

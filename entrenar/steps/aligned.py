@@ -29,9 +29,11 @@ from ..tasks.base import real_vocab_size
 
 # %% ../../nbs/api/steps/aligned.ipynb #1e962fa6
 def reads_apart(context: Context) -> bool:
-    "Whether the student and a teacher are causal models whose tokenizers differ."
+    "Whether the student and a teacher are causal models whose tokenizers or prompts differ."
     if not context.student or not all(model.task.continues_text for model in context.models):
         return False
+    if context.original.is_prompted:
+        return True
     ours, *theirs = ({index: token for token, index in model.tokenizer.get_vocab().items()} for model in context.models)
     return any(ours.get(index, token) != token for other in theirs for index, token in other.items())
 
@@ -58,7 +60,8 @@ def with_translator(context: Context) -> Context:
             f"The tokenizers of {teacher.name} and {student.name} share no piece of the held-out text in "
             f"{splits.held_out.name}. Give longer texts, in a script that both can write."
         )
-    log.info(f"{teacher.name} and {student.name} have different tokenizers, so they are aligned on the text.")
+    if not teacher.is_prompted:
+        log.info(f"{teacher.name} and {student.name} have different tokenizers, so they are aligned on the text.")
     return context.with_data(translator=translator)
 
 # %% ../../nbs/api/steps/aligned.ipynb #5fff02ef

@@ -21,6 +21,7 @@ from ..artifact import Artifact
 from ..data.examples import Dataset
 from ..distillation.served import served_quality
 from ..evaluation.answers import answers, arithmetic, text_scores, writing_speed
+from ..evaluation.classes import beside_teacher
 from entrenar.evaluation.comparison import (
     Comparison,
     Evaluator,
@@ -103,6 +104,8 @@ def _sampled(context: Context, size: ReportSize) -> Context:
 # %% ../../nbs/api/steps/evaluate.ipynb #49d1205f
 def sizes(artifact: Artifact) -> dict[str, int]:
     "Its parameters, and the bytes of its files."
+    if artifact.real_sizes is not None:
+        return dict(artifact.real_sizes)
     stored = format_of(artifact)
     return stored.parameters(artifact) | {"bytes": stored.stored_size(artifact)}
 
@@ -189,7 +192,11 @@ def measure(artifacts: Mapping[str, Artifact], context: Context, brief: bool = F
             *(evaluator(comparison) for evaluator in (*writing, arithmetic)),
             scores(artifacts, context, comparison),
         ]
-    if not FORMATS[result.format].runs_in_torch:
+        if stands_in := "before" in artifacts and artifacts["before"].real_sizes is not None:
+            findings.append(beside_teacher(comparison, is_timed=bool(artifacts["before"].real_sizes)))
+    if stands_in:
+        protocol["compared"] = "the teacher read each text with its own tokenizer"
+    elif not FORMATS[result.format].runs_in_torch:
         findings.append(_steady(_runtime_speeds(artifacts, context, size)))
     elif not brief:
         with comparing(artifacts, context, size, is_timed=True) as (comparison, _):
