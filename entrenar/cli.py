@@ -71,7 +71,9 @@ _DATA = Argument(
     "and an encoder needs --data to be pruned or trained.",
 )
 _EVAL_DATA = Argument("eval_data", "PATH ...", "The data to evaluate on. By default, a held-out part of --data.")
-_STUDENT = Argument("student", "MODEL", "The student. By default, it is made from the teacher's blocks.")
+_STUDENT = Argument(
+    "student", "MODEL", "The student. By default, it is made from the teacher's blocks; with --labels, it is a MiniLM."
+)
 _OUT = Argument("out", "DIR", "The folder for the model and its report. Required.")
 
 VERBS = {
@@ -86,7 +88,7 @@ VERBS = {
         ],
     ),
     "distill": Verb(
-        "Train a student to match its teachers, or the model at a server's URL.",
+        "Train a student to match its teachers or a server, or to give the labels that they give.",
         verbs.DistillOptions,
         [
             _STUDENT,
@@ -97,10 +99,11 @@ VERBS = {
             _EVAL_DATA,
             _OUT,
         ],
-        "student student_layers steps lr batch_size seq_len finetune data eval_data out resume",
+        "student student_layers labels prompt steps lr batch_size seq_len finetune data eval_data out resume",
         [
             "openai-community/gpt2 --student-layers 6 --data texts.txt --out half",
             f"HuggingFaceTB/SmolLM2-360M-Instruct --student {_CHAT} --out taught",
+            "facebook/bart-large-mnli --labels negative positive --data texts.txt --format onnx --out fast",
         ],
         subject="TEACHER",
         several=True,

@@ -219,6 +219,14 @@ class Reader:
         "A key for each example. Those that are scored together share one, so an interval resamples them together."
         return range(len(examples))
 
+    def to_train_on(self, examples: Dataset, tokenizer: PreTrainedTokenizerBase, reads: float, seed: int) -> Dataset:
+        "`examples`, and any that are made from them, for a run that `reads` so many in all."
+        return examples
+
+    def to_measure_on(self, examples: Dataset, tokenizer: PreTrainedTokenizerBase) -> Dataset:
+        "`examples`, and any that a metric needs beside them."
+        return examples
+
     @property
     def prompt_layout(self) -> PromptLayout:
         "The layout of its prompts that have no answer."

@@ -17,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -105,6 +105,19 @@ def _serving(arguments: Sequence[object]) -> Iterator[_Server]:
         yield server
 
 # %% ../../nbs/api/formats/gguf_runtime.ipynb #bea47c72
+def _complete(server: _Server, prompts: list[list[int]], count: int, **settings: Any) -> list[dict[str, Any]]:
+    body = {"prompt": prompts, "n_predict": count, "temperature": 0, "return_tokens": True, "cache_prompt": False}
+    try:
+        replies = server.ask("/completion", body | {"samplers": ["top_k"], "top_k": 1} | settings)
+    except ModelError:  # it gives up on an answer whose bytes are no text, so that one is held to ASCII
+        if len(prompts) > 1:
+            return [reply for prompt in prompts for reply in _complete(server, [prompt], count, **settings)]
+        if "grammar" in settings:
+            raise
+        return _complete(server, prompts, count, **settings, grammar=r"root ::= [\t\n -~]*")
+    return sorted(replies, key=lambda reply: reply["index"]) if len(prompts) > 1 else [replies]
+
+
 class LlamaCppModel(nn.Module):
     "A GGUF file in a running `llama-server`."
 
@@ -123,7 +136,7 @@ class LlamaCppModel(nn.Module):
     def _choose_scale(self, scales: set[float]) -> None:
         "One family multiplies by the file's `logit_scale`, and another divides."
         prompt, errors = [5, 6, 7], {}
-        (reply,) = self._complete([prompt], 1, n_probs=8, grammar='root ::= "a"')
+        (reply,) = _complete(self.server, [prompt], 1, n_probs=8, grammar='root ::= "a"')
         likeliest = reply["completion_probabilities"][0]["top_logprobs"]
         ids, theirs = [token["id"] for token in likeliest], torch.tensor([token["logprob"] for token in likeliest])
         for self.scale in scales:  # noqa: B020
@@ -154,23 +167,13 @@ class LlamaCppModel(nn.Module):
         logits = self.lm_head(hidden) * self.scale
         return CausalLMOutput(logits=self.softcap * torch.tanh(logits / self.softcap) if self.softcap else logits)
 
-    def _complete(self, prompts: list[list[int]], count: int, **settings: Any) -> list[dict[str, Any]]:
-        body = {"prompt": prompts, "n_predict": count, "temperature": 0, "return_tokens": True, "cache_prompt": False}
-        try:
-            replies = self.server.ask("/completion", body | {"samplers": ["top_k"], "top_k": 1} | settings)
-        except ModelError:  # it gives up on an answer whose bytes are no text, so that one is held to ASCII
-            if len(prompts) > 1:
-                return [reply for prompt in prompts for reply in self._complete([prompt], count, **settings)]
-            if "grammar" in settings:
-                raise
-            return self._complete(prompts, count, **settings, grammar=r"root ::= [\t\n -~]*")
-        return sorted(replies, key=lambda reply: reply["index"]) if len(prompts) > 1 else [replies]
-
     def generate(self, input_ids: Tensor, attention_mask: Tensor, max_new_tokens: int, **_: object) -> Tensor:
         "Each row, and llama.cpp's likeliest tokens after it, padded with the end marker."
         prompts = [ids[mask].tolist() for ids, mask in zip(input_ids, attention_mask.bool(), strict=True)]
         ends = [self.generation_config.eos_token_id] * max_new_tokens
-        written = [(reply["tokens"] + ends)[:max_new_tokens] for reply in self._complete(prompts, max_new_tokens)]
+        written = [
+            (reply["tokens"] + ends)[:max_new_tokens] for reply in _complete(self.server, prompts, max_new_tokens)
+        ]
         return torch.cat([input_ids, input_ids.new_tensor(written)], 1)
 
 # %% ../../nbs/api/formats/gguf_runtime.ipynb #8bc44133
@@ -225,6 +228,29 @@ def in_llama_cpp(
         yield kind(server, file, config).eval().to(device)
 
 # %% ../../nbs/api/formats/gguf_runtime.ipynb #a70b6d56
+@contextmanager
+def drafting_in_llama_cpp(
+    file: Path, draft: Path | None, length: int, device: torch.device
+) -> Iterator[Callable[[list[int], int], Any]]:
+    "A function that has `file` write so many tokens after a prompt, greedily, with the help of `draft` if there is one."
+    drafting = ["-md", draft.resolve(), "--spec-type", "draft-simple", "-ngld", _machine(device)[-1]] if draft else []
+    arguments = [
+        "-m",
+        file.resolve(),
+        "-np",
+        1,
+        "-c",
+        length + 32,
+        "--no-jinja",
+        "--chat-template",
+        "chatml",
+        "-cram",
+        0,
+    ]
+    with _serving([*arguments, *drafting, *_machine(device)]) as server:
+        yield lambda ids, count: _complete(server, [ids], count)
+
+
 def token_seconds(files: Sequence[Path], device: torch.device) -> list[float]:
     "The seconds that llama.cpp takes for each new token of each file."
     if not shutil.which("llama-bench"):

@@ -88,6 +88,7 @@ def validation_loss(result: Artifact, context: Context) -> float:
         before, after = (own_score(model, result.tokenizer, context) for model in models)
     else:
         examples = (context.data.valid or context.data.train).examples(context.window)
+        examples = task.reader.to_measure_on(examples, result.tokenizer)
         before, after = compare_artifacts(original, result, examples, context)
     if task.reads_text and (key := _leading(type(task), after)) in ("perplexity", *task.distances):
         writer = original.read() if task.answers_inputs else None

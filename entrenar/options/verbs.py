@@ -139,6 +139,11 @@ class CompressOptions(
 class DistillOptions(TeacherOptions, RunOptions, LabelOptions, StudentOptions):
     "The options of `distill`."
 
+    draft: bool = option(
+        False,
+        "Also measure the student as a draft model for speculative decoding, in transformers and in llama.cpp.",
+        heading="Student and teachers",
+    )
     format: str = option(
         "transformers",
         "What to write, as for compress.",

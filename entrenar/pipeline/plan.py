@@ -17,7 +17,7 @@ from ..artifact import location_of, unwrapped
 from ..errors import ConfigError, ModelError, OptionError, spell, with_article
 from ..formats.base import FORMATS
 from ..models.loading import load_config
-from ..options.schema import Options
+from ..options.schema import Options, one_of
 from ..options.training import is_url
 from entrenar.options.verbs import (
     CompressOptions,
@@ -42,6 +42,7 @@ from entrenar.steps import (
     TrimVocabulary,
     TuneScales,
 )
+from ..steps.draft import EvaluateDraft
 from ..steps.export_steps import export_steps
 from ..steps.merge import EvaluateMerge
 from ..steps.prune import PruneTo
@@ -191,9 +192,16 @@ def _plan_distill(options: DistillOptions, has_student: bool = False, has_stand_
         Specialize.of(options, cache=None) if has_stand_in else Distill.of(options)
     )  # a stand-in has its own cache
     steps: list[Step] = [training] if has_student else [TakeBlocks.of(options), training]
-    if options.size or options.max_loss or not (options.type or options.format != DistillOptions.format):
-        return steps
-    return [*steps, *export_steps(options.format, type=options.type)]
+    later = [
+        name
+        for name in ("size", "max_loss", "type", "format")
+        if getattr(options, name) != getattr(DistillOptions, name)
+    ]
+    if options.draft and later:
+        raise one_of("draft", later[0])
+    if later and not (options.size or options.max_loss):  # a goal has steps of its own
+        return [*steps, *export_steps(options.format, type=options.type)]
+    return [*steps, *[EvaluateDraft()] * options.draft]
 
 
 @plan.register

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from ..console import progress
 from ..errors import NumericalError
 from ..evaluation.outputs import device_of
 from ..models.anatomy import LinearView
+from ..models.modes import forwarding
 from ..tasks.base import Item, Task, divergence, real_rows, unwanted_inputs
 
 # %% ../../nbs/api/quantization/dynamic.ipynb #86ab99eb
@@ -64,6 +66,23 @@ def _rounding(layers: Sequence[LinearView], gains: Tensor) -> Iterator[None]:
         for number, layer in enumerate(layers):
             hooks.enter_context(layer.module.register_forward_hook(partial(hook, number)))
         yield
+
+
+class PlainInt8(nn.Module):
+    "What `model` would compute with all its layers in int8, as onnxruntime's own quantizer leaves it. It shares the weights."
+
+    save_pretrained = None  # it takes batches as a transformers model does
+
+    def __init__(self, model: nn.Module, task: Task) -> None:
+        super().__init__()
+        self.model, self.config, self.unwanted = model, model.config, unwanted_inputs(task, model)
+
+    def forward(self, **inputs: Any) -> Any:
+        def in_int8(layer: LinearView, given: Tensor) -> Tensor:
+            return nn.functional.linear(rounded_input(given), rounded_weight(layer.weight), layer.module.bias)
+
+        with forwarding({layer.module: partial(in_int8, layer) for layer in worth_rounding(self.model)}):
+            return self.model(**{name: value for name, value in inputs.items() if name not in self.unwanted})
 
 
 class Int8Trial:

@@ -157,6 +157,8 @@ class Report(TypedDict, total=False):
     before: Figures
     before_training: Figures
     after: Figures
+    plain_int8: Figures  # of an encoder's original, with every layer in int8
+    draft: Public[Section]  # the student, drafting for its teacher
     intervals: dict[str, Figures]
     answers: Public[Section]
     verdict: Public[Section]

@@ -13,7 +13,17 @@ from typing import Any, NamedTuple
 
 from ..console import printable
 from ..errors import with_article
-from .contents import Cell, Report, comparison, is_number, model_titles, ratios, task_in, within_noise
+from entrenar.report.contents import (
+    Cell,
+    Report,
+    comparison,
+    is_number,
+    model_titles,
+    quantities,
+    ratios,
+    task_in,
+    within_noise,
+)
 from .schema import WITHHELD
 from .several import files_table, suggested
 from .verdict import judge
@@ -171,6 +181,7 @@ def other_findings(report: Report) -> dict[str, Report]:
         "answers",
         "intervals",
         "specialist",
+        "plain_int8",
     }
     keys = [key for step in report.get("steps") or () for key in step["findings"] if key not in worded]
     return {key: report[key] if isinstance(report[key], Mapping) else {"": report[key]} for key in keys}
@@ -256,6 +267,16 @@ def summarize(report: Report) -> Summary:
     )
 
 # %% ../../nbs/api/report/summary.ipynb #ef7a110c
+def _plain_int8(report: Report) -> str:
+    figures, known = report.get("plain_int8") or {}, quantities(report)
+    parts = [
+        f"{label.removesuffix(', on the data')} {show(figures[key])}"
+        for key, (label, show) in known.items()
+        if is_number(figures.get(key))
+    ]
+    return "the original with no pruning, at about a quarter of its float32 size: " * bool(parts) + ", ".join(parts)
+
+
 def _beside_teacher(section: Report) -> Iterator[tuple[str, str]]:
     wording = {
         "agreement": "{:.0%} agree",
@@ -287,6 +308,7 @@ def _facts(report: Report) -> Iterator[tuple[str, Any]]:
     for key, (label, describe) in _STEPS.items():
         if section := report.get(key):
             yield label, describe(section | words if key in ("training", "protocol") else section)
+    yield "Plain int8", _plain_int8(report)
     yield from _beside_teacher(report.get("specialist") or {})
     yield "Size", protocol.get("is_short") and _short(report)
     yield "Intervals", report.get("intervals") and _INTERVALS

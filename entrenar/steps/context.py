@@ -150,7 +150,7 @@ class Splits:
         count = max_windows or max(1, int(np.searchsorted(np.cumsum(dataset.lengths), most, side="right")))
         if count < len(dataset):
             log.info(f"Measuring on a random {count:,} of the {len(dataset):,} examples of {dataset.name}.")
-        return dataset.take(count)
+        return self.whole.reader.to_measure_on(dataset.take(count), self.tokenizer)
 
 # %% ../../nbs/api/steps/context.ipynb #5f59490c
 @dataclass(frozen=True)

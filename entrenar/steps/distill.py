@@ -227,7 +227,14 @@ def _findings(trainer: DistillationTrainer, train: Dataset) -> dict[str, Any]:
 def _train(step: "Distill", artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
     with collect_warnings(echo=False):  # `check` has given these
         train, valid = _datasets(step, context)
-    precision_check = precision_check_for(context, train)
+    precision_check, reader, tokenizer = (
+        precision_check_for(context, train),
+        artifact.task.reader,
+        context.data.tokenizer,
+    )
+    if step.steps and not context.data.stored_verb:
+        train = reader.to_train_on(train, tokenizer, step.steps * _rows(step, context), context.options.seed)
+        valid = valid and reader.to_train_on(valid, tokenizer, 0, context.options.seed)
     train = written_by_teacher(step, context, train) if step.generate and artifact.task.continues_text else train
     if context.is_main:
         claim_checkpoints(context.workspace)

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -44,6 +44,7 @@ from ..models.loading import context_length
 from ..models.memory import paged_memory
 from ..models.placement import for_timing, holding
 from ..models.ranks import ALONE
+from ..quantization.dynamic import PlainInt8
 from .aligned import quality_apart
 from .base import Cost, Step, Traits, model_shape, pass_flops
 from .context import Context
@@ -208,6 +209,10 @@ def _on_data(context: Context, comparison: Comparison) -> Findings:
     models = {key: runnable.model for key, runnable in comparison.models.items()}
     if context.translator:
         return quality_apart(models, context)
+    task, original = comparison.result.task, comparison.reference
+    if hasattr(original, "save_pretrained") and not (task.predicts_tokens or context.untrimmed):  # the free alternative
+        plain = replace(comparison.models["before"], model=PlainInt8(cast(nn.Module, original), task))
+        comparison = replace(comparison, models={**comparison.models, "plain_int8": plain})
     findings = on_trimmed_data(comparison, context) if context.untrimmed else on_data(comparison)
     if context.served and context.served.teacher and context.evaluation:
         for key, model in models.items():
