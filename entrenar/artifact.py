@@ -97,6 +97,7 @@ class _Known:
     plans_prefix: bool = False  # whether such a step will train a prefix for it
     schedule: Callable[[PreTrainedModel], ScheduledPruning] | None = None  # pruning that is left for training to do
     answers: Tensor | None = None  # its logits on a few tokens, taken while it was in memory
+    table: Tensor | None = None  # a vector for each token, which a static format writes in its place
     real_sizes: Mapping[str, int] | None = None  # if it only stands in for another model: that one's, as far as known
     is_prompted: bool = False  # whether its chat template adds a prompt that a student's must not
     parent: "Artifact | None" = None

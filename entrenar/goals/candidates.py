@@ -284,11 +284,15 @@ def _check_size_is_possible(predict: Predictor, floor: list[Plan]) -> None:
         )
 
 
+class OutOfReachError(GoalError):
+    "No shape of the model meets the size and the speed."
+
+
 def _out_of_reach(predict: Predictor, floor: list[Candidate]) -> GoalError:
     options, small = predict.options, [candidate for candidate in floor if candidate.bytes <= (predict.size or np.inf)]
     nearest = max(small, key=lambda c: c.speedup or 0) if small else min(floor, key=lambda c: c.bytes)
     asked = [f"{name} {value}" for name, value in (("size", options.size), ("speedup", options.speedup)) if value]
-    return GoalError(
+    return OutOfReachError(
         f"{predict.shapes.artifact.name} cannot reach {' and '.join(asked)} {_limit_on_pruning(options)}. "
         f"The nearest is {_summary(nearest)}."
     )

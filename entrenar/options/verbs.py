@@ -77,6 +77,7 @@ class CompressOptions(
         above=0,
         at_most=1,
     )
+    static: bool = option(False, "Make an embedder with no blocks: one vector for each token, trained on --data.")
     trim_vocabulary: bool = option(
         False,
         "Also trim the vocabulary, to the share --keep of its tokens. Every token in the data stays.",

@@ -15,10 +15,13 @@ from typing import Any
 from transformers import PretrainedConfig
 
 from ..artifact import location_of
+from ..console import format_bytes, log
 from ..errors import ConfigError, GoalError, ModelError, OptionError, spell
 from ..formats.base import FORMATS
+from ..goals.candidates import OutOfReachError
 from ..goals.search import dry_run, reach_goal
 from ..models.loading import load_config
+from ..options.common import bytes_of
 from ..options.quantization import SchemeOptions
 from ..options.schema import one_of, takes
 from ..options.verbs import CompressOptions
@@ -26,7 +29,9 @@ from ..pipeline.plan import find_task, plan, with_task_defaults
 from ..pipeline.resume import stored_options
 from ..pipeline.run import Run, put_in_place
 from ..pipeline.runner import Pipeline
+from ..report.contents import ratios
 from ..steps.context import Metric
+from ..steps.static import ExportStatic
 from ..tasks.base import Task
 
 # %% ../../nbs/api/recipes/compress.ipynb #7ebe841e
@@ -46,7 +51,10 @@ def compress(
     "Make `model` smaller and faster: to a `size`, a `speedup` or a `max_loss`, or to the share `keep` of its blocks."
     settings = CompressOptions.from_mapping(options)
     task = find_task(model, settings.trust_remote_code)
-    settings = _within_format(compress_options(settings, task, data), model)
+    given = {"eval_data": eval_data, "tokenizer": tokenizer, "metric": metric, "callbacks": callbacks}
+    if settings.static or settings.format == ExportStatic.format:
+        return _static(settings, inplace, model, data, out, **given)
+    asked, settings = settings, _within_format(compress_options(settings, task, data), model)
     if inplace and FORMATS[settings.format].rounds_activations:  # only its runtime can run it
         raise ConfigError(
             f"A loaded model cannot become a file of {settings.format}. Leave out inplace, and use the result's model."
@@ -55,14 +63,59 @@ def compress(
         raise one_of("inplace", "template")
     if settings.dry_run:
         return dry_run(settings, model, data, eval_data, tokenizer)  # type: ignore[return-value]
-    given = {"eval_data": eval_data, "tokenizer": tokenizer, "metric": metric, "callbacks": callbacks}
     if settings.has_goal or settings.time:
-        run = if_met(reach_goal(settings, model, data, out, **given))
+        try:
+            run = if_met(reach_goal(settings, model, data, out, **given))
+        except OutOfReachError:
+            if (
+                not (task and task.name == "embedding" and asked.speedup)
+                or inplace
+                or asked.given & {*_NOT_STATIC, "format", "type"}
+            ):
+                raise
+            log.info("No pruning is that fast, so the result is a static model.")
+            return _static(asked, False, model, data, out, **given)
         return put_in_place(model, run) if inplace else run
     steps = plan(_as_stored(settings, out), task=task)
     return Pipeline(steps, "compress", settings).run(model, data, out, inplace=inplace, **given)
 
 # %% ../../nbs/api/recipes/compress.ipynb #771c5660
+_NOT_STATIC = (
+    "keep",
+    "shrink",
+    "bits",
+    "scheme",
+    "max_loss",
+    "dry_run",
+    "trim_vocabulary",
+    "vocabulary_size",
+    "epochs",
+)
+
+
+def _static(options: CompressOptions, inplace: bool, *arguments: Any, **given: Any) -> Run:
+    "There is one such model, so a size and a speed are only checked."
+    others = [*(name for name in _NOT_STATIC if name in options.given), *["inplace"] * inplace]
+    others += ["format"] * (options.format not in (CompressOptions.format, ExportStatic.format))
+    if changed := [name for name in others if getattr(options, name, True) != getattr(CompressOptions, name, None)]:
+        raise one_of("static", changed[0])
+    training = {
+        name: getattr(options, name) for name in options.given & {"steps", "lr"} if getattr(options, name) is not None
+    }
+    run = Pipeline([ExportStatic(type=options.type, **training)], "compress", options).run(*arguments, **given)
+    speed, size = ratios(run.report).get("texts_per_second"), run.report["after"]["bytes"]
+    if (options.speedup and speed and speed < 0.9 * options.speedup) or (
+        options.size and size > bytes_of(options.size)
+    ):
+        fast = f", at {speed:.0f} times the speed" if speed else ""
+        error = GoalError(
+            f"The goal was not met. A static model takes {format_bytes(size)}{fast}. It is in {run.folder}."
+        )
+        error.run = run
+        raise error
+    return run
+
+
 def _with_scheme(options: CompressOptions) -> CompressOptions:
     "A scheme implies its format. With a size or a loss to meet it is the smallest of a mix, and otherwise the type."
     if not (options.scheme or options.kv_cache):
