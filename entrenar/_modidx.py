@@ -19,6 +19,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '', 'doc_host': '', 'git_url
                                    'entrenar.artifact._Known.file_keys': ('api/artifact.html#_known.file_keys', 'entrenar/artifact.py'),
                                    'entrenar.artifact._Known.fingerprint': ('api/artifact.html#_known.fingerprint', 'entrenar/artifact.py'),
                                    'entrenar.artifact._Known.folder': ('api/artifact.html#_known.folder', 'entrenar/artifact.py'),
+                                   'entrenar.artifact._Known.is_for_one_job': ( 'api/artifact.html#_known.is_for_one_job',
+                                                                                'entrenar/artifact.py'),
                                    'entrenar.artifact._Known.key': ('api/artifact.html#_known.key', 'entrenar/artifact.py'),
                                    'entrenar.artifact._Known.prefix_length': ( 'api/artifact.html#_known.prefix_length',
                                                                                'entrenar/artifact.py'),

@@ -132,6 +132,11 @@ class _Known:
         "The virtual tokens of the trained prefix that lies beside it, if one does."
         return prefix_length(self.location) if self.location else 0
 
+    @property
+    def is_for_one_job(self) -> bool:
+        "Whether it gives a new classifier its labels. Those mean nothing on other text, so prose judges nothing."
+        return self.real_sizes is not None and self.task.name == "classification"
+
     @cached_property
     def fingerprint(self) -> str:
         "A hash of its config and weights, as they lie on disk."

@@ -83,6 +83,7 @@ def test_a_report_quotes_disagreements_and_what_is_published_does_not(bare):
         run = distill(server.url, TEXTS, "out", student=bare, eval_data=["Private name", "Private of is"], **options)
     assert "Private" in run.report["specialist"]["disagreements"][0]["text"] and "Private " in repr(run)
     assert "Private " not in json.dumps(public_report(run.report)) + Path("out/README.md").read_text()
+    assert "top1_agreement" in run.report["after"] and "prose_top1_agreement" not in run.report["after"]
     assert "127.0.0.1" not in json.dumps(public_report(run.report)) + Path("out/README.md").read_text()
 
 

@@ -10,7 +10,7 @@ import math
 import os
 import random
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
@@ -86,22 +86,29 @@ def beir_pairs(source: Any, options: DataOptions) -> list[dict[str, str]] | None
     if table is None or not all(table.parent.with_name(f"{name}.jsonl").is_file() for name in ("corpus", "queries")):
         return None
 
-    def rows(file: Path) -> Any:
-        return (row for _, row in open_file(file, options).rows if isinstance(row, Mapping))
-
-    try:
-        wanted = [(str(row["query-id"]), str(row["corpus-id"])) for row in rows(table) if float(row["score"]) > 0]
-        queries, passages = (
-            {
-                key: f"{row.get('title') or ''} {row['text']}".strip()
-                for row in rows(table.parent.with_name(name))
-                if (key := str(row["_id"])) in keys
-            }
-            for name, keys in (
-                ("queries.jsonl", {pair[0] for pair in wanted}),
-                ("corpus.jsonl", {pair[1] for pair in wanted}),
+    def rows(file: Path, *names: str) -> Iterator[list[str]]:
+        for place, row in open_file(file, DataOptions.of(options, header=True) if file == table else options).rows:
+            cells = (
+                {re.sub(r"(?<=.)[ _]id$", "-id", str(key).lower()): cell for key, cell in row.items()}
+                if isinstance(row, Mapping)
+                else {}
             )
-        )
-        return [{"query": queries[query], "passage": passages[passage]} for query, passage in wanted]
-    except (KeyError, ValueError) as error:
-        raise DataError(f"{table} is laid out like BEIR, and a row or a file beside it lacks {error}.") from error
+            if missing := [name for name in names if cells.get(name) is None and name != "title"]:
+                raise DataError(f"{place} has no {missing[0]!r}, which BEIR's layout needs.")
+            yield ["" if cells.get(name) is None else str(cells[name]) for name in names]
+
+    wanted = []
+    for query, passage, score in rows(table, "query-id", "corpus-id", "score"):
+        if not re.fullmatch(r"-?\d+(\.\d*)?([eE][+-]?\d+)?", score.strip()):
+            raise DataError(f"{table} gives the query {query!r} the score {score!r}, which is not a number.")
+        wanted += [(query, passage)] * (float(score) > 0)
+    columns = []
+    for column, name in enumerate(("queries.jsonl", "corpus.jsonl")):
+        keys, file = {pair[column] for pair in wanted}, table.parent.with_name(name)
+        texts = {
+            key: f"{title} {text}".strip() for key, title, text in rows(file, "_id", "title", "text") if key in keys
+        }
+        if lost := keys - texts.keys():
+            raise DataError(f"{table} names {min(lost)!r}, and {file} has no such _id.")
+        columns.append([texts[pair[column]] for pair in wanted])
+    return [{"query": query, "passage": passage} for query, passage in zip(*columns, strict=True)]

@@ -90,7 +90,8 @@ def validation_loss(result: Artifact, context: Context) -> float:
         examples = (context.data.valid or context.data.train).examples(context.window)
         examples = task.reader.to_measure_on(examples, result.tokenizer)
         before, after = compare_artifacts(original, result, examples, context)
-    if task.reads_text and (key := _leading(type(task), after)) in ("perplexity", *task.distances):
+    on_both = task.reads_text and not original.is_for_one_job
+    if on_both and (key := _leading(type(task), after)) in ("perplexity", *task.distances):
         writer = original.read() if task.answers_inputs else None
         prose = prose_examples(task, result.tokenizer, context.window, "validation", None, has_pairs(context), writer)
         for figures, on_prose in zip((before, after), compare_artifacts(original, result, prose, context), strict=True):

@@ -178,7 +178,9 @@ def measure(artifacts: Mapping[str, Artifact], context: Context, brief: bool = F
     if (context := _sampled(context, size)).evaluation:
         protocol["eval_data"] = context.data.held_out.summary | {"used": context.evaluation.summary}
 
-    shared: list[Evaluator] = [partial(_on_data, context), partial(on_prose, in_pairs=has_pairs(context))]
+    shared: list[Evaluator] = [partial(_on_data, context)]
+    if not ("before" in artifacts and artifacts["before"].is_for_one_job):
+        shared.append(partial(on_prose, in_pairs=has_pairs(context)))
     writing: list[Evaluator] = [answers, text_scores, error_rates]
     if brief:
         writing = [partial(answers, with_sample=False)] if getattr(result.tokenizer, "chat_template", None) else []
