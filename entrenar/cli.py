@@ -81,7 +81,7 @@ VERBS = {
         "Make a model smaller and faster: to a size, a speed or a loss.",
         verbs.CompressOptions,
         [_DATA, _EVAL_DATA, _OUT],
-        "size speedup max_loss keep format time trim_vocabulary dry_run steps data out resume",
+        "size speedup max_loss keep format time static trim_vocabulary dry_run steps data out resume",
         [
             f"{_CHAT} --size 85MB --format gguf --out small",
             f"{_EMBEDDER} --speedup 3 --format onnx --data texts.txt --time 10m --out fast",
@@ -122,7 +122,7 @@ VERBS = {
         "Store the weights as 4- or 8-bit integers, or in FP8 or FP4 for a server.",
         verbs.QuantizeOptions,
         [_DATA, _EVAL_DATA, _OUT],
-        "bits method group_size time samples steps data eval_data out resume",
+        "bits scheme kv_cache method group_size time samples steps data eval_data out resume",
         [f"{_CHAT} --bits 4 --out int4", f"{_CHAT} --bits 8 --method rtn --out int8"],
     ),
 }
@@ -147,7 +147,7 @@ VERBS |= {
                 "out", "FILE|DIR", "The GGUF file to write; or the folder for several, or for another format. Required."
             ),
         ],
-        "format type size time template method samples steps data out overwrite resume",
+        "format type bits size time template method samples steps data out overwrite resume",
         [
             f"{_CHAT} --type q4_k_m iq3_xs q8_0 --out shelf",
             f"{_EMBEDDER} --format onnx --out served",

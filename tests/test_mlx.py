@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from entrenar import compress, export
+from entrenar import compress, evaluate, export, quantize
 from entrenar.errors import EntrenarError, MissingExtraError
 from entrenar.formats import mlx as writer
 from entrenar.formats.mlx_runtime import MlxModel
@@ -85,3 +85,12 @@ def test_a_missing_extra_is_named_before_the_work(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "mlx_lm.utils", None)
     with pytest.raises(MissingExtraError, match=r"entrenar\[mlx\]"):
         exported(tiny_model(), tmp_path / "out")
+
+
+def test_a_folder_for_vllm_is_a_source_and_one_for_mlx_is_not(tmp_path):
+    served = quantize(tiny_model().bfloat16(), DATA, tokenizer=tiny_tokenizer(), scheme="nvfp4", samples=2, **SMALL)
+    exported(served.folder, tmp_path / "out", None, bits=8)
+    with pytest.raises(EntrenarError, match="quantized for MLX"):
+        evaluate(served.folder, DATA, against=tmp_path / "out")
+    with pytest.raises(EntrenarError, match="fit only"):
+        exported(tiny_model(hidden_size=40, intermediate_size=32), tmp_path / "odd", None, bits=8)

@@ -186,3 +186,21 @@ def test_a_missing_extra_is_named_before_the_work(monkeypatch):
     monkeypatch.setitem(sys.modules, "compressed_tensors", None)
     with pytest.raises(MissingExtraError, match=r"entrenar\[quantize\]"):
         quantized(tiny_model(), scheme="fp8")
+
+
+def test_a_mix_needs_no_width_of_a_scheme_that_it_lacks_and_counts_the_bits_of_its_layers():
+    model = model_of("llama", hidden_size=96, intermediate_size=96, head_dim=24)
+    size = 2 * model.num_parameters() - 70_000
+    how = SMALL | {"scheme": "nvfp4", "size": size, "steps": 0, "keep": 1}
+    run = compress(model, DATA, tokenizer=tiny_tokenizer(), **how)
+    assert run.report["after"]["bytes"] <= size
+    assert 4.5 <= float(re.search(r"([\d.]+) bits a weight", json.dumps(run.report["goal"]))[1]) <= 8
+
+
+def test_the_scales_of_a_cache_are_not_carried_into_a_folder_without_one():
+    first = quantized(model_of("llama"), scheme="fp8", kv_cache="fp8", samples=2)
+    second = quantize(first.folder, DATA, scheme="nvfp4", samples=2, **SMALL)
+    had, has = (sum("k_scale" in key for key in load_file(run.folder / "model.safetensors")) for run in (first, second))
+    assert (had, has) == (1, 0)
+    with pytest.raises(EntrenarError, match="is fixed in nvfp4"):
+        quantized(model_of("llama"), scheme="nvfp4", group_size=64)

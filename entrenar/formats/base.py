@@ -31,6 +31,7 @@ from ..files import Scratch
 from ..models.anatomy import block_parameters
 from ..models.memory import ModelShape, empty_model
 from ..models.placement import for_timing, in_float32
+from ..models.wrappers import tower_parameters
 from ..options.schema import Options
 from ..quantization.allocation import Slot, Slots, choose_types, survey_of
 from ..quantization.dynamic import Int8Trial, worth_rounding
@@ -132,6 +133,10 @@ class Storage(ABC):
     @abstractmethod
     def size(self, artifact: Artifact, type: str) -> int:
         "The bytes that the weight files will take, from the artifact's config alone."
+
+    def mixed_weights(self, model: PreTrainedModel) -> int:
+        "How many weights a mix's mean of bits is taken over."
+        return model.num_parameters() - sum(parameter.numel() for parameter in tower_parameters(model))
 
     def fixed_size(self, artifact: Artifact) -> int:
         "The bytes outside the slots."

@@ -249,7 +249,9 @@ class GGUF(RunsInLlamaCpp):
         "Refuse weights that are quantized already, if `type` cannot hold them."
         packed = getattr(artifact.config, "quantization_config", None) or {}
         if packed and packed.get("quant_method") != "compressed-tensors":
-            raise ModelError(f"{artifact.name} is quantized by {packed.get('quant_method')}. Export its original.")
+            raise ModelError(
+                f"{artifact.name} is quantized by {packed.get('quant_method', 'MLX')}. Export its original."
+            )
         bits = [group["weights"]["num_bits"] for group in packed.get("config_groups", {}).values()]
         bits += [artifact.quantization.details.get("bits", 8)] if artifact.quantization else []
         if min(bits, default=8) < 8 and type not in (*FLOAT_FILES, "q8_0"):

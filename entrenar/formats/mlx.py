@@ -120,7 +120,9 @@ def _name_as_published(folder: Path) -> None:
 def _rehearse(source: Artifact) -> None:
     "Have mlx-lm check the names and the shapes of the source's tensors, and read none."
     _write_config(source.config, source.folder, (scratch := Scratch()).path)
-    is_plain = source.config.model_type not in _RENAMED and not hasattr(source.config, "stored_in")
+    is_plain = source.config.model_type not in _RENAMED and not {"stored_in", "quantization_config"} & {
+        *vars(source.config)
+    }
     for file in stored_files(source.folder) if is_plain else ():
         (scratch.path / file.name).symlink_to(file.resolve())
     load_in_mlx(scratch.path, strict=is_plain)
@@ -192,9 +194,11 @@ class MLX(RunsInMlx):
                 f"mlx-lm runs causal models, and {artifact.name} is {with_article(artifact.task.name)} one."
             )
         _rehearse(artifact.history[-1])
-        if type in self.quantized_types and not self.slots(empty_model(artifact.config, artifact.trust), type):
-            raise ModelError(f"MLX quantizes rows in groups of 32, and {artifact.name} has no such width.")
-        if tower_parameters(empty_model(artifact.config, artifact.trust)):
+        model = empty_model(artifact.config, artifact.trust)
+        share = sum(matrix.weight.numel() for matrix in _matrices(model)) / self.mixed_weights(model)
+        if type in self.quantized_types and share < 0.25:
+            raise ModelError(f"MLX quantizes rows in groups of 32, which fit only {share:.0%} of {artifact.name}.")
+        if tower_parameters(model):
             log.warning("mlx-lm reads text alone, so this model's towers are left out. A GGUF file keeps them.")
 
     def goal_types(self, artifact: Artifact, for_speed: bool) -> list[str]:

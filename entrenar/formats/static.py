@@ -20,7 +20,7 @@ from transformers.utils import ModelOutput
 from ..artifact import Artifact
 from ..data.examples import Dataset
 from ..distillation.static import train_table
-from ..errors import ModelError, StorageError, require, with_article
+from ..errors import ModelError, StorageError, require, spell, with_article
 from ..evaluation.cost import stopwatch, take_turns
 from ..evaluation.intervals import derived
 from ..files import remove, write_text, writing
@@ -84,8 +84,12 @@ class Static(Format):
         return {"type": type}
 
     def open(self, path: Path, original: Artifact | None, trust: bool = False) -> Artifact | None:
-        if not (original and (file := path / self.file_name).is_file()):
+        if not (file := path / self.file_name).is_file():
             return None
+        if not original:
+            raise ModelError(
+                f"{path} is a static model. Name the embedder that it was made from with {spell('against')}."
+            )
         return replace(original.stored(file, self.name), name=str(path))
 
     def load(self, artifact: Artifact, dtype: torch.dtype | str = "auto") -> nn.Module:

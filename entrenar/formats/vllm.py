@@ -47,10 +47,10 @@ from entrenar.quantization.schemes import (
 )
 
 # %% ../../nbs/api/formats/vllm.ipynb #62f16ecb
-_FP8 = "Ada, Hopper or Blackwell (compute capability 8.9 and up); from Turing (7.5), with the weights alone rounded"
+_FP8 = "Ada, Hopper or Blackwell (compute capability 8.9 and up); from Turing (7.5) as weights only"
 CARDS = {  # the most demanding first
-    "nvfp4": "Blackwell (compute capability 10.0 and up); from Turing (7.5), with the weights alone rounded",
-    "mxfp4": "Blackwell (compute capability 10.0 and up); from Ampere (8.0), with the weights alone rounded",
+    "nvfp4": "Blackwell (compute capability 10.0 and up); from Turing (7.5) as weights only",
+    "mxfp4": "Blackwell (compute capability 10.0 and up); from Ampere (8.0) as weights only",
     "fp8": _FP8,
     "fp8-block": _FP8,
     "w8a8": "Turing, Ampere, Ada or Hopper (compute capability 7.5 to 9.0), and not Blackwell",
@@ -242,6 +242,9 @@ class Vllm(TransformersFolder):
         "It ends a little under floating point, since a folder with nothing packed is no folder of this format."
         least, most = super().size_range(artifact) or (0, 0)
         return least, most - (most - least) // 10
+
+    def mixed_weights(self, model: PreTrainedModel) -> int:
+        return sum(matrix.weight.numel() for matrix in self._kinds(model, "mixed"))
 
     def fixed_size(self, artifact: Artifact) -> int:
         slots = self.slots(empty_model(artifact.config, artifact.trust), type := self._smallest("mixed")).values()

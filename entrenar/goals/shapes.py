@@ -26,7 +26,6 @@ from ..files import Scratch
 from ..formats.base import Format
 from ..models.memory import empty_model
 from ..models.surgery import can_keep, keep_blocks
-from ..models.wrappers import tower_parameters
 from ..options.pruning import BudgetOptions
 from ..pruning.plans import Plan, Shape, shape_of
 from ..pruning.stack_axes import axis_of
@@ -145,9 +144,9 @@ class Sizes:
         self.shapes, self.target, self._counted = shapes, target, cache(self._count)
 
     def _count(self, plan: Plan, dropped: tuple[int, ...], type: str | None) -> tuple[int, ...]:
-        "Its parameters outside towers, and its bytes in `type` or a mix's fixed, least and most. `dropped` keys the cache."
+        "The weights that a mix covers, and its bytes in `type` or a mix's fixed, least and most. `dropped` keys the cache."
         target, model, artifact = self.target, self.shapes.empty(plan), self.shapes.planned(plan)
-        parameters = model.num_parameters() - sum(parameter.numel() for parameter in tower_parameters(model))
+        parameters = target.mixed_weights(model)
         if type:
             return parameters, target.size(artifact, type)
         return parameters, target.fixed_size(artifact), *(target.size_range(artifact) or ())
@@ -174,7 +173,7 @@ class Sizes:
 def unquantized_type(target: Format, artifact: Artifact) -> str:
     "The type of `target` that changes `artifact` least."
     plain = [type for type in target.types if type not in target.quantized_types]
-    return max(plain or target.types, key=lambda type: target.size(artifact, type))
+    return max(plain or target.fine_types[:1], key=lambda type: target.size(artifact, type))
 
 
 class Speeds:

@@ -245,11 +245,11 @@ def _patterns(keys: Iterable[str], others: Collection[str]) -> list[str]:
 
 def add_tensors(folder: Path, tensors: Mapping[str, Tensor]) -> None:
     "Add to the saved model in `folder` those of `tensors` that it lacks."
-    saved = stored_tensors(folder).keys()
-    if not (added := {name: tensor for name, tensor in tensors.items() if name not in saved}):
+    saved, config = stored_tensors(folder).keys(), json.loads((folder / "config.json").read_bytes())
+    stale = (".k_scale", ".v_scale") if config.get("quantization_config", {}).get("kv_cache_scheme", 1) is None else ()
+    if not (added := {name: each for name, each in tensors.items() if not (name in saved or name.endswith(stale))}):
         return
     edit_weights(folder, added, {})
-    config = json.loads((folder / "config.json").read_bytes())
     if "ignore" in config.get("quantization_config", {}):
         config["quantization_config"]["ignore"] += _patterns((key for key, t in added.items() if t.ndim > 1), saved)
         write_text(folder / "config.json", json.dumps(config, indent=2, sort_keys=True) + "\n")

@@ -337,7 +337,8 @@ def load_model(
 ) -> PreTrainedModel:
     "Load a model for its task, in eval mode. Weights in packed integers, FP8 or MXFP4 are expanded."
     config, extra = _stated_config(name, trust_remote_code), {}
-    settings = getattr(config, "quantization_config", None)
+    if (settings := getattr(config, "quantization_config", None)) and settings == getattr(config, "quantization", None):
+        raise ModelError(f"{name} is quantized for MLX, and can only be evaluated. Give its original here.")
     is_expanded = hasattr(config, "stored_in") or is_served_scheme(settings)  # by us, as it is read
     check_weights(name)
     if "compressed-tensors" in str(settings) and not is_expanded:

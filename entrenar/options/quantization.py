@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import field_validator
 
+from ..errors import OptionError
 from .common import bytes_of
 from .pruning import LayerChoice
 from .schema import Options, option
@@ -64,6 +65,11 @@ class QuantizationOptions(SchemeOptions, RoundingOptions, LayerChoice):
         "How many weights share a scale; 0 means a whole row. It is lowered to divide the model's widths.",
         at_least=0,
     )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.scheme and not self.scheme.endswith("a16") and self.group_size != QuantizationOptions.group_size:
+            raise OptionError("group_size", f"is fixed in {self.scheme}. Leave it out.")
 
 # %% ../../nbs/api/options/quantization.ipynb #7f2e3ae0
 _TYPES = (

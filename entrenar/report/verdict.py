@@ -57,6 +57,10 @@ def _grades(report: Report) -> Iterator[_Grade]:
             ratio = after[key] / before[key] if is_number(after[key]) else math.inf
             words = f"{known[key][0].replace(', on', ' on')} is {ratio:,.2f} times the {_original(report)}'s"
             yield _Grade(_level(math.log(ratio), *task.grading.limits["kl"]), key, words)
+    for entry in (report.get("specialist") or {}).get("classes", ()):  # a rare class can be lost with little sign
+        if entry["texts"] >= 5 and entry["agreement"] < 0.5:
+            words = f"it agrees on {entry['agreement']:.0%} of the {entry['texts']} texts of one class"
+            yield _Grade(2, "classes", words)
     is_changed = "arithmetic" in before and not within_noise(report, "arithmetic")
     if is_changed and (level := _level(before["arithmetic"] - after["arithmetic"], *_BROKEN)):
         words = f"{after['arithmetic']:.0%} of its sums are right, against the {_original(report)}'s {before['arithmetic']:.0%}"
@@ -137,6 +141,7 @@ def limits_text(report: Report) -> str:
     if "kl" in task.grading.limits and any(f"{prefix}perplexity" in after for prefix in _TEXTS):
         close, damaged = map(math.exp, task.grading.limits["kl"])
         parts.append(f"perplexity is close up to {close:.2f} times the original's, and damaged beyond {damaged:.2f}")
+    parts += ["a class of which it gets under half is damage"] * ("specialist" in report)
     if "broken_answers" in after:
         parts.append(
             "broken answers call for care if they exceed the original's by an eighth of all, and are damage beyond a third"

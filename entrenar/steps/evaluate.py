@@ -281,7 +281,10 @@ class Evaluate(Step):
         if not context.is_main and context.ranks.count == 1:
             return artifact, {}
         # A schedule prunes as it trains, so its start was never a model of the same size.
-        trained = next((a for a in artifact.history if "training" in a.findings and "pruning" not in a.findings), None)
+        # Nor was that of a table, which is trained as it is written.
+        trained = next(
+            (a for a in artifact.history if a.findings.keys() & {"training", "pruning", "export"} == {"training"}), None
+        )
         original = None if artifact is context.original or context.served else context.original
         chosen = {"before": original, "before_training": trained and trained.parent, "after": artifact}
         artifacts = {key: context.fitted(model) for key, model in chosen.items() if model}

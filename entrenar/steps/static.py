@@ -10,7 +10,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..artifact import Artifact
+from ..console import log
 from ..distillation.static import train_table
+from ..errors import spell
 from .base import Cost, Traits, lacks_data, model_shape, pass_flops
 from .context import Context
 from .export import Export
@@ -38,6 +40,8 @@ class ExportStatic(Export):
             examples = context.data.train.examples(context.window, seed=seed)
             examples = examples.take(max(len(examples) * 2**21 // sum(examples.lengths), 1))
             examples = task.reader.to_train_on(examples, artifact.tokenizer, min(32 * self.steps, 16_000), seed)
+        else:
+            log.warning(f"The table is not trained. {spell('data')} brings it much nearer to the original.")
         table = train_table(artifact.load("float32", context.device), task, examples, self.steps, self.lr, seed)
         written, findings = super().run(replace(artifact, table=table), context)
         return written, findings | ({"training": {"steps": self.steps, "data": examples.summary}} if examples else {})
