@@ -61,7 +61,7 @@ def classifier(args: argparse.Namespace, is_zero_shot: bool = False) -> None:
     teacher = (
         "facebook/bart-large-mnli" if is_zero_shot else "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
     )
-    folder, options = args.work / args.job, {"labels": LABELS} if is_zero_shot else {}
+    folder, options = args.work / args.job, {"labels": LABELS} if is_zero_shot else {"student": MINILM}
     distill = partial(entrenar.distill, teacher, sst2(args, "train")[0][:2000], folder, format="onnx", **options)
     seconds, (texts, labels) = made(folder, distill)["processor"], sst2(args, "dev")
     order = np.argsort([len(text) for text in texts])

@@ -81,7 +81,7 @@ VERBS = {
         "Make a model smaller and faster: to a size, a speed or a loss.",
         verbs.CompressOptions,
         [_DATA, _EVAL_DATA, _OUT],
-        "size speedup max_loss keep format time static trim_vocabulary dry_run steps data out resume",
+        "size speedup max_loss keep format time static dry_run steps data out resume",
         [
             f"{_CHAT} --size 85MB --format gguf --out small",
             f"{_EMBEDDER} --speedup 3 --format onnx --data texts.txt --time 10m --out fast",
@@ -99,9 +99,8 @@ VERBS = {
             _EVAL_DATA,
             _OUT,
         ],
-        "student student_layers labels prompt steps lr batch_size seq_len finetune data eval_data out resume",
+        "student student_layers labels prompt steps lr batch_size finetune data eval_data out resume",
         [
-            "openai-community/gpt2 --student-layers 6 --data texts.txt --out half",
             f"HuggingFaceTB/SmolLM2-360M-Instruct --student {_CHAT} --out taught",
             "facebook/bart-large-mnli --labels negative positive --data texts.txt --format onnx --out fast",
         ],
@@ -147,7 +146,7 @@ VERBS |= {
                 "out", "FILE|DIR", "The GGUF file to write; or the folder for several, or for another format. Required."
             ),
         ],
-        "format type bits size time template method samples steps data out overwrite resume",
+        "format type bits size time template method steps data out overwrite resume",
         [
             f"{_CHAT} --type q4_k_m iq3_xs q8_0 --out shelf",
             f"{_EMBEDDER} --format onnx --out served",
