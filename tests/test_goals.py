@@ -131,7 +131,7 @@ def test_time_sizes_the_training(llama):
                 "steps"
             ]
 
-    assert 4 <= steps("20h") < steps("30h") < 200
+    assert 4 <= steps("8h") < steps("14h") < 200
 
 
 def test_a_trimmed_vocabulary_counts_towards_a_size():

@@ -102,4 +102,4 @@ def distill(
         goal = compress_options(settings.then(), start.task if start else None, data)
         return if_met(reach_goal(goal, teachers, data, out, after=pipeline, **others))
     run = pipeline.run(teachers, data, out, **others)
-    return put_in_place(given[0] if student is None else student, run) if inplace else run
+    return put_in_place(student, run) if inplace and student is not None else run  # never a teacher
