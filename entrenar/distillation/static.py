@@ -22,7 +22,7 @@ from .trainer import DistillationTrainer
 from ..evaluation.outputs import OutputReader
 from ..models.loading import pad_id
 from ..tasks.base import Task
-from ..tasks.embedding import ranking_loss
+from ..tasks.embedding import RANKING, ranking_loss
 
 # %% ../../nbs/api/distillation/static.ipynb #d085ed38
 @torch.no_grad()
@@ -95,7 +95,7 @@ class _Wanted(nn.Module):
 
 
 def _loss(ours: Tensor, theirs: Tensor, _: Tensor) -> Tensor:
-    return (1 - F.cosine_similarity(ours, theirs)).mean() + 0.1 * ranking_loss(ours, theirs) / len(ours)
+    return (1 - F.cosine_similarity(ours, theirs)).mean() + RANKING * ranking_loss(ours, theirs) / len(ours)
 
 
 def train_table(
