@@ -9,7 +9,7 @@ SHELL := bash
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
 INSTALLED := .venv/.installed
-TUTORIALS := $(sort $(wildcard nbs/tutorials/*.ipynb))
+TUTORIALS ?= nbs/tutorials
 
 # Use the Quarto on PATH, or else install one. Left to itself, nbdev would install it with sudo.
 ifeq ($(shell command -v quarto),)
@@ -28,7 +28,7 @@ render_readme = $(call in_copy,nbs/index.ipynb nbs/*.yml nbs/*.lua nbs/*.png); $
 SITE_SETTINGS := "skip_procs = add_show_docs,exec_show_docs,rm_export,hide_,add_fold,mv_exports" \
 	"procs = definitions:Definitions $(addprefix nbdev.processors:,exec_show_docs rm_export hide_)"
 
-.PHONY: help install tools demo test test-notebooks test-python test-oldest test-package sweep tutorials $(TUTORIALS) \
+.PHONY: help install tools demo test test-notebooks test-python test-oldest test-package sweep tutorials \
 	gpu gpu-check gpu-speed lint lint-code lint-export lint-readme export readme docs
 
 help: ## List the targets
@@ -87,11 +87,8 @@ gpu-check: ## Check every verb and task on the card against the CPU
 gpu-speed: ## Time large jobs on the card, beside the peers that are installed
 	$(call on_gpu,speed)
 
-tutorials: $(TUTORIALS) ## Run every tutorial at reduced size (downloads models)
-	@test -n "$^" || { echo "There are no tutorials." >&2; exit 1; }
-
-$(TUTORIALS): $(INSTALLED)
-	ENTRENAR_QUICK=1 python tests/run_notebooks.py $@
+tutorials: $(INSTALLED) ## Run every tutorial at reduced size (downloads models)
+	ENTRENAR_QUICK=1 python tests/run_notebooks.py $(TUTORIALS)
 
 lint: lint-code lint-export lint-readme ## ruff, mypy, the layers, and that entrenar/ and README.md are fresh
 

@@ -25,13 +25,14 @@ from transformers import AutoTokenizer, pipeline
 import entrenar
 
 MINILM, LABELS = "sentence-transformers/all-MiniLM-L6-v2", ["negative", "positive"]
+BART, DISTILBERT = "facebook/bart-large-mnli", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 
-def timed(function: Callable[[list[str]], Any], texts: list[str]) -> tuple[Any, int]:
+def timed(function: Callable[[list[str]], Any], texts: list[str]) -> tuple[Any, float]:
     "What `function` makes of `texts`, and the texts for each second of the processor."
     function(texts[:8])
     began = time.process_time()
-    return function(texts), round(len(texts) / (time.process_time() - began))
+    return function(texts), float(f"{len(texts) / (time.process_time() - began):.3g}")
 
 
 def in_onnx(folder: Path) -> Callable[[list[str]], np.ndarray]:
@@ -57,18 +58,23 @@ def sst2(args: argparse.Namespace, split: str) -> tuple[list[str], np.ndarray]:
 
 
 def classifier(args: argparse.Namespace, is_zero_shot: bool = False) -> None:
-    "2,000 sentences with no labels, and the defaults. The accuracy is on sst2-dev.tsv."
-    teacher = (
-        "facebook/bart-large-mnli" if is_zero_shot else "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-    )
+    "Sentences with no labels, 2,000 for the zero-shot model, and the defaults. The accuracy is on sst2-dev.tsv."
+    teacher = BART if is_zero_shot else DISTILBERT
     folder, options = args.work / args.job, {"labels": LABELS} if is_zero_shot else {"student": MINILM}
-    distill = partial(entrenar.distill, teacher, sst2(args, "train")[0][:2000], folder, format="onnx", **options)
+    unlabelled = sst2(args, "train")[0][: 2000 if is_zero_shot else None]
+    distill = partial(entrenar.distill, teacher, unlabelled, folder, format="onnx", cache=args.cache, **options)
     seconds, (texts, labels) = made(folder, distill)["processor"], sst2(args, "dev")
     order = np.argsort([len(text) for text in texts])
     texts, labels = [texts[at] for at in order], labels[order]
-    stock = pipeline("zero-shot-classification" if is_zero_shot else "text-classification", teacher, batch_size=16)
-    answers, speed = timed(partial(stock, candidate_labels=LABELS) if is_zero_shot else stock, texts)
-    theirs = np.array([LABELS.index(one["labels"][0] if is_zero_shot else one["label"].lower()) for one in answers])
+
+    def ask_teacher() -> None:
+        stock = pipeline("zero-shot-classification" if is_zero_shot else "text-classification", teacher, batch_size=16)
+        answers, speed = timed(partial(stock, candidate_labels=LABELS) if is_zero_shot else stock, texts)
+        chosen = [LABELS.index(one["labels"][0] if is_zero_shot else one["label"].lower()) for one in answers]
+        record.write_text(json.dumps([chosen, speed]))
+
+    made(record := args.work / f"{args.job}-teacher.json", ask_teacher)
+    theirs, speed = json.loads(record.read_text())
     logits, our_speed = timed(in_onnx(folder), texts)
     rows = [[teacher, f"{(theirs == labels).mean():.1%}", speed, ""]]
     rows.append(["the student", f"{(logits.argmax(1) == labels).mean():.1%}", our_speed, round(seconds)])
@@ -133,6 +139,7 @@ if __name__ == "__main__":
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--cache", help="a folder for the teacher's outputs, which a later run need not wait for")
     args = parser.parse_args()
     args.work.mkdir(exist_ok=True)
     print(hardware())

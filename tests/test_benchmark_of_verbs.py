@@ -3,12 +3,14 @@
 import subprocess
 from unittest.mock import patch
 
+import pytest
 import verbs
 from workers import Worker
 
 from entrenar.cli import main
 
 
+@pytest.mark.sweep
 def test_a_job_gets_both_times_and_its_floor(tmp_path):
     def in_this_process(words, check):
         assert main(words[3:]) == 0

@@ -81,7 +81,7 @@ def test_a_missing_file_is_one_message(folder):
 
 @pytest.mark.parametrize(
     "launcher",
-    [TORCHRUN, [PROGRAMS / "accelerate", "launch", "--cpu", "-m", "entrenar"]],
+    [TORCHRUN, pytest.param([PROGRAMS / "accelerate", "launch", "--cpu", "-m", "entrenar"], marks=pytest.mark.sweep)],
     ids=["torchrun", "accelerate"],
 )
 def test_a_launcher_prints_one_json_object(launcher, folder):

@@ -60,7 +60,7 @@ QUICK = [
     ("cuda", "distill cache"),
     ("cuda", "prune wanda, in place"),
 ]
-QUICK += [("cuda", name) for name in ("seq2seq", "bart classifier", "compress experts", "prune t5", "prune bert")]
+QUICK += [("cuda", name) for name in ("bart classifier", "compress experts", "prune t5", "prune bert")]
 CASES = [
     (kind, name) for kind in ("mps", "cuda") for name in gpu_check.CHECKS if (kind, name) != ("mps", "distill fp16")
 ]

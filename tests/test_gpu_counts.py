@@ -71,7 +71,7 @@ def test_a_further_block_crosses_once_each_way_and_takes_no_memory(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_more_text_costs_no_waits_and_no_memory_but_its_states(method):
     few, many = counted(method, rows=256), counted(method, rows=384)
-    states = 2 * (384 - 256) * LENGTH * WIDTH * 2
+    states = 2 * (384 - 256) * LENGTH * WIDTH * 2 * 17 / 16  # a sixteenth of the tokens also go as first tokens
     assert (many.waits, many.blocking_sends, many.fetched) == (few.waits, few.blocking_sends, few.fetched)
     assert many.sent - few.sent < 1.05 * states  # they cross once
     assert many.peak[CARD] - few.peak[CARD] <= states
@@ -186,7 +186,7 @@ def test_a_verb_does_its_work_on_the_card(verb):
     assert gpu.work["cpu"] < 0.02 * gpu.work["cuda"]
 
 
-@pytest.mark.parametrize(("verb", "trips"), [("q4_k_m", 5), ("int4", 2)])
+@pytest.mark.parametrize(("verb", "trips"), [pytest.param("q4_k_m", 5, marks=pytest.mark.sweep), ("int4", 2)])
 def test_a_further_block_takes_no_memory_but_its_states(verb, trips):
     "A block is sent to be rounded and to be packed; for GGUF also twice to be measured, and to be checked."
     one, three = whole(verb, 1), whole(verb, 3)

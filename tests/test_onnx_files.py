@@ -43,7 +43,7 @@ def test_a_model_that_no_exporter_records_gets_one_plain_message(tmp_path, capfd
     assert len("".join([*capfd.readouterr(), str(refusal.value)]).splitlines()) < 6
 
 
-@pytest.mark.parametrize("kind", ["int8", "f32"])
+@pytest.mark.parametrize("kind", ["int8", pytest.param("f32", marks=pytest.mark.sweep)])
 def test_a_graph_from_torch_export_names_no_file(kind, tmp_path, monkeypatch):
     def newer_only(*arguments, dynamo, export=torch.onnx.export, **options):
         assert dynamo

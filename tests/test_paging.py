@@ -55,7 +55,8 @@ def assert_same(first, second):
 
 
 @pytest.mark.parametrize(
-    ("job", "family"), [*((job, "llama") for job in JOBS), ("4 bits", "mixtral"), ("sparse", "gpt2")]
+    ("job", "family"),
+    [*((job, "llama") for job in JOBS), ("4 bits", "mixtral"), pytest.param("sparse", "gpt2", marks=pytest.mark.sweep)],
 )
 def test_paged_and_resumed_equals_held(job, family, tmp_path, monkeypatch):
     (verb, options), model, text = JOBS[job], saved(tmp_path / "model", family), TEXT

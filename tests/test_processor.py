@@ -16,7 +16,7 @@ SMALL = {
 }
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("gpt2", marks=pytest.mark.sweep)])
 def test_compress_in_bf16_is_as_close_to_the_original(family, monkeypatch):
     monkeypatch.setattr("entrenar.processor._are_wide", lambda weights: True)
     monkeypatch.setattr("entrenar.processor._capabilities", lambda: {"amx_bf16": True})

@@ -150,6 +150,7 @@ def hybrid(family):
     return tiny_model(family, num_hidden_layers=6, **HYBRIDS[family])
 
 
+@pytest.mark.sweep
 def test_hybrids_lose_blocks_and_still_generate(tmp_path):
     for family in HYBRIDS:
         keep = 0.97 if family == "zamba2" else 0.55  # most of its weights are in one block that it runs twice

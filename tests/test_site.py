@@ -31,6 +31,12 @@ def read(path):
     return Page(MarkdownIt().enable("table").render(text) if path.suffix == ".md" else text)
 
 
+@cache
+def find(start, path, root):
+    target = (start / unquote(path).lstrip("/")).resolve()
+    return target, target.exists() and target.is_relative_to(root.resolve())
+
+
 def broken_links(page, root):
     "The links in `page` to a file or an anchor that `root` lacks. Other sites are not asked."
     broken = []
@@ -39,8 +45,7 @@ def broken_links(page, root):
         if url.scheme or url.netloc:
             continue
         start = root if url.path.startswith("/") else page.parent
-        target = (start / unquote(url.path).lstrip("/")).resolve() if url.path else page
-        found = target.exists() and target.is_relative_to(root.resolve())
+        target, found = find(start, url.path or page.name, root)
         if not found or target.suffix == ".html" and unquote(url.fragment) not in read(target).ids:
             broken.append(link)
     return broken

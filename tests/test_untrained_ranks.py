@@ -14,6 +14,7 @@ import entrenar
 from entrenar import Run
 from entrenar.testing import sample_text, save_tiny
 
+pytestmark = pytest.mark.sweep  # two strategies, for what test_ranks.py and the one-process tests show apart
 RUNS = {
     "harmed": {"lr": 0.1, "eval_every": 2},
     "helped": {"lr": 3e-4, "eval_every": 2},

@@ -24,6 +24,7 @@ from transformers import PreTrainedTokenizerBase
 from transformers.utils import ModelOutput
 
 from ..console import progress
+from ..data.tokenizing import text_markers
 from ..errors import NumericalError, StorageError
 from ..files import atomic
 from ..generation.labellers import Labeller, Texts
@@ -160,7 +161,7 @@ class StandIn(nn.Module):
         super().__init__()
         self.labelled, self.finder, self.task, self.config = labelled, finder, task, task.config
         self.place = nn.Parameter(torch.empty(0), requires_grad=False)  # where outputs go
-        self._markers = set(finder.tokenizer.all_special_ids) - {finder.tokenizer.unk_token_id}
+        self._markers = text_markers(finder.tokenizer)
         self.eval()
 
     def pieces(self, ids: list[int]) -> Iterator[tuple[list[int], Piece]]:

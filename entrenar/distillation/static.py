@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from ..console import progress
 from ..data.collator import DistillationCollator
 from ..data.examples import Dataset, Example
+from ..data.tokenizing import text_markers
 from .config import FineTuneConfig, TrainerConfig
 from .trainer import DistillationTrainer
 from ..evaluation.outputs import OutputReader
@@ -107,7 +108,7 @@ def train_table(
     seed: int = 0,
 ) -> Tensor:
     "A vector for each token: (tokens, the teacher's width). With no `examples` it is not trained."
-    markers = set(task.tokenizer.all_special_ids) - {task.tokenizer.unk_token_id}
+    markers = text_markers(task.tokenizer)
     rows = [[token for token in example.input_ids if token not in markers] or [0] for example in examples or ()]
     table = TokenTable(model, task, sorted({token for row in rows for token in row}))
     if examples and steps:

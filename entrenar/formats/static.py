@@ -19,6 +19,7 @@ from transformers.utils import ModelOutput
 
 from ..artifact import Artifact
 from ..data.examples import Dataset
+from ..data.tokenizing import text_markers
 from ..distillation.static import train_table
 from ..errors import ModelError, StorageError, require, spell, with_article
 from ..evaluation.cost import stopwatch, take_turns
@@ -33,7 +34,7 @@ class StaticModel(nn.Module):
     def __init__(self, table: Tensor, artifact: Artifact) -> None:
         super().__init__()
         self.config, self.table = artifact.config, nn.Parameter(table.float(), requires_grad=False)
-        self.markers = sorted(set(artifact.tokenizer.all_special_ids) - {artifact.tokenizer.unk_token_id})
+        self.markers = sorted(text_markers(artifact.tokenizer))
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor, **_: object) -> ModelOutput:
         real = attention_mask * ~torch.isin(input_ids, input_ids.new_tensor(self.markers))

@@ -6,7 +6,8 @@
 __all__ = ['compress']
 
 # %% ../../nbs/api/recipes/compress.ipynb #569be132
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
@@ -15,13 +16,13 @@ from typing import Any
 from transformers import PretrainedConfig
 
 from ..artifact import location_of
-from ..console import format_bytes, log
+from ..console import log
 from ..errors import ConfigError, GoalError, ModelError, OptionError, spell
 from ..formats.base import FORMATS
 from ..goals.candidates import OutOfReachError
+from ..goals.outcome import judge_goals
 from ..goals.search import dry_run, reach_goal
 from ..models.loading import load_config
-from ..options.common import bytes_of
 from ..options.quantization import SchemeOptions
 from ..options.schema import one_of, takes
 from ..options.verbs import CompressOptions
@@ -103,17 +104,8 @@ def _static(options: CompressOptions, inplace: bool, *arguments: Any, **given: A
         name: getattr(options, name) for name in options.given & {"steps", "lr"} if getattr(options, name) is not None
     }
     run = Pipeline([ExportStatic(type=options.type, **training)], "compress", options).run(*arguments, **given)
-    speed, size = ratios(run.report).get("texts_per_second"), run.report["after"]["bytes"]
-    if (options.speedup and speed and speed < 0.9 * options.speedup) or (
-        options.size and size > bytes_of(options.size)
-    ):
-        fast = f", at {speed:.0f} times the speed" if speed else ""
-        error = GoalError(
-            f"The goal was not met. A static model takes {format_bytes(size)}{fast}. It is in {run.folder}."
-        )
-        error.run = run
-        raise error
-    return run
+    measured = {"bytes": run.report["after"]["bytes"], "speedup": ratios(run.report).get("texts_per_second", math.inf)}
+    return if_met(run, judge_goals(options, measured, run.report))
 
 
 def _with_scheme(options: CompressOptions) -> CompressOptions:
@@ -190,9 +182,9 @@ def _as_stored(options: CompressOptions, out: str | Path | None) -> CompressOpti
     return options
 
 
-def if_met(run: Run) -> Run:
-    "A goal that is missed is an error, which holds the run."
-    if (goal := run.report.get("goal", {})).get("met", True):
+def if_met(run: Run, goal: Mapping[str, Any] | None = None) -> Run:
+    "A goal that is missed is an error, which holds the run. By default it is the report's."
+    if (goal := goal or run.report.get("goal", {})).get("met", True):
         return run
     hint = " Timings waver on a busy machine: run it alone, or ask for a little more speed than you need."
     error = GoalError(

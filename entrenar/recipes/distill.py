@@ -48,11 +48,11 @@ def _student(student: Any, teacher: Any, tokenizer: Any, options: DistillOptions
 
 
 def _for_specialist(options: DistillOptions, student: Artifact, texts: int) -> DistillOptions:
-    "A new head needs more than a pruned model does: by default four passes over the data, in 100 to 3,000 steps."
+    "A new head needs more than a pruned model does: by default six examples for each text, in 100 to 3,000 steps."
     rate = {"lr": 1e-4} if options.finetune == "full" else {}
     options = options.with_defaults(**{"batch_size": 32} | student.task.defaults | rate)
     if not options.given & {"steps", "epochs"}:
-        options.steps = min(max(4 * texts // (options.batch_size * options.accumulate), 100), 3000)
+        options.steps = min(max(6 * texts // (options.batch_size * options.accumulate), 100), 3000)
     return options
 
 
@@ -62,7 +62,7 @@ def distill(
     data: Any = None,  # paths, texts, dicts or a data set; by default what the model writes
     out: str | Path | None = None,  # by default a temporary folder that lasts as long as the result
     *,
-    student: Any = None,  # by default, `student_layers` of the first teacher's blocks, or half of them; with `labels`, a MiniLM
+    student: Any = None,  # by default, `student_layers` of the first teacher's blocks, or half of them; with `labels`, a small encoder
     eval_data: Any = None,  # by default, a part of `data` that is held out
     tokenizer: Any = None,  # for models that were built in memory
     inplace: bool = False,  # turn a loaded student into the result

@@ -95,9 +95,7 @@ def _labeller(teacher: Any, options: DistillOptions) -> tuple[Callable[[], Label
     ]
 
 # %% ../../nbs/api/recipes/teachers.ipynb #81023052
-ENGLISH, MULTILINGUAL = (
-    f"sentence-transformers/{name}" for name in ("all-MiniLM-L6-v2", "paraphrase-multilingual-MiniLM-L12-v2")
-)
+ENGLISH, MULTILINGUAL = "intfloat/e5-small-v2", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 def _texts(sources: Sequence[Any], options: DistillOptions, layout: DataLayout) -> Iterator[str]:

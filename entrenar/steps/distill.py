@@ -227,14 +227,10 @@ def _findings(trainer: DistillationTrainer, train: Dataset) -> dict[str, Any]:
 def _train(step: "Distill", artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
     with collect_warnings(echo=False):  # `check` has given these
         train, valid = _datasets(step, context)
-    precision_check, reader, tokenizer = (
-        precision_check_for(context, train),
-        artifact.task.reader,
-        context.data.tokenizer,
-    )
-    if step.steps and not context.data.stored_verb:
-        train = reader.to_train_on(train, tokenizer, step.steps * _rows(step, context), context.options.seed)
-        valid = valid and reader.to_train_on(valid, tokenizer, 0, context.options.seed)
+    precision_check = precision_check_for(context, train)
+    if not context.data.stored_verb:
+        train = step.to_train_on(train, artifact, context, _steps(step, context, len(train)) * _rows(step, context))
+        valid = valid and step.to_train_on(valid, artifact, context, 0)
     train = written_by_teacher(step, context, train) if step.generate and artifact.task.continues_text else train
     if context.is_main:
         claim_checkpoints(context.workspace)
@@ -303,6 +299,12 @@ class Distill(Step, TeacherOptions, TrainerOptions):
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         return (artifact, {}) if self.steps == 0 else _train(self, artifact, context)
+
+    def to_train_on(self, examples: Dataset, artifact: Artifact, context: Context, reads: float) -> Dataset:
+        "`examples`, and any that are made from them, for a run that `reads` so many. An epoch is of the data alone."
+        if not self.steps:
+            return examples
+        return artifact.task.reader.to_train_on(examples, context.data.tokenizer, reads, context.options.seed)
 
     def identity(self, context: Context) -> dict[str, Any]:
         options = {name: value for name, value in super().identity(context).items() if name not in FREE_TO_CHANGE}

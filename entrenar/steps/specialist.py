@@ -17,7 +17,8 @@ import transformers
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, PretrainedConfig
 
 from ..artifact import Artifact
-from ..console import log
+from ..data.examples import Dataset
+from ..data.spans import with_spans
 from ..distillation.stand_in import Labelled, StandIn, TextFinder
 from ..errors import ConfigError, DataError, ModelError, require, spell
 from ..generation.labellers import OwnTask
@@ -110,6 +111,8 @@ def own_task(teacher: Artifact, device: torch.device) -> OwnTask:
 class Specialize(Distill):
     "Train on a stand-in's outputs."
 
+    name = "training"
+
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("hidden_weight", "attention_weight", "fsdp"):
@@ -120,30 +123,39 @@ class Specialize(Distill):
                 f"{spell('teacher_precision')} needs a teacher with the student's task and tokenizer. Leave it out."
             )
 
+    def to_train_on(self, examples: Dataset, artifact: Artifact, context: Context, reads: float) -> Dataset:
+        "With spans, and labelled beforehand, since texts of like length go faster."
+        teacher: Any = context.original.read()
+        task, seed = artifact.task, context.options.seed
+
+        def answers(some: Dataset) -> list[torch.Tensor]:
+            return teacher.labelled([teacher.text_of(example.input_ids) for example in some])
+
+        if reads and task.name == "classification" and self.alpha == 1:
+            _check_variety(examples.shuffle(seed), answers, task.reader.label_names)
+        examples = super().to_train_on(examples, artifact, context, reads)
+        if task.name in ("classification", "multi-label", "regression") and context.original.real_sizes and self.steps:
+            examples = with_spans(
+                examples, artifact.tokenizer, min(int(reads) // 2 - len(examples), 2 * len(examples)), seed
+            )
+        if 2 * reads >= len(examples):
+            answers(examples)
+        return examples
+
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
         teacher: Any = context.original.read()
         teacher.labelled.saves = context.is_main
-        examples = context.data.train.examples(context.window).shuffle(context.options.seed)
-        is_partial = self.steps is not None and 2 * self.steps * self.accumulate * context.options.batch_size < len(
-            examples
-        )
-        for some in [examples.take(256), *[examples] * (not is_partial)] if self.steps != 0 else ():
-            answers = teacher.labelled([teacher.text_of(example.input_ids) for example in some])
-            teacher.labelled.save()
-            if artifact.task.name == "classification" and self.alpha == 1:
-                _check_variety(torch.stack(answers), artifact.task.reader.label_names, len(some) == len(examples))
         try:
             return super().run(artifact, context)
         finally:
             teacher.labelled.save()
 
 
-def _check_variety(logits: torch.Tensor, names: Sequence[str], is_all: bool) -> None:
-    if len(chosen := logits.argmax(1).unique()) > 1:
-        return
-    problem = f"The teacher gives all of {len(logits):,} texts the label {names[chosen[0]]!r}"
-    if is_all:
-        raise DataError(
-            f"{problem}, so a student would learn nothing else. Check the labels and the prompt, or give more varied texts."
-        )
-    log.warning(f"{problem}, in a sample. Unless the others are rare, stop now, and check the labels and the prompt.")
+def _check_variety(examples: Dataset, answers: Callable[[Dataset], list[torch.Tensor]], names: Sequence[str]) -> None:
+    for some in map(examples.take, (256, 2048)):
+        if len(chosen := torch.stack(answers(some)).argmax(1).unique()) > 1:
+            return
+    raise DataError(
+        f"The teacher gives all of {len(some):,} texts the label {names[chosen[0]]!r}, so a student would learn nothing else. "
+        "Check the labels and the prompt, or give more varied texts."
+    )

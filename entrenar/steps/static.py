@@ -22,6 +22,7 @@ from .export import Export
 class ExportStatic(Export):
     "Write an embedder as a table that has been trained for `steps`."
 
+    name = "training the table"
     format: str = "static"
     steps: int = 600
     lr: float = 3e-3
