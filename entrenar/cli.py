@@ -72,7 +72,9 @@ _DATA = Argument(
 )
 _EVAL_DATA = Argument("eval_data", "PATH ...", "The data to evaluate on. By default, a held-out part of --data.")
 _STUDENT = Argument(
-    "student", "MODEL", "The student. By default, it is made from the teacher's blocks; with --labels, it is a small encoder."
+    "student",
+    "MODEL",
+    "The student. By default, it is made from the teacher's blocks; with --labels, it is a small encoder.",
 )
 _OUT = Argument("out", "DIR", "The folder for the model and its report. Required.")
 
