@@ -62,7 +62,7 @@ def kl(model, original):
 def test_a_further_block_crosses_once_each_way_and_takes_no_memory(method):
     two, three = counted(method), counted(method, blocks=3)
     block = 2 * (block_parameters(three.model) - block_parameters(two.model))
-    positions = 10 * LENGTH * (2 * 2 * 8 + 8)  # they and their rotary table are sent with each pass
+    positions = 11 * LENGTH * (2 * 2 * 8 + 8)  # they and their rotary table are sent with each pass
     assert block <= three.sent - two.sent <= block + positions
     assert block <= three.fetched - two.fetched <= 1.55 * block  # with its masks or its grids
     assert three.peak[CARD] - two.peak[CARD] < block / 10

@@ -165,7 +165,7 @@ def test_a_long_prompt_is_distilled_into_a_chat_model():
     ],
 )
 def test_what_cannot_teach_is_refused_before_training(task, options, message, bare, monkeypatch):
-    monkeypatch.setattr("entrenar.steps.distill._train", None)
+    monkeypatch.setattr("entrenar.steps.distill._trainer", None)
     teacher = save_tiny("teacher", "llama" if task == "causal" else "bert", task, **SMALL)
     if "gives all" in message:
         (model := tiny_model("bert", task, **SMALL)).classifier.bias.data[0] = 3
