@@ -82,7 +82,6 @@ website:
               - api/quantization/codebooks.ipynb
               - api/calibration/sensitivity.ipynb
               - api/calibration/curvature.ipynb
-              - api/calibration/stream.ipynb
               - api/quantization/allocation.ipynb
               - api/quantization/training.ipynb
               - api/quantization/tuning.ipynb

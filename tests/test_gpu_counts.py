@@ -62,7 +62,7 @@ def kl(model, original):
 def test_a_further_block_crosses_once_each_way_and_takes_no_memory(method):
     two, three = counted(method), counted(method, blocks=3)
     block = 2 * (block_parameters(three.model) - block_parameters(two.model))
-    positions = 11 * LENGTH * (2 * 2 * 8 + 8)  # they and their rotary table are sent with each pass
+    positions = 10 * LENGTH * (2 * 2 * 8 + 8)  # they and their rotary table are sent with each pass
     assert block <= three.sent - two.sent <= block + positions
     assert block <= three.fetched - two.fetched <= 1.55 * block  # with its masks or its grids
     assert three.peak[CARD] - two.peak[CARD] < block / 10
@@ -71,7 +71,7 @@ def test_a_further_block_crosses_once_each_way_and_takes_no_memory(method):
 @pytest.mark.parametrize("method", METHODS)
 def test_more_text_costs_no_waits_and_no_memory_but_its_states(method):
     few, many = counted(method, rows=256), counted(method, rows=384)
-    states = 2 * (384 - 256) * LENGTH * WIDTH * 2 * 17 / 16  # a sixteenth of the tokens also go as first tokens
+    states = 2 * (384 - 256) * LENGTH * WIDTH * 2
     assert (many.waits, many.blocking_sends, many.fetched) == (few.waits, few.blocking_sends, few.fetched)
     assert many.sent - few.sent < 1.05 * states  # they cross once
     assert many.peak[CARD] - few.peak[CARD] <= states

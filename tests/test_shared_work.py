@@ -76,8 +76,7 @@ def test_two_processes_make_and_measure_what_one_does(root, name):
 def test_each_process_does_a_part_of_the_work(root, name):
     files = ("one/counts0.json", "two/counts0.json", "two/counts1.json")
     alone, first, second = (json.loads((root / file).read_text())[name] for file in files)
-    share = {"narrow": 0.85, "int4": 0.55}.get(name, 0.5)  # each process finds out what a block adds to its states
-    assert first["windows"] == second["windows"] <= share * alone["windows"]
+    assert first["windows"] == second["windows"] <= (0.85 if name == "narrow" else 0.5) * alone["windows"]
     assert name == "narrow" or 0 < second["swept"] <= first["swept"] == alone["swept"] - second["swept"]
 
 

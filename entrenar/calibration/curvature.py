@@ -53,7 +53,4 @@ class Curvature:
             return None
         shares = torch.stack([energy / energy.mean().clamp(min=1e-30) for energy in energies]).mean(0)
         gains = (shares + 1).div_(2).sqrt_()
-        by_call = (
-            gains[self.places.of(call)] if call.ids.shape[1] > 1 else torch.ones(call.ids.shape) for call in calls
-        )
-        return [sent(each[..., None], device) for each in by_call]  # lone first tokens were not measured
+        return [sent(gains[self.places.of(call)][..., None], device) for call in calls]

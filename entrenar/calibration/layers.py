@@ -22,7 +22,6 @@ from .inputs import Call, measuring, model_calls, real_rows
 from .recording import Recording, StopForward, record
 from .routing import Problem, Routing, expert_problems, routing_of
 from .statistics import LayerStats
-from .stream import Stream
 from .walk import FinishedBlocks, Visit, walk_blocks
 from ..console import log
 from ..errors import ModelError
@@ -91,15 +90,10 @@ def _stressing_first(states: Tensor) -> Tensor:
     return torch.cat([gain * states[:, :1], states[:, 1:]], 1) if states.ndim == 3 else states
 
 
-def _measure_next(
-    stream: Stream, group: Group, is_first: bool, is_last: bool, curvature: Curvature | None
-) -> LayerStats:
-    (layer, *others), visit, original = group.layers, stream.visit, stream.visit.original
+def _measure_next(visit: Visit, group: Group, is_first: bool, is_last: bool, curvature: Curvature | None) -> LayerStats:
+    (layer, *others), original = group.layers, visit.original
     stats, followed = LayerStats(layer.weight.shape[1], gram=True, name=layer.name), 0
-    writes = not others and layer.module in stream.gains
-    by_outputs = writes or (
-        not others and len(layer.weight) < stats.input_dim
-    )  # fewer outputs give the drift for less work
+    narrows = not others and len(layer.weight) < stats.input_dim  # then its outputs give the drift for less work
 
     calls = visit.recording.calls
     gains = curvature and curvature.gains(group.layers, calls, visit.recording.device)
@@ -113,16 +107,12 @@ def _measure_next(
 
     if original:
         for number in range(len(original.recording.calls)):
-            known, inputs = (
-                original.run_until(number, layer.module, by_outputs),
-                visit.run_until(number, layer.module)[0],
-            )
-            known = stream.wanted(number, layer.module, known) if writes else known
-            known = known[0] if not by_outputs else known if layer.bias is None else known - layer.bias
-            stats.add(rows(inputs, number), rows(known, number), by_outputs)
+            known = original.run_until(number, layer.module, after=narrows)
+            known = known[0] if not narrows else known if layer.bias is None else known - layer.bias
+            stats.add(rows(visit.run_until(number, layer.module)[0], number), rows(known, number))
             if is_last:
                 original.finish(number)
-        if by_outputs:
+        if narrows:
             stats.subtract_outputs(layer.weight)
         followed = len(original.recording.calls)
     for number in range(followed, len(calls)):
@@ -142,18 +132,14 @@ def _rounds(
     recording = visit.recording
     if groups and not in_turn:
         yield [[(group.layers, stats)] for group, stats in zip(groups, _measure_together(visit, groups), strict=True)]
-    lone = [group.layers[0].module for group in groups if len(group.layers) == 1 and group.runs_once]
-    with (stream := Stream(visit, [*lone, *(experts.module for experts in mixtures)])).watching():
-        for group in groups if in_turn else ():
-            if group.runs_once:
-                yield [
-                    [(group.layers, _measure_next(stream, group, group is groups[0], group is groups[-1], curvature))]
-                ]
-            else:
-                yield [[(group.layers, _measure_together(visit, [group])[0])]]
+    for group in groups if in_turn else ():
+        if group.runs_once:
+            yield [[(group.layers, _measure_next(visit, group, group is groups[0], group is groups[-1], curvature))]]
+        else:
+            yield [[(group.layers, _measure_together(visit, [group])[0])]]
     for experts in mixtures:
         if in_turn:
-            given = (stream.routed(number, experts.module) for number in range(len(recording.calls)))
+            given = (visit.run_until(number, experts.module) for number in range(len(recording.calls)))
             routing = Routing.joined(given, recording.calls)
         else:
             with recording.running():

@@ -30,7 +30,6 @@ class Routing:
     tokens: Tensor  # (N, width)
     chosen: Tensor  # (N, k): the experts of each token
     weights: Tensor  # (N, k)
-    gaps: Tensor | None = None  # (N, width): what their output lacks, to bring the hidden states back to the original's
 
     @classmethod
     def joined(cls, given: Iterable[Sequence[Tensor]], calls: Sequence[Call]) -> Self:
@@ -58,11 +57,7 @@ Problem = tuple[Sequence[Matrix], LayerStats]  # matrices that share an input, a
 
 
 def expert_problems(
-    experts: Experts,
-    routing: Routing,
-    borrowers: list[str],
-    ranks: Ranks = ALONE,
-    only_downs: bool = False,
+    experts: Experts, routing: Routing, borrowers: list[str], ranks: Ranks = ALONE, only_downs: bool = False
 ) -> Iterator[list[Problem]]:
     "Yield the gate and up of as many experts as fit, and then their downs. Those that borrow join `borrowers`."
     usual, device = routing.weights.float().square().mean(), routing.tokens.device
@@ -78,28 +73,20 @@ def expert_problems(
         share = (usual * lack / ranks.count / len(others)).sqrt().expand(len(others), 1)
         return torch.cat([rows, others]), torch.cat([weights, share])
 
-    def problem(matrices: Sequence[Matrix], rows: Tensor, wanted: Tensor | None = None) -> Problem:
-        (stats := LayerStats(rows.shape[1], gram=True, name=matrices[0].name)).add(rows, wanted, are_outputs=True)
-        if wanted is not None:
-            stats.subtract_outputs(matrices[0].weight)
+    def problem(matrices: Sequence[Matrix], rows: Tensor) -> Problem:
+        (stats := LayerStats(rows.shape[1], gram=True, name=matrices[0].name)).add(rows)
         return matrices, stats.total(ranks)
 
-    def down_problem(three: Sequence[ExpertView], rows: Tensor, weights: Tensor) -> Problem:
-        (gate, up, down), tokens = three, routing.tokens[rows].float()
+    def inner(gate: ExpertView, up: ExpertView, rows: Tensor) -> Tensor:
         with tensor_cores(device):
-            inner = experts.activate(gate(tokens), up(tokens)) * weights
-            if routing.gaps is None:
-                return problem([down], inner)
-            output = (experts.activate(gate(tokens, was[gate]), up(tokens, was[up])) * weights) @ down.weight.float().T
-        shares = weights.square() / routing.weights[rows].float().square().sum(1, keepdim=True).clamp(min=1e-20)
-        return problem([down], inner, output + shares * routing.gaps[rows])
+            tokens = routing.tokens[rows].float()
+            return experts.activate(gate(tokens), up(tokens))
 
     # All processes must take the same experts at once, and they solve them one by one anyway.
     room = 500_000_000 if device.type == "cpu" else available_memory(device) // 8
     at_once = max(room // (64 * wanted**2), 1) if ranks.count == 1 else 1
     for start in range(0, len(counts), at_once):
         some = [(three, *inputs_of(three[0].expert)) for three in experts.matrices[start : start + at_once]]
-        was = {matrix: matrix.weight.clone() for three, *_ in some for matrix in three[:2] if routing.gaps is not None}
         if not only_downs:
             yield [problem(three[:2], routing.tokens[rows] * weights) for three, rows, weights in some]
-        yield [down_problem(*each) for each in some]
+        yield [problem([down], inner(gate, up, rows) * weights) for (gate, up, down), rows, weights in some]

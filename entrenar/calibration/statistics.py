@@ -45,8 +45,7 @@ class LayerStats:
     def add(
         self,
         rows: Tensor,  # (n, input_dim)
-        original: Tensor | None = None,  # the original model's inputs
-        are_outputs: bool = False,  # whether `original` has instead the outputs that are wanted, less the bias
+        original: Tensor | None = None,  # the original model's inputs; or its outputs, less the bias, if they are fewer
     ) -> None:
         "Count `rows`."
         self.count, width = self.count + len(rows), self.input_dim
@@ -60,15 +59,13 @@ class LayerStats:
             for start in range(0, width, strip):
                 add_product(upper[start : start + strip, start:], rows[:, start : start + strip].T, rows[:, start:])
             if original is not None:
-                left = original.to(rows) if are_outputs else original.to(rows) - rows
-                add_product(self._sum("outputs" if are_outputs else "drift", rows, left.shape[1]), left.T, rows)
+                left = original.to(rows) - rows if original.shape == rows.shape else original.to(rows)
+                add_product(self._sum("drift", rows, left.shape[1]), left.T, rows)
                 self._compared += len(rows)
 
     def subtract_outputs(self, weight: Tensor) -> None:
         "If the original's outputs were given with every row so far, and will be with no more: turn them into the drift."
-        self._sums["outputs"].addmm_(
-            weight.float(), self.gram(), alpha=-self.count
-        )  # they nearly cancel, so not in TF32
+        self._sums["drift"].addmm_(weight.float(), self.gram(), alpha=-self.count)  # they nearly cancel, so not in TF32
 
     def total(self, ranks: Ranks = ALONE) -> Self:
         "Add in the rows that the other processes have seen, and refuse sums that are not finite."
@@ -103,7 +100,8 @@ class LayerStats:
 
     def drift(self, weight: Tensor) -> Tensor | None:
         "The mean of (the original's output - `weight` x) x^T, over the rows that came with the original's."
-        if "outputs" in self._sums:
-            return self._sums["outputs"] / self._compared
+        if "drift" not in self._sums:
+            return None
+        mean = self._sums["drift"] / self._compared
         with tensor_cores(weight.device):
-            return weight @ (self._sums["drift"] / self._compared) if "drift" in self._sums else None
+            return weight @ mean if len(mean) == self.input_dim else mean

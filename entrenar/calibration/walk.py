@@ -40,7 +40,7 @@ class Visit:
     weights: dict[Tensor, Tensor] = field(default_factory=dict)  # to run with, in place of the block's own
     dropped: Sequence[int] = ()  # the blocks after it that are not visited, but that its states must pass
     dtype: torch.dtype | None = torch.float32  # that those run in
-    paused: dict[int, greenlet] = field(default_factory=dict)  # by call
+    _paused: dict[int, greenlet] = field(default_factory=dict)  # by call
     _passed: set[int] = field(default_factory=set)  # the calls whose states are past the block
     _is_past: bool = False
 
@@ -60,15 +60,14 @@ class Visit:
         sizes = [4 * (3 * state.numel() + widest * state.shape[:2].numel()) for state in self.recording.hidden]
         return sum(total < 500e6 for total in accumulate(sizes)) * (self.recording.device.type == "cpu")
 
-    def go_on(self, call: int) -> Any:
-        "Run a call from where it is paused, or from the block's start, to its next pause or to the block's output."
-        if call not in self.paused:
+    def _go_on(self, call: int) -> Any:
+        if call not in self._paused:
             self.restart(self._room)
-            self.paused[call] = greenlet(partial(self.recording.run, self.index, call))
+            self._paused[call] = greenlet(partial(self.recording.run, self.index, call))
         with with_values(self.weights), tensor_cores(self.recording.device):
-            result = self.paused[call].switch()
-        if self.paused[call].dead:
-            del self.paused[call]
+            result = self._paused[call].switch()
+        if self._paused[call].dead:
+            del self._paused[call]
         return result
 
     def run_until(self, call: int, module: nn.Module, after: bool = False) -> Any:
@@ -80,20 +79,20 @@ class Visit:
 
         with (module.register_forward_hook if after else module.register_forward_pre_hook)(pause):
             for _ in range(2):  # a paused pass may be beyond the module already
-                if isinstance(result := self.go_on(call), list):
+                if isinstance(result := self._go_on(call), list):
                     return result[0]
         raise ModelError(f"A {type(module).__name__} of block {self.index} does not run on all the calibration data.")
 
     def restart(self, first: int = 0) -> None:
         "Drop the paused passes from call `first` on. That is due when a layer changes which they have gone through."
         with tensor_cores(self.recording.device):  # they leave their own such context as they end
-            for call in [call for call in self.paused if call >= first]:
-                self.paused.pop(call).throw()
+            for call in [call for call in self._paused if call >= first]:
+                self._paused.pop(call).throw()
 
     def finish(self, call: int) -> None:
         "Take the states of one call past the block, unless that has been done."
         if call not in self._passed:
-            self.recording.hidden[call] = self.recording.kept(self.go_on(call))
+            self.recording.hidden[call] = self.recording.kept(self._go_on(call))
             self._passed.add(call)
 
     def advance(self, shortcut: Callable[[Recording, int], object] | None = None) -> None:

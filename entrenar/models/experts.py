@@ -58,10 +58,9 @@ class ExpertView:
         "The bias, outside autograd, if there is one."
         return None if self.biases is None else self._rows(self.biases.data[self.expert])
 
-    def __call__(self, inputs: Tensor, weight: Tensor | None = None) -> Tensor:
-        "Its outputs, or those that it would give with another `weight`, in the type of `inputs`."
-        weight = self.weight if weight is None else weight
-        return F.linear(inputs, weight.to(inputs.dtype), None if self.bias is None else self.bias.to(inputs.dtype))
+    def __call__(self, inputs: Tensor) -> Tensor:
+        "Its outputs, in the type of `inputs`."
+        return F.linear(inputs, self.weight.to(inputs.dtype), None if self.bias is None else self.bias.to(inputs.dtype))
 
     @property
     def weight(self) -> Tensor:

@@ -98,7 +98,6 @@ def _nearest_columns(kind: CodebookType) -> Callable[..., Tensor]:
 # %% ../../nbs/api/quantization/codebooks.ipynb #6693d70c
 def fit_codebook(weight: Tensor, kind: CodebookType, cost: Tensor | None = None) -> BlockGrid:
     "A grid for `weight` (out, in). `cost` (in,) is that of a squared error in each column."
-    margin = 1 if cost is None else 1.04 if kind.bits < 3 else 1.015
     cost = (torch.ones_like(weight[0]) if cost is None else cost).view(-1, kind.group)
     shares, typical, scales = cost / cost.sum(1, keepdim=True), kind.entries(weight.device).square().mean().sqrt(), []
     for rows in row_slices(weight):
@@ -112,7 +111,7 @@ def fit_codebook(weight: Tensor, kind: CodebookType, cost: Tensor | None = None)
             fits.append(cross / (shares * levels.square()).sum(-1, keepdim=True))
             gains.append(fits[-1] * cross)
         scales.append(torch.stack(fits).gather(0, torch.stack(gains).max(0, keepdim=True).indices)[0])
-    blocks = margin * torch.cat(scales).view(len(weight), -1, kind.block // kind.group)
+    blocks = torch.cat(scales).view(len(weight), -1, kind.block // kind.group)
     unit = (blocks.amax(-1, keepdim=True) / 31).half().float()
     multiple = (blocks * inverse(unit) / 2).floor_().clamp_(0, 15) * 2 + 1
     return BlockGrid(kind, Scales(unit, multiple), Scales(torch.zeros_like(unit), torch.zeros_like(multiple)))

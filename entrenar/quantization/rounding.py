@@ -11,14 +11,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..calibration.curvature import Curvature
 from ..calibration.graphs import Graphs
-from ..calibration.inputs import Call, first_tokens, measuring, model_calls
+from ..calibration.inputs import Call, measuring, model_calls
 from ..calibration.layers import solve_layers
 from ..calibration.recording import record
 from ..calibration.routing import Problem
@@ -34,7 +34,7 @@ from entrenar.calibration.sweep import (
 )
 from ..calibration.walk import FinishedBlocks
 from ..models.anatomy import LinearView
-from ..models.experts import Experts, ExpertView, Matrix
+from ..models.experts import Experts, Matrix
 from ..models.placement import Device
 from ..models.ranks import ALONE, Ranks
 from .grid import ColumnRule, Grid, row_slices
@@ -193,11 +193,8 @@ def _round_stack(
     layers = [matrices for matrices, _ in stack]
     weight = torch.stack([torch.cat([matrix.weight for matrix in matrices]) for matrices in layers]).float()
     gram = stack[0][1].gram()[None] if len(stack) == 1 else torch.stack([stats.gram() for _, stats in stack])
-    if (drifts := [stats.drift(rows) for (_, stats), rows in zip(stack, weight, strict=True)])[0] is not None:
-        weight = _refitted(weight, gram, torch.stack(cast(list[Tensor], drifts)), layers[0][0].name)
-    del drifts
-    for square, (_, stats) in zip(gram, stack, strict=True) if isinstance(layers[0][0], ExpertView) else ():
-        square.diagonal().add_(square.diagonal().median(), alpha=3 * len(square) / stats.count)
+    if (drift := stack[0][1].drift(weight[0])) is not None:  # only a lone layer has one
+        weight, drift = _refitted(weight, gram, drift[None], layers[0][0].name), None
     return _rounded(layers, weight, gram, fit, graphs, outputs)
 
 # %% ../../nbs/api/quantization/rounding.ipynb #00c2d2e6
@@ -216,8 +213,7 @@ def round_model(
 ) -> dict[str, dict[str, Tensor]]:
     "Round every matrix. By its name: its grid's `state_dict`, and for a linear layer its output's `error`."
     calls, layers, rounded, graphs = model_calls(model, batches), list(layers), {}, Graphs()
-    firsts = first_tokens(model, calls) if drift else []
-    followed, calls = len(firsts) + _followed(calls, layers), firsts + calls[::2] + calls[1::2]
+    calls = calls[::2] + calls[1::2]
     reference = record(model, calls, device, ranks) if drift else None
 
     def round_end(end: LinearView, gram: Tensor) -> dict[str, Tensor]:
@@ -230,6 +226,7 @@ def round_model(
             end.weight.copy_(result.pop("weight").to(end.weight.dtype))
             rounded[end.name] = {key: tensor.cpu() for key, tensor in result.items()}
     solve = partial(_round_stack, fit=fit, graphs=graphs, outputs=curvature.outputs if curvature else {})
+    followed = _followed(calls, layers)
     return rounded | solve_layers(
         model, calls, layers, solve, mixtures, reference, device, finished, ranks, followed, True, curvature
     )

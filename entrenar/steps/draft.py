@@ -86,6 +86,8 @@ def _in_llama_cpp(
 class EvaluateDraft(Evaluate):
     "Measure the model against the original, and as a draft for it."
 
+    name = "evaluating"
+
     @property
     def traits(self) -> Traits:
         return replace(super().traits, is_collective=False)

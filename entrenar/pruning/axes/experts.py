@@ -46,8 +46,7 @@ def _fewest(model: PreTrainedModel, mixture: Mixture) -> int:
             experts(whole.tokens, chosen[:, i], torch.ones_like(weights[:, i])) * weights[:, i] for i in range(used)
         )
         with mixture.keeping(kept if len(kept) < len(every) else every):
-            given = routed()
-            theirs = experts(given.tokens, given.chosen, given.weights).float()
+            theirs = experts(*vars(routed()).values()).float()
         if not ((ours - theirs).norm(dim=1) <= 0.05 * theirs.norm(dim=1)).float().mean() > 0.5:  # a tie may flip a few
             raise ValueError("other experts are chosen, or they give something else")
     return each * groups
