@@ -140,6 +140,7 @@ class Specialize(Distill):
             )
         if 2 * reads >= len(examples):
             answers(examples)
+        teacher.labelled.save()  # a kill during training must not lose them
         return examples
 
     def run(self, artifact: Artifact, context: Context) -> tuple[Artifact, dict[str, Any]]:
